@@ -1,0 +1,34 @@
+"""Skeleton-based action recognition on fused CPU and GPU kernels."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from astm_fast.backends import use_backend
+    from astm_fast.inference import Recognizer
+    from astm_fast.layouts import Layout
+    from astm_fast.models import create_model, list_models
+    from astm_fast.training import train
+
+__all__ = ["Layout", "Recognizer", "create_model", "list_models", "train", "use_backend"]
+
+# Names load on first use, so that `astm-fast --help` does not wait for torch.
+_HOMES = {
+    "Layout": "layouts",
+    "Recognizer": "inference",
+    "create_model": "models",
+    "list_models": "models",
+    "train": "training",
+    "use_backend": "backends",
+}
+_PACKAGES = ("backends", "data", "inference", "layouts", "models", "nn", "ops", "report", "training")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
