@@ -1,0 +1,179 @@
+"""One safetensors file that describes itself: all that prediction needs and, until a run ends, all that
+resuming needs. Being one file, it is replaced in one step and can never be half old and half new.
+"""
+
+import json
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+
+from astm_fast import __version__
+from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.layouts import Layout
+from astm_fast.models import create_model
+
+FORMAT_VERSION = 1
+CHECKPOINT_FILE = "model.safetensors"
+_METADATA_KEY = "astm_fast"
+
+
+@dataclass
+class Member:
+    """One model of a run. `architecture` is its name in `create_model`; `streams` is its input."""
+
+    name: str
+    model: nn.Module
+    streams: str
+    weight: float = 1.0
+    architecture: str = "astmnet"
+
+
+@dataclass
+class Progress:
+    """Where an unfinished run stands: JSON-able counters, and the optimiser's tensors."""
+
+    counters: dict[str, Any]
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass
+class Checkpoint:
+    """A trained model or ensemble. `typical_frames` is the median length of its training clips."""
+
+    layout: Layout
+    preprocessing: Preprocessing
+    classes: Sequence[str]
+    typical_frames: int
+    members: list[Member]
+    progress: Progress | None = None
+
+    def fuse(self, logits: Sequence[Tensor]) -> Tensor:
+        """The run's logits from its members' logits for the same clips, in the members' order."""
+        return weighted_mean(logits, [member.weight for member in self.members])
+
+
+def weighted_mean(logits: Sequence[Any], weights: Sequence[float]) -> Any:
+    """Fuse arrays or tensors. A mean ranks classes as a sum does, and keeps probabilities on one scale."""
+    total = sum(weights)
+    return sum(scores * (weight / total) for scores, weight in zip(logits, weights, strict=True))
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Leave either the old file or the whole new one, whenever the process, the disk or the power fails."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def checkpoint_path(run_or_file: str | os.PathLike[str]) -> Path:
+    path = Path(run_or_file)
+    return path / CHECKPOINT_FILE if path.is_dir() else path
+
+
+def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str]) -> Path:
+    """Write to a `.safetensors` file, or into a run's folder, which is created if need be."""
+    path = Path(run_or_file)
+    if path.suffix != ".safetensors" or path.is_dir():
+        path /= CHECKPOINT_FILE
+    path.parent.mkdir(parents=True, exist_ok=True)
+    progress = checkpoint.progress
+    description = {
+        "format_version": FORMAT_VERSION,
+        "written_by": __version__,
+        "layout": checkpoint.layout.to_dict(),
+        "preprocessing": checkpoint.preprocessing.to_dict(),
+        "classes": list(checkpoint.classes),
+        "typical_frames": int(checkpoint.typical_frames),
+        "members": [
+            {
+                "name": member.name,
+                "architecture": member.architecture,
+                "config": member.model.config,
+                "streams": member.streams,
+                "weight": float(member.weight),
+            }
+            for member in checkpoint.members
+        ],
+        "progress": progress.counters if progress else None,
+    }
+    groups = {f"members.{i}": member.model.state_dict() for i, member in enumerate(checkpoint.members)}
+    groups["progress"] = progress.tensors if progress else {}
+    tensors = {
+        f"{group}.{key}": tensor.detach().cpu().contiguous()
+        for group, state in groups.items()
+        for key, tensor in state.items()
+    }
+    write_atomically(path, safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)}))
+    return path
+
+
+def load_checkpoint(run_or_file: str | os.PathLike[str], *, resuming: bool = False) -> Checkpoint:
+    """Open a run's folder or a checkpoint file. The models come on the CPU, in eval mode."""
+    path = checkpoint_path(run_or_file)
+    if not path.is_file():
+        raise ValueError(f"{run_or_file}: no checkpoint here; expected a run's folder or a .safetensors file")
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if _METADATA_KEY not in metadata:
+                raise ValueError("it has no astm-fast description")
+            tensors = {key: file.get_tensor(key) for key in list(file.keys())}
+        checkpoint = _build(json.loads(metadata[_METADATA_KEY]), tensors)
+    except KeyError as error:
+        raise ValueError(f"{path}: cannot open this checkpoint: its description lacks {error}") from error
+    except (SafetensorError, ValueError, TypeError, RuntimeError) as error:
+        raise ValueError(f"{path}: cannot open this checkpoint: {' '.join(str(error).split())}") from error
+    if checkpoint.progress and not resuming:
+        warnings.warn(f"{path} is from an unfinished run; `train --resume` continues it", stacklevel=2)
+    return checkpoint
+
+
+def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoint:
+    if description["format_version"] > FORMAT_VERSION:
+        raise ValueError(f"its format version is {description['format_version']}; upgrade astm-fast")
+    layout = Layout.from_dict(description["layout"])
+    members = [
+        _build_member(entry, layout, _group(tensors, f"members.{i}."))
+        for i, entry in enumerate(description["members"])
+    ]
+    if not sum(member.weight for member in members) > 0:
+        raise ValueError("it has no member with a positive fusion weight")
+    counters = description["progress"]
+    return Checkpoint(
+        layout,
+        Preprocessing.from_dict(description["preprocessing"]),
+        description["classes"],
+        description["typical_frames"],
+        members,
+        Progress(counters, _group(tensors, "progress.")) if counters else None,
+    )
+
+
+def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+
+
+def _build_member(entry: dict[str, Any], layout: Layout, state: dict[str, Tensor]) -> Member:
+    # The graph is always the stored layout, so no string from the file is ever imported.
+    with torch.random.fork_rng(devices=[]):
+        model = create_model(entry["architecture"], **{**entry["config"], "graph": layout})
+    model.load_state_dict(state)
+    return Member(
+        entry["name"], model.eval(), entry["streams"], float(entry["weight"]), entry["architecture"]
+    )
