@@ -1,0 +1,80 @@
+"""Loads the compiled modules `_cpu` and `_cuda`, and guards the raw pointers that they take."""
+
+import filecmp
+import functools
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+
+import torch  # before the modules, so that they share its OpenMP runtime
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+
+
+def load(name: str) -> ModuleType | None:
+    """The compiled module "_cpu" or "_cuda", or None, in which case `why_not` has the reason."""
+    found = _load(name)
+    return None if isinstance(found, str) else found
+
+
+def why_not(name: str) -> str | None:
+    """Why `load(name)` gives None, or None if it gives the module."""
+    found = _load(name)
+    return found if isinstance(found, str) else None
+
+
+def pointer(
+    name: str, tensor: torch.Tensor | None, dtype: torch.dtype, shape: Sequence[int], device: torch.device
+) -> int:
+    """The address of `tensor` (0 for None), once it is known to be exactly what the native code assumes."""
+    if tensor is None:
+        return 0
+    if tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype}, not {tensor.dtype}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, not on {tensor.device}")
+    if tensor.shape != tuple(shape):
+        raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
+    if not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
+    return tensor.data_ptr()
+
+
+@functools.cache
+def _load(name: str) -> ModuleType | str:
+    module_name = f"astm_fast.{name}"
+    chosen = os.environ.get("ASTM_FAST_EXTENSIONS")
+    folders = [Path(chosen)] if chosen else [_PACKAGE, *_shadowed_installs()]
+    for folder in folders:
+        spec = importlib.machinery.PathFinder.find_spec(module_name, [str(folder)])
+        if spec and spec.loader:
+            try:
+                module = importlib.util.module_from_spec(spec)
+                spec.loader.exec_module(module)
+            except ImportError as error:
+                return f"{module_name} does not load: {error}"
+            return module
+        if (reason := folder / f"{name}.txt").exists():
+            return f"{module_name} was not built: {reason.read_text(encoding='utf-8')}"
+    return f"{module_name} is not built in {folders[0]}; in a checkout, `pip install -e .` builds it"
+
+
+def _shadowed_installs() -> list[Path]:
+    """Installed copies that this checkout hides, and whose modules are safe to call from it.
+
+    After `pip install .`, Python started in the checkout imports the source folder, which has no compiled
+    modules. The installed ones fit as long as the code that calls them is the same in both places.
+    """
+    callers = [
+        path.relative_to(_PACKAGE) for part in ("backends", "ops") for path in _PACKAGE.glob(f"{part}/*.py")
+    ]
+    copies = [Path(entry, "astm_fast").resolve() for entry in sys.path]
+    return [
+        copy
+        for copy in copies
+        if copy != _PACKAGE and copy.is_dir() and filecmp.cmpfiles(_PACKAGE, copy, callers)[0] == callers
+    ]

@@ -1,0 +1,168 @@
+"""Builds `astm_fast._cpu` and `astm_fast._cuda` with ninja. Neither links torch.
+
+ASTM_FAST_NO_CUDA=1 skips the CUDA module, ASTM_FAST_SANITIZE=1 builds with ASan and UBSan.
+CXX, CXXFLAGS, LDFLAGS, CUDA_HOME and MAX_JOBS have their usual meanings.
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+from typing import Any
+
+import ninja
+import pybind11
+from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
+
+CSRC = Path(__file__).resolve().parent / "csrc"
+SANITIZE = os.environ.get("ASTM_FAST_SANITIZE") == "1"
+
+# Baseline comes first, also in the link: of an inline function in several objects, the first copy is kept.
+ISAS = {"baseline": ""}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    ISAS |= {"avx2": "-mavx2 -mfma", "avx512": "-mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw"}
+elif platform.machine().lower() in ("aarch64", "arm64"):
+    ISAS |= {"neon": ""}
+
+NVCC_TARGETS = (
+    "-gencode arch=compute_75,code=compute_75 -gencode arch=compute_80,code=sm_80 "
+    "-gencode arch=compute_90,code=sm_90 -gencode arch=compute_90,code=compute_90"
+)
+
+# What to compile: the source, its object's name, and the command without its inputs and outputs.
+Unit = tuple[Path, str, str]
+
+
+class NotBuilt(Exception):
+    """A tool is missing or a module is switched off, which never fails a build."""
+
+
+def cxx() -> str:
+    command = os.environ.get("CXX", "c++")
+    if os.name != "posix" or not shutil.which(shlex.split(command)[0]):
+        raise NotBuilt(f"no C++ compiler was found (`{command}`; GCC or Clang on Linux or macOS is needed)")
+    return command
+
+
+def nvcc() -> str:
+    if os.environ.get("ASTM_FAST_NO_CUDA") == "1" or SANITIZE:
+        raise NotBuilt("ASTM_FAST_NO_CUDA or ASTM_FAST_SANITIZE was set")
+    home = os.environ.get("CUDA_HOME")
+    found = shutil.which(f"{home}/bin/nvcc" if home else "nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    if not found:
+        raise NotBuilt("nvcc was not found")
+    return shlex.quote(found)
+
+
+def host_compile() -> str:
+    system = [f"-isystem{path}" for path in (pybind11.get_include(), sysconfig.get_path("include"))]
+    checks = "-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer"
+    return " ".join(
+        [
+            cxx(),
+            "-std=c++17 -fPIC -fvisibility=hidden -Wall -Wextra -Wno-psabi",
+            "-ffp-contract=fast -fno-math-errno -fno-trapping-math",
+            f"-O1 -g1 {checks}" if SANITIZE else "-O3 -DNDEBUG",
+            shlex.join([f"-I{CSRC}", *system]),
+            os.environ.get("CXXFLAGS", ""),
+        ]
+    )
+
+
+def cpu_recipe() -> tuple[list[Unit], str]:
+    """cpu/*.cpp once, cpu/simd/*.cpp once per instruction set, and the link command."""
+    # On macOS, Python's and OpenMP's symbols come from the process, where torch has loaded libomp.
+    apple = sys.platform == "darwin"
+    openmp = "-Xpreprocessor -fopenmp" if apple else "-fopenmp"
+    link = [cxx(), "-shared", "-undefined dynamic_lookup" if apple else "-fopenmp"]
+    link += ["-fsanitize=address,undefined" if SANITIZE else "", os.environ.get("LDFLAGS", "")]
+
+    common = " ".join([host_compile(), openmp, *(f"-DASTM_HAS_{isa.upper()}" for isa in ISAS)])
+    units = [(source, source.stem, common) for source in sorted(CSRC.glob("cpu/*.cpp"))]
+    units += [
+        (source, f"{isa}/{source.stem}", f"{common} -DASTM_ISA={isa} {flags}")
+        for isa, flags in ISAS.items()
+        for source in sorted(CSRC.glob("cpu/simd/*.cpp"))
+    ]
+    return units, " ".join(link)
+
+
+def cuda_recipe() -> tuple[list[Unit], str]:
+    """nvcc links, with a static runtime, so that the module imports on a machine without a GPU."""
+    device = f"{nvcc()} -std=c++17 -O3 {NVCC_TARGETS} -Xcompiler -fPIC,-fvisibility=hidden"
+    commands = {".cpp": host_compile(), ".cu": f"{device} {shlex.quote(f'-I{CSRC}')}"}
+    sources = sorted(path for path in CSRC.glob("cuda/*") if path.suffix in commands)
+    units = [(source, source.name, commands[source.suffix]) for source in sources]
+    return units, f"{nvcc()} -shared -cudart static {NVCC_TARGETS}"
+
+
+def run_ninja(folder: Path, units: list[Unit], link: str) -> Path:
+    """Brings `folder`/module.so up to date."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "build.ninja", "w", encoding="utf-8") as file:
+        writer = ninja.Writer(file)
+        writer.rule("compile", "$tool -MD -MF $out.d -c $in -o $out", "$in", depfile="$out.d", deps="gcc")
+        writer.rule("link", "$tool $in -o $out", "link")
+        for source, name, tool in units:
+            writer.build(f"{name}.o", "compile", str(source), variables={"tool": ninja.escape(tool)})
+        objects = [f"{name}.o" for _, name, _ in units]
+        writer.build("module.so", "link", objects, variables={"tool": ninja.escape(link)})
+    program = shutil.which("ninja") or os.path.join(ninja.BIN_DIR, "ninja")
+    jobs = os.environ.get("MAX_JOBS", str(os.cpu_count() or 1))
+    subprocess.run([program, "-C", folder, "-j", jobs], check=True)
+    return folder / "module.so"
+
+
+class NinjaBuild(build_ext):
+    """An install survives a failed build and keeps the reason in `<module>.txt`, for the first use to tell.
+
+    Run by hand, `build_ext` stops at a compiler error.
+    """
+
+    def run(self) -> None:
+        self.folder = Path(self.build_temp + ("-sanitized" if SANITIZE else ""))
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with open(self.folder / "lock", "w") as lock:
+            if os.name == "posix":
+                import fcntl
+
+                fcntl.flock(lock, fcntl.LOCK_EX)  # two builds in one checkout take turns
+            for extension in self.extensions:
+                self.build_extension(extension)
+
+    def build_extension(self, ext: Any) -> None:
+        name = ext.name.rpartition(".")[2]
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        reason = target.with_name(f"{name}.txt")
+        by_hand = "build_ext" in self.distribution.commands
+        try:
+            built = run_ninja(self.folder / name, *{"_cpu": cpu_recipe, "_cuda": cuda_recipe}[name]())
+        except (NotBuilt, subprocess.CalledProcessError) as error:
+            skipped = isinstance(error, NotBuilt)
+            if by_hand and not skipped:
+                raise SystemExit(f"building {ext.name} failed") from None
+            why = str(error) if skipped else "compiling it failed (`pip install -v` shows the errors)"
+            self.warn(f"{ext.name} is not built: {why}")
+            if not by_hand:
+                target.unlink(missing_ok=True)
+            if not target.exists():
+                reason.write_text(why, encoding="utf-8")
+        else:
+            # A rename, so that a process that has the old module loaded keeps running.
+            os.replace(shutil.copy2(built, target.with_suffix(".new")), target)
+            reason.unlink(missing_ok=True)
+
+
+setup(
+    # astm_fast/kernels is a link to kernels/, so that a checkout imports and type-checks like an install.
+    packages=sorted({*find_packages(include=["astm_fast", "astm_fast.*"]), "astm_fast.kernels"}),
+    package_dir={"astm_fast.kernels": "kernels"},
+    ext_modules=[Extension(f"astm_fast.{name}", [], optional=True) for name in ("_cpu", "_cuda")],
+    cmdclass={"build_ext": NinjaBuild},
+)
