@@ -1,0 +1,12 @@
+"""Which primitives run where, and why not."""
+
+from astm_fast.backends.selection import (
+    BACKENDS,
+    choose_backend,
+    requested_backend,
+    use_backend,
+    warn_once,
+    why_not,
+)
+
+__all__ = ["BACKENDS", "choose_backend", "requested_backend", "use_backend", "warn_once", "why_not"]

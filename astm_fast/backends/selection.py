@@ -1,0 +1,79 @@
+"""The choice of back end: the user's if there is one, else the kernels of the input's device."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from astm_fast.backends.registry import load_backend
+
+BACKENDS = ("reference", "cpu", "triton")
+
+# One value for the process, like the flags of `torch.backends`: the threads of `nn.DataParallel` see it,
+# and compiled code is guarded on it.
+_requested = os.environ.get("ASTM_FAST_BACKEND", "").strip().lower()
+_warned: set[str] = set()
+
+
+def _checked(name: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"unknown back end {name!r}: expected one of {', '.join(BACKENDS)}")
+    return name
+
+
+def requested_backend() -> str | None:
+    """The back end that `use_backend` or `ASTM_FAST_BACKEND` names, or `None` for the automatic choice."""
+    return _checked(_requested) if _requested else None
+
+
+@contextlib.contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Run on the named back end, in all threads; an input that it cannot take raises `ValueError`.
+
+    `None` is the automatic choice.
+    """
+    global _requested
+    previous, _requested = _requested, "" if name is None else _checked(name)
+    try:
+        yield
+    finally:
+        _requested = previous
+
+
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def why_not(name: str, device: torch.device, dtype: torch.dtype, joints: int) -> str | None:
+    """Why the named back end cannot take such an input, or `None` if it can."""
+    if _checked(name) == "reference":
+        return None
+    try:
+        backend = load_backend(name)
+    except ModuleNotFoundError as error:
+        return f"{error.name} is not installed"
+    return backend.why_not(device, dtype, joints)
+
+
+@torch.compiler.assume_constant_result
+def _choose(requested: str | None, device: torch.device, dtype: torch.dtype, joints: int) -> str:
+    name = requested or ("triton" if device.type == "cuda" else "cpu")
+    reason = why_not(name, device, dtype, joints)
+    if reason is None:
+        return name
+    if requested:
+        raise ValueError(f"the {name} back end cannot run this input: {reason}")
+    if device.type != "meta":
+        warn_once(f"astm_fast runs on the slower reference path: {reason}")
+    return "reference"
+
+
+def choose_backend(device: torch.device, dtype: torch.dtype, joints: int) -> str:
+    """The back end for such an input. Tracing and export always get the reference, which they can record."""
+    if torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return "reference"
+    return _choose(requested_backend(), device, dtype, joints)

@@ -1,0 +1,43 @@
+"""BatchNorm statistics shared between processes."""
+
+import weakref
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from astm_fast.backends.interface import RAW_TERM
+
+# Primitives take plain values only, so groups travel by name.
+_GROUPS: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakValueDictionary()
+
+
+def group_name(group: "dist.ProcessGroup | None") -> str:
+    """A name for the group (`None` is the world), or "" when this process is alone in it."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size(group) == 1:
+        return ""
+    if group is None:
+        return "world"
+    _GROUPS[group.group_name] = group
+    return group.group_name
+
+
+def find_group(name: str) -> "dist.ProcessGroup | None":
+    return None if name == "world" else _GROUPS[name]
+
+
+def gather_moments(moments: Tensor, name: str) -> Tensor:
+    """Moments with one part for each process of the group."""
+    count, mean, squares = moments.double().unbind(1)
+    total = count.sum(0)
+    centre = (count * mean).sum(0) / total.clamp(min=1)
+    own = torch.stack([total, centre, (squares + count * (mean - centre) ** 2).sum(0)]).float()
+    group = find_group(name)
+    parts = own.new_empty(dist.get_world_size(group), *own.shape)
+    dist.all_gather(list(parts), own, group)
+    return parts
+
+
+def reduce_sums(sums: Tensor, name: str) -> None:
+    """Add up, in place, the terms that are linear in the sums. Parameter gradients stay each process's own."""
+    dist.all_reduce(sums[RAW_TERM:], group=find_group(name))
