@@ -1,0 +1,229 @@
+"""Streams: the joints, bones, motions and high-order features that a model takes as its channels."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from astm_fast.backends import extensions, requested_backend, warn_once
+from astm_fast.layouts import Layout, get_layout
+
+# In the order of `Stream` in csrc/high_order_features.h. A stream has `per_axis * dims + lengths` channels.
+STREAMS = {
+    "joint": (1, 0),
+    "bone": (1, 0),
+    "joint_motion": (1, 0),
+    "bone_motion": (1, 0),
+    "joint9": (3, 0),
+    "motion9": (3, 0),
+    "bone9": (2, 3),
+    "bone6": (1, 3),
+}
+MAX_STREAMS = 16
+
+# The rows of `joint_table`, as in `Relative` in csrc/high_order_features.h. A landmark takes two.
+PARENT, MIRROR, CENTRE, PART, HIP = 0, 1, 2, 4, 6
+
+Streams = str | Sequence[str]
+
+
+def parse_streams(streams: Streams) -> tuple[str, ...]:
+    """The names in "joint+bone" or ["joint", "bone"]."""
+    joined = streams if isinstance(streams, str) else "+".join(streams)
+    names = tuple(name.strip().lower() for name in joined.split("+"))
+    for name in names:
+        if name not in STREAMS:
+            raise ValueError(f"unknown stream {name!r}; join any of {', '.join(STREAMS)} with '+'")
+    if len(names) > MAX_STREAMS:
+        raise ValueError(f"at most {MAX_STREAMS} streams can be stacked, not {len(names)}")
+    return names
+
+
+def stream_channels(streams: Streams, dims: int = 3, scored: bool = False) -> int:
+    """The channels that `streams` take. With `scored`, each stream ends with the confidence."""
+    return sum(STREAMS[name][0] * dims + STREAMS[name][1] + scored for name in parse_streams(streams))
+
+
+def high_order_features(
+    x: Tensor, layout: Layout | str | Sequence[int], streams: Streams, *, scored: bool = False
+) -> Tensor:
+    """Stack `streams` of the points `x`, (N, C, T, V, M), as channels: (N, C', T, V, M), in `x`'s dtype.
+
+    C is 2 or 3 coordinates, and then a confidence if `scored`. A joint with a NaN is missing, and a channel
+    that needs a missing joint is 0, as is every channel of an all-zero body. An input that needs a gradient,
+    or that is being compiled or exported, takes the reference.
+    """
+    layout = layout if isinstance(layout, Layout) else get_layout(layout)
+    if not x.is_floating_point():
+        raise TypeError(f"x must be a floating-point tensor, not {x.dtype}")
+    if x.dim() != 5 or x.shape[1] - scored not in (2, 3) or x.shape[3] != layout.num_joints:
+        raise ValueError(
+            f"x must be (N, {2 + scored} or {3 + scored}, T, {layout.num_joints}, M) "
+            f"for layout {layout.name} with scored={scored}, not {tuple(x.shape)}"
+        )
+    points = x.to(torch.promote_types(x.dtype, torch.float32))
+    traced = _traced() or (x.requires_grad and torch.is_grad_enabled())
+    module = None if traced else native_module(points)
+    if module is None:
+        return high_order_features_reference(points, layout, streams, scored=scored).to(x.dtype)
+    return launch(module, points.contiguous(), x.shape, layout, streams, scored).to(x.dtype)
+
+
+def high_order_features_reference(
+    x: Tensor, layout: Layout, streams: Streams, *, scored: bool = False
+) -> Tensor:
+    """`high_order_features` in plain PyTorch: any device, float64, differentiable and traceable."""
+    table = joint_table(layout, 1, x.device)
+    dims, frames = x.shape[1] - scored, x.shape[2]
+
+    # Each quantity is a pair: its values, and where all the joints that they need are there.
+    seen = x.isfinite().all(1, keepdim=True)
+    x = torch.where(seen, x, 0)
+    joint = x[:, :dims], seen
+
+    def minus(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        return a[0] - b[0], a[1] & b[1]
+
+    def relative_to(first: int, second: int) -> tuple[Tensor, Tensor]:
+        a, b = ([part.index_select(3, table[row]) for part in joint] for row in (first, second))
+        return minus(joint, ((a[0] + b[0]) / 2, a[1] & b[1]))
+
+    def motion(a: tuple[Tensor, Tensor], step: int) -> tuple[Tensor, Tensor]:
+        later = (torch.arange(frames, device=x.device) + step).clamp(0, frames - 1)
+        return minus((a[0].index_select(2, later), a[1].index_select(2, later)), a)
+
+    def stream(name: str) -> list[tuple[Tensor, Tensor]]:
+        if name in ("joint", "joint_motion"):
+            return [joint if name == "joint" else motion(joint, 1)]
+        if name == "motion9":
+            ahead, behind = motion(joint, 2), motion(joint, -2)
+            return [motion(joint, 1), ahead, (ahead[0] + behind[0], ahead[1] & behind[1])]
+        if name == "joint9":
+            count = seen.to(x.dtype).sum((2, 3), keepdim=True).clamp(min=1)
+            mean = joint[0].sum((2, 3), keepdim=True) / count
+            return [relative_to(CENTRE, CENTRE + 1), (joint[0] - mean, seen), relative_to(PART, PART + 1)]
+        bone = relative_to(PARENT, PARENT)
+        if name in ("bone", "bone_motion"):
+            return [bone if name == "bone" else motion(bone, 1)]
+        landmarks = relative_to(PART, PART + 1), relative_to(CENTRE, CENTRE + 1)
+        bone6 = [(_length(bone[0]), bone[1]), (_angles(bone[0]), bone[1])]
+        bone6 += [(_length(offset), known) for offset, known in landmarks]
+        return [bone, *bone6] if name == "bone9" else bone6
+
+    score = [(x[:, dims:], seen)] if scored else []
+    parts = [part for name in parse_streams(streams) for part in stream(name) + score]
+    return torch.cat([torch.where(known, values, 0) for values, known in parts], 1)
+
+
+def _length(vector: Tensor) -> Tensor:
+    """With a gradient of 0, not NaN, at length 0."""
+    squared = (vector * vector).sum(1, keepdim=True)
+    return torch.where(squared > 0, torch.where(squared > 0, squared, 1).sqrt(), 0)
+
+
+def _angles(bone: Tensor) -> Tensor:
+    """The angle to each axis, with a finite gradient also for a bone along an axis or of no length."""
+    length = _length(bone)
+    cosine = torch.where(length > 0, bone / torch.where(length > 0, length, 1), 1)
+    inside = cosine.abs() < 1
+    return torch.where(inside, torch.where(inside, cosine, 0).acos(), (cosine < 0).to(bone.dtype) * math.pi)
+
+
+def _traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def joint_table(layout: Layout, people: int, device: torch.device) -> Tensor:
+    """For each column `joint * people + person`, the columns of its relatives: (8, V * people) int32."""
+    return (_joint_table if _traced() else _kept_joint_table)(layout, people, device)
+
+
+def _joint_table(layout: Layout, people: int, device: torch.device) -> Tensor:
+    mirror = list(range(layout.num_joints))
+    for left, right in layout.pairs:
+        mirror[left], mirror[right] = right, left
+    rows = [
+        (parent, mirrored, *layout.centre, *(layout.neck if upper else layout.hip), *layout.hip)
+        for parent, mirrored, upper in zip(layout.parents, mirror, layout.upper, strict=True)
+    ]
+    columns = [[row[i] * people + person for row in rows for person in range(people)] for i in range(8)]
+    return torch.tensor(columns, dtype=torch.int32, device=device)
+
+
+# Never evicted, because a CUDA graph may hold a table's address.
+_kept_joint_table = functools.cache(torch.inference_mode(False)(_joint_table))
+
+
+def native_module(points: Tensor) -> ModuleType | None:
+    """The compiled module for `points`, or None for the reference."""
+    requested, device = requested_backend(), points.device.type
+    if requested == "reference":
+        return None
+    if points.dtype != torch.float32:
+        reason = f"the feature kernel does not take {points.dtype}"
+    elif device not in (("cpu",) if requested == "cpu" else ("cpu", "cuda")):
+        reason = f"the feature kernel does not take tensors on {device}"
+    elif module := extensions.load(f"_{device}"):
+        return module
+    else:
+        reason = str(extensions.why_not(f"_{device}"))
+    if requested == "cpu":
+        raise ValueError(f"the cpu back end cannot run high_order_features: {reason}")
+    warn_once(f"high_order_features runs on the reference path: {reason}")
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _encode(streams: Streams, dims: int, scored: bool) -> tuple[int, int]:
+    """The streams as the kernel reads them, four bits each, and their channels."""
+    codes = [list(STREAMS).index(name) + 1 for name in parse_streams(streams)]
+    return sum(code << 4 * i for i, code in enumerate(codes)), stream_channels(streams, dims, scored)
+
+
+def launch(
+    module: ModuleType,
+    points: Tensor,
+    shape: Sequence[int],
+    layout: Layout,
+    streams: Streams,
+    scored: bool,
+    windows: Tensor | None = None,
+    transforms: Tensor | None = None,
+    smoothing: bool = False,
+) -> Tensor:
+    """Run the kernel on `points` of `shape` (N, C, T, V, M), or on ragged clips that it brings to that shape.
+
+    Ragged `points` are (rows, V, C); `windows` and `transforms` are those of `data.preprocessing`.
+    """
+    clips, channels, frames, joints, people = shape
+    device, dims, on_gpu = points.device, channels - scored, points.is_cuda
+    codes, out_channels = _encode(streams if isinstance(streams, str) else tuple(streams), dims, scored)
+    out = points.new_empty(clips, out_channels, frames, joints, people)
+    if not out.numel():
+        return out
+    plane = (frames + 4) * joints * people
+    if plane >= 2**31:
+        raise ValueError(f"one clip of {frames} frames, {joints} joints and {people} people is too large")
+    teams = min(clips, 1024 if on_gpu else torch.get_num_threads())
+    scratch = points.new_empty(teams, 4 * channels, plane)
+    by_joint, by_column = joint_table(layout, 1, device), joint_table(layout, people, device)
+
+    guard, f32 = extensions.pointer, torch.float32
+    pointers = (
+        guard("points", points, f32, shape if windows is None else (len(points), joints, channels), device),
+        guard("windows", windows, torch.int64, (clips, 7), device),
+        guard("transforms", transforms, f32, (clips, dims, dims), device),
+        guard("the joint table", by_joint, torch.int32, (8, joints), device),
+        guard("the column table", by_column, torch.int32, (8, joints * people), device),
+        scratch.data_ptr(),
+        out.data_ptr(),
+    )
+    sizes = (channels, frames, joints, people, dims, out_channels, teams)
+    with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
+        queue = (device.index, torch.cuda.current_stream(device).cuda_stream) if on_gpu else (0, 0)
+        module.high_order_features(pointers, clips, sizes, codes, smoothing, *queue)
+    return out

@@ -1,0 +1,349 @@
+// Turns clips into model input: smooth, centre, scale, crop, resize and rotate, then every requested stream.
+// The CPU and CUDA modules both compile this body. A team (one CPU thread, or one CUDA block) takes a clip
+// at a time, and supplies:
+//
+//   each(rows, columns, f)   calls f(row, column) for every cell, in any order
+//   mean(rows, columns, f)   the mean of those f(row, column) that are not NaN, summed in a fixed order
+//   max(n, f)                the largest of the integers f(0) ... f(n - 1), which are not negative
+//   sync()                   makes what the team has written visible to all of it
+//
+// A missing point is NaN, which arithmetic carries into every value made from it. Only the last store turns
+// NaN into 0, so this file must never be compiled with fast-math.
+#pragma once
+
+#include <math.h>
+#include <stdint.h>
+
+#ifdef __CUDACC__
+#define ASTM_BODY __host__ __device__ inline
+#else
+#define ASTM_BODY inline
+#endif
+
+namespace astm::features {
+
+enum Stream { kJoint = 1, kBone, kJointMotion, kBoneMotion, kJoint9, kMotion9, kBone9, kBone6 };
+
+// The rows of a joint table. A landmark is the midpoint of the joints in its row and the next.
+enum Relative { kParent = 0, kMirror = 1, kCentre = 2, kPart = 4, kHip = 6 };
+
+// Frame t of person m is row `offset + m * stride + t` of the ragged points, for m < people and t < frames.
+// Frames `start` to `start + length - 1` are kept.
+struct Window {
+  int64_t offset, stride, people, frames, start, length, mirrored;
+};
+
+struct Params {
+  const float* points;       // with windows (rows, V, C), else (N, C, T, V, M), to be taken as they are
+  const Window* windows;     // (N) or null
+  const float* transforms;   // (N, dims, dims) or null
+  const int32_t* by_joint;   // (8, V)
+  const int32_t* by_column;  // (8, V * M)
+  float* scratch;            // (teams, 4 * C, T + 2 * kMargin, V, M)
+  float* out;                // (N, out_channels, T, V, M)
+  int64_t clips;
+  int channels, frames, joints, people, dims, out_channels, teams;
+  uint64_t streams;  // four bits each, the first one lowest
+  bool smoothing;
+};
+
+// Scratch planes repeat the first and the last frame, so that differences in time need no clamping.
+constexpr int kMargin = 2;
+constexpr float kBonesPerUnit = 4;
+
+template <class T>
+ASTM_BODY T clamp(T value, T low, T high) {
+  return value < low ? low : value > high ? high : value;
+}
+
+ASTM_BODY float or_zero(float value) { return value == value ? value : 0.0f; }
+
+// acos(along / length), where `across` is the squared length on the other axes. The polynomial is
+// Abramowitz and Stegun's 4.4.46; 1 - |cosine| comes from `across`, which stays exact close to an axis.
+ASTM_BODY float angle(float along, float across, float length) {
+  const float a = fabsf(along), c = a / length;
+  float series = -0.0012624911f * c + 0.0066700901f;
+  series = (series * c - 0.0170881256f) * c + 0.0308918810f;
+  series = (series * c - 0.0501743046f) * c + 0.0889789874f;
+  series = (series * c - 0.2145988016f) * c + 1.5707963050f;
+  const float acute = series * sqrtf(across / (length * (length + a)));
+  return along < 0 ? 3.14159265f - acute : acute;
+}
+
+template <int C>
+struct Point {
+  float at[C];
+  ASTM_BODY bool seen() const { return at[0] == at[0]; }
+};
+
+// One clip of D coordinates, followed by a confidence if C > D.
+template <int D, int C, class Team>
+class Clip {
+ public:
+  ASTM_BODY Clip(const Params& params, const Team& team, int64_t index, float* scratch)
+      : p_(params),
+        team_(team),
+        index_(index),
+        width_(params.joints * params.people),
+        size_(params.frames * width_),
+        plane_(size_ + 2 * kMargin * width_),
+        scratch_(scratch),
+        out_(params.out + index * params.out_channels * size_) {}
+
+  ASTM_BODY void run() {
+    if (p_.windows) {
+      resample(p_.windows[index_]);
+    } else {
+      copy();
+    }
+    team_.sync();
+    for (uint64_t rest = p_.streams; rest; rest >>= 4) write(static_cast<Stream>(rest & 15));
+    team_.sync();
+  }
+
+ private:
+  // The points come first in the scratch, then their offsets from the parent, the centre and the part.
+  ASTM_BODY float* planes(int group) const { return scratch_ + group * C * plane_; }
+  ASTM_BODY const float* joints() const { return planes(0) + kMargin * width_; }
+
+  ASTM_BODY static Point<C> load(const float* source, int64_t step) {
+    Point<C> point;
+    float poison = 0;  // NaN if any channel is not finite
+    for (int c = 0; c < C; ++c) poison += 0 * source[c * step];
+    for (int c = 0; c < C; ++c) point.at[c] = source[c * step] + poison;
+    return point;
+  }
+
+  ASTM_BODY void copy() {
+    const float* source = p_.points + index_ * C * size_;
+    float* x = planes(0);
+    team_.each(p_.frames + 2 * kMargin, width_, [&](int row, int w) {
+      const Point<C> point = load(source + clamp(row - kMargin, 0, p_.frames - 1) * width_ + w, size_);
+      for (int c = 0; c < C; ++c) x[c * plane_ + row * width_ + w] = point.at[c];
+    });
+  }
+
+  ASTM_BODY Point<C> raw(const Window& window, int person, int64_t t, int joint) const {
+    const auto at = [&](int64_t frame) {
+      return load(p_.points + ((window.offset + person * window.stride + frame) * p_.joints + joint) * C, 1);
+    };
+    Point<C> point = at(t);
+    if (p_.smoothing) {
+      const Point<C> before = at(t > 0 ? t - 1 : t), after = at(t + 1 < window.frames ? t + 1 : t);
+      for (int c = 0; c < C; ++c) point.at[c] = (before.at[c] + point.at[c] + after.at[c]) / 3;
+    }
+    return point;
+  }
+
+  ASTM_BODY Point<C> hip(const Window& window, int64_t t) const {
+    Point<C> a = raw(window, 0, t, p_.by_joint[kHip * p_.joints]);
+    const Point<C> b = raw(window, 0, t, p_.by_joint[(kHip + 1) * p_.joints]);
+    for (int c = 0; c < C; ++c) a.at[c] = (a.at[c] + b.at[c]) / 2;
+    return a;
+  }
+
+  // The main person's hip in the first of their most complete frames; without a hip, that frame's mean.
+  ASTM_BODY Point<C> find_origin(const Window& window) const {
+    const auto rank = [&](int64_t t) {
+      int64_t seen = hip(window, t).seen() ? p_.joints : 0;
+      for (int j = 0; j < p_.joints; ++j) seen += raw(window, 0, t, j).seen();
+      return seen * window.frames + (window.frames - 1 - t);
+    };
+    const bool starts_complete = rank(0) / window.frames == 2 * p_.joints;
+    const int64_t t =
+        starts_complete ? 0 : window.frames - 1 - team_.max(window.frames, rank) % window.frames;
+    Point<C> origin = hip(window, t);
+    if (origin.seen()) return origin;
+    for (int c = 0; c < D; ++c) {
+      origin.at[c] = team_.mean(1, p_.joints, [&](int64_t, int j) { return raw(window, 0, t, j).at[c]; });
+    }
+    return origin;
+  }
+
+  ASTM_BODY static float distance(const Point<C>& a, const Point<C>& b) {
+    float squared = 0;
+    for (int c = 0; c < D; ++c) squared += (a.at[c] - b.at[c]) * (a.at[c] - b.at[c]);
+    return sqrtf(squared);
+  }
+
+  // The main person's mean bone length; without a bone, their mean distance from the origin.
+  ASTM_BODY float find_size(const Window& window, const Point<C>& origin) const {
+    float size = team_.mean(window.frames, p_.joints, [&](int64_t t, int j) {
+      const int parent = p_.by_joint[kParent * p_.joints + j];
+      return parent == j ? NAN : distance(raw(window, 0, t, j), raw(window, 0, t, parent));
+    });
+    if (size > 0) return size;
+    size = team_.mean(window.frames, p_.joints,
+                      [&](int64_t t, int j) { return distance(raw(window, 0, t, j), origin); });
+    return size > 0 ? size : 1;
+  }
+
+  ASTM_BODY void resample(const Window window) {
+    const Point<C> origin = find_origin(window);
+    const float scale = 1 / (kBonesPerUnit * find_size(window, origin));
+    float matrix[D * D];
+    for (int i = 0; i < D * D; ++i) {
+      matrix[i] = scale * (p_.transforms ? p_.transforms[index_ * D * D + i] : i % (D + 1) == 0);
+    }
+    const int64_t steps = p_.frames > 1 ? p_.frames - 1 : 1;
+    float* x = planes(0);
+    for (int person = 0; person < p_.people; ++person) {
+      team_.each(p_.frames + 2 * kMargin, p_.joints, [&](int row, int j) {
+        float* target = x + row * width_ + j * p_.people + person;
+        if (person >= window.people) {
+          for (int c = 0; c < C; ++c) target[c * plane_] = NAN;
+          return;
+        }
+        // In integers, so that a frame that is hit exactly never needs its neighbour, which may be missing.
+        const int64_t position = clamp(row - kMargin, 0, p_.frames - 1) * (window.length - 1);
+        const int64_t t = window.start + position / steps, rest = position % steps;
+        const float weight = static_cast<float>(rest) / steps;
+        const int joint = window.mirrored ? p_.by_joint[kMirror * p_.joints + j] : j;
+        Point<C> a = raw(window, person, t, joint);
+        const Point<C> b = raw(window, person, t + (rest > 0), joint);
+        for (int c = 0; c < C; ++c) {
+          a.at[c] = (c < D ? a.at[c] - origin.at[c] : a.at[c]) + weight * (b.at[c] - a.at[c]);
+        }
+        for (int c = 0; c < D; ++c) {
+          float turned = 0;
+          for (int k = 0; k < D; ++k) turned += matrix[c * D + k] * a.at[k];
+          target[c * plane_] = turned;
+        }
+        if (C > D) target[D * plane_] = a.at[C - 1];
+      });
+    }
+  }
+
+  // Each joint minus one of its relatives, computed when a stream first needs it.
+  ASTM_BODY const float* offsets(Relative relative) {
+    const int group = 1 + relative / 2;
+    if (!(ready_ >> group & 1)) {
+      const int32_t* first = p_.by_column + relative * width_;
+      const int32_t* second = relative == kParent ? first : first + width_;
+      const float* x = planes(0);
+      float* target = planes(group);
+      team_.each(p_.frames + 2 * kMargin, width_, [&](int row, int w) {
+        for (int c = 0; c < D; ++c) {
+          const float* frame = x + c * plane_ + row * width_;
+          target[c * plane_ + row * width_ + w] = frame[w] - (frame[first[w]] + frame[second[w]]) / 2;
+        }
+      });
+      team_.sync();
+      ready_ |= 1 << group;
+    }
+    return planes(group) + kMargin * width_;
+  }
+
+  // Appends a channel whose cell i is f(i).
+  template <class F>
+  ASTM_BODY void channel(F f) {
+    float* out = out_;
+    team_.each(1, size_, [=](int, int i) { out[i] = or_zero(f(i)); });
+    out_ += size_;
+  }
+
+  ASTM_BODY void vectors(const float* x) {
+    for (int c = 0; c < D; ++c, x += plane_) channel([=](int i) { return x[i]; });
+  }
+
+  ASTM_BODY void motions(const float* x, int frames) {
+    const float* later = x + frames * width_;
+    for (int c = 0; c < D; ++c, x += plane_, later += plane_) channel([=](int i) { return later[i] - x[i]; });
+  }
+
+  ASTM_BODY void accelerations(const float* x) {
+    for (int c = 0; c < D; ++c, x += plane_) {
+      const float *before = x - 2 * width_, *after = x + 2 * width_;
+      channel([=](int i) { return (after[i] - x[i]) + (before[i] - x[i]); });
+    }
+  }
+
+  ASTM_BODY void lengths(const float* x) {
+    const float *y = x + plane_, *z = x + (D - 1) * plane_;
+    channel([=](int i) { return sqrtf(x[i] * x[i] + y[i] * y[i] + (D > 2 ? z[i] * z[i] : 0)); });
+  }
+
+  // A bone of no length gives 0 / 0, and so an angle of 0.
+  ASTM_BODY void angles(const float* bones, const float* length) {
+    for (int c = 0; c < D; ++c) {
+      const float *x = bones + c * plane_, *y = bones + (c + 1) % D * plane_,
+                  *z = bones + (c + 2) % D * plane_;
+      channel([=](int i) { return angle(x[i], y[i] * y[i] + (D > 2 ? z[i] * z[i] : 0), length[i]); });
+    }
+  }
+
+  ASTM_BODY void offsets_from_mean() {
+    const int people = p_.people, width = width_;
+    for (int c = 0; c < D; ++c, out_ += size_) {
+      for (int person = 0; person < people; ++person) {
+        const float* x = joints() + c * plane_ + person;
+        float* out = out_ + person;
+        const float mean =
+            team_.mean(p_.frames, p_.joints, [=](int64_t t, int j) { return x[t * width + j * people]; });
+        team_.each(1, size_ / people, [=](int, int i) { out[i * people] = or_zero(x[i * people] - mean); });
+      }
+    }
+  }
+
+  ASTM_BODY void write(Stream stream) {
+    switch (stream) {
+      case kJoint:
+        vectors(joints());
+        break;
+      case kBone:
+        vectors(offsets(kParent));
+        break;
+      case kJointMotion:
+        motions(joints(), 1);
+        break;
+      case kBoneMotion:
+        motions(offsets(kParent), 1);
+        break;
+      case kJoint9:
+        vectors(offsets(kCentre));
+        offsets_from_mean();
+        vectors(offsets(kPart));
+        break;
+      case kMotion9:
+        motions(joints(), 1);
+        motions(joints(), 2);
+        accelerations(joints());
+        break;
+      case kBone9:
+        vectors(offsets(kParent));
+        [[fallthrough]];
+      case kBone6:
+        lengths(offsets(kParent));
+        team_.sync();
+        angles(offsets(kParent), out_ - size_);
+        lengths(offsets(kPart));
+        lengths(offsets(kCentre));
+        break;
+    }
+    if (C > D) channel([score = joints() + D * plane_](int i) { return score[i]; });
+  }
+
+  const Params& p_;
+  const Team& team_;
+  const int64_t index_;
+  const int width_, size_;  // the cells of a frame, and of a channel
+  const int64_t plane_;     // the cells of a channel with its margins
+  float* const scratch_;
+  float* out_;     // the next channel to write
+  int ready_ = 0;  // a bit for each group of planes that is filled
+};
+
+// Everything that team number `rank` has to do.
+template <class Team>
+ASTM_BODY void run(const Params& p, const Team& team, int rank) {
+  float* scratch =
+      p.scratch + int64_t{rank} * 4 * p.channels * (p.frames + 2 * kMargin) * p.joints * p.people;
+  for (int64_t index = rank; index < p.clips; index += p.teams) {
+    if (p.dims == 2 && p.channels == 2) Clip<2, 2, Team>(p, team, index, scratch).run();
+    if (p.dims == 2 && p.channels == 3) Clip<2, 3, Team>(p, team, index, scratch).run();
+    if (p.dims == 3 && p.channels == 3) Clip<3, 3, Team>(p, team, index, scratch).run();
+    if (p.dims == 3 && p.channels == 4) Clip<3, 4, Team>(p, team, index, scratch).run();
+  }
+}
+
+}  // namespace astm::features
