@@ -59,21 +59,23 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype, joints: int) ->
     return backend.why_not(device, dtype, joints)
 
 
-@torch.compiler.assume_constant_result
 def _choose(requested: str | None, device: torch.device, dtype: torch.dtype, joints: int) -> str:
+    if device.type == "meta" or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return "reference"
     name = requested or ("triton" if device.type == "cuda" else "cpu")
     reason = why_not(name, device, dtype, joints)
     if reason is None:
         return name
     if requested:
         raise ValueError(f"the {name} back end cannot run this input: {reason}")
-    if device.type != "meta":
-        warn_once(f"astm_fast runs on the slower reference path: {reason}")
+    warn_once(f"astm_fast runs on the slower reference path: {reason}")
     return "reference"
+
+
+# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import the compiler.
+_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose_backend(device: torch.device, dtype: torch.dtype, joints: int) -> str:
     """The back end for such an input. Tracing and export always get the reference, which they can record."""
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():
-        return "reference"
     return _choose(requested_backend(), device, dtype, joints)

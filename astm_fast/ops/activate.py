@@ -1,0 +1,119 @@
+"""Norm, shortcut and ReLU, put off until a neighbouring kernel can apply them in passing."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from astm_fast.backends import primitives
+from astm_fast.backends.interface import Activation
+from astm_fast.ops.run import Run, refuse_double_backward
+
+
+class Pending(NamedTuple):
+    """`affine(raw)`, or with `relu`, `relu(affine(raw) + residual_affine(residual))`. Use it once only.
+
+    `recipe` is an input and a 1x1 weight that give the shortcut's raw values again, so that they need not be
+    kept for the backward pass.
+    """
+
+    raw: Tensor
+    affine: Tensor | None
+    residual: Tensor | None = None
+    residual_affine: Tensor | None = None
+    relu: bool = False
+    recipe: tuple[Tensor, Tensor] | None = None
+
+
+class Deferred(NamedTuple):
+    """In inference, a kernel that waits to learn which activation to apply as it stores its result."""
+
+    launch: Callable[[Activation], Tensor]
+    affine: Tensor
+
+
+Value = Tensor | Pending | Deferred
+
+
+class Activate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        affine: Tensor,
+        residual: Tensor | None,
+        residual_affine: Tensor | None,
+        relu: bool,
+        run: Run,
+    ) -> Tensor:
+        ctx.relu, ctx.backend = relu, run.backend
+        ctx.save_for_backward(x, run.bodies, affine, residual, residual_affine)
+        return primitives.activate(
+            run.backend, x, Activation(affine, residual, residual_affine), relu, run.bodies
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, bodies, *activation = ctx.saved_tensors
+        dx, sums, residual_sums = primitives.activate_backward(
+            ctx.backend, grad.contiguous(), x, Activation(*activation), ctx.relu, bodies
+        )
+        return dx, sums, residual_gradient(dx, activation[1]), residual_sums, None, None
+
+
+def residual_gradient(dx: Tensor | None, residual: Tensor | None) -> Tensor | None:
+    """A residual shares the gradient of the value that it is added to. Compiled code may not alias it."""
+    if dx is None or residual is None:
+        return None
+    return dx.clone() if torch.compiler.is_compiling() else dx
+
+
+def settle(value: Value, run: Run) -> Tensor:
+    """The value as a tensor."""
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, Deferred):
+        value = Pending(value.launch(Activation()), value.affine)
+    if not torch.is_grad_enabled():
+        return primitives.activate(run.backend, value.raw, Activation(*value[1:4]), value.relu, run.bodies)
+    return Activate.apply(*value[:5], run)
+
+
+def add_relu(main: Value, shortcut: Value | None, run: Run) -> Value:
+    """`relu(main + shortcut)`, where `main` has just left a norm."""
+    if isinstance(main, Tensor):
+        return torch.relu(main if shortcut is None else main + settle(shortcut, run))
+    residual, residual_affine, recipe = None, None, None
+    if isinstance(shortcut, Pending):
+        residual, residual_affine, recipe = shortcut.raw, shortcut.affine, shortcut.recipe
+    elif shortcut is not None:
+        residual = run.take(settle(shortcut, run))
+    if isinstance(main, Deferred):
+        return main.launch(Activation(main.affine, residual, residual_affine))
+    return Pending(main.raw, main.affine, residual, residual_affine, True, recipe)
+
+
+class Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, count: int, run: Run) -> tuple[Tensor, ...]:
+        ctx.backend = run.backend
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(run.bodies)
+        return tuple(x.view_as(x) for _ in range(count))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
+        terms = [grad.contiguous() for grad in grads if grad is not None]
+        if len(terms) > 1:
+            terms = [primitives.add(ctx.backend, terms, *ctx.saved_tensors)]
+        return terms[0] if terms else None, None, None
+
+
+def fork(x: Tensor, count: int, run: Run) -> Sequence[Tensor]:
+    """`x` once for each of its uses, so that their gradients are added in one pass instead of in pairs."""
+    tracked = run.fused and x.requires_grad and torch.is_grad_enabled()
+    if not tracked or run.watched or torch.compiler.is_compiling():
+        return (x,) * count
+    return Fork.apply(x, count, run)

@@ -1,0 +1,110 @@
+"""The graph convolution: for each subset, a graph mixes the joints and a weight mixes the channels."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from astm_fast.backends import primitives
+from astm_fast.backends.interface import Activation, Norm, Weight, padded_joints
+from astm_fast.ops.activate import Deferred, Pending, Value, settle
+from astm_fast.ops.batch_norm import (
+    BatchNorm,
+    NormBackward,
+    batch_norm_reference,
+    constant_affine,
+    describe,
+    is_constant,
+)
+from astm_fast.ops.run import Run, check_shapes, start_run
+
+
+def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
+    """`y[t, v] = sum over k, u of weight[k] x[t, u] * graph[k, segment(t), u, v]`: `(B, T, V, C_out)`.
+
+    `x` is `(B, T, V, C_in)`, `graph` `(B, K, s, V, V)` with `s <= T`, and `weight` `(K, C_out, C_in)`.
+    Segment i starts at frame `i * T // s`.
+    """
+    sizes = check_shapes(x=(x, "B T V C_in"), graph=(graph, "B K s V V"), weight=(weight, "K C_out C_in"))
+    if sizes["s"] > sizes["T"]:
+        raise ValueError(f"expected at most one segment a frame, not {sizes['s']} for {sizes['T']} frames")
+    run = start_run(x, weight, x.shape[2])
+    return settle(aggregate_norm(run.take(x), pad_graph(graph, run), weight, None, None, run), run)
+
+
+def split_segments(x: Tensor, segments: int) -> tuple[Tensor, ...]:
+    frames = x.shape[1]
+    count = min(segments, frames)
+    return x.split([(i + 1) * frames // count - i * frames // count for i in range(count)], 1)
+
+
+def graph_aggregate_reference(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
+    mixed = [
+        torch.einsum("btuc,bkuv->btvkc", frames, segment_graph)
+        for frames, segment_graph in zip(split_segments(x, graph.shape[2]), graph.unbind(2), strict=True)
+    ]
+    return F.linear(torch.cat(mixed, 1).flatten(3), weight.transpose(0, 1).flatten(1))
+
+
+def pad_graph(graph: Tensor, run: Run) -> Tensor:
+    """A `(B, K, s, V, V)` graph in the form that layers pass on: padded, if kernels will read it."""
+    if not run.fused:
+        return graph
+    extra = padded_joints(graph.shape[4]) - graph.shape[4]
+    return run.take(F.pad(graph, (0, extra, 0, extra)))
+
+
+class GraphAggregate(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        graph: Tensor,
+        _weight: Tensor,
+        gain: Tensor | None,
+        bias: Tensor | None,
+        offset: Tensor | None,
+        norm_state: tuple[Any, ...],
+        weight: Weight,
+        run: Run,
+    ) -> tuple[Tensor, Tensor | None]:
+        norm = Norm(gain, bias, offset, *norm_state)
+        out, affine = primitives.graph_aggregate(
+            run.backend, x, graph, weight, Activation(), norm, run.bodies
+        )
+        ctx.backend, ctx.norm_backward = run.backend, NormBackward(norm, run.backend)
+        ctx.save_for_backward(x, graph, weight.value, None if gain is None else out, run.bodies)
+        return out, affine
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, sums: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, graph, weight, out, bodies = ctx.saved_tensors
+        gradient, dnorm = ctx.norm_backward(grad, out, sums)
+        grads = primitives.graph_aggregate_backward(
+            ctx.backend, gradient, x, graph, weight, bodies, ctx.needs_input_grad[2]
+        )
+        return *grads, *dnorm, *(None,) * 3
+
+
+def aggregate_norm(
+    x: Tensor, graph: Tensor, weight: Tensor, bias: Tensor | None, norm: BatchNorm | None, run: Run
+) -> Value:
+    """`norm(aggregate(x) + bias)` on a graph from `pad_graph`. There is no bias without a norm."""
+    if not run.fused:
+        out = graph_aggregate_reference(x, graph, weight)
+        return (
+            out
+            if norm is None
+            else batch_norm_reference(out if bias is None else out + bias.to(out.dtype), norm)
+        )
+    values = run.weight(weight, lambda same: same)
+    if norm is not None and is_constant(norm):
+
+        def launch(after: Activation) -> Tensor:
+            return primitives.graph_aggregate(run.backend, x, graph, values, after, Norm(), run.bodies)[0]
+
+        return Deferred(launch, constant_affine(norm, bias, weight.shape[1], run))
+    spec = describe(norm, bias)
+    out, affine = GraphAggregate.apply(x, graph, weight, *spec[:3], spec[3:], values, run)
+    return out if norm is None else Pending(out, affine)

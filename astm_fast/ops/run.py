@@ -1,0 +1,111 @@
+"""What the layers of one forward call share, and the checks on the way in."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from astm_fast.backends import choose_backend
+from astm_fast.backends.interface import Weight
+from astm_fast.backends.registry import load_backend
+
+T = TypeVar("T")
+
+
+class Run(NamedTuple):
+    """One forward call.
+
+    `bodies` weighs each body (see `backends.interface`). `constants` keeps what is derived from parameters,
+    for as long as those cannot change. `watched` makes each module return a finished tensor, for hooks.
+    `graphs` collects the graphs of the spatial modules.
+    """
+
+    backend: str
+    dtype: torch.dtype
+    bodies: Tensor | None = None
+    constants: dict[Hashable, Any] | None = None
+    watched: bool = False
+    graphs: list[Any] | None = None
+
+    @property
+    def fused(self) -> bool:
+        return self.backend != "reference"
+
+    def take(self, x: Tensor) -> Tensor:
+        """`x` as the kernels need it."""
+        return as_dense(x, self.dtype) if self.fused else x
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        if self.constants is None:
+            return make()
+        if key not in self.constants:
+            self.constants[key] = make()
+        return self.constants[key]
+
+    def weight(self, parameter: Tensor, arrange: Callable[[Tensor], Tensor]) -> Weight:
+        """The parameter's values for the kernels. `arrange` views it as `(taps, C_out, C_in)`."""
+
+        def make() -> Weight:
+            value = as_dense(arrange(parameter.detach()), self.dtype)
+            return Weight(value, None if self.constants is None else load_backend(self.backend).pack(value))
+
+        return self.remember(parameter, make)
+
+    def present_only(self, per_body: Tensor) -> Tensor:
+        """A `(bodies, C)` tensor with 0 where a skipped body may have left anything."""
+        return per_body if self.bodies is None else torch.where(self.bodies[:, None] > 0, per_body, 0)
+
+
+def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    if tensor.dtype == dtype:
+        return tensor.contiguous()
+    return tensor.to(dtype, memory_format=torch.contiguous_format)
+
+
+def autocasting(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def start_run(x: Tensor, parameter: Tensor, joints: int) -> Run:
+    """Check that `x` and a layer's parameter go together, and choose the back end and the precision."""
+    if x.device != parameter.device:
+        raise ValueError(f"expected the input on {parameter.device}, with the parameters, not on {x.device}")
+    cast = autocasting(x.device) and torch.float64 not in (x.dtype, parameter.dtype)
+    if not x.is_floating_point() or (x.dtype != parameter.dtype and not cast):
+        raise TypeError(f"expected a {parameter.dtype} input, like the parameters, not {x.dtype}")
+    # The CPU kernels compute in float32, under autocast too.
+    dtype = torch.get_autocast_dtype(x.device.type) if cast and x.is_cuda else parameter.dtype
+    return Run(choose_backend(x.device, dtype, joints), dtype)
+
+
+def check_shapes(**tensors: tuple[Tensor, str]) -> dict[str, int]:
+    """Check tensors against patterns such as "B T V C", where a word is a number or one size throughout."""
+    sizes: dict[str, int] = {}
+    first = next(iter(tensors.values()))[0]
+    for name, (tensor, pattern) in tensors.items():
+        if not isinstance(tensor, Tensor) or not tensor.is_floating_point():
+            kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise TypeError(f"expected {name} to be a floating-point tensor, not {kind}")
+        if tensor.device != first.device:
+            raise ValueError(f"expected {name} on {first.device}, not on {tensor.device}")
+        axes = pattern.split()
+        known = [int(axis) if axis.isdigit() else sizes.get(axis) for axis in axes]
+        if tensor.dim() != len(axes) or any(
+            (size == 0 and axis != "B") if expected is None else size != expected
+            for axis, expected, size in zip(axes, known, tensor.shape, strict=True)
+        ):
+            wanted = ", ".join(axis if n is None else str(n) for axis, n in zip(axes, known, strict=True))
+            raise ValueError(
+                f"expected {name} of shape ({wanted}), with no empty axis, not {tuple(tensor.shape)}"
+            )
+        sizes.update(zip(axes, tensor.shape, strict=True))
+    return sizes
+
+
+def refuse_double_backward() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "the fused kernels have no second derivative; "
+            'run the forward pass under astm_fast.use_backend("reference") to use create_graph=True'
+        )

@@ -1,0 +1,126 @@
+"""The four temporal branches of TMGM."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from astm_fast.backends import primitives
+from astm_fast.backends.interface import BRANCH_DILATIONS, BRANCH_TAPS, Activation, Norm, Weight
+from astm_fast.ops.activate import Deferred, Pending, Value, settle
+from astm_fast.ops.batch_norm import (
+    BatchNorm,
+    NormBackward,
+    batch_norm_reference,
+    constant_affine,
+    describe,
+    is_constant,
+)
+from astm_fast.ops.run import Run, check_shapes, start_run
+from astm_fast.ops.temporal_conv import fused_conv_norm, temporal_conv_reference
+
+
+def temporal_branches(
+    x: Tensor, reduce: Tensor, reduce_norm: BatchNorm, weight: Tensor, stride: int = 1
+) -> Tensor:
+    """Two dilated convolutions, a max-pool and a 1x1 branch side by side: `(B, ceil(T / stride), V, C)`.
+
+    `x` is `(B, T, V, C)` and `reduce` `(C, C)`, the 1x1 products of all four branches. `reduce_norm` is an
+    `nn.BatchNorm1d(3 * C // 4)`, and follows its own training mode. `weight` is `(2, C / 4, C / 4, 5)`:
+    branch, out, in, tap.
+    """
+    channels = check_shapes(x=(x, "B T V C"), reduce=(reduce, "C C"))["C"]
+    if channels % 4 or stride < 1:
+        raise ValueError(
+            f"expected a multiple of 4 channels and a stride of 1 or more, not {channels} and {stride}"
+        )
+    if not isinstance(reduce_norm, BatchNorm):
+        raise TypeError(f"expected reduce_norm to be an nn.BatchNorm1d, not {type(reduce_norm).__name__}")
+    q = channels // 4
+    check_shapes(
+        x=(x, "B T V C"),
+        weight=(weight, f"2 {q} {q} {BRANCH_TAPS}"),
+        reduce_norm=(reduce_norm.weight, f"{3 * q}"),
+    )
+    run = start_run(x, reduce, x.shape[2])
+    return settle(branches_norm(run.take(x), reduce, reduce_norm, weight, None, stride, run), run)
+
+
+def temporal_branches_reference(
+    x: Tensor, reduce: Tensor, reduce_norm: BatchNorm, weight: Tensor, stride: int = 1
+) -> Tensor:
+    q = x.shape[3] // 4
+    z, plain = F.linear(x, reduce).split([3 * q, q], -1)
+    a, b, c = batch_norm_reference(z, reduce_norm).relu().split(q, -1)
+    near = temporal_conv_reference(a, weight[0], stride, BRANCH_DILATIONS[0])
+    far = temporal_conv_reference(b, weight[1], stride, BRANCH_DILATIONS[1])
+    pooled = F.max_pool2d(c.permute(0, 3, 1, 2), (BRANCH_TAPS, 1), (stride, 1), (BRANCH_TAPS // 2, 0))
+    return torch.cat([near, far, pooled.permute(0, 2, 3, 1), plain[:, ::stride]], -1)
+
+
+class TemporalBranches(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        z: Tensor,
+        affine: Tensor,
+        _weight: Tensor,
+        gain: Tensor | None,
+        bias: Tensor | None,
+        norm_state: tuple[Any, ...],
+        weight: Weight,
+        stride: int,
+        run: Run,
+    ) -> tuple[Tensor, Tensor | None]:
+        norm = Norm(gain, bias, None, *norm_state)
+        out, out_affine = primitives.temporal_branches(
+            run.backend, z, affine, weight, stride, Activation(), norm, run.bodies
+        )
+        ctx.backend, ctx.stride, ctx.norm_backward = run.backend, stride, NormBackward(norm, run.backend)
+        ctx.save_for_backward(z, affine, weight.value, None if gain is None else out, run.bodies)
+        return out, out_affine
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, sums: Tensor | None) -> tuple[Tensor | None, ...]:
+        z, affine, weight, out, bodies = ctx.saved_tensors
+        gradient, dnorm = ctx.norm_backward(grad, out, sums)
+        dz, dsums, dweight = primitives.temporal_branches_backward(
+            ctx.backend, gradient, z, affine, weight, ctx.stride, bodies, ctx.needs_input_grad[2]
+        )
+        if dweight is not None:
+            dweight = dweight.unflatten(0, (2, BRANCH_TAPS)).permute(0, 2, 3, 1)
+        return dz, dsums, dweight, *dnorm[:2], *(None,) * 4
+
+
+def _by_tap(weight: Tensor) -> Tensor:
+    return weight.permute(0, 3, 1, 2).flatten(0, 1)
+
+
+def branches_norm(
+    x: Value,
+    reduce: Tensor,
+    reduce_norm: BatchNorm,
+    weight: Tensor,
+    norm: BatchNorm | None,
+    stride: int,
+    run: Run,
+) -> Value:
+    """The branches and, if there is one, the norm after them."""
+    if not run.fused:
+        out = temporal_branches_reference(settle(x, run), reduce, reduce_norm, weight, stride)
+        return out if norm is None else batch_norm_reference(out, norm)
+    z, affine = fused_conv_norm(x, reduce, None, reduce_norm, 1, run)[:2]
+    assert affine is not None
+    values = run.weight(weight, _by_tap)
+    if norm is not None and is_constant(norm):
+
+        def launch(after: Activation) -> Tensor:
+            return primitives.temporal_branches(
+                run.backend, z, affine, values, stride, after, Norm(), run.bodies
+            )[0]
+
+        return Deferred(launch, constant_affine(norm, None, z.shape[3], run))
+    spec = describe(norm)
+    out, out_affine = TemporalBranches.apply(z, affine, weight, *spec[:2], spec[3:], values, stride, run)
+    return out if norm is None else Pending(out, out_affine)
