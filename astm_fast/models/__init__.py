@@ -1,0 +1,21 @@
+"""The models. Each takes `(N, C, T, V, M)` and returns logits `(N, num_class)`."""
+
+from astm_fast.models.agcn import AGCN
+from astm_fast.models.astmnet import STGCN, ASTMNet
+from astm_fast.models.catalogue import PRESETS, count_flops, create_model, list_models
+from astm_fast.models.high_order import EMSAGCN, MBAGCN
+from astm_fast.models.network import Model, freeze
+
+__all__ = [
+    "AGCN",
+    "EMSAGCN",
+    "MBAGCN",
+    "PRESETS",
+    "STGCN",
+    "ASTMNet",
+    "Model",
+    "count_flops",
+    "create_model",
+    "freeze",
+    "list_models",
+]

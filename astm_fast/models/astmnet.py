@@ -1,0 +1,79 @@
+"""ASTM-Net (Wu et al., 2025), its ablations, and the ST-GCN baseline at the end of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from astm_fast.models.graph import GraphLike
+from astm_fast.models.network import Network, block_shapes
+from astm_fast.nn import ASGM, TMGM, Block, MaskedGraphConv, TemporalConv
+
+PAPER_WIDTHS = (64,) * 4 + (128,) * 3 + (256,) * 5
+
+
+class ASTMNet(Network):
+    """ASTM-Net, with the constructor arguments of ST-GCN, 2s-AGCN and CTR-GCN.
+
+    `graph` is a layout or its name, a list of parents, an array `(K, V, V)`, or the dotted path of a class
+    whose instance, built from `graph_args`, has such an array as `.A`.
+
+    Ablations: `depth` blocks, starting at the first width and doubling it after each third; `graph_parts`
+    and `graph_fusion` as in `nn.ASGM`; ASGM in the first `asgm_blocks` blocks and ST-GCN's convolution in the
+    rest; `temporal="plain"` for a 9-tap convolution in place of TMGM.
+    """
+
+    def __init__(
+        self,
+        num_class: int = 60,
+        num_point: int | None = None,
+        num_person: int = 2,
+        graph: GraphLike = "ntu25",
+        graph_args: Mapping[str, Any] | None = None,
+        in_channels: int = 3,
+        drop_out: float = 0.0,
+        *,
+        widths: Sequence[int] = PAPER_WIDTHS,
+        reduction: int = 8,
+        segments: int = 4,
+        depth: int | None = None,
+        graph_parts: str = "ABC",
+        graph_fusion: str = "segments",
+        asgm_blocks: int | None = None,
+        temporal: str = "tmgm",
+    ) -> None:
+        if depth is not None:
+            if depth < 1:
+                raise ValueError(f"depth must be 1 or more, not {depth}")
+            widths = [widths[0] * 2 ** (3 * index // max(depth, 3)) for index in range(depth)]
+        if temporal not in ("tmgm", "plain"):
+            raise ValueError(f"temporal must be 'tmgm' or 'plain', not {temporal!r}")
+        if asgm_blocks is not None and not 0 <= asgm_blocks <= len(widths):
+            raise ValueError(f"asgm_blocks must be from 0 to {len(widths)}, not {asgm_blocks}")
+        options: dict[str, Any] = {
+            "reduction": reduction,
+            "segments": segments,
+            "graph_parts": graph_parts,
+            "graph_fusion": graph_fusion,
+        }
+        config = options | {"asgm_blocks": asgm_blocks, "temporal": temporal}
+        super().__init__(
+            graph, graph_args, num_point, num_class, num_person, in_channels, drop_out, widths, config
+        )
+
+        self.input_norm = self._new_input_norm(in_channels)
+        self.blocks = nn.ModuleList()
+        for index, (before, width, stride) in enumerate(block_shapes(in_channels, widths)):
+            adaptive = asgm_blocks is None or index < asgm_blocks
+            ends = before, width, self.adjacency
+            spatial = ASGM(*ends, **options) if adaptive else MaskedGraphConv(*ends)
+            frames = TMGM(width, stride) if temporal == "tmgm" else TemporalConv(width, stride)
+            self.blocks.append(Block(spatial, frames, residual=index > 0))
+        self._add_head()
+
+
+class STGCN(ASTMNet):
+    """The baseline of ASTM-Net's ablations: a masked physical graph and a 9-tap convolution in every block."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **{"asgm_blocks": 0, "temporal": "plain"} | kwargs)

@@ -1,0 +1,30 @@
+"""From clips to bodies and back. Absent people, who are all alike within a slot, are computed once."""
+
+import torch
+from torch import Tensor
+
+from astm_fast.ops.batch_norm import BatchNorm, batch_norm_reference
+
+
+def to_bodies(x: Tensor, norm: BatchNorm) -> Tensor:
+    """Normalise each (person, joint, channel) of `(N, C, T, V, M)`, and return `(N * M, T, V, C)`."""
+    _, channels, _, joints, people = x.shape
+    features = batch_norm_reference(x.permute(0, 2, 4, 3, 1).flatten(2), norm)
+    return features.unflatten(2, (people, joints, channels)).transpose(1, 2).flatten(0, 1)
+
+
+def find_absent(x: Tensor) -> Tensor:
+    """Which slots of `(N, C, T, V, M)` hold nothing but zeros: `(N, M)`."""
+    return ~x.flatten(1, 3).transpose(1, 2).contiguous().any(2)
+
+
+def body_weights(absent: Tensor) -> Tensor:
+    """1 for a person; for the first absent body of a slot, the number of absent ones; 0 for the others."""
+    seen = absent.cumsum(0, dtype=torch.float32)
+    return torch.where(absent, (seen == 1) * seen[-1:], 1).flatten()
+
+
+def share_absent(features: Tensor, absent: Tensor) -> Tensor:
+    """Give each absent body the feature of its slot's first. `features` is `(N, M, C)`, 0 where skipped."""
+    absent = absent[..., None]
+    return torch.where(absent, torch.where(absent, features, 0).sum(0, dtype=features.dtype), features)

@@ -1,0 +1,23 @@
+"""The modules that the models are made of. They take and return `(bodies, frames, joints, channels)`."""
+
+from astm_fast.nn.block import Block
+from astm_fast.nn.layer import Layer
+from astm_fast.nn.shortcuts import Projection, SqueezeExcite
+from astm_fast.nn.spatial import ASGM, AdaptiveGraphConv, Graphs, MaskedGraphConv, Spatial
+from astm_fast.nn.temporal import TMGM, TemporalConv
+from astm_fast.ops.batch_norm import synchronize_norms
+
+__all__ = [
+    "ASGM",
+    "TMGM",
+    "AdaptiveGraphConv",
+    "Block",
+    "Graphs",
+    "Layer",
+    "MaskedGraphConv",
+    "Projection",
+    "Spatial",
+    "SqueezeExcite",
+    "TemporalConv",
+    "synchronize_norms",
+]

@@ -1,0 +1,48 @@
+"""One block of any of the models."""
+
+from torch import Tensor
+
+from astm_fast.nn.layer import Layer
+from astm_fast.nn.shortcuts import Projection, SqueezeExcite
+from astm_fast.nn.spatial import Spatial
+from astm_fast.nn.temporal import TMGM, TemporalConv
+from astm_fast.ops.activate import add_relu, fork, settle
+from astm_fast.ops.run import Run
+
+
+class Block(Layer):
+    """`relu(temporal(spatial(x)) + shortcut(x))`.
+
+    The shortcut projects where the width or the stride asks for it, with a bias if `spatial` has biases.
+    `channel_attention` puts it through squeeze-and-excitation: the Channel Attention Residual.
+    """
+
+    def __init__(
+        self,
+        spatial: Spatial,
+        temporal: TMGM | TemporalConv,
+        residual: bool = True,
+        channel_attention: bool = False,
+    ) -> None:
+        in_channels, out_channels = spatial.in_channels, spatial.out_channels
+        if temporal.in_channels != out_channels:
+            raise ValueError(
+                f"expected a temporal module of width {out_channels}, not {temporal.in_channels}"
+            )
+        super().__init__(in_channels, out_channels, spatial.joints)
+        self.spatial, self.temporal, self.residual = spatial, temporal, residual
+        self.shortcut: Projection | None = None
+        if residual and (in_channels != out_channels or temporal.stride != 1):
+            self.shortcut = Projection(
+                in_channels, out_channels, temporal.stride, bias=spatial.bias is not None
+            )
+        self.attention = SqueezeExcite(out_channels) if residual and channel_attention else None
+
+    def compute(self, x: Tensor, run: Run) -> Tensor:
+        x, shortcut, *aliases = fork(x, 4, run)
+        y = self.temporal(self.spatial(x, run, *aliases), run)
+        if self.shortcut is not None:
+            shortcut = self.shortcut(shortcut, run)
+        if self.attention is not None:
+            shortcut = self.attention(shortcut, run)
+        return settle(add_relu(y, shortcut if self.residual else None, run), run)

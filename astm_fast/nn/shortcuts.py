@@ -1,0 +1,36 @@
+"""What a shortcut may pass through."""
+
+from torch import Tensor, nn
+
+from astm_fast.nn.layer import Layer, batch_norm, constant, normal
+from astm_fast.ops.activate import Value, settle
+from astm_fast.ops.run import Run
+from astm_fast.ops.temporal_conv import conv_norm
+
+
+class Projection(Layer):
+    """A strided 1x1 convolution and BatchNorm."""
+
+    def __init__(self, in_channels: int, out_channels: int, stride: int = 1, bias: bool = False) -> None:
+        super().__init__(in_channels, out_channels)
+        self.stride = stride
+        self.weight = normal(out_channels, in_channels, variance=2 / in_channels)
+        self.bias = constant(out_channels) if bias else None
+        self.norm = batch_norm(out_channels)
+
+    def compute(self, x: Tensor, run: Run) -> Value:
+        return conv_norm(x, self.weight, self.bias, self.norm, self.stride, run, shortcut=True)
+
+
+class SqueezeExcite(Layer):
+    """Scales each body's channels by a gate that is computed from their means."""
+
+    def __init__(self, channels: int, reduction: int = 16) -> None:
+        super().__init__(channels, channels)
+        hidden = max(channels // reduction, 1)
+        self.squeeze, self.excite = nn.Linear(channels, hidden), nn.Linear(hidden, channels)
+
+    def compute(self, x: Value, run: Run) -> Tensor:
+        x = settle(x, run)
+        gate = self.excite(self.squeeze(run.present_only(x.mean((1, 2)))).relu()).sigmoid()
+        return x * run.present_only(gate).to(x.dtype)[:, None, None]

@@ -1,0 +1,41 @@
+"""The temporal half of a block."""
+
+from astm_fast.backends.interface import BRANCH_TAPS
+from astm_fast.nn.layer import Layer, batch_norm, constant, normal
+from astm_fast.ops.activate import Value
+from astm_fast.ops.run import Run
+from astm_fast.ops.temporal_branches import branches_norm
+from astm_fast.ops.temporal_conv import conv_norm
+
+
+class TMGM(Layer):
+    """ASTM-Net's temporal module: the four branches of `ops.temporal_branches`, then BatchNorm."""
+
+    def __init__(self, channels: int, stride: int = 1) -> None:
+        super().__init__(channels, channels)
+        if channels % 4:
+            raise ValueError(f"TMGM needs a width that is a multiple of 4, not {channels}")
+        q, self.stride = channels // 4, stride
+        self.reduce = normal(channels, channels, variance=2 / channels)
+        self.reduce_norm = batch_norm(3 * q)
+        self.weight = normal(2, q, q, BRANCH_TAPS, variance=2 / (BRANCH_TAPS * q))
+        self.norm = batch_norm(channels)
+
+    def compute(self, x: Value, run: Run) -> Value:
+        return branches_norm(x, self.reduce, self.reduce_norm, self.weight, self.norm, self.stride, run)
+
+
+class TemporalConv(Layer):
+    """The temporal module of ST-GCN and AGCN: a convolution over frames, then BatchNorm."""
+
+    def __init__(self, channels: int, stride: int = 1, taps: int = 9, bias: bool = False) -> None:
+        super().__init__(channels, channels)
+        if taps < 1 or taps % 2 == 0:
+            raise ValueError(f"a temporal kernel needs an odd number of taps, not {taps}")
+        self.stride = stride
+        self.weight = normal(channels, channels, taps, variance=2 / (taps * channels))
+        self.bias = constant(channels) if bias else None
+        self.norm = batch_norm(channels)
+
+    def compute(self, x: Value, run: Run) -> Value:
+        return conv_norm(x, self.weight, self.bias, self.norm, self.stride, run)
