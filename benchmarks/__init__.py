@@ -1,0 +1,1 @@
+"""The plain-PyTorch baseline, pytest-benchmark suites, and the CPU and GPU comparisons."""

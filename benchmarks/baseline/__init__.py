@@ -1,0 +1,22 @@
+"""The models as their authors would write them, in plain PyTorch. Nothing here imports the library.
+
+They are the yardstick for speed and, being written apart from the library, the check on its results.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from benchmarks.baseline.agcn import AGCN, EMSAGCN, MBAGCN
+from benchmarks.baseline.astmnet import ASTMNet
+from benchmarks.baseline.common import Baseline, Skeleton
+from benchmarks.baseline.features import high_order_features
+
+__all__ = ["AGCN", "EMSAGCN", "MBAGCN", "ASTMNet", "Baseline", "baseline_of", "high_order_features"]
+
+_MODELS = {"astmnet": ASTMNet, "stgcn": ASTMNet, "agcn": AGCN, "ems-agcn": EMSAGCN, "mb-agcn": MBAGCN}
+
+
+def baseline_of(name: str, skeleton: Skeleton, config: Mapping[str, Any]) -> Baseline:
+    """The counterpart of the library's model `name` with this `config`. It has no dropout."""
+    options = {key: value for key, value in config.items() if key not in ("drop_out", "precomputed")}
+    return _MODELS[name](skeleton, **options)
