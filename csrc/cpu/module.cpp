@@ -1,8 +1,85 @@
 // astm_fast._cpu: Python allocates and checks every tensor, these functions only fill them.
+// Each instruction set that this processor runs is a submodule, and `isas` lists them, slowest first.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <cstring>
+#include <type_traits>
+
+#include "cpu/kernels.h"
+
+namespace py = pybind11;
 
 namespace astm {
-void bind_high_order_features(pybind11::module_& module);
+
+void bind_high_order_features(py::module_& module);
+void bind_pool(py::module_& module);
+
+namespace {
+
+// How Python passes a T: a number as it is, a pointer as an integer, a struct as a tuple of integers.
+template <class T>
+using Passed = std::conditional_t<std::is_class_v<T>, std::array<Index, sizeof(T) / sizeof(Index)>,
+                                  std::conditional_t<std::is_pointer_v<T>, Index, T>>;
+
+template <class T>
+T received(const Passed<T>& passed) {
+  static_assert(sizeof(T) == sizeof passed);
+  T value;
+  std::memcpy(&value, &passed, sizeof value);
+  return value;
 }
 
-PYBIND11_MODULE(_cpu, module) { astm::bind_high_order_features(module); }
+template <class... Args>
+void bind(py::module_& module, const char* name, void (*kernel)(Args...)) {
+  module.def(
+      name, [kernel](Passed<Args>... args) { kernel(received<Args>(args)...); },
+      py::call_guard<py::gil_scoped_release>());
+}
+
+void bind_isa(py::module_& parent, const char* name, const Kernels& kernels) {
+  parent.attr("isas").attr("append")(name);
+  py::module_ module = parent.def_submodule(name);
+  bind(module, "norm_affine", norm_affine);
+  bind(module, "pack", kernels.pack);
+  bind(module, "add", kernels.add);
+  bind(module, "activate", kernels.activate);
+  bind(module, "activate_backward", kernels.activate_backward);
+  bind(module, "temporal_conv", kernels.temporal_conv);
+  bind(module, "temporal_conv_backward", kernels.temporal_conv_backward);
+  bind(module, "temporal_branches", kernels.temporal_branches);
+  bind(module, "temporal_branches_backward", kernels.temporal_branches_backward);
+  bind(module, "graph_aggregate", kernels.graph_aggregate);
+  bind(module, "graph_aggregate_backward", kernels.graph_aggregate_backward);
+  bind(module, "adaptive_graph", kernels.adaptive_graph);
+  bind(module, "adaptive_graph_backward", kernels.adaptive_graph_backward);
+}
+
+void bind_isas(py::module_& module) {
+  module.attr("isas") = py::list();
+  bind_isa(module, "baseline", kernels_baseline);
+#ifdef ASTM_HAS_NEON
+  bind_isa(module, "neon", kernels_neon);
+#endif
+#ifdef ASTM_HAS_AVX2
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+  bind_isa(module, "avx2", kernels_avx2);
+#endif
+#ifdef ASTM_HAS_AVX512
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
+    bind_isa(module, "avx512", kernels_avx512);
+  }
+#endif
+}
+
+}  // namespace
+}  // namespace astm
+
+PYBIND11_MODULE(_cpu, module) {
+  module.attr("PANEL") = astm::kPanel;
+  astm::bind_isas(module);
+  astm::bind_pool(module);
+  astm::bind_high_order_features(module);
+}

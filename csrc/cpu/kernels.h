@@ -1,0 +1,105 @@
+// The CPU primitives, as astm_fast/backends/interface.py defines them. Python allocates and checks every
+// tensor, these functions only fill them. An absent tensor is a null pointer.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace astm {
+
+using Index = std::ptrdiff_t;
+
+constexpr Index kBranchTaps = 5;
+constexpr Index kBranchDilations[] = {1, 3};
+constexpr Index kPanel = 16;  // a packed weight is (taps, ceil(C_out / kPanel), C_in, kPanel)
+
+enum AffineRow { kScale, kShift, kMean, kRstd, kInvCount };
+enum SumsRow { kDGain, kDBias, kGradTerm, kRawTerm, kConstantTerm };
+
+// Python passes each of these structs as a tuple of integers, so every field is a pointer or an Index.
+
+// The leading sizes of a call's input. The work is cut into one part a thread, and moments have as many.
+struct Batch {
+  const float* weights;
+  Index bodies, frames, joints, threads;
+};
+
+struct Activation {
+  const float *affine, *residual, *residual_affine;
+};
+
+struct Gradient {
+  const float *grad, *raw, *sums;
+};
+
+struct InputGradient {
+  float *grad, *sums, *residual_sums;
+};
+
+struct Weight {
+  const float *value, *packed;
+  Index taps, c_out, c_in;
+};
+
+struct Similarity {
+  const float *metric, *bias;
+  Index subsets, depth, segments;
+};
+
+struct Norm {
+  const float *gain, *bias, *offset;
+  float *running_mean, *running_var;
+  std::int64_t* steps;
+  Index covered;
+};
+
+struct Terms {
+  const float* term[4];
+};
+
+void norm_affine(const float* moments, Index parts, Index channels, Norm norm, double momentum, double eps,
+                 float* affine);
+
+using Pack = void(Weight weight, Index threads, float* packed);
+using Add = void(Batch batch, Index channels, Terms terms, float* out);
+using Activate = void(Batch batch, Index channels, const float* x, Activation activation, bool relu,
+                      float* out);
+using ActivateBackward = void(Batch batch, Index channels, const float* grad, const float* x,
+                              Activation activation, bool relu, InputGradient dx);
+using TemporalConv = void(Batch batch, const float* x, Activation before, Weight weight, Index stride,
+                          float* out, float* moments);
+using TemporalConvBackward = void(Batch batch, Gradient grad, const float* x, Activation before,
+                                  Weight weight, Index stride, InputGradient dx, float* dweight);
+using TemporalBranches = void(Batch batch, const float* z, const float* affine, Weight weight, Index stride,
+                              Activation after, float* out, float* moments);
+using TemporalBranchesBackward = void(Batch batch, Gradient grad, const float* z, const float* affine,
+                                      Weight weight, Index stride, InputGradient dz, float* dweight);
+using GraphAggregate = void(Batch batch, const float* x, const float* graph, Index segments, Weight weight,
+                            Activation after, float* out, float* moments);
+using GraphAggregateBackward = void(Batch batch, Gradient grad, const float* x, const float* graph,
+                                    Index segments, Weight weight, float* dx, float* dgraph, float* dweight);
+using AdaptiveGraph = void(Batch batch, const float* e, Similarity similarity, float scale, const float* base,
+                           const float* alpha, float* graph, float* attention);
+using AdaptiveGraphBackward = void(Batch batch, const float* dgraph, const float* e, Similarity similarity,
+                                   float scale, const float* alpha, const float* attention, float* de,
+                                   float* dsimilarity, float* dbase, float* dalpha);
+
+// What simd/ defines once for each instruction set.
+struct Kernels {
+  Pack* pack;
+  Add* add;
+  Activate* activate;
+  ActivateBackward* activate_backward;
+  TemporalConv* temporal_conv;
+  TemporalConvBackward* temporal_conv_backward;
+  TemporalBranches* temporal_branches;
+  TemporalBranchesBackward* temporal_branches_backward;
+  GraphAggregate* graph_aggregate;
+  GraphAggregateBackward* graph_aggregate_backward;
+  AdaptiveGraph* adaptive_graph;
+  AdaptiveGraphBackward* adaptive_graph_backward;
+};
+
+extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512, kernels_neon;
+
+}  // namespace astm

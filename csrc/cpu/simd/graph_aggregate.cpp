@@ -1,0 +1,174 @@
+// out = sum over k of (G_k' x) W_k'. A tile's joints are mixed by one subset's graph into scratch memory,
+// which then meets that subset's weight.
+#include "cpu/simd/product.h"
+#include "cpu/simd/rows.h"
+
+namespace astm::ASTM_ISA {
+namespace {
+
+// The frames that a tile shares with a segment.
+struct Piece {
+  Index segment, row, frames;  // `row` counts from the tile's first
+  bool opens_segment;
+};
+
+struct Graphs {
+  const float* data;
+  Index subsets, segments, frames, joints, side = padded_joints(joints);
+
+  Index offset(Index body, Index subset, Index segment) const {
+    return ((body * subsets + subset) * segments + segment) * side * side;
+  }
+  In of(Index body, Index subset, Index segment) const {
+    return {data + offset(body, subset, segment), side};
+  }
+
+  template <class F>
+  void each_piece(const Tile& tile, const F& f) const {
+    for (Index frame = tile.frames.begin; frame < tile.frames.end;) {
+      const Index segment = ((frame + 1) * segments - 1) / frames;
+      const Span whole = share(frames, segments, segment), piece = whole.within(tile.frames);
+      f(Piece{segment, (frame - tile.frames.begin) * joints, piece.size(), frame == whole.begin});
+      frame = piece.end;
+    }
+  }
+
+  // to[t, v] = sum over u of from[t, u] * graph[u, v]
+  void mix(const Tile& tile, Index subset, In from, Index channels, Out to) const {
+    each_piece(tile, [&](const Piece& piece) {
+      multiply(transposed(of(tile.body, subset, piece.segment)), right(from.from(piece.row), joints),
+               into(to.from(piece.row), false, joints), {joints, channels, joints, piece.frames});
+    });
+  }
+};
+
+// The gradient of the graphs. The thread that opens a segment owns it. A thread that starts in the middle of
+// one sums its share apart, and these shares are added at the end, in order.
+class GraphGradient {
+ public:
+  GraphGradient(Scratch& scratch, const Batch& batch, const Graphs& graphs, float* dgraph)
+      : batch_(batch),
+        graphs_(graphs),
+        dgraph_(dgraph),
+        size_(graphs.side * graphs.side),
+        shares_(scratch, batch.threads, graphs.subsets * size_),
+        shared_segment_(take<Index>(scratch, batch.threads)) {
+    clear_skipped(batch, dgraph, graphs.offset(1, 0, 0));
+  }
+
+  void begin(Index part) const {
+    shared_segment_[part] = kNotStarted;
+    shares_.cleared(part);
+  }
+
+  // Adds `piece_sum`, which is transposed.
+  void add(Index part, Index body, Index subset, const Piece& piece, In piece_sum) const {
+    const Index segment = graphs_.offset(body, 0, piece.segment);
+    Index& shared = shared_segment_[part];
+    if (shared == kNotStarted) shared = piece.opens_segment ? kNone : segment;
+    float* to = segment == shared ? shares_.of(part) + subset * size_
+                                  : dgraph_ + graphs_.offset(body, subset, piece.segment);
+    if (piece.opens_segment) {
+      clear(to, size_);
+      return transpose(piece_sum, graphs_.joints, graphs_.joints, {to, graphs_.side});
+    }
+    for (Index u = 0; u < graphs_.joints; ++u) {
+      for (Index v = 0; v < graphs_.joints; ++v) to[u * graphs_.side + v] += *piece_sum.at(v, u);
+    }
+  }
+
+  void add_shares() const {
+    for (Index part = 0; part < batch_.threads; ++part) {
+      for (Index subset = 0; shared_segment_[part] >= 0 && subset < graphs_.subsets; ++subset) {
+        float* to = dgraph_ + shared_segment_[part] + graphs_.offset(0, subset, 0);
+        for (Index i = 0; i < size_; ++i) to[i] += shares_.of(part)[subset * size_ + i];
+      }
+    }
+  }
+
+ private:
+  static constexpr Index kNotStarted = -2, kNone = -1;
+
+  const Batch& batch_;
+  const Graphs& graphs_;
+  float* dgraph_;
+  Index size_;
+  Partials<float> shares_;
+  Index* shared_segment_;  // for each part, the offset of the segment that it starts within
+};
+
+}  // namespace
+
+void graph_aggregate(Batch batch, const float* x, const float* graph, Index segments, Weight weight,
+                     Activation after, float* out, float* moments) {
+  const Index c_in = weight.c_in, c_out = weight.c_out, limit = tile_frames(batch.joints, max(c_in, c_out));
+  const Graphs graphs{graph, weight.taps, segments, batch.frames, batch.joints};
+  const Slice input{batch.frames, batch.joints, c_in}, output{batch.frames, batch.joints, c_out};
+  Scratch shared;
+  const Panels panels = Panels::forward(shared, weight, batch.threads);
+  parallel(batch.threads, [&](Index part) {
+    Scratch scratch;
+    const Out mixed = take_matrix(scratch, limit * batch.joints, c_in);
+    Epilogue epilogue(scratch, part, c_out, after, out, moments);
+    for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
+      const Region region = output.region(*tiles);
+      for (Index k = 0; k < graphs.subsets; ++k) {
+        graphs.mix(*tiles, k, input.region(*tiles).of(x), c_in, mixed);
+        multiply(left(mixed), panels.tap(k), into(region.of(out), k > 0), {region.rows, c_out, c_in});
+      }
+      epilogue.finish(region, tiles->weight);
+    }
+  });
+}
+
+// With q = dy W_k, the gradient of the mixed joints: dx += G_k q, dG_k = sum over t of x q', and
+// dW_k = dy' (G_k' x).
+void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const float* graph, Index segments,
+                              Weight weight, float* dx, float* dgraph, float* dweight) {
+  const Index c_in = weight.c_in, c_out = weight.c_out, joints = batch.joints;
+  const Index limit = tile_frames(joints, max(c_in, c_out));
+  const Graphs graphs{graph, weight.taps, segments, batch.frames, joints};
+  const Slice input{batch.frames, joints, c_in}, output{batch.frames, joints, c_out};
+  Scratch shared;
+  const Panels panels = Panels::backward(shared, weight, batch.threads);
+  const Partials<float> dweights(shared, batch.threads, dweight ? weight.taps * c_out * c_in : 0);
+  const GraphGradient dgraphs(shared, batch, graphs, dgraph);
+  parallel(batch.threads, [&](Index part) {
+    Scratch scratch;
+    const Out dy = take_matrix(scratch, limit * joints, c_out),
+              q = take_matrix(scratch, limit * joints, c_in);
+    const Out x_by_channel = take_matrix(scratch, limit * c_in, graphs.side);
+    const Out piece_sum = take_matrix(scratch, joints, graphs.side);
+    clear(x_by_channel.data, limit * c_in * x_by_channel.stride);
+    float* my_dweight = dweights.cleared(part);
+    dgraphs.begin(part);
+    for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
+      const Tile& tile = *tiles;
+      const Region region = input.region(tile);
+      apply_gradient(grad, tile.weight, output.region(tile), dy);
+      for (Index t = 0; t < tile.frames.size(); ++t) {
+        transpose(region.of(x).from(t * joints), joints, c_in, x_by_channel.from(t * c_in));
+      }
+      for (Index k = 0; k < graphs.subsets; ++k) {
+        multiply(left(dy), panels.tap(k), into(q), {region.rows, c_in, c_out});
+        graphs.each_piece(tile, [&](const Piece& piece) {
+          multiply(left(graphs.of(tile.body, k, piece.segment)), right(q.from(piece.row), joints),
+                   into(region.of(dx).from(piece.row), k > 0, joints), {joints, c_in, joints, piece.frames});
+          multiply(left(q.from(piece.row), joints), right(x_by_channel.from(piece.row / joints * c_in), c_in),
+                   into(piece_sum), {joints, graphs.side, c_in, piece.frames});
+          dgraphs.add(part, tile.body, k, piece, piece_sum);
+        });
+      }
+      for (Index k = 0; my_dweight && k < graphs.subsets; ++k) {
+        const Out mixed = q;
+        graphs.mix(tile, k, region.of(x), c_in, mixed);
+        multiply(transposed(dy), right(mixed), into({my_dweight + k * c_out * c_in, c_in}, true),
+                 {c_out, c_in, region.rows});
+      }
+    }
+  });
+  dweights.write(dweight);
+  dgraphs.add_shares();
+}
+
+}  // namespace astm::ASTM_ISA

@@ -1,0 +1,170 @@
+#include "cpu/simd/product.h"
+
+namespace astm::ASTM_ISA {
+namespace {
+
+// A register tile is up to `tallest(Width)` rows of `Width` vectors. Its sums, one row of b and one value of
+// a fill the registers.
+constexpr int kUsualWidth = kRegisters / 8, kWidest = kRegisters == 16 ? 3 : 4;
+constexpr int tallest(int width) { return min(8, (kRegisters - width - 1) / width); }
+
+// One pass of a product, over a slice of its depth.
+struct Pass {
+  Left a;
+  Right b;
+  Result c;
+  Extent extent;
+};
+
+// `count` tiles, one below the other, in each matrix of the batch.
+template <class V, int Width, int Rows>
+[[gnu::noinline]] void register_tiles(const Pass& pass, Index first_row, Index count, Index column) {
+  const auto [a, b, c, extent] = pass;
+  Index offsets[Width];
+  for (int j = 0; j < Width; ++j) {
+    const Index at = column + j * lanes_of<V>;
+    offsets[j] = at / kPanel * b.panel + at % kPanel;
+  }
+  for (Index matrix = 0; matrix < extent.batch; ++matrix) {
+    const bool accumulate = c.accumulate || (matrix > 0 && c.batch == 0);
+    for (Index row = first_row; row < first_row + count * Rows; row += Rows) {
+      const float* from_a = a.data + matrix * a.batch + row * a.row;
+      const float* from_b = b.data + matrix * b.batch;
+      float* to = c.data + matrix * c.batch + row * c.row + column;
+      V sums[Rows][Width] = {};
+      for (Index k = 0; k < extent.depth; ++k) {
+        V values[Width];
+#pragma GCC unroll 8
+        for (int j = 0; j < Width; ++j) values[j] = load<V>(from_b + k * b.step + offsets[j]);
+#pragma GCC unroll 8
+        for (int i = 0; i < Rows; ++i) {
+          const V factor = splat<V>(from_a[k * a.step + i * a.row]);
+#pragma GCC unroll 8
+          for (int j = 0; j < Width; ++j) sums[i][j] += factor * values[j];
+        }
+      }
+#pragma GCC unroll 8
+      for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 8
+        for (int j = 0; j < Width; ++j) {
+          float* at = to + i * c.row + j * lanes_of<V>;
+          store(at, accumulate ? load<V>(at) + sums[i][j] : sums[i][j]);
+        }
+      }
+    }
+  }
+}
+
+template <class V, int Width, int Rows = tallest(Width)>
+void tiles_of_height(Index height, const Pass& pass, Index first_row, Index count, Index column) {
+  if (height == Rows) return register_tiles<V, Width, Rows>(pass, first_row, count, column);
+  if constexpr (Rows > 1) tiles_of_height<V, Width, Rows - 1>(height, pass, first_row, count, column);
+}
+
+// Cuts the rows into tiles of nearly equal height, since a low tile cannot keep the multipliers busy.
+template <class V, int Width>
+void column_of_tiles(Index width, const Pass& pass, Index column) {
+  if constexpr (Width > 1) {
+    if (width < Width) return column_of_tiles<V, Width - 1>(width, pass, column);
+  }
+  const Index rows = pass.extent.rows, count = ceil_div(rows, tallest(Width));
+  const Index height = rows / count, taller = rows % count;
+  if (taller) tiles_of_height<V, Width>(height + 1, pass, 0, taller, column);
+  tiles_of_height<V, Width>(height, pass, taller * (height + 1), count - taller, column);
+}
+
+template <int Lanes>
+void columns_from(Index column, const Pass& pass) {
+  constexpr int kMost = Lanes == kLanes ? kWidest : 1;
+  while (const Index vectors = (pass.extent.columns - column) / Lanes) {
+    const Index width = vectors <= kMost ? vectors : min(kMost, kUsualWidth);
+    column_of_tiles<Vector<Lanes>, kMost>(width, pass, column);
+    column += width * Lanes;
+  }
+  if constexpr (Lanes > 1) columns_from<narrower(Lanes)>(column, pass);
+}
+
+// Packs the taps as (C_in, C_out) if `forward`, else as (C_out, C_in).
+void pack_panels(const Weight& weight, bool forward, Index threads, float* packed) {
+  const Index columns = forward ? weight.c_out : weight.c_in, depth = forward ? weight.c_in : weight.c_out;
+  const Index panels = ceil_div(columns, kPanel), count = weight.taps * panels;
+  if (count * depth * kPanel < 8192) threads = 1;
+  parallel(threads, [&](Index part) {
+    const Span mine = share(count, threads, part);
+    for (Index index = mine.begin; index < mine.end; ++index) {
+      const In tap{weight.value + index / panels * columns * depth, weight.c_in};
+      const Out panel{packed + index * depth * kPanel, kPanel};
+      const Index column = index % panels * kPanel, width = min(kPanel, columns - column);
+      if (width < kPanel) clear(panel.data, depth * kPanel);
+      if (forward) {
+        transpose(tap.from(column), width, depth, panel);
+      } else {
+        each_strip(depth, width, [&](auto v, Index j, Index first, Index end) {
+          for (Index k = first; k < end; ++k) store(panel.at(k, j), load<decltype(v)>(tap.at(k, column + j)));
+        });
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void multiply(Left a, Right b, Result c, Extent extent) {
+  if (extent.rows == 0) return;
+  // A pass is shallow enough for a column of b to stay in L1, beside a line for each step of a transposed a.
+  const Index depth = extent.depth, limit = a.step == 1 ? 256 : 128;
+  Index done = 0;
+  do {
+    extent.depth = depth - done <= limit ? depth - done : even_piece(depth - done, limit);
+    Pass pass{a, b, c, extent};
+    pass.a.data += done * a.step;
+    pass.b.data += done * b.step;
+    columns_from<kLanes>(0, pass);
+    c.accumulate = true;
+    done += extent.depth;
+  } while (done < depth);
+}
+
+void transpose(In from, Index rows, Index columns, Out to) {
+  using V = Vector<4>;
+  const Index whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
+  for (Index i = 0; i < whole_rows; i += 4) {
+    for (Index j = 0; j < whole_columns; j += 4) {
+      const V p = load<V>(from.at(i, j)), q = load<V>(from.at(i + 1, j));
+      const V r = load<V>(from.at(i + 2, j)), s = load<V>(from.at(i + 3, j));
+#ifdef __clang__
+#define ASTM_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define ASTM_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Vector<4, int>{__VA_ARGS__})
+#endif
+      const V pq_low = ASTM_SHUFFLE(p, q, 0, 4, 1, 5), pq_high = ASTM_SHUFFLE(p, q, 2, 6, 3, 7);
+      const V rs_low = ASTM_SHUFFLE(r, s, 0, 4, 1, 5), rs_high = ASTM_SHUFFLE(r, s, 2, 6, 3, 7);
+      store(to.at(j, i), ASTM_SHUFFLE(pq_low, rs_low, 0, 1, 4, 5));
+      store(to.at(j + 1, i), ASTM_SHUFFLE(pq_low, rs_low, 2, 3, 6, 7));
+      store(to.at(j + 2, i), ASTM_SHUFFLE(pq_high, rs_high, 0, 1, 4, 5));
+      store(to.at(j + 3, i), ASTM_SHUFFLE(pq_high, rs_high, 2, 3, 6, 7));
+    }
+  }
+  for (Index i = 0; i < rows; ++i) {
+    for (Index j = i < whole_rows ? whole_columns : 0; j < columns; ++j) *to.at(j, i) = *from.at(i, j);
+  }
+}
+
+void pack(Weight weight, Index threads, float* packed) { pack_panels(weight, true, threads, packed); }
+
+Panels Panels::forward(Scratch& scratch, const Weight& weight, Index threads) {
+  const Index panels = ceil_div(weight.c_out, kPanel);
+  if (weight.packed) return {weight.packed, panels, weight.c_in};
+  float* packed = take(scratch, weight.taps * panels * weight.c_in * kPanel);
+  pack_panels(weight, true, threads, packed);
+  return {packed, panels, weight.c_in};
+}
+
+Panels Panels::backward(Scratch& scratch, const Weight& weight, Index threads) {
+  const Index panels = ceil_div(weight.c_in, kPanel);
+  float* packed = take(scratch, weight.taps * panels * weight.c_out * kPanel);
+  pack_panels(weight, false, threads, packed);
+  return {packed, panels, weight.c_out};
+}
+
+}  // namespace astm::ASTM_ISA

@@ -1,0 +1,61 @@
+// The matrix product behind every primitive, and the layouts that it reads.
+#pragma once
+
+#include "cpu/simd/tiles.h"
+
+namespace astm::ASTM_ISA {
+
+// `batch` is the distance from one matrix of a batch to the next.
+
+// Read one value at a time, so it may lie either way round: (i, k) is at `i * row + k * step`.
+struct Left {
+  const float* data;
+  Index row, step, batch;
+};
+
+// Read in vectors: (k, j) is at `k * step + j / kPanel * panel + j % kPanel`.
+struct Right {
+  const float* data;
+  Index step, panel, batch;
+};
+
+// With `batch` 0, the products of a batch are summed.
+struct Result {
+  float* data;
+  Index row, batch;
+  bool accumulate;
+};
+
+struct Extent {
+  Index rows, columns, depth, batch = 1;
+};
+
+inline Left left(In m, Index batch_rows = 0) { return {m.data, m.stride, 1, batch_rows * m.stride}; }
+inline Left transposed(In m, Index batch_rows = 0) { return {m.data, 1, m.stride, batch_rows * m.stride}; }
+inline Right right(In m, Index batch_rows = 0) { return {m.data, m.stride, kPanel, batch_rows * m.stride}; }
+
+inline Result into(Out m, bool accumulate = false, Index batch_rows = 0) {
+  return {m.data, m.stride, batch_rows * m.stride, accumulate};
+}
+
+// c = a b, or c += a b. Touches nothing beyond the extent, whatever its sizes.
+void multiply(Left a, Right b, Result c, Extent extent);
+
+// to(j, i) = from(i, j)
+void transpose(In from, Index rows, Index columns, Out to);
+
+// A weight's taps as right operands, in panels that are each contiguous.
+class Panels {
+ public:
+  // Each tap as (C_in, C_out). Packs the weight into scratch memory unless it came packed.
+  static Panels forward(Scratch& scratch, const Weight& weight, Index threads);
+  // Each tap as (C_out, C_in).
+  static Panels backward(Scratch& scratch, const Weight& weight, Index threads);
+
+  Right tap(Index index) const { return {data + index * panels * depth * kPanel, kPanel, depth * kPanel, 0}; }
+
+  const float* data;
+  Index panels, depth;
+};
+
+}  // namespace astm::ASTM_ISA

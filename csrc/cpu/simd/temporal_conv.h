@@ -1,0 +1,43 @@
+// A convolution over frames, one tile at a time. Each tap is a product over the frames that it reaches, so
+// the padding costs nothing.
+#pragma once
+
+#include "cpu/simd/product.h"
+#include "cpu/simd/rows.h"
+
+namespace astm::ASTM_ISA {
+
+// Output frame o reads the input frames `o * stride + shift(tap)` that exist.
+struct Window {
+  Slice input, output;
+  Index taps, dilation, stride;
+
+  Index shift(Index tap) const { return (tap - taps / 2) * dilation; }
+
+  // The input frames that these output frames read.
+  Span sources(Span outputs) const {
+    const Span all{outputs.begin * stride + shift(0), (outputs.end - 1) * stride + shift(taps - 1) + 1};
+    return all.within({0, input.frames});
+  }
+
+  // The output frames that read one of these input frames through this tap, or through any.
+  Span readers(Span inputs, Index tap) const {
+    const auto first_from = [&](Index frame) {
+      return min(ceil_div(max(frame - shift(tap), 0), stride), output.frames);
+    };
+    return {first_from(inputs.begin), first_from(inputs.end)};
+  }
+  Span readers(Span inputs) const { return {readers(inputs, taps - 1).begin, readers(inputs, 0).end}; }
+};
+
+// Writes a tile of output frames. The window's taps are those of `weight` from `first_tap` on.
+void convolve(const Window& window, const Tile& tile, const float* x, const Activation& before,
+              const Panels& weight, Index first_tap, float* out);
+
+// For a tile of input frames: writes the gradient of the activated `x` and adds to the gradient of the
+// whole weight. Either may be null.
+void convolve_backward(const Window& window, const Tile& tile, const Gradient& grad, const float* x,
+                       const Activation& before, const Panels& weight, Index first_tap, float* dx,
+                       float* dweight);
+
+}  // namespace astm::ASTM_ISA
