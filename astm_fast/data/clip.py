@@ -1,0 +1,220 @@
+"""A `Clip`, and the one place where what a file holds becomes one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from astm_fast.data.limits import check_shape
+from astm_fast.layouts import LAYOUTS, Layout, LayoutLike, get_layout, joint_key
+
+# Layouts of estimators that work on images, where a third channel is often a confidence.
+_IMAGE_LAYOUTS = ("coco17", "openpose18", "body25", "mediapipe33")
+# Heat-map estimators overshoot 1 a little.
+_MAX_CONFIDENCE = 1.25
+# A person spans more pixels than this, and fewer metres.
+_PIXEL_SPAN = 10
+
+
+class NobodyError(ValueError):
+    """A well-formed clip that shows no one."""
+
+    def __init__(self, message: str = "nobody is in it: no joint is present in any frame") -> None:
+        super().__init__(message)
+
+
+@dataclass(frozen=True, eq=False)
+class Clip:
+    """One recording. `points` is float32 (people, frames, joints, channels), and NaN marks a missing joint.
+
+    The channels are two or three coordinates and, when `scored`, a confidence. If the file numbers its
+    frames, frame `t` here is its frame `first_frame + t * frame_step`.
+    """
+
+    points: np.ndarray
+    layout: Layout | None = None
+    scored: bool = False
+    name: str = ""
+    label: str | None = None
+    first_frame: int = 0
+    frame_step: int = 1
+
+    @property
+    def dims(self) -> int:
+        return int(self.points.shape[-1] - self.scored)
+
+    def require_layout(self) -> Layout:
+        """The clip's layout, or an error that says how to name one."""
+        if self.layout is not None:
+            return self.layout
+        joints = self.points.shape[2]
+        fitting = [layout.name for layout in LAYOUTS.values() if layout.num_joints == joints]
+        if len(fitting) > 1:
+            raise ValueError(f"{joints} joints could be {' or '.join(fitting)}; say which with --layout")
+        raise ValueError(
+            f"its {joints} joints fit no built-in layout; give --layout a file that lists their `parents`"
+        )
+
+    def to_layout(self, layout: LayoutLike) -> Clip:
+        """The same clip on another skeleton, whose joints must all be here under the same names."""
+        target = get_layout(layout)
+        if self.layout == target:
+            return self
+        joints = self.points.shape[2]
+        if self.layout is None and joints == target.num_joints:
+            return replace(self, layout=target)
+        try:
+            source = self.require_layout()
+        except ValueError as error:
+            raise ValueError(
+                f"cannot map it to {target.name} ({target.num_joints} joints): {error}"
+            ) from None
+        return replace(self, points=self.points[:, :, target.indices_in(source)], layout=target)
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the caller knows and a file may not say. `default_layout` serves only where it fits."""
+
+    layout: Layout | None = None
+    scored: bool | None = None
+    default_layout: Layout | None = None
+
+
+@dataclass
+class Recording:
+    """Points (M, T, V, C) as a reader found them, with whatever the format says about them."""
+
+    points: np.ndarray
+    scored: bool | None = None
+    joints: Sequence[str] | None = None
+    label: str | None = None
+    first_frame: int = 0
+    frame_step: int = 1
+    # Some data sets are centred on a joint, so that only a whole body of zeros is missing.
+    centred: bool = False
+
+    def to_clip(self, name: str, hints: Hints) -> Clip:
+        check_points_shape(self.points.shape)
+        with np.errstate(over="ignore"):
+            points = np.array(self.points, np.float32, order="C")
+        if np.isinf(points).any():
+            _, frame, joint, _ = np.argwhere(np.isinf(points))[0]
+            raise ValueError(f"frame {self.first_frame + frame * self.frame_step}, joint {joint} is infinite")
+        points, layout = _settle_layout(points, self.joints, hints)
+        scored = hints.scored if self.scored is None else self.scored
+        if scored is None or points.shape[-1] != 3:
+            scored = looks_scored(points, layout)
+        dims = points.shape[-1] - scored
+        zero = _at_origin(points, dims)
+        if self.centred:
+            zero &= zero.all(axis=-1, keepdims=True)
+        elif layout is not None and zero.any():
+            _spare_origin_joint(zero, points[..., :dims], layout)
+        if _blank(points, zero, scored).all():
+            raise NobodyError
+        return Clip(points, layout, scored, name, self.label, self.first_frame, self.frame_step)
+
+
+def check_points_shape(shape: Sequence[int]) -> None:
+    if shape[-1] not in (2, 3, 4):
+        raise ValueError(
+            f"the last axis has {shape[-1]} values; it should hold x, y, and perhaps z and a confidence"
+        )
+    if 0 in shape:
+        raise NobodyError
+    check_shape(shape)
+
+
+def mark_missing(points: np.ndarray, scored: bool) -> np.ndarray:
+    """Turn joints (..., C) with all-zero coordinates, no confidence or any NaN into NaN, in place."""
+    _blank(points, _at_origin(points, points.shape[-1] - scored), scored)
+    return points
+
+
+def looks_scored(points: np.ndarray, layout: Layout | None = None) -> bool:
+    """Whether the last channel of a bare array is a confidence. Only three channels leave any doubt."""
+    if points.shape[-1] != 3:
+        return bool(points.shape[-1] == 4)
+    low, high = _range(points[..., 2])
+    if not (low >= 0 and 0 < high <= _MAX_CONFIDENCE):
+        return False
+    fitting = [layout] if layout else [it for it in LAYOUTS.values() if it.num_joints == points.shape[-2]]
+    if fitting and all(it.name in _IMAGE_LAYOUTS for it in fitting):
+        return True
+    low, high = _range(points[..., :2])
+    return high - low > _PIXEL_SPAN
+
+
+def _range(values: np.ndarray) -> tuple[float, float]:
+    return float(np.fmin.reduce(values, axis=None)), float(np.fmax.reduce(values, axis=None))
+
+
+def _at_origin(points: np.ndarray, dims: int) -> np.ndarray:
+    zero = points[..., 0] == 0
+    for axis in range(1, dims):
+        zero &= points[..., axis] == 0
+    return zero
+
+
+def _blank(points: np.ndarray, missing: np.ndarray, scored: bool) -> np.ndarray:
+    for channel in range(points.shape[-1]):
+        missing |= np.isnan(points[..., channel])
+    if scored:
+        missing |= points[..., -1] <= 0
+    points[missing] = np.nan
+    return missing
+
+
+def _spare_origin_joint(zero: np.ndarray, coordinates: np.ndarray, layout: Layout) -> None:
+    """In points that are already centred, one torso joint is always 0 and others are negative. Keep it."""
+    always = (zero | np.isnan(coordinates[..., 0])).all(axis=1)
+    surrounded = (coordinates < 0).any(axis=(2, 3))
+    for first, second in {layout.hip, layout.centre, layout.neck}:
+        if first == second:
+            zero[:, :, first] &= ~(always[:, first, None] & surrounded)
+
+
+def _settle_layout(
+    points: np.ndarray, names: Sequence[str] | None, hints: Hints
+) -> tuple[np.ndarray, Layout | None]:
+    """Choose the layout, and put named joints in its order."""
+    count = points.shape[2]
+    keys = [joint_key(name) for name in names or ()]
+    layout = hints.layout or _recognise(count, keys, hints.default_layout)
+    if layout is None:
+        return points, None
+    wanted = _keys(layout) if keys else []
+    if keys and set(wanted) <= set(keys):
+        return (points if wanted == keys else points.take([keys.index(k) for k in wanted], axis=2)), layout
+    if count != layout.num_joints:
+        raise ValueError(f"it has {count} joints, but layout {layout.name} has {layout.num_joints}")
+    if names and not layout.named:
+        return points, replace(layout, joints=tuple(names))
+    if (i := _misplaced(keys, wanted)) is not None:
+        raise ValueError(
+            f"its joint {i} is {keys[i]}, but in layout {layout.name} that is {layout.joints[i]}"
+        )
+    return points, layout
+
+
+def _recognise(count: int, keys: list[str], default: Layout | None) -> Layout | None:
+    fitting = [layout for layout in LAYOUTS.values() if layout.num_joints == count]
+    if keys:
+        for layout in fitting:
+            if set(_keys(layout)) == set(keys):
+                return layout
+        fitting = [it for it in fitting if set(_keys(it)) & set(keys) and _misplaced(keys, _keys(it)) is None]
+    if default and (default.num_joints == count or (keys and set(_keys(default)) <= set(keys))):
+        return default
+    return fitting[0] if len(fitting) == 1 else None
+
+
+def _keys(layout: Layout) -> list[str]:
+    return [joint_key(name) for name in layout.joints]
+
+
+def _misplaced(keys: list[str], wanted: list[str]) -> int | None:
+    return next((i for i, key in enumerate(keys) if key != wanted[i] and key in wanted), None)

@@ -1,0 +1,209 @@
+"""Reading every clip of a source, in parallel and in bounded memory, into the files of a store."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import warnings
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from astm_fast.data.clip import Clip, Hints, NobodyError
+from astm_fast.data.protocols import order_classes
+from astm_fast.data.readers import read_clip
+from astm_fast.data.readers.archives import Member, read_archive
+from astm_fast.data.readers.errors import naming
+from astm_fast.data.sources import Entry, Source
+from astm_fast.data.store import Packed, StoreWriter, conform, describe, pack
+
+Progress = Callable[[int, int | None], None]
+
+# A worker's task is at most this many files or bytes, and less than this in all is not worth a process.
+_TASK_FILES, _TASK_BYTES, _SMALL_SOURCE_BYTES = 64, 8 << 20, 4 << 20
+
+
+@dataclass
+class _Result:
+    """A clip or what is wrong with it, and what its place in the source says about it."""
+
+    id: str
+    place: str
+    outcome: Packed | ValueError
+    splits: Sequence[str]
+    label: str | None = None
+    loose: bool = False
+    # Public data sets are known to hold clips that show no one.
+    may_be_empty: bool = True
+
+
+def convert(
+    source: Source,
+    file: BinaryIO,
+    hints: Hints,
+    ignored: frozenset[str],
+    skip_bad: bool,
+    workers: int | None,
+    progress: Progress | None,
+) -> dict[str, Any]:
+    """Write the points of all clips to `file`, and return the store's index."""
+    entries = [entry for entry in source.clips if not is_ignored(entry.id, ignored)]
+    writer = StoreWriter(file)
+    usual = _usual_form(entries, hints)
+    folders: list[str | None] = []
+    splits: dict[str, list[int]] = {}
+    bad: list[str] = []
+    empty: list[str] = []
+    strays, names = list(source.strays), set[str]()
+    results = (
+        _read_archives(source, hints, ignored) if source.archives else _read_files(entries, hints, workers)
+    )
+    with closing(results):
+        for done, result in enumerate(results, 1):
+            if progress:
+                progress(done, len(entries) or None)
+            if isinstance(result.outcome, ValueError):
+                if result.loose:
+                    strays.append(os.path.relpath(result.place, source.path))
+                else:
+                    tolerated = result.may_be_empty and isinstance(result.outcome, NobodyError)
+                    (empty if tolerated else bad).append(str(result.outcome))
+                continue
+            usual = usual or result.outcome.clip
+            try:
+                with naming(result.place):
+                    packed = _checked(result, result.outcome, usual, names)
+            except ValueError as error:
+                bad.append(str(error))
+                continue
+            for split in result.splits:
+                splits.setdefault(split, []).append(len(writer.ids))
+            writer.add(result.id, packed)
+            names.add(result.id)
+            folders.append(result.label)
+    if (bad and not skip_bad) or not writer.ids:
+        raise ValueError(_report(source.path, bad + empty, len(writer.ids)))
+    labels = _choose_labels(source.path, folders, writer.labels)
+    index = writer.index(labels, order_classes(labels), splits)
+    index["origin"] = {"skipped": bad + empty, "strays": strays}
+    return index
+
+
+def is_ignored(clip_id: str, ignored: frozenset[str]) -> bool:
+    return clip_id in ignored or clip_id.rpartition("/")[2] in ignored
+
+
+def _usual_form(entries: list[Entry], hints: Hints) -> Clip | None:
+    """A clip of the commonest form in a sample, so that the odd clips are blamed, even if one comes first."""
+    sample = [_read_entry(entry, hints).outcome for entry in entries[:: max(len(entries) // 5, 1)][:9]]
+    clips = [it.clip for it in sample if not isinstance(it, ValueError)]
+    forms = Counter(map(describe, clips))
+    return max(clips, key=lambda clip: forms[describe(clip)], default=None)
+
+
+def _checked(result: _Result, packed: Packed, usual: Clip, names: set[str]) -> Packed:
+    if result.loose or not (result.label or packed.clip.label):
+        raise ValueError("it has no class; put each clip in a folder that is named after its class")
+    if result.id in names:
+        raise ValueError("another clip has the same name")
+    return conform(packed, usual)
+
+
+def _report(path: Path, problems: list[str], good: int) -> str:
+    if len(problems) < 2:
+        return problems[0] if problems else f"{path}: it holds no clips"
+    causes = {problem.rpartition(": ")[2] for problem in problems}
+    if not good and len(causes) == 1:
+        return f"{problems[0]} (and so for all {len(problems)} clips)"
+    advice = "; mend them, or leave them out with prepare --skip-bad" * bool(good)
+    return "\n  ".join(
+        [f"{len(problems)} of {len(problems) + good} clips in {path} are bad{advice}:", *problems]
+    )
+
+
+def _choose_labels(path: Path, folders: list[str | None], own: list[str | None]) -> list[str]:
+    """Folders name the classes, unless there is just one and its clips name several classes themselves."""
+    if None not in own and len(set(folders)) == 1 < len(set(own)):
+        folders = own
+    pairs = set(zip(folders, own, strict=True))
+    if None not in own and len(pairs) > max(len(set(folders)), len(set(own))):
+        warnings.warn(
+            f"{path}: the folders are taken as the classes, but the clips' own labels differ", stacklevel=2
+        )
+    return [folder or label or "" for folder, label in zip(folders, own, strict=True)]
+
+
+def _attempt(place: str, read: Callable[[], Clip]) -> Packed | ValueError:
+    try:
+        clip = read()
+        with naming(place):
+            return pack(clip)
+    except ValueError as error:
+        return error.with_traceback(None)
+
+
+def _read_entry(entry: Entry, hints: Hints) -> _Result:
+    outcome = _attempt(entry.path, partial(read_clip, entry.path, hints.layout, scored=hints.scored))
+    splits = [entry.split] if entry.split else []
+    is_ntu = entry.path.lower().endswith(".skeleton")
+    return _Result(entry.id, entry.path, outcome, splits, entry.label, entry.loose, may_be_empty=is_ntu)
+
+
+def _read_entries(entries: list[Entry], hints: Hints) -> list[_Result]:
+    return [_read_entry(entry, hints) for entry in entries]
+
+
+def _read_archives(source: Source, hints: Hints, ignored: frozenset[str]) -> Generator[_Result, None, None]:
+    for archive in source.archives:
+        for member in read_archive(archive):
+            if not is_ignored(member.id, ignored):
+                place = f"{archive}: clip {member.id}"
+                outcome = _attempt(place, partial(_read_member, place, member, hints))
+                yield _Result(member.id, place, outcome, member.splits)
+
+
+def _read_member(place: str, member: Member, hints: Hints) -> Clip:
+    with naming(place):
+        return member.read().to_clip(member.id, hints)
+
+
+def _read_files(entries: list[Entry], hints: Hints, workers: int | None) -> Generator[_Result, None, None]:
+    if workers is None:
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        workers = min(cores, 16) if sum(entry.size for entry in entries) > _SMALL_SOURCE_BYTES else 1
+    if workers == 1:
+        yield from (_read_entry(entry, hints) for entry in entries)
+        return
+    pool = _pool(workers)
+    running: deque[Future[list[_Result]]] = deque()
+    try:
+        for task in _tasks(entries):
+            running.append(pool.submit(_read_entries, task, hints))
+            if len(running) > 2 * workers:
+                yield from running.popleft().result()
+        for future in running:
+            yield from future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _pool(workers: int) -> Executor:
+    """Forked workers, since spawned ones would run the caller's script again; else threads."""
+    if sys.platform != "linux" or multiprocessing.current_process().daemon:
+        return ThreadPoolExecutor(workers)
+    fork = multiprocessing.get_context("fork")
+    return ProcessPoolExecutor(workers, fork, signal.signal, (signal.SIGINT, signal.SIG_IGN))
+
+
+def _tasks(entries: list[Entry]) -> Iterator[list[Entry]]:
+    start = size = 0
+    for end, entry in enumerate(entries, 1):
+        size += entry.size
+        if size >= _TASK_BYTES or end - start == _TASK_FILES or end == len(entries):
+            yield entries[start:end]
+            start, size = end, 0

@@ -1,0 +1,81 @@
+"""Clips as a `torch.utils.data.Dataset`, for a training loop of one's own."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from astm_fast.data.augmentation import Augmentation
+from astm_fast.data.batches import Batcher
+from astm_fast.data.loading import PathLike, load_clips
+from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.store import ClipStore
+
+
+class ClipDataset(Dataset[tuple[Tensor, int]]):
+    """Items are (model input (C, T, V, M), class index). Augmentation draws on torch's global generator."""
+
+    def __init__(
+        self,
+        store: ClipStore,
+        indices: np.ndarray,
+        preprocessing: Preprocessing,
+        streams: str,
+        augmentation: Augmentation | None,
+    ) -> None:
+        self.store, self.indices, self.preprocessing = store, indices, preprocessing
+        self.streams, self.augmentation = streams, augmentation
+        self.classes, self.layout, self.num_person = store.classes, store.layout, preprocessing.num_person
+        self.ids = [store.ids[i] for i in indices]
+        self.channels = self._batcher.channels
+
+    @cached_property
+    def _batcher(self) -> Batcher:
+        return Batcher(self.store, self.preprocessing, self.streams, self.augmentation)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Spawned workers map the store again, where pickling the batcher would copy all of it."""
+        return {name: value for name, value in self.__dict__.items() if name != "_batcher"}
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.__getitems__([int(index)])[0]
+
+    def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, int]]:
+        """A `DataLoader` asks for a whole batch through this, so the kernel runs once for it."""
+        clips = self.indices[np.asarray(indices, np.int64)]
+        seed = torch.randint(2**31, (2,)) if self.augmentation else None
+        batch = self._batcher(torch.from_numpy(clips), seed)
+        return list(zip(batch, self.store.labels[clips].tolist(), strict=True))
+
+
+def open_dataset(
+    path: PathLike | ClipStore,
+    split: str | None = None,
+    *,
+    frames: int = 64,
+    streams: str = "joint",
+    num_person: int | None = None,
+    augment: bool | Augmentation = False,
+    **options: Any,
+) -> ClipDataset:
+    """One split of the data, or all of it, preprocessed as `train` does. `options` go to `load_clips`.
+
+    Unless it is given, `num_person` comes from the training clips, so that it is the same for every split.
+    """
+    store = load_clips(path, **options)
+    if split is not None and split not in store.splits:
+        raise ValueError(f"{path} has no split {split!r}, only {', '.join(store.splits)}")
+    everything, train = np.arange(len(store)), store.splits["train"]
+    slots = {} if num_person is None else {"num_person": num_person}
+    preprocessing = Preprocessing.for_store(
+        store, train if len(train) else everything, frames=frames, **slots
+    )
+    augmentation = Augmentation() if augment is True else augment or None
+    indices = everything if split is None else store.splits[split]
+    return ClipDataset(store, indices, preprocessing, streams, augmentation)

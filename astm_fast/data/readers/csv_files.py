@@ -1,0 +1,235 @@
+"""CSV files: wide, with a row for each frame, and long, with a row for each joint."""
+
+import csv
+import io
+import itertools
+import re
+from pathlib import Path
+
+import numpy as np
+
+from astm_fast.data.clip import Hints, NobodyError, Recording, mark_missing
+from astm_fast.data.limits import MAX_FRAMES, MAX_JOINTS, MAX_VALUES, check_count
+from astm_fast.data.people import join_tracks, split_tracks, track_people
+from astm_fast.data.readers.csv_header import Header, parse_header
+from astm_fast.data.readers.errors import naming
+from astm_fast.layouts import LAYOUTS, joint_key
+
+_SEPARATORS = ",;\t|"
+_TITLE_LINES = 50
+_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "null", "none", "nan", "-"}
+_JOINT_NUMBER = re.compile(r"(?i:joint|landmark|keypoint|point|kp|lm|[jlp])?[ _]?(\d{1,9})(?:\.0*)?")
+_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+class _Table:
+    """The rows below the header, each padded to the header's width."""
+
+    def __init__(self, text: str) -> None:
+        lines = io.StringIO(text, newline="")
+        first, self.separator, self.header = _find_header(lines)
+        width = len(self.header.names)
+        self.rows: list[list[str]] = []
+        self.lines: list[int] = []
+        coordinates = [column for joint in self.header.coordinates for column in joint]
+        last = max(coordinates)
+        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+        for row in reader:
+            line = first + reader.line_num
+            if not "".join(row).strip():
+                # Where rows hold nothing but coordinates, a row of empty cells is a frame with nobody.
+                if len(row) < width or len(coordinates) < width:
+                    continue
+            elif row[0].startswith("#") and row[0].lower() not in _BLANKS and not "".join(row[1:]).strip():
+                continue
+            if len(row) > width and "".join(row[width:]).strip():
+                raise ValueError(f"line {line} has {len(row)} columns, but the header names only {width}")
+            if len(row) <= last and any(row[i].strip(" 0.") for i in coordinates if i < len(row)):
+                raise ValueError(f"line {line} stops after {len(row)} of the header's {width} columns")
+            self.rows.append(row + [""] * (width - len(row)))
+            self.lines.append(line)
+        while self.rows and not "".join(self.rows[-1]).strip():
+            self.rows.pop()
+
+    def text(self, role: str) -> list[str] | None:
+        column = self.header.roles.get(role)
+        return None if column is None else [row[column].strip() for row in self.rows]
+
+    def numbers(self, columns: list[int]) -> np.ndarray:
+        """These columns as (rows, columns), with NaN for an empty cell."""
+        cells = [row[column] or "nan" for row in self.rows for column in columns]
+        try:
+            values = np.array(cells, np.float64)
+        except ValueError:
+            values = self._careful_numbers([cell.strip() for cell in cells], columns)
+        return values.reshape(-1, len(columns))
+
+    def _careful_numbers(self, cells: list[str], columns: list[int]) -> np.ndarray:
+        commas = [cell for cell in cells if "," in cell]
+        decimal_comma = not any("." in cell for cell in cells) and (
+            self.separator == ";" or not all(map(_THOUSANDS.fullmatch, commas))
+        )
+        values = np.empty(len(cells))
+        for i, cell in enumerate(cells):
+            plain = cell.replace("\N{MINUS SIGN}", "-").replace(",", "." if decimal_comma else ",")
+            try:
+                values[i] = np.nan if cell.lower() in _BLANKS else float(plain)
+            except ValueError:
+                row, column = divmod(i, len(columns))
+                hint = "; write numbers with one decimal mark and no thousands separator" * ("," in cell)
+                name = self.header.names[columns[column]]
+                raise self.fault(row, f"{name} is {cell[:40]!r}, which is not a number{hint}") from None
+        return values
+
+    def fault(self, row: int, cause: str) -> ValueError:
+        return ValueError(f"line {self.lines[row]}: {cause}")
+
+
+def read_csv(path: Path, hints: Hints) -> Recording:
+    table = _Table(path.read_bytes().decode("utf-8-sig"))
+    header = table.header
+    if not table.rows:
+        raise ValueError("there are no rows below the header")
+    check_count(len(header.coordinates), MAX_JOINTS, "joints")
+    values = table.numbers([column for joint in header.coordinates for column in joint])
+    values, scored = values.reshape(len(table.rows), len(header.coordinates), -1), header.scored
+    if scored and np.isnan(values[..., -1]).all():
+        values, scored = values[..., :-1], False
+    if values.shape[-1] - scored == 3 and np.isnan(values[..., 2]).all():
+        values = np.delete(values, 2, axis=-1)
+
+    people = table.text("person")
+    people = people if people and len(set(people) - {""}) > 1 else None
+    frames, first, step = _frames(table, people)
+    length, joints = int(frames.max()) + 1, header.joints
+    if "joint" in header.roles:
+        values, frames, people, joints = _gather_joints(table, values[:, 0], frames, people, hints)
+    else:
+        _check_repeats(table, frames, people)
+
+    dims = values.shape[-1] - scored
+    with np.errstate(over="ignore"):
+        poses = values.astype(np.float32)
+    if people is None and len(np.unique(frames)) == len(frames):
+        points = join_tracks([(frames, poses)], length, dims)
+    elif people is None:
+        mark_missing(poses, scored)
+        cuts = np.flatnonzero(np.diff(frames)) + 1
+        by_frame = dict(zip(frames[[0, *cuts]].tolist(), np.split(poses, cuts), strict=True))
+        points = track_people(by_frame, length, dims)
+    elif tracks := split_tracks(people, frames, mark_missing(poses, scored)):
+        points = join_tracks(tracks, length, dims)
+    else:
+        raise NobodyError
+    labels = set(table.text("label") or ()) - {""}
+    return Recording(points, scored, joints, labels.pop() if len(labels) == 1 else None, first, step)
+
+
+def _find_header(lines: io.StringIO) -> tuple[int, str, Header]:
+    """The first line that names coordinates, under whichever separator makes it do so."""
+    for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+            with naming(f"line {number}"):
+                header = parse_header(
+                    next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                )
+            if header:
+                return number, separator, header
+    raise ValueError("no header names the coordinates; expected columns such as nose_x,nose_y or x1,y1")
+
+
+def _frames(table: _Table, people: list[str] | None) -> tuple[np.ndarray, int, int]:
+    """Each row's frame index from 0, the file's number for the first frame, and its step between frames."""
+    if "frame" in table.header.roles and not _named_frames(table):
+        numbers = table.numbers([table.header.roles["frame"]])[:, 0]
+        if not np.isfinite(numbers).all():
+            raise table.fault(int(np.isfinite(numbers).argmin()), "the frame number is missing")
+        distinct, frames = np.unique(numbers, return_inverse=True)
+        gaps = np.diff(distinct)
+        # A file with every fifth frame has no gaps. With few frames, a missing one is the likelier reading.
+        step = gaps.min() if len(gaps) > 2 or (gaps % 1).any() else 1
+        positions = np.append(0, np.round(gaps / step).cumsum())
+        check_count(positions[-1] + 1, MAX_FRAMES, "frames")
+        return positions.astype(np.int64)[frames], int(distinct[0]), max(int(step), 1)
+    keys = table.text("frame") or table.text("time")
+    long = "joint" in table.header.roles
+    if keys and (people or long):
+        order: dict[str, int] = {}
+        return np.array([order.setdefault(key, len(order)) for key in keys]), 0, 1
+    if long or people:
+        raise ValueError("no Frame column says which rows belong together")
+    return np.arange(len(table.rows)), 0, 1
+
+
+def _named_frames(table: _Table) -> bool:
+    """Whether the frame column holds names, such as those of images."""
+    return all(re.search("[a-df-z]", cell, re.IGNORECASE) for cell in table.text("frame") or ())
+
+
+def _check_repeats(table: _Table, frames: np.ndarray, people: list[str] | None) -> None:
+    """Rows of one frame are different people. If they are not named so, they must at least be adjacent."""
+    seen: dict[object, int] = {}
+    for row, frame in enumerate(frames.tolist()):
+        key = (frame, people and people[row])
+        if key in seen and (people or seen[key] != row - 1 or table.rows[row] == table.rows[row - 1]):
+            raise table.fault(
+                row, f"repeats the frame of line {table.lines[seen[key]]}; a file holds one clip"
+            )
+        seen[key] = row
+
+
+def _gather_joints(
+    table: _Table, values: np.ndarray, frames: np.ndarray, people: list[str] | None, hints: Hints
+) -> tuple[np.ndarray, np.ndarray, list[str] | None, list[str] | None]:
+    """A long file's rows as poses, with their frames and people, and the joints' names."""
+    cells = table.text("joint") or []
+    rows = [row for row, cell in enumerate(cells) if cell or not np.isnan(values[row]).all()]
+    if not rows:
+        raise NobodyError
+    poses: dict[tuple[int, str], int] = {}
+    pose_of = [poses.setdefault((frames[row], people[row] if people else ""), len(poses)) for row in rows]
+    matches = [_JOINT_NUMBER.fullmatch(cells[row]) for row in rows]
+    numbers, names = [int(match[1]) for match in matches if match], None
+    if len(numbers) == len(rows):
+        joint_of, count = _numbered_joints(numbers, len(poses), hints)
+    elif odd := [
+        row for row, it in zip(rows, matches, strict=True) if not it and (numbers or not cells[row])
+    ]:
+        raise table.fault(odd[0], f"cannot tell which joint {cells[odd[0]][:40]!r} is")
+    else:
+        joint_of, names = _named_joints([cells[row] for row in rows], hints)
+        count = len(names)
+    check_count(count, MAX_JOINTS, "joints")
+    check_count(len(poses) * count * values.shape[-1], MAX_VALUES, "values in one clip")
+    seen: dict[tuple[int, int], int] = {}
+    for row, key in zip(rows, zip(pose_of, joint_of, strict=True), strict=True):
+        if seen.setdefault(key, row) != row:
+            hint = "" if people else "; several people need a `person` column"
+            raise table.fault(row, f"repeats the frame and joint of line {table.lines[seen[key]]}{hint}")
+    gathered = np.full((len(poses), count, values.shape[-1]), np.nan)
+    gathered[pose_of, joint_of] = values[rows]
+    return gathered, np.array([frame for frame, _ in poses]), people and [it for _, it in poses], names
+
+
+def _named_joints(cells: list[str], hints: Hints) -> tuple[list[int], list[str]]:
+    """The index of each cell's joint, and the joints' names."""
+    keys = [joint_key(cell) for cell in cells]
+    names = list(dict.fromkeys(keys))
+    # A joint that was never seen has no rows, so these may be only some of the expected joints.
+    expected = hints.layout or hints.default_layout
+    if expected and set(names) < set(map(joint_key, expected.joints)):
+        names = list(map(joint_key, expected.joints))
+    index = {name: i for i, name in enumerate(names)}
+    return [index[key] for key in keys], names
+
+
+def _numbered_joints(numbers: list[int], poses: int, hints: Hints) -> tuple[list[int], int]:
+    """Joint numbers from 0 or from 1 as indices, and how many joints there are."""
+    low, high = min(numbers), max(numbers)
+    layouts = (hints.layout, hints.default_layout, *LAYOUTS.values())
+    sizes = [layout.num_joints for layout in layouts if layout and layout.num_joints in (high, high + 1)]
+    base = int(low > 0 and (sizes[0] == high if sizes else low == 1))
+    count = high + 1 - base
+    if hints.layout and len(numbers) < poses * count:  # missing joints have no rows, perhaps the last too
+        count = max(count, hints.layout.num_joints)
+    return [number - base for number in numbers], count

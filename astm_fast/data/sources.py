@@ -1,0 +1,190 @@
+"""Finding the clips in a folder, and what their places say about their classes and splits."""
+
+import hashlib
+import os
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from astm_fast.data.readers import READERS
+from astm_fast.data.readers.archives import PICKLE_SUFFIXES, agcn_labels, is_archive
+from astm_fast.data.readers.json_files import OPENPOSE_FRAME
+from astm_fast.data.store import INDEX_FILE, POINTS_FILE
+
+_LAYOUT_FILE = re.compile(r"(layout|parents)(\.(ya?ml|json|txt))?", re.IGNORECASE)
+_NOTE_FILE = re.compile(r"(readme|licen[cs]e|meta(data)?|info|labels|classes|config)(\.\w+)?", re.IGNORECASE)
+_SPLIT_FOLDER = re.compile(r"(?:.*[_-])?(train|val|test)(?:ing|id|idation)?", re.IGNORECASE)
+# NTU's two archives unpack into folders that are not classes.
+_NTU_FOLDER = re.compile(r"nturgb\+?d_skeletons.*")
+
+
+class Entry(NamedTuple):
+    """A clip on disk. `loose` marks a file beside class folders, which may well be no clip."""
+
+    id: str
+    path: str
+    size: int
+    split: str | None = None
+    label: str | None = None
+    loose: bool = False
+
+
+@dataclass
+class Source:
+    """What a data path holds. The fingerprint changes whenever a file that matters does."""
+
+    path: Path
+    clips: list[Entry] = field(default_factory=list)
+    archives: list[Path] = field(default_factory=list)
+    layout_file: Path | None = None
+    strays: list[str] = field(default_factory=list)
+    fingerprint: str = ""
+
+
+def list_clips(folder: str | os.PathLike[str]) -> list[Path]:
+    """Every clip under `folder`, in order, as paths that `read_clip` takes. Stray files are passed over."""
+    found, _, _ = _walk(Path(folder))
+    return [Path(entry.path) for entry in found]
+
+
+def scan(path: Path) -> Source:
+    if not path.exists():
+        raise ValueError(f"{path}: no such file or folder")
+    if path.is_dir():
+        found, strays, stamps = _walk(path)
+        source = Source(path, strays=strays)
+        _classify(source, found)
+    elif is_archive(path):
+        # One file of 2s-AGCN's is one split, and the others lie beside it.
+        siblings = sorted(filter(agcn_labels, path.parent.iterdir())) if agcn_labels(path) else [path]
+        source, stamps = Source(path, archives=siblings), []
+    else:
+        raise ValueError(
+            f"{path}: not a data set; give the folder that holds a folder of clips for each class"
+        )
+    extras = [source.layout_file, *source.archives, *map(agcn_labels, source.archives)]
+    stamps += [_stamp(file.name, file.stat()) for file in extras if file and file.exists()]
+    source.fingerprint = hashlib.sha256("\n".join(stamps).encode(errors="replace")).hexdigest()
+    return source
+
+
+def is_note(path: str) -> bool:
+    """Whether a file's name says that it describes the data, whatever its format."""
+    name = path.rpartition("/")[2]
+    return bool(_LAYOUT_FILE.fullmatch(name) or _NOTE_FILE.fullmatch(name))
+
+
+def _stamp(name: str, stat: os.stat_result) -> str:
+    return f"{name} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+
+
+def _walk(root: Path) -> tuple[list[Entry], list[str], list[str]]:
+    """The clips under `root` with relative paths as ids, the other files, and a stamp of each clip file."""
+    found: list[Entry] = []
+    strays: list[str] = []
+    stamps: list[str] = []
+
+    def visit(folder: str, prefix: str, above: frozenset[str]) -> None:
+        with os.scandir(folder) as listing:
+            items = sorted(
+                (it for it in listing if not it.name.startswith((".", "~$", "__MACOSX"))), key=_name
+            )
+        names, real = [item.name for item in items], os.path.realpath(folder)
+        is_output = (
+            POINTS_FILE in names or INDEX_FILE in names or any(it.endswith(".safetensors") for it in names)
+        )
+        if real in above or (prefix and is_output):
+            return
+        videos: Counter[str] = Counter()
+        for item in items:
+            name, suffix = item.name, os.path.splitext(item.name)[1].lower()
+            if item.is_dir():
+                visit(item.path, f"{prefix}{name}/", above | {real})
+            elif suffix not in READERS or is_note(name):
+                strays.append(prefix + name)
+            else:
+                stat = item.stat(follow_symlinks=item.is_file())  # a broken link fails later, with the rest
+                stamps.append(_stamp(prefix + name, stat))
+                if frame := OPENPOSE_FRAME.fullmatch(name):
+                    videos[frame[1] or "frames"] += stat.st_size
+                else:
+                    found.append(Entry(prefix + name, item.path, stat.st_size))
+        for video, size in videos.items():
+            found.append(
+                Entry(f"{prefix}{video}.json", folder if len(videos) == 1 else f"{folder}/{video}", size)
+            )
+
+    visit(str(root), "", frozenset())
+    return found, strays, stamps
+
+
+def _name(item: os.DirEntry[str]) -> str:
+    return item.name
+
+
+def _classify(source: Source, found: list[Entry]) -> None:
+    layouts = sorted((it for it in source.strays if _LAYOUT_FILE.fullmatch(it.rpartition("/")[2])), key=len)
+    if layouts:
+        source.layout_file = source.path / layouts[0]
+        source.strays.remove(layouts[0])
+    if not (archives := _archives(source, found)):
+        source.clips = _place(source.path, found)
+    elif len(archives) == 1 or all(map(agcn_labels, archives)):
+        source.archives, source.strays = archives, []
+    else:
+        names = ", ".join(archive.name for archive in archives[:5])
+        raise ValueError(f"{source.path}: it holds several data sets ({names}); give one of them")
+    if not source.clips and not source.archives:
+        hint = f", only files such as {source.strays[0]}" if source.strays else ""
+        raise ValueError(f"{source.path}: it holds no clips ({', '.join(READERS)}){hint}")
+
+
+def _archives(source: Source, found: list[Entry]) -> list[Path]:
+    """The archives in a folder that has no clips of its own."""
+    if any("/" in entry.id or not entry.id.lower().endswith((".npy", ".npz")) for entry in found):
+        return []
+    arrays = [Path(entry.path) for entry in found]
+    pickles = [
+        source.path / it for it in source.strays if "/" not in it and it.lower().endswith(PICKLE_SUFFIXES)
+    ]
+    return list(filter(agcn_labels, arrays)) or list(filter(is_archive, arrays + pickles))
+
+
+def _place(root: Path, found: list[Entry]) -> list[Entry]:
+    """Read `[wrapper/][split/]class/.../clip` from the paths."""
+    folders = {entry.id.rpartition("/")[0] for entry in found}
+    parts = {
+        it: [name for name in it.split("/") if name and not _NTU_FOLDER.fullmatch(name)] for it in folders
+    }
+    nested = [names for names in parts.values() if names]
+    while len({names[0] for names in nested}) == 1 and min(map(len, nested)) > 1 and not _split(nested[0][0]):
+        for names in nested:
+            del names[0]
+    tops = {names[0] for names in nested}
+    has_splits = all(map(_split, tops)) and (len(tops) > 1 or any(len(names) > 1 for names in nested))
+    splits = sorted({names[0] for names in nested if len(names) > 1 and _split(names[0])})
+    if splits and not has_splits:
+        other = min(name for name in tops if not _split(name))
+        raise ValueError(
+            f"{root}: {other}/ lies beside {splits[0]}/; move it into a split, or out of the folder"
+        )
+
+    has_classes = any(len(names) > has_splits for names in nested)
+    stems = Counter(os.path.splitext(entry.id)[0] for entry in found)
+    entries = []
+    for entry in found:
+        names, stem = parts[entry.id.rpartition("/")[0]], os.path.splitext(entry.id)[0]
+        split = _split(names[0]) if has_splits and names else None
+        label = next(iter(names[has_splits:]), None)
+        loose = has_classes and label is None
+        entries.append(
+            Entry(stem if stems[stem] == 1 else entry.id, entry.path, entry.size, split, label, loose)
+        )
+    return entries
+
+
+def _split(folder: str) -> str | None:
+    match = _SPLIT_FOLDER.fullmatch(folder)
+    return match[1].lower() if match else None

@@ -1,0 +1,145 @@
+"""Which clips train and which test: by the data's own lists, by a protocol, or by a seeded draw."""
+
+import hashlib
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from astm_fast.data.protocols import PROTOCOLS, find_protocols
+from astm_fast.data.store import ClipStore, Indices
+
+TEST_SHARE = 0.2
+_SPLITS = ("train", "val", "test")
+
+
+def split_store(
+    store: ClipStore, protocol: str | None = None, group: str | None = None, seed: int = 0
+) -> ClipStore:
+    """Give `store` a "train" and a "test" split, and a "val" split where the data or protocol has one."""
+    store = replace(store, protocol=protocol or store.protocol, group=group or store.group)
+    everything = np.arange(len(store))
+    if store.group:
+        _groups(store, everything, store.group)
+    listed = _listed_splits(store)
+    if store.protocol:
+        return _by_name(store, store.protocol, listed)
+    if listed:
+        choice = next((name for name in ("", "xsub") if name in listed), None)
+        if choice is None and len(listed) > 1:
+            raise ValueError(f"the data has several splits; choose with --protocol: {', '.join(listed)}")
+        splits = listed[next(iter(listed)) if choice is None else choice]
+        if splits.keys() != {"train"}:
+            return _with_splits(store, splits, "data")
+        everything = splits["train"]
+    elif not store.group and (standard := _by_default_protocol(store)):
+        return standard
+    train, test = hold_out(store, everything, TEST_SHARE, seed=seed)
+    return _with_splits(store, {"train": train, "test": test}, "group" if store.group else "random")
+
+
+def hold_out(
+    store: ClipStore, indices: Indices, share: float, *, seed: int = 0, group: str | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Divide `indices` into (kept, held), holding about `share` of each class.
+
+    Identical clips stay on one side. With a `group` pattern (by default the store's), so do all clips whose
+    ids match it with the same text. Every class keeps a clip, so `held` can be empty. The draw depends only
+    on `seed` and the ids, not on their order or on NumPy's generators.
+    """
+    indices = np.asarray(indices, np.int64)
+    group = group or store.group
+    labels = store.labels[indices]
+    keys = _groups(store, indices, group) if group else store.digests[indices].tolist()
+    members: dict[object, list[int]] = {}
+    for position, key in enumerate(keys):
+        members.setdefault(key, []).append(position)
+
+    def lot(key: object) -> bytes:
+        name = key if group else min(store.ids[indices[position]] for position in members[key])
+        return hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
+
+    sizes = np.bincount(labels)
+    wanted = np.round(sizes * share)
+    counts = np.zeros_like(sizes)
+    held = np.zeros(len(indices), bool)
+    for key in sorted(members, key=lot) if share > 0 else ():
+        classes, more = np.unique(labels[members[key]], return_counts=True)
+        before = counts[classes]
+        # Take a group if at least half of it is still wanted, or if it is the first of its classes.
+        helps = 2 * np.clip(wanted[classes] - before, 0, more).sum() >= more.sum() or not before.any()
+        if helps and (before + more < sizes[classes]).all():
+            held[members[key]] = True
+            counts[classes] += more
+    return indices[~held], indices[held]
+
+
+def _groups(store: ClipStore, indices: np.ndarray, group: str) -> list[str]:
+    try:
+        pattern = re.compile(group)
+    except re.error as error:
+        raise ValueError(f"--group {group!r} is not a regular expression: {error}") from None
+    matches = _match_all(store, indices, pattern, f"--group {group!r}")
+    return ["/".join(filter(None, match.groups())) or match[0] for match in matches]
+
+
+def _match_all(
+    store: ClipStore, indices: np.ndarray, pattern: re.Pattern[str], what: str
+) -> list[re.Match[str]]:
+    matches = {store.ids[i]: pattern.search(store.ids[i]) for i in indices}
+    if odd := [name for name, match in matches.items() if not match]:
+        raise ValueError(f"{what} does not fit the names of {len(odd)} clips, such as {odd[0]!r}")
+    return [match for i in indices if (match := matches[store.ids[i]])]
+
+
+def _listed_splits(store: ClipStore) -> dict[str, dict[str, np.ndarray]]:
+    """The data's own lists by protocol: `xsub_train` is "train" of "xsub", `test1` of "1", `train` of ""."""
+    listed: dict[str, dict[str, np.ndarray]] = {}
+    for name, clips in store.splits.items():
+        if len(clips) and (
+            match := re.fullmatch("(.*?)(train|val|test)(?:ing|idation|id)?(.*)", name.lower())
+        ):
+            listed.setdefault((match[1] + match[3]).strip("_-"), {})[match[2]] = clips
+    if store.splits and not listed:
+        raise ValueError(f"none of its splits ({', '.join(store.splits)}) is a train, val or test split")
+    return listed
+
+
+def _with_splits(store: ClipStore, splits: dict[str, np.ndarray], split_by: str) -> ClipStore:
+    none = np.zeros(0, np.int64)
+    splits = {"train": none, **splits}
+    if "test" not in splits:
+        splits["test"] = splits.pop("val", none)
+    return replace(
+        store, splits={name: splits[name] for name in _SPLITS if name in splits}, split_by=split_by
+    )
+
+
+def _by_name(store: ClipStore, name: str, listed: dict[str, dict[str, np.ndarray]]) -> ClipStore:
+    if name.lower() in listed:
+        return _with_splits(store, listed[name.lower()], name.lower())
+    candidates = find_protocols(name)
+    if not candidates:
+        known = [*filter(None, listed), *PROTOCOLS]
+        raise ValueError(f"unknown protocol {name!r}; choose from {', '.join(known)}")
+    fitting = [full for full in candidates if PROTOCOLS[full].names.search(store.ids[0])]
+    split = _by_protocol(store, (fitting or candidates)[0], name)
+    if not len(split):
+        raise ValueError(f"protocol {name} takes none of its clips")
+    return split
+
+
+def _by_default_protocol(store: ClipStore) -> ClipStore | None:
+    for name, protocol in PROTOCOLS.items():
+        if all(map(protocol.names.search, store.ids)):
+            split = _by_protocol(store, name, name.rpartition("-")[2])
+            return split if all(map(len, split.splits.values())) else None
+    return None
+
+
+def _by_protocol(store: ClipStore, name: str, shown: str) -> ClipStore:
+    protocol = PROTOCOLS[name]
+    matches = _match_all(store, np.arange(len(store)), protocol.names, f"protocol {shown}")
+    sides = np.array([protocol.rule(match) or "" for match in matches])
+    splits = {side: np.flatnonzero(sides == side) for side in _SPLITS if side != "val" or side in sides}
+    return _with_splits(store, splits, shown).subset(sides != "")

@@ -1,0 +1,278 @@
+"""The clip store: ragged clips in one memory-mapped array.
+
+On disk it is a folder with `points.f32` (little-endian float32, rows of joints by channels) and
+`store.json` (everything else). `store.json` is written last, so a folder that has it is complete.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import numpy as np
+
+from astm_fast.data.clip import Clip, NobodyError, check_points_shape
+from astm_fast.data.people import rank_people
+from astm_fast.layouts import Layout, LayoutLike
+
+FORMAT_VERSION = 1
+INDEX_FILE = "store.json"
+POINTS_FILE = "points.f32"
+
+Indices = Sequence[int] | np.ndarray
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ClipStore:
+    """Labelled clips on one skeleton.
+
+    Clip `i` is the `people[i] * frames[i]` rows of `points` (rows, V, C) from `offsets[i]`, person by person,
+    with the people ranked by motion. Clips with equal points have equal `digests`.
+
+    `splits` maps "train", "test" and perhaps "val" to clip indices. `split_by` says where they came from:
+    "data" (its folders or lists), "random", "group", or a protocol's name.
+    """
+
+    points: np.ndarray
+    offsets: np.ndarray
+    people: np.ndarray
+    frames: np.ndarray
+    labels: np.ndarray
+    digests: np.ndarray
+    ids: list[str]
+    classes: list[str]
+    layout: Layout
+    scored: bool
+    splits: dict[str, np.ndarray]
+    split_by: str = "data"
+    protocol: str | None = None
+    group: str | None = None
+    # The source's path, its fingerprint, the options it was read with, and the files that were left out.
+    origin: dict[str, Any] = field(default_factory=dict)
+    path: Path | None = None
+
+    @property
+    def dims(self) -> int:
+        return int(self.points.shape[-1] - self.scored)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> Clip:
+        people, frames, start = self.people[index], self.frames[index], self.offsets[index]
+        points = np.array(self.points[start : start + people * frames])
+        points = points.reshape(people, frames, *self.points.shape[1:])
+        return Clip(points, self.layout, self.scored, self.ids[index], self.classes[self.labels[index]])
+
+    def __repr__(self) -> str:
+        return f"<ClipStore: {len(self)} clips, {len(self.classes)} classes, layout {self.layout.name}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle, as sent to a DataLoader's workers, names the mapped file and does not hold it."""
+        return self.__dict__ | ({"points": self.points.shape} if self.path else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state["path"]:
+            state["points"] = _map_points(state["path"], state["points"])
+        self.__dict__.update(state)
+
+    def duplicates(self, a: Indices | str, b: Indices | str) -> np.ndarray:
+        """Those clips of `b` that are identical to a clip of `a`. Each is indices or a split's name."""
+        first, second = (
+            np.asarray(self.splits[it] if isinstance(it, str) else it, np.int64) for it in (a, b)
+        )
+        return second[np.isin(self.digests[second], self.digests[first])]
+
+    def subset(self, keep: np.ndarray) -> ClipStore:
+        """The clips for which `keep` is true, with only the classes that they use. No points are copied."""
+        used, labels = np.unique(self.labels[keep], return_inverse=True)
+        position = np.cumsum(keep) - 1
+        return replace(
+            self,
+            offsets=self.offsets[keep],
+            people=self.people[keep],
+            frames=self.frames[keep],
+            labels=labels,
+            digests=self.digests[keep],
+            ids=[self.ids[i] for i in np.flatnonzero(keep)],
+            classes=[self.classes[label] for label in used],
+            splits={name: position[clips[keep[clips]]] for name, clips in self.splits.items()},
+        )
+
+    @classmethod
+    def from_clips(
+        cls,
+        clips: Iterable[Clip],
+        *,
+        layout: LayoutLike | None = None,
+        classes: Sequence[str] | None = None,
+        splits: Mapping[str, Indices] | None = None,
+    ) -> ClipStore:
+        """A store in memory. A clip with no label is in the class ""; without `splits`, every clip trains."""
+        buffer = io.BytesIO()
+        writer = StoreWriter(buffer)
+        for i, clip in enumerate(clips):
+            packed = pack(clip if layout is None else clip.to_layout(layout))
+            writer.add(clip.name or str(i), conform(packed, writer.first or packed.clip))
+        splits = {"train": range(len(writer.ids)), "test": []} if splits is None else splits
+        index = writer.index([label or "" for label in writer.labels], classes, splits)
+        return cls._from_index(index, np.frombuffer(buffer.getbuffer(), "<f4").reshape(index["shape"]), None)
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str]) -> ClipStore:
+        """Open a prepared store with the splits that its source had. `load_clips` also settles the splits."""
+        path = Path(path).resolve()
+        try:
+            index = json.loads((path / INDEX_FILE).read_bytes())
+            if index["format_version"] > FORMAT_VERSION:
+                raise ValueError(f"its format version {index['format_version']} needs a newer astm-fast")
+            return cls._from_index(index, _map_points(path, tuple(index["shape"])), path)
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError, FileNotFoundError) as error:
+            cause = f"{INDEX_FILE} has no {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path}: cannot open this clip store: {cause}") from None
+
+    @classmethod
+    def _from_index(cls, index: dict[str, Any], points: np.ndarray, path: Path | None) -> ClipStore:
+        people, frames, labels = (np.array(index[key], np.int64) for key in ("people", "frames", "labels"))
+        store = cls(
+            points=points,
+            offsets=np.cumsum(people * frames) - people * frames,
+            people=people,
+            frames=frames,
+            labels=labels,
+            digests=np.array(index["digests"], np.uint64),
+            ids=index["ids"],
+            classes=index["classes"],
+            layout=Layout.from_dict(index["layout"]),
+            scored=bool(index["scored"]),
+            splits={name: np.array(clips, np.int64) for name, clips in index["splits"].items()},
+            protocol=index["protocol"],
+            group=index["group"],
+            origin=index["origin"],
+            path=path,
+        )
+        store._check()
+        return store
+
+    def _check(self) -> None:
+        """Native code reads `points` at these offsets, so an index that does not fit must stop here."""
+        rows, joints, _ = self.points.shape
+
+        def within(values: np.ndarray, low: int, high: int) -> bool:
+            return bool(((values >= low) & (values <= high)).all())
+
+        if not (
+            all(
+                column.shape == (len(self),)
+                for column in (self.people, self.frames, self.labels, self.digests)
+            )
+            and within(self.people, 1, rows)
+            and within(self.frames, 1, rows)
+            and within(self.labels, 0, len(self.classes) - 1)
+            and all(within(clips, 0, len(self) - 1) for clips in self.splits.values())
+            and (self.people.astype(np.float64) * self.frames).sum() == rows
+            and joints == self.layout.num_joints
+            and self.dims in (2, 3)
+        ):
+            raise ValueError("its index does not fit its points")
+
+
+class Packed(NamedTuple):
+    """A clip as it is stored: only the people who appear, ranked by motion, and a digest of their points."""
+
+    clip: Clip
+    digest: int
+
+
+def pack(clip: Clip) -> Packed:
+    clip.require_layout()
+    check_points_shape(clip.points.shape)
+    points = np.ascontiguousarray(clip.points[rank_people(clip.points, clip.dims)], "<f4")
+    if not len(points):
+        raise NobodyError
+    digest = hashlib.sha256(str(points.shape).encode())
+    digest.update(points.data)
+    return Packed(replace(clip, points=points), int.from_bytes(digest.digest()[:8], "little"))
+
+
+class StoreWriter:
+    """Appends clips to a file of points, and keeps only their index in memory."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.first: Clip | None = None
+        self.ids: list[str] = []
+        self.labels: list[str | None] = []
+        self._columns: dict[str, list[int]] = {"people": [], "frames": [], "digests": []}
+
+    def add(self, clip_id: str, packed: Packed) -> None:
+        """Append a clip that has been made to `conform` to the others."""
+        clip = packed.clip
+        self.first = self.first or clip
+        self._file.write(clip.points.data)
+        self.ids.append(clip_id)
+        self.labels.append(clip.label)
+        for column, value in zip(
+            self._columns.values(), (*clip.points.shape[:2], packed.digest), strict=True
+        ):
+            column.append(value)
+
+    def index(
+        self, labels: Sequence[str], classes: Sequence[str] | None, splits: Mapping[str, Iterable[int]]
+    ) -> dict[str, Any]:
+        """The content of `store.json`."""
+        if self.first is None:
+            raise ValueError("there are no clips")
+        number = {name: i for i, name in enumerate(classes or sorted(set(labels)))}
+        if unknown := set(labels) - number.keys():
+            raise ValueError(f"labels {sorted(unknown)} are not among the classes")
+        rows = sum(map(int.__mul__, self._columns["people"], self._columns["frames"]))
+        return {
+            "format_version": FORMAT_VERSION,
+            "shape": [rows, *self.first.points.shape[2:]],
+            "scored": self.first.scored,
+            "layout": self.first.require_layout().to_dict(),
+            "classes": list(number),
+            "protocol": None,
+            "group": None,
+            "origin": {},
+            "ids": self.ids,
+            "labels": [number[label] for label in labels],
+            "splits": {name: [int(i) for i in clips] for name, clips in splits.items()},
+            **self._columns,
+        }
+
+
+def describe(clip: Clip) -> str:
+    """What all the clips of a store have in common."""
+    return f"{clip.points.shape[2]} joints in {clip.dims}D{' with a confidence' * clip.scored}"
+
+
+def conform(packed: Packed, usual: Clip) -> Packed:
+    """The clip with its joints in the order of `usual`, or an error if the two cannot share a store."""
+    clip = packed.clip
+    if describe(clip) != describe(usual):
+        problem = f"it has {describe(clip)}, but {usual.name or 'another clip'} has {describe(usual)}"
+        if clip.points.shape[2:] == usual.points.shape[2:]:
+            problem += (
+                "; if they are alike, say what the third channel is with prepare --scored or --no-scored"
+            )
+        raise ValueError(problem)
+    return packed if clip.layout == usual.layout else pack(clip.to_layout(usual.require_layout()))
+
+
+def is_store(path: Path) -> bool:
+    return (path / INDEX_FILE).is_file()
+
+
+def _map_points(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+    size, expected = (path / POINTS_FILE).stat().st_size, 4 * np.prod(shape, dtype=np.float64)
+    if size != expected:
+        raise ValueError(f"{POINTS_FILE} has {size:,} bytes, not {expected:,.0f}; copy or prepare it again")
+    return np.memmap(path / POINTS_FILE, "<f4", "r", shape=shape)
