@@ -14,7 +14,12 @@ from typer.core import TyperGroup
 from astm_fast import __version__
 
 # In the order that `--help` lists them.
-COMMANDS: tuple[str, ...] = ()
+COMMANDS: tuple[str, ...] = (
+    "demo",
+    "train",
+    "evaluate",
+    "compare",
+)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

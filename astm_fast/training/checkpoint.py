@@ -13,16 +13,17 @@ from typing import Any
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from astm_fast import __version__
 from astm_fast.data.preprocessing import Preprocessing
 from astm_fast.layouts import Layout
-from astm_fast.models import create_model
+from astm_fast.models import Model, create_model
 
 FORMAT_VERSION = 1
 CHECKPOINT_FILE = "model.safetensors"
 _METADATA_KEY = "astm_fast"
+_ADJACENCY = "adjacency"
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Member:
     """One model of a run. `architecture` is its name in `create_model`; `streams` is its input."""
 
     name: str
-    model: nn.Module
+    model: Model
     streams: str
     weight: float = 1.0
     architecture: str = "astmnet"
@@ -113,6 +114,9 @@ def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str])
         "progress": progress.counters if progress else None,
     }
     groups = {f"members.{i}": member.model.state_dict() for i, member in enumerate(checkpoint.members)}
+    for i, member in enumerate(checkpoint.members):
+        if member.model.layout != checkpoint.layout:  # its graph came from a class, or as an array
+            groups[f"members.{i}"][_ADJACENCY] = torch.tensor(member.model.adjacency)
     groups["progress"] = progress.tensors if progress else {}
     tensors = {
         f"{group}.{key}": tensor.detach().cpu().contiguous()
@@ -137,7 +141,7 @@ def load_checkpoint(run_or_file: str | os.PathLike[str], *, resuming: bool = Fal
         checkpoint = _build(json.loads(metadata[_METADATA_KEY]), tensors)
     except KeyError as error:
         raise ValueError(f"{path}: cannot open this checkpoint: its description lacks {error}") from error
-    except (SafetensorError, ValueError, TypeError, RuntimeError) as error:
+    except (SafetensorError, ValueError, TypeError, IndexError, RuntimeError) as error:
         raise ValueError(f"{path}: cannot open this checkpoint: {' '.join(str(error).split())}") from error
     if checkpoint.progress and not resuming:
         warnings.warn(f"{path} is from an unfinished run; `train --resume` continues it", stacklevel=2)
@@ -170,10 +174,21 @@ def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 
 def _build_member(entry: dict[str, Any], layout: Layout, state: dict[str, Tensor]) -> Member:
-    # The graph is always the stored layout, so no string from the file is ever imported.
+    # The graph is never a string from the file, which a constructor might import.
+    graph = state.pop(_ADJACENCY).numpy() if _ADJACENCY in state else layout
+    _check_size(entry["config"], layout, sum(tensor.numel() for tensor in state.values()))
     with torch.random.fork_rng(devices=[]):
-        model = create_model(entry["architecture"], **{**entry["config"], "graph": layout})
+        model = create_model(entry["architecture"], **{**entry["config"], "graph": graph})
     model.load_state_dict(state)
     return Member(
         entry["name"], model.eval(), entry["streams"], float(entry["weight"]), entry["architecture"]
     )
+
+
+def _check_size(config: dict[str, Any], layout: Layout, stored: int) -> None:
+    """Refuse, before anything is allocated, a description of a model much larger than the file."""
+    widths, taps = config["widths"], config.get("temporal_kernel", 1)
+    inputs = config["in_channels"] * max(config["num_person"] * layout.num_joints, widths[0])
+    least = max(sum(width * width for width in widths) * taps, widths[-1] * config["num_class"], inputs)
+    if config.get("depth") or least > stored:
+        raise ValueError("it describes a larger model than it holds")

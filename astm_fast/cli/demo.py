@@ -1,0 +1,26 @@
+"""`astm-fast demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from astm_fast.cli.train import Overwrite, Report, train_and_report
+
+
+def demo(
+    out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = Path("runs/demo"),
+    epochs: Annotated[int, Option(help="Passes over the training clips.")] = 8,
+    overwrite: Overwrite = False,
+    report: Report = True,
+) -> None:
+    """Train and score a small model on built-in synthetic skeletons."""
+    from astm_fast.training.runs import SYNTHETIC, Run
+
+    typer.echo(
+        "These clips are synthetic, animated by formulas. Their score says nothing about real recordings."
+    )
+    # An earlier demo takes seconds to make again, so it alone is replaced without asking.
+    overwrite = overwrite or (Run(out).exists() and Run(out).record()["synthetic"])
+    train_and_report(SYNTHETIC, out, report, preset="small", epochs=epochs, overwrite=overwrite)

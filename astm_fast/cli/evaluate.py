@@ -1,0 +1,59 @@
+"""`astm-fast evaluate`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+Split = Annotated[str, Option(help="test, val, train or all.")]
+Corrupt = Annotated[
+    str | None, Option(metavar="rnd|cfo|ni", help="Drop joints, hide the hands, or add noise.")
+]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON, with accuracies as fractions.")]
+
+
+def evaluate(
+    run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
+    data: Annotated[Path | None, Argument(help="Labelled clips; by default the run's own.")] = None,
+    split: Split = "test",
+    protocol: Annotated[str | None, Option(help="Split the data by this protocol.")] = None,
+    members: Annotated[str | None, Option(metavar="A,B", help="Fuse only these members.")] = None,
+    crops: Annotated[int, Option(help="Average this many temporal crops.")] = 1,
+    corrupt: Corrupt = None,
+    seed: Annotated[int, Option(help="The corruption's seed.")] = 0,
+    device: Device = "auto",
+    as_json: AsJson = False,
+) -> None:
+    """Score a run: top-1, top-5 and mean per-class accuracy."""
+    from astm_fast.training import Evaluator, distributed
+
+    names = [name.strip().lower() for name in members.split(",")] if members else None
+    corrupt = corrupt and corrupt.lower()
+    evaluator = Evaluator(run, data, split, device, protocol=protocol, members=names)
+    with distributed.process_group(evaluator.device):
+        summary = evaluator.scores(corrupt, crops, seed).summary()
+    if not distributed.is_main():
+        return
+    if as_json:
+        typer.echo(json.dumps(summary, indent=2))
+    else:
+        print_scores(summary, f"{split}, {corrupt}" if corrupt else split)
+
+
+def print_scores(summary: dict[str, Any], title: str) -> None:
+    """A row for each member if there are several, one for the run, and one without duplicates."""
+    members = summary["members"] if len(summary["members"]) > 1 else {}
+    rows = {f"{name} (weight {member['weight']:.2g})": member for name, member in members.items()}
+    rows["fused" if members else next(iter(summary["members"]))] = summary
+    if summary["duplicates"] and summary["duplicate_free"]:
+        rows["  without duplicates"] = summary["duplicate_free"]
+    width = max(map(len, [title, *rows]))
+    typer.echo(f"{title:<{width}}   clips   top-1   top-5  mean class")
+    for name, row in rows.items():
+        scores = f"{row['top1']:7.1%} {row['top5']:7.1%} {row['mean_class']:11.1%}"
+        typer.echo(f"{name:<{width}} {row['clips']:7} {scores}")
+    if summary["duplicates"]:
+        typer.echo(f"{summary['duplicates']} of these clips are identical to a training clip.")

@@ -1,0 +1,79 @@
+"""`astm-fast train`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from astm_fast.cli.evaluate import print_scores
+
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that is in the folder.")]
+Report = Annotated[bool, Option(help="End by writing report.html.")]
+
+
+def _setting(text: str, metavar: str | None = None, *names: str) -> Any:
+    return Option(*names, help=text, metavar=metavar, show_default=False)
+
+
+def train(
+    context: typer.Context,
+    data: Annotated[Path | None, Argument(help="A folder, a file or a store of labelled clips.")] = None,
+    out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = Path("run"),
+    model: Annotated[str | None, _setting("astmnet (default), stgcn, agcn, ems-agcn or mb-agcn.")] = None,
+    preset: Annotated[str | None, _setting("paper (default), light, or small for a CPU.")] = None,
+    streams: Annotated[str | None, _setting("A model for each of joint,bone,...; + stacks streams.")] = None,
+    fusion_weights: Annotated[str | None, _setting("paper (default), fitted, or numbers.")] = None,
+    recipe: Annotated[str | None, _setting("default, paper1 or paper2.")] = None,
+    epochs: Annotated[int | None, _setting("Passes over the training clips.")] = None,
+    batch_size: Annotated[int | None, _setting("Clips in a step, over all processes.")] = None,
+    learning_rate: Annotated[
+        float | None, _setting("The peak rate.", None, "--learning-rate", "--lr")
+    ] = None,
+    seed: Annotated[int | None, _setting("For weights, order and augmentation; not the split.")] = None,
+    layout: Annotated[str | None, _setting("The skeleton, where the data does not say.", "NAME|FILE")] = None,
+    protocol: Annotated[str | None, _setting("A standard split, such as xsub or xview.")] = None,
+    group: Annotated[str | None, _setting("Keep clips whose names match alike on one side.", "REGEX")] = None,
+    ignore: Annotated[Path | None, _setting("A list of clips to leave out.", "FILE")] = None,
+    skip_bad: Annotated[bool | None, _setting("Leave out unreadable clips.", None, "--skip-bad")] = None,
+    init: Annotated[Path | None, _setting("Fine-tune this run's weights.", "RUN")] = None,
+    device: Annotated[str | None, _setting("auto (default), cpu, cuda or cuda:N.")] = None,
+    precision: Annotated[str | None, _setting("auto (default), fp32, bf16 or fp16.")] = None,
+    config: Annotated[Path | None, _setting("A YAML file of settings; flags go on top.", "FILE")] = None,
+    assignments: Annotated[
+        list[str] | None, _setting("Any setting; repeatable.", "KEY=VALUE", "--set")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")] = False,
+    overwrite: Overwrite = False,
+    report: Report = True,
+) -> None:
+    """Train a model, or one for each stream, and score it."""
+    from astm_fast.training.settings import Settings, parse_assignments
+
+    flags = {
+        key: value for key, value in context.params.items() if hasattr(Settings, key) and value is not None
+    }
+    settings = parse_assignments(assignments or []) | flags
+    train_and_report(data, out, report, config=config, resume=resume, overwrite=overwrite, **settings)
+
+
+def train_and_report(data: Path | str | None, out: Path, report: bool, **arguments: Any) -> None:
+    from astm_fast import training
+    from astm_fast.training.distributed import is_main
+
+    try:
+        run = training.train(data, out, **arguments)
+    except KeyboardInterrupt:
+        if is_main() and training.Run(out).started():
+            typer.echo(f"Stopped. To go on: astm-fast train --out {shlex.quote(str(out))} --resume", err=True)
+        raise typer.Exit(130) from None
+    if not is_main():
+        return
+    for split, summary in list(run.scores().items())[-1:]:  # the test clips or, failing those, validation
+        print_scores(summary, split)
+    typer.echo(f"Run: {run}")
+    if report:
+        from astm_fast.report import write_report
+
+        typer.echo(f"Report: {write_report(run.path)}")

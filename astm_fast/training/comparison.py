@@ -1,0 +1,71 @@
+"""Comparing two groups of runs, seed by seed."""
+
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from astm_fast.training.evaluation import Evaluator, Scores
+from astm_fast.training.metrics import paired_test
+from astm_fast.training.runs import Data, Run
+
+METRICS = ("top1", "top5", "mean_class")
+Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+
+def find_runs(runs: Runs) -> dict[int, Run]:
+    """Runs by seed, from a folder of runs, a pattern such as `runs/full-*`, or a list of these."""
+    if isinstance(runs, str | os.PathLike):
+        runs = [runs] if os.path.exists(runs) else str(runs).split(",")
+    by_seed: dict[int, Run] = {}
+    for entry in runs:
+        paths = [Path(entry)] if os.path.exists(entry) else sorted(map(Path, glob.glob(os.fspath(entry))))
+        folders = [
+            folder for path in paths for folder in ([path] if Run(path).exists() else sorted(path.glob("*")))
+        ]
+        found = [run for run in map(Run, folders) if run.exists()]
+        if not found:
+            raise ValueError(f"{entry}: found no runs; expected a folder of runs, a pattern or a list")
+        for run in found:
+            seed = run.settings().seed
+            if by_seed.setdefault(seed, run) is not run:
+                raise ValueError(
+                    f"{by_seed[seed]} and {run} have the same seed, {seed}; a side needs one of each"
+                )
+    return by_seed
+
+
+def compare(
+    runs_a: Runs,
+    runs_b: Runs,
+    data: Data | None = None,
+    *,
+    metric: str = "top1",
+    corrupt: str | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """A's score minus B's, paired by seed: see `paired_test`. `options` are those of `Evaluator`."""
+    if metric not in METRICS:
+        raise ValueError(f"unknown metric {metric!r}; expected one of {', '.join(METRICS)}")
+    a, b = find_runs(runs_a), find_runs(runs_b)
+    seeds = sorted(a)
+    if seeds != sorted(b) or len(seeds) < 2:
+        raise ValueError(
+            f"both sides need the same two or more seeds, but A has {seeds} and B has {sorted(b)}"
+        )
+
+    def score(run: Run) -> Scores:
+        evaluator = Evaluator(run, data, **options)
+        if evaluator.checkpoint.progress:
+            raise ValueError(f"{run} has not finished training")
+        return evaluator.scores(corrupt)
+
+    pairs = []
+    for seed in seeds:
+        first, second = score(a[seed]), score(b[seed])
+        if set(first.ids) != set(second.ids):
+            raise ValueError(f"{a[seed]} and {b[seed]} are scored on different clips")
+        pairs.append((first.summary()[metric], second.summary()[metric]))
+    scores_a, scores_b = map(list, zip(*pairs, strict=True))
+    return {"metric": metric, "seeds": seeds, "a": scores_a, "b": scores_b} | paired_test(scores_a, scores_b)

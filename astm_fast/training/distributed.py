@@ -1,0 +1,100 @@
+"""The device, and the little that training needs from several processes. Each works in one process too."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """`auto` or None is the GPU when there is one. Under torchrun each process takes its own GPU."""
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = str(name).partition(":")
+    if kind not in ("cpu", "cuda") or (number and not number.isdecimal()):
+        raise ValueError(f"unknown device {name!r}; expected auto, cpu, cuda or cuda:N")
+    if kind == "cpu":
+        return torch.device("cpu")
+    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"there is no device cuda:{index}; PyTorch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    return dist.get_rank() if _joined() else 0
+
+
+def world_size() -> int:
+    return dist.get_world_size() if _joined() else 1
+
+
+def is_main() -> bool:
+    """Whether this process writes and prints. It also answers after the group has been left."""
+    return (rank() if _joined() else int(os.environ.get("RANK", 0))) == 0
+
+
+@contextmanager
+def process_group(device: torch.device) -> Iterator[None]:
+    """Make `device` current, and join the processes that torchrun started unless the caller has."""
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        if _joined() or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            yield
+            return
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+
+def on_main(action: Callable[[], T]) -> T:
+    """Run `action` in the first process alone. Every process gets its result, or its error."""
+    if world_size() == 1:
+        return action()
+    outcome: list[Any] = [None, None]
+    if rank() == 0:
+        try:
+            outcome[0] = action()
+        except (ValueError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]
+
+
+def own_share(items: np.ndarray) -> np.ndarray:
+    """This process's part of the last axis. Parts differ by at most one item, and none is padded."""
+    return np.array_split(items, world_size(), axis=-1)[rank()]
+
+
+def merge_over_processes(own: dict[str, T]) -> dict[str, T]:
+    if world_size() == 1:
+        return own
+    parts: list[Any] = [None] * world_size()
+    dist.all_gather_object(parts, own)
+    return {key: value for part in parts for key, value in part.items()}
+
+
+def sum_over_processes(tensor: Tensor) -> Tensor:
+    if world_size() > 1:
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def share_buffers(model: torch.nn.Module) -> None:
+    """Give every process the first one's running statistics, which are the ones that get saved."""
+    for buffer in model.buffers() if world_size() > 1 else ():
+        dist.broadcast(buffer, 0)

@@ -1,0 +1,232 @@
+"""Scoring a run on labelled clips: each member, their fusion, and the clips that are not duplicates."""
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from astm_fast.data.batches import Batcher
+from astm_fast.data.loading import load_clips
+from astm_fast.data.store import ClipStore
+from astm_fast.models import freeze
+from astm_fast.training.checkpoint import Checkpoint, load_checkpoint, weighted_mean
+from astm_fast.training.distributed import choose_device, merge_over_processes, own_share
+from astm_fast.training.metrics import accuracy
+from astm_fast.training.runs import Data, Run, open_data
+
+SPLITS = ("test", "val", "train", "all")
+_BATCH_SIZE = {"cpu": 16, "cuda": 128}
+
+
+def seen_before(split: str) -> tuple[str, ...]:
+    """The splits that a clip of `split` must not repeat. Validation clips steer a run too, so they count."""
+    return ("train",) if split == "val" else ("train", "val")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A row for each clip in `ids`. `duplicate` marks the clips whose points the run has seen before."""
+
+    ids: list[str]
+    labels: np.ndarray
+    logits: np.ndarray
+    members: dict[str, np.ndarray]
+    weights: list[float]
+    classes: Sequence[str]
+    duplicate: np.ndarray
+
+    def summary(self) -> dict[str, Any]:
+        """Accuracies as fractions: of the fusion, then under `members` of each member."""
+        members = zip(self.members.items(), self.weights, strict=True)
+        return self._accuracy(self.logits) | {
+            "duplicates": int(self.duplicate.sum()),
+            "members": {
+                name: {"weight": weight} | self._accuracy(logits) for (name, logits), weight in members
+            },
+        }
+
+    def _accuracy(self, logits: np.ndarray) -> dict[str, Any]:
+        def over(clips: np.ndarray) -> dict[str, Any] | None:
+            return (
+                {"clips": int(clips.sum())} | accuracy(logits[clips], self.labels[clips])
+                if clips.any()
+                else None
+            )
+
+        return {**(over(np.ones_like(self.duplicate)) or {}), "duplicate_free": over(~self.duplicate)}
+
+
+def score_model(
+    model: nn.Module, batcher: Batcher, indices: np.ndarray, seed: int = 0
+) -> dict[str, np.ndarray]:
+    """Each clip's logits by its id. Processes share the clips out, and each gets every clip's logits once."""
+    own, size = own_share(indices), _BATCH_SIZE[batcher.device.type]
+    key = torch.tensor([seed, 0])
+    with torch.no_grad():
+        batches = [model(batcher(torch.from_numpy(own[i : i + size]), key)) for i in range(0, len(own), size)]
+    rows = torch.cat(batches).float().cpu().numpy() if batches else ()
+    return merge_over_processes({batcher.store.ids[i]: row for i, row in zip(own, rows, strict=True)})
+
+
+def in_order(logits: Mapping[str, np.ndarray], ids: Sequence[str]) -> np.ndarray:
+    return np.stack([logits[clip] for clip in ids])
+
+
+def score_clips(
+    checkpoint: Checkpoint,
+    store: ClipStore,
+    indices: np.ndarray,
+    seen: np.ndarray,
+    device: torch.device,
+    corruption: str | None = None,
+    crops: int = 1,
+    seed: int = 0,
+) -> Scores:
+    """Score the clips at `indices`, averaging logits over `crops`. `seen` holds digests of clips."""
+    if crops < 1:
+        raise ValueError(f"crops must be at least 1, not {crops}")
+    ids = [store.ids[i] for i in indices]
+    labels = _labels_in(checkpoint.classes, store, indices)
+    members = {}
+    for member in checkpoint.members:
+        model, per_crop = freeze(member.model).to(device), []
+        for crop in range(crops):
+            batcher = Batcher(
+                store, checkpoint.preprocessing, member.streams, None, corruption, device, (crop, crops)
+            )
+            per_crop.append(in_order(score_model(model, batcher, indices, seed), ids))
+        members[member.name] = np.mean(per_crop, axis=0)
+        if (bad := ~np.isfinite(members[member.name]).all(1)).any():
+            raise FloatingPointError(f"member {member.name} gives clip {ids[bad.argmax()]} non-finite scores")
+    weights = [member.weight for member in checkpoint.members]
+    fused = weighted_mean(list(members.values()), weights)
+    duplicate = np.isin(store.digests[indices], seen)
+    return Scores(ids, labels, fused, members, weights, checkpoint.classes, duplicate)
+
+
+def _labels_in(classes: Sequence[str], store: ClipStore, indices: np.ndarray) -> np.ndarray:
+    """By name: other data may order its classes differently, or lack some."""
+    number = {name: i for i, name in enumerate(classes)}
+    names = [store.classes[label] for label in store.labels[indices]]
+    if unknown := sorted(set(names) - number.keys()):
+        raise ValueError(
+            f"the data has {len(unknown)} classes that the run does not know, such as {unknown[0]!r}"
+        )
+    return np.array([number[name] for name in names])
+
+
+class Evaluator:
+    """A run and the clips to score it on: by default the test clips that were set aside when it began.
+
+    Other `data` is scored on its own test split or, if it has no splits, on all clips that the run has not
+    seen. `members` keeps only the members of those names.
+    """
+
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        data: Data | None = None,
+        split: str = "test",
+        device: str | torch.device | None = None,
+        *,
+        protocol: str | None = None,
+        members: Sequence[str] | None = None,
+    ) -> None:
+        if split not in SPLITS:
+            raise ValueError(f"unknown split {split!r}; expected one of {', '.join(SPLITS)}")
+        self.device = choose_device(device)
+        self.checkpoint = _with_members(load_checkpoint(run), members)
+        self.run = Run(run)
+        if data is None and not self.run.exists():
+            raise ValueError(f"{run} is a checkpoint without its run's folder; name the data too")
+        self._listed = self.run.splits() if self.run.exists() else {}
+        self._seen = self._digests(*seen_before(split))
+        self.store = self._open(data, protocol)
+        if self.store.layout != self.checkpoint.layout:
+            self.store = _on_layout(self.store, self.checkpoint)
+        self.indices = self._select(split, its_own=data is None, by_protocol=protocol is not None)
+        if not len(self.indices):
+            raise ValueError(
+                f"{run if data is None else data} has no {split} clips; --split all scores every clip"
+            )
+
+    def scores(self, corruption: str | None = None, crops: int = 1, seed: int = 0) -> Scores:
+        return score_clips(
+            self.checkpoint, self.store, self.indices, self._seen, self.device, corruption, crops, seed
+        )
+
+    def _digests(self, *splits: str) -> np.ndarray:
+        listed = [digest for split in splits for _, digest in self._listed.get(split, {}).values()]
+        return np.array([int(digest, 16) for digest in listed], np.uint64)
+
+    def _open(self, data: Data | None, protocol: str | None) -> ClipStore:
+        if isinstance(data, ClipStore):
+            return data
+        if self.run.exists():
+            # Read it as the run's data was read, with the stored layout in place of a file that may be gone.
+            settings = self.run.settings()
+            layout = self.checkpoint.layout.to_dict() if settings.layout else None
+            settings = replace(settings, layout=layout, protocol=protocol or settings.protocol)
+            if data is None:
+                return open_data(self.run.source(), settings)
+            with suppress(ValueError):  # those options need not suit other data
+                return open_data(data, settings)
+        return load_clips(data, layout=self.checkpoint.layout, protocol=protocol)
+
+    def _select(self, split: str, its_own: bool, by_protocol: bool) -> np.ndarray:
+        """A drawn split changes when clips are added, so the run's own goes by the ids that it listed."""
+        store = self.store
+        if split == "all":
+            return np.arange(len(store))
+        position = {clip: i for i, clip in enumerate(store.ids)}
+        listed = {clip for clips in self._listed.values() for clip in clips}
+        drawn = store.split_by in ("random", "group")
+        same = bool(listed) and (listed <= position.keys() if drawn else listed == position.keys())
+        if (its_own or same) and not by_protocol:
+            wanted = self._listed.get(split, {})
+            if gone := [clip for clip in wanted if clip not in position]:
+                raise ValueError(
+                    f"{self.run}: {len(gone)} of its {split} clips have left its data, such as {gone[0]!r}; "
+                    "name the data to score what is there now"
+                )
+            return np.array([position[clip] for clip in wanted], np.int64)
+        if drawn and split == "test":
+            return np.flatnonzero(~np.isin(store.digests, self._seen))
+        return store.splits.get(split, np.zeros(0, np.int64))
+
+
+def _with_members(checkpoint: Checkpoint, names: Sequence[str] | None) -> Checkpoint:
+    known = {member.name: member for member in checkpoint.members}
+    for name in names or ():
+        if name not in known:
+            raise ValueError(f"the run has no member {name!r}, only {', '.join(known)}")
+    members = [member for member in checkpoint.members if not names or member.name in names]
+    if not any(member.weight for member in members):
+        members = [replace(member, weight=1.0) for member in members]
+    return replace(checkpoint, members=members)
+
+
+def _on_layout(store: ClipStore, checkpoint: Checkpoint) -> ClipStore:
+    """Another skeleton's clips, with the model's joints picked by name."""
+    joints = checkpoint.layout.indices_in(store.layout)
+    return replace(
+        store, points=np.ascontiguousarray(store.points[:, joints]), layout=checkpoint.layout, path=None
+    )
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    data: Data | None = None,
+    *,
+    corrupt: str | None = None,
+    crops: int = 1,
+    seed: int = 0,
+    **options: Any,
+) -> dict[str, Any]:
+    """What `astm-fast evaluate --json` prints. `options` are those of `Evaluator`."""
+    return Evaluator(run, data, **options).scores(corrupt, crops, seed).summary()

@@ -1,0 +1,68 @@
+"""What a run shows while it trains: a progress bar, a line for each epoch, and TensorBoard's curves."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_CURVES = {
+    "train_loss": "loss/train",
+    "val_loss": "loss/val",
+    "train_top1": "top1/train",
+    "val_top1": "top1/val",
+    "learning_rate": "learning_rate",
+}
+
+
+class Monitor:
+    """Prints unless `quiet`, and writes curves under `tensorboard` unless that is None."""
+
+    def __init__(self, tensorboard: Path | None, quiet: bool) -> None:
+        self.tensorboard = tensorboard
+        self.console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self._writer: Any = None
+
+    def say(self, text: str) -> None:
+        self.console.print(text)
+
+    @contextmanager
+    def bar(self, name: str, done: int = 0) -> Iterator[Callable[[int, int | None], None]]:
+        """A bar on a terminal, moved by calling it with the count done and the total."""
+        columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        shown = self.console.is_terminal
+        bar = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
+        task = bar.add_task(name, total=None, completed=done)
+        with bar if shown else nullcontext():
+            yield lambda count, total: bar.update(task, completed=count, total=total)
+
+    def epoch(self, row: Mapping[str, Any], epochs: int) -> None:
+        line = f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}"
+        for side in ("train", "val"):
+            if row[f"{side}_loss"] is not None:
+                line += f"   {side} loss {row[f'{side}_loss']:.3f}, top-1 {row[f'{side}_top1']:6.1%}"
+        self.say(f"{line}   {row['seconds']:.1f} s")
+        self._plot(row)
+
+    @contextmanager
+    def curves(self, name: str, history: Sequence[Mapping[str, Any]]) -> Iterator[None]:
+        """Plot one member. Its curves are redrawn from `history`, so a resumed run has no gap or overlap."""
+        if self.tensorboard is None:
+            yield
+            return
+        from torch.utils.tensorboard import SummaryWriter  # slow to import
+
+        for earlier in (self.tensorboard / name).glob("events.out.tfevents.*"):
+            earlier.unlink()
+        with SummaryWriter(str(self.tensorboard / name), flush_secs=10) as self._writer:
+            for row in history:
+                if row["member"] == name:
+                    self._plot(row)
+            yield
+
+    def _plot(self, row: Mapping[str, Any]) -> None:
+        for key, tag in _CURVES.items():
+            if self._writer and row[key] is not None:
+                self._writer.add_scalar(tag, row[key], row["epoch"])
