@@ -19,6 +19,8 @@ COMMANDS: tuple[str, ...] = (
     "train",
     "evaluate",
     "compare",
+    "prepare",
+    "inspect",
 )
 
 

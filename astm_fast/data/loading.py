@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import shutil
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -101,7 +102,12 @@ def prepare(
         raise ValueError(f"{path}: this is a prepared store already")
     _check_destination(path, out, overwrite)
     options = _options(layout, scored, ignore, skip_bad)
-    store = _refresh(scan(path), out, options, workers, progress)
+    created = not out.exists()
+    try:
+        store = _refresh(scan(path), out, options, workers, progress)
+    finally:
+        if created and not is_store(out):
+            shutil.rmtree(out, ignore_errors=True)
     _warn_of_omissions(store)
     # A mistyped protocol costs no second conversion, because the store is complete by now.
     with naming(path):

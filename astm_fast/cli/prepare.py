@@ -1,0 +1,53 @@
+"""`astm-fast prepare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from astm_fast.cli.data_options import (
+    GroupOption,
+    IgnoreOption,
+    LayoutOption,
+    ProtocolOption,
+    ScoredOption,
+    SkipBadOption,
+    reading_progress,
+)
+
+
+def prepare(
+    source: Annotated[Path, Argument(metavar="SRC", help="A folder of clips, or a data set in one file.")],
+    out: Annotated[Path, Option("--out", metavar="STORE", help="The store's folder.")],
+    layout: LayoutOption = None,
+    protocol: ProtocolOption = None,
+    group: GroupOption = None,
+    ignore: IgnoreOption = None,
+    scored: ScoredOption = None,
+    skip_bad: SkipBadOption = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace a store of other data.")] = False,
+    workers: Annotated[int | None, Option(min=1, help="Processes that read; by default one a core.")] = None,
+) -> None:
+    """Convert clips into a memory-mapped store."""
+    from astm_fast import data
+
+    with reading_progress() as progress:
+        store = data.prepare(
+            source,
+            out,
+            layout=layout,
+            protocol=protocol,
+            group=group,
+            ignore=ignore,
+            scored=scored,
+            skip_bad=bool(skip_bad),
+            overwrite=overwrite,
+            workers=workers,
+            progress=progress,
+        )
+    splits = ", ".join(f"{len(clips):,} {name}" for name, clips in store.splits.items())
+    typer.echo(
+        f"{out}: {len(store):,} clips ({splits}), {len(store.classes)} classes, "
+        f"layout {store.layout.name}, {store.points.nbytes / 1e6:,.1f} MB"
+    )
