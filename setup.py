@@ -121,11 +121,13 @@ def run_ninja(folder: Path, units: list[Unit], link: str) -> Path:
 class NinjaBuild(build_ext):
     """An install survives a failed build and keeps the reason in `<module>.txt`, for the first use to tell.
 
-    Run by hand, `build_ext` stops at a compiler error.
+    Run by hand, `build_ext` stops at a compiler error in `_cpu`.
     """
 
     def run(self) -> None:
-        self.folder = Path(self.build_temp + ("-sanitized" if SANITIZE else ""))
+        # Not `build_temp`, which an editable install throws away.
+        variant = f"{sysconfig.get_platform()}-{sys.implementation.cache_tag}{'-sanitized' * SANITIZE}"
+        self.folder = CSRC.parent / "build" / f"temp.{variant}"
         self.folder.mkdir(parents=True, exist_ok=True)
         with open(self.folder / "lock", "w") as lock:
             if os.name == "posix":
@@ -145,11 +147,11 @@ class NinjaBuild(build_ext):
             built = run_ninja(self.folder / name, *{"_cpu": cpu_recipe, "_cuda": cuda_recipe}[name]())
         except (NotBuilt, subprocess.CalledProcessError) as error:
             skipped = isinstance(error, NotBuilt)
-            if by_hand and not skipped:
+            if by_hand and not skipped and name == "_cpu":
                 raise SystemExit(f"building {ext.name} failed") from None
             why = str(error) if skipped else "compiling it failed (`pip install -v` shows the errors)"
             self.warn(f"{ext.name} is not built: {why}")
-            if not by_hand:
+            if not (by_hand and skipped):
                 target.unlink(missing_ok=True)
             if not target.exists():
                 reason.write_text(why, encoding="utf-8")

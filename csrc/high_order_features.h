@@ -19,6 +19,8 @@
 #else
 #define ASTM_BODY inline
 #endif
+// What a loop over cells calls must be inlined, or the loop is not vectorised.
+#define ASTM_CELL __attribute__((always_inline)) ASTM_BODY
 
 namespace astm::features {
 
@@ -49,31 +51,31 @@ struct Params {
 
 // Scratch planes repeat the first and the last frame, so that differences in time need no clamping.
 constexpr int kMargin = 2;
-constexpr float kBonesPerUnit = 4;
+constexpr float kBonesPerUnit = 4, kRightAngle = 1.57079633f;
 
 template <class T>
-ASTM_BODY T clamp(T value, T low, T high) {
+ASTM_CELL T clamp(T value, T low, T high) {
   return value < low ? low : value > high ? high : value;
 }
 
-ASTM_BODY float or_zero(float value) { return value == value ? value : 0.0f; }
+ASTM_CELL float or_zero(float value) { return value == value ? value : 0.0f; }
 
 // acos(along / length), where `across` is the squared length on the other axes. The polynomial is
 // Abramowitz and Stegun's 4.4.46; 1 - |cosine| comes from `across`, which stays exact close to an axis.
-ASTM_BODY float angle(float along, float across, float length) {
+ASTM_CELL float angle(float along, float across, float length) {
   const float a = fabsf(along), c = a / length;
   float series = -0.0012624911f * c + 0.0066700901f;
   series = (series * c - 0.0170881256f) * c + 0.0308918810f;
   series = (series * c - 0.0501743046f) * c + 0.0889789874f;
   series = (series * c - 0.2145988016f) * c + 1.5707963050f;
   const float acute = series * sqrtf(across / (length * (length + a)));
-  return along < 0 ? 3.14159265f - acute : acute;
+  return kRightAngle - copysignf(kRightAngle - acute, along);
 }
 
 template <int C>
 struct Point {
   float at[C];
-  ASTM_BODY bool seen() const { return at[0] == at[0]; }
+  ASTM_CELL bool seen() const { return at[0] == at[0]; }
 };
 
 // One clip of D coordinates, followed by a confidence if C > D.
@@ -106,7 +108,7 @@ class Clip {
   ASTM_BODY float* planes(int group) const { return scratch_ + group * C * plane_; }
   ASTM_BODY const float* joints() const { return planes(0) + kMargin * width_; }
 
-  ASTM_BODY static Point<C> load(const float* source, int64_t step) {
+  ASTM_CELL static Point<C> load(const float* source, int64_t step) {
     Point<C> point;
     float poison = 0;  // NaN if any channel is not finite
     for (int c = 0; c < C; ++c) poison += 0 * source[c * step];
@@ -160,7 +162,7 @@ class Clip {
     return origin;
   }
 
-  ASTM_BODY static float distance(const Point<C>& a, const Point<C>& b) {
+  ASTM_CELL static float distance(const Point<C>& a, const Point<C>& b) {
     float squared = 0;
     for (int c = 0; c < D; ++c) squared += (a.at[c] - b.at[c]) * (a.at[c] - b.at[c]);
     return sqrtf(squared);
@@ -222,10 +224,11 @@ class Clip {
       const int32_t* second = relative == kParent ? first : first + width_;
       const float* x = planes(0);
       float* target = planes(group);
-      team_.each(p_.frames + 2 * kMargin, width_, [&](int row, int w) {
-        for (int c = 0; c < D; ++c) {
-          const float* frame = x + c * plane_ + row * width_;
-          target[c * plane_ + row * width_ + w] = frame[w] - (frame[first[w]] + frame[second[w]]) / 2;
+      team_.each(p_.frames + 2 * kMargin, width_, [=, width = width_, plane = plane_](int row, int w) {
+        const float* frame = x + row * width;
+        const int a = first[w], b = second[w];
+        for (int c = 0; c < D; ++c, frame += plane) {
+          target[c * plane + row * width + w] = frame[w] - (a == b ? frame[a] : (frame[a] + frame[b]) / 2);
         }
       });
       team_.sync();

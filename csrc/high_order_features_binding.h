@@ -10,9 +10,9 @@
 
 namespace astm::features {
 
-using Launcher = void (*)(const Params&, int device, uintptr_t stream);
+using Launcher = void(const Params&, int device, uintptr_t stream);
 
-inline void bind(pybind11::module_& module, Launcher launch) {
+inline void bind(pybind11::module_ module, Launcher* launch) {
   module.def(
       "high_order_features",
       [launch](std::array<uintptr_t, 7> at, int64_t clips, std::array<int, 7> sizes, uint64_t streams,

@@ -131,9 +131,8 @@ def preprocess(
         preprocessing.check(name, clip.dims, clip.scored)
         if points.shape[2:] != point:
             raise ValueError(f"{name}: expected points (M, T, {point[0]}, {point[1]}), not {points.shape}")
-        if len(points) > 1:
-            points = points[rank_people(points, clip.dims)[: preprocessing.num_person]]
-        if not points.size:
+        points = points[rank_people(points, clip.dims)[: preprocessing.num_person]]
+        if not len(points):
             raise NobodyError(f"{name}: nobody is in it")
         people, frames = points.shape[:2]
         rows.append(points.reshape(-1, *point))
@@ -218,7 +217,7 @@ def _fill_slots(points: Tensor, preprocessing: Preprocessing) -> Tensor:
 def _resample(
     points: Tensor, windows: Tensor, transforms: Tensor | None, layout: Layout, preprocessing: Preprocessing
 ) -> Tensor:
-    """Smooth, centre, scale, crop, resize and turn (N, M, T, V, C) to (N, C, frames, V, M). NaN is missing."""
+    """Smooth, centre, scale, crop, resize and turn (N, M, T, V, C) to (N, C, frames, V, M), keeping NaN."""
     dims, device = preprocessing.dims, points.device
     column = windows[:, :, None].unbind(1)
     points = torch.where(points.isfinite().all(-1, keepdim=True), points, torch.nan)

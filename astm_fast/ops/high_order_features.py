@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from astm_fast.backends import extensions, requested_backend, warn_once
+from astm_fast.backends import cpu, extensions, requested_backend, warn_once
 from astm_fast.layouts import Layout, get_layout
 
 # In the order of `Stream` in csrc/high_order_features.h. A stream has `per_axis * dims + lengths` channels.
@@ -161,14 +161,14 @@ _kept_joint_table = functools.cache(torch.inference_mode(False)(_joint_table))
 def native_module(points: Tensor) -> ModuleType | None:
     """The compiled module for `points`, or None for the reference."""
     requested, device = requested_backend(), points.device.type
-    if requested == "reference":
+    if requested == "reference" or device == "meta":
         return None
     if points.dtype != torch.float32:
         reason = f"the feature kernel does not take {points.dtype}"
     elif device not in (("cpu",) if requested == "cpu" else ("cpu", "cuda")):
         reason = f"the feature kernel does not take tensors on {device}"
     elif module := extensions.load(f"_{device}"):
-        return module
+        return module if points.is_cuda else getattr(module, str(cpu.active_isa()))
     else:
         reason = str(extensions.why_not(f"_{device}"))
     if requested == "cpu":

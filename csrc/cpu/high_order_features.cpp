@@ -1,52 +1,27 @@
-// The feature kernel on a CPU: a team is one thread, and the cells of a row are its SIMD lanes.
+// Adds the feature kernel to the submodule of each instruction set that this processor runs.
 #include "high_order_features_binding.h"
 
 namespace astm {
-namespace {
 
-struct Thread {
-  template <class F>
-  void each(int rows, int columns, F f) const {
-    for (int row = 0; row < rows; ++row) {
-#pragma omp simd
-      for (int column = 0; column < columns; ++column) f(row, column);
-    }
-  }
+// clang-format off
+namespace features::baseline { Launcher launch; }
+namespace features::avx2 { Launcher launch; }
+namespace features::avx512 { Launcher launch; }
+namespace features::neon { Launcher launch; }
+// clang-format on
 
-  template <class F>
-  float mean(int64_t rows, int columns, F f) const {
-    double total = 0, count = 0;
-    for (int64_t row = 0; row < rows; ++row) {
-      float sum = 0;
-      int seen = 0;
-      for (int column = 0; column < columns; ++column) {
-        const float value = f(row, column);
-        sum += features::or_zero(value);
-        seen += value == value;
-      }
-      total += sum;
-      count += seen;
-    }
-    return count ? total / count : NAN;
-  }
-
-  template <class F>
-  int64_t max(int64_t n, F f) const {
-    int64_t best = 0;
-    for (int64_t i = 0; i < n; ++i) best = std::max(best, f(i));
-    return best;
-  }
-
-  void sync() const {}
-};
-
-void launch(const features::Params& params, int, uintptr_t) {
-#pragma omp parallel for num_threads(params.teams) schedule(static) if (params.teams > 1)
-  for (int rank = 0; rank < params.teams; ++rank) features::run(params, Thread{}, rank);
+void bind_high_order_features(pybind11::module_& module) {
+  const auto bind = [&](const char* isa, features::Launcher* launch) {
+    if (pybind11::hasattr(module, isa)) features::bind(module.attr(isa), launch);
+  };
+  bind("baseline", features::baseline::launch);
+#ifdef ASTM_HAS_AVX2
+  bind("avx2", features::avx2::launch);
+  bind("avx512", features::avx512::launch);
+#endif
+#ifdef ASTM_HAS_NEON
+  bind("neon", features::neon::launch);
+#endif
 }
-
-}  // namespace
-
-void bind_high_order_features(pybind11::module_& module) { features::bind(module, launch); }
 
 }  // namespace astm

@@ -1,0 +1,46 @@
+# Every target sets up what it needs in $(VENV), so each works on a fresh clone.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+NATIVE_SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
+
+.PHONY: demo test lint sanitize build
+
+demo: build
+	$(BIN)/astm-fast demo
+
+test: build $(VENV)/.has-test
+	$(PYTEST)
+
+lint: $(VENV)/.has-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy astm_fast
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+# The tests that name an instruction set, on a second copy of the C++ with ASan and UBSan. Needs GCC on Linux.
+sanitize: export ASTM_FAST_EXTENSIONS := $(CURDIR)/build/sanitized/astm_fast
+sanitize: $(VENV)/.has-test
+	ASTM_FAST_SANITIZE=1 $(BIN)/python setup.py -q build_ext --build-lib build/sanitized
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys -k 'baseline or avx or neon' \
+		tests/backends tests/ops tests/data
+
+build: $(VENV)/.installed
+	$(BIN)/python setup.py -q build_ext --inplace
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# Without build isolation the objects in build/ stay valid, and only what changes is compiled again.
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install 'setuptools>=77' pybind11 ninja
+	$(BIN)/python -m pip install --no-build-isolation '$(TORCH)' -e .
+	touch $@
+
+$(VENV)/.has-%: $(VENV)/.installed
+	$(BIN)/python -m pip install --no-build-isolation -e '.[$*]'
+	touch $@

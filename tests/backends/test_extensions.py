@@ -1,0 +1,64 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from astm_fast.backends import extensions
+
+CPU = torch.device("cpu")
+ROOT = Path(__file__).parents[2]
+load_afresh = extensions._load.__wrapped__
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A package with nothing compiled in it, which is the one that Python imported."""
+    package = tmp_path / "checkout" / "astm_fast"
+    (package / "ops").mkdir(parents=True)
+    (package / "ops" / "caller.py").write_text("version = 1")
+    monkeypatch.setattr(extensions, "_PACKAGE", package)
+    monkeypatch.setattr(sys, "path", [str(package.parent), str(tmp_path / "site")])
+    monkeypatch.delenv("ASTM_FAST_EXTENSIONS", raising=False)
+    return package
+
+
+def test_the_guard_passes_only_exactly_what_is_asked_for():
+    x = torch.zeros(2, 3)
+    assert extensions.pointer("x", x, torch.float32, [2, 3], CPU) == x.data_ptr()
+    assert extensions.pointer("x", None, torch.float32, [2, 3], CPU) == 0
+    for wrong, error, message in [
+        (x.double(), TypeError, "x must be torch.float32"),
+        (x.to("meta"), ValueError, "x must be on cpu"),
+        (x[:1], ValueError, r"x must have shape \(2, 3\)"),
+        (x[:1].expand(2, 3), ValueError, "x must be contiguous"),
+    ]:
+        with pytest.raises(error, match=message):
+            extensions.pointer("x", wrong, torch.float32, [2, 3], CPU)
+
+
+def test_a_checkout_uses_the_install_that_it_hides_unless_the_code_differs(checkout):
+    installed = shutil.copytree(checkout, checkout.parents[1] / "site" / "astm_fast")
+    (installed / "_cpu.py").write_text("answer = 42")
+    assert load_afresh("_cpu").answer == 42
+    (checkout / "ops" / "caller.py").write_text("version = 22")
+    assert "`pip install -e .` builds it" in load_afresh("_cpu")
+
+
+def test_a_damaged_module_is_a_reason_and_not_a_crash(checkout):
+    (checkout / "_cpu.so").write_text("not a library")
+    assert "astm_fast._cpu does not load" in load_afresh("_cpu")
+
+
+def test_without_a_compiler_the_build_succeeds_and_keeps_the_reason(tmp_path, monkeypatch):
+    for name in ("setuptools", "ninja", "pybind11"):
+        pytest.importorskip(name)
+    shutil.copy(ROOT / "setup.py", tmp_path)
+    environment = os.environ | {"CXX": "no-such-compiler"}
+    command = [sys.executable, "setup.py", "-q", "build_ext", "--build-lib", "lib"]
+    subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
+    monkeypatch.setenv("ASTM_FAST_EXTENSIONS", str(tmp_path / "lib" / "astm_fast"))
+    assert "no C++ compiler was found (`no-such-compiler`" in load_afresh("_cpu")
