@@ -81,8 +81,8 @@ def guard_bands(monkeypatch):
         buffers.append(torch.full((math.prod(shape) + 2 * BAND,), 7.0, dtype=dtype, device=device))
         return buffers[-1].data[BAND:-BAND].fill_(torch.nan).view(tuple(shape)).data
 
-    for name in ("cpu", "triton"):
+    for module in ("astm_fast.backends.cpu", "astm_fast.kernels.launch"):
         with contextlib.suppress(ModuleNotFoundError):
-            monkeypatch.setattr(load_backend(name), "empty", empty)
+            monkeypatch.setattr(importlib.import_module(module), "empty", empty)
     yield
     assert all((buffer[:BAND] == 7).all() and (buffer[-BAND:] == 7).all() for buffer in buffers)

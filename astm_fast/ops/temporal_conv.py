@@ -36,7 +36,7 @@ def project(backend: str, x: Tensor, weight: Weight, bodies: Tensor | None, stri
 
 def worth_recomputing(x: Tensor) -> bool:
     """Whether a 1x1 product of `x` is better made again than kept: on a GPU, memory is the scarcer."""
-    return x.is_cuda
+    return not x.is_cpu
 
 
 class TemporalConv(torch.autograd.Function):

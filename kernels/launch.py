@@ -1,0 +1,66 @@
+"""What every launcher needs: memory, and a launch on the right device with the right precision."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from astm_fast.kernels.tiles import Tile
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def scratch(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    return empty(shape, dtype or like.dtype, like.device)
+
+
+def cdiv(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def fit(size: int, limit: int = 2**30, least: int = 16) -> int:
+    """The smallest tile side that covers `size`, up to `limit`. A product needs sides of at least 16."""
+    return max(min(1 << (size - 1).bit_length(), limit), least)
+
+
+def count_rows(x: Tensor) -> int:
+    """Bodies times frames times joints. Kernels count rows in 32 bits, and elements in 64."""
+    rows = x.shape[0] * x.shape[1] * x.shape[2]
+    if rows >= 2**31 - 2**20:
+        raise ValueError(f"expected fewer than 2**31 bodies x frames x joints, not {tuple(x.shape[:3])}")
+    return rows
+
+
+def precision(x: Tensor) -> str:
+    """How float32 products are taken: on tensor cores only if PyTorch's own flags allow TF32."""
+    if x.dtype != torch.float32:
+        return "tf32"  # Triton's default, which has no effect on 16-bit operands
+    flags = torch.backends.cuda.matmul
+    allowed = flags.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else flags.allow_tf32
+    return "tf32" if allowed else "ieee"
+
+
+@functools.cache
+def overlaps_launches(device: torch.device) -> bool:
+    """From sm_90 on, a kernel can be set up while the one before it still runs."""
+    return not INTERPRETED and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *args: Any, **constants: Any) -> None:
+    """Run `programs` programs on the device's current stream. All are on grid axis 0, which has room."""
+    if not programs:
+        return
+    overlap = overlaps_launches(device)
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
+        kernel[(programs,)](
+            *args, **constants, OVERLAP=overlap, launch_pdl=overlap, num_warps=tile.warps, num_stages=tile.stages
+        )

@@ -1,0 +1,253 @@
+"""Convolution over frames, 1x1 products included, and its transpose."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from astm_fast.backends.interface import Activation, Gradient, InputGradient, Weight
+from astm_fast.kernels.activate import materialise
+from astm_fast.kernels.batch_norm import new_parts, norm_sums
+from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, precision, scratch
+from astm_fast.kernels.rows import (
+    Source,
+    all_skipped,
+    begin,
+    load_source,
+    only_if,
+    row_weights,
+    store_empty_part,
+    store_output,
+    store_sums,
+    through_activation,
+)
+from astm_fast.kernels.tiles import Tile, tile_for
+from astm_fast.kernels.weight_gradient import Taps, weight_gradient
+
+
+@triton.jit
+def source_rows(
+    rows: tensor,
+    shift: tensor,
+    frames: tensor,
+    source_frames: tensor,
+    V: constexpr,
+    STRIDE: constexpr,
+    TRANSPOSED: constexpr,
+) -> tuple[tensor, tensor]:
+    """The rows that a tap `shift` frames away reads, and whether they exist."""
+    body = rows // (frames * V)
+    frame = rows // V - body * frames
+    if TRANSPOSED:
+        frame -= shift
+        exists = (frame >= 0) & (frame % STRIDE == 0)
+        frame //= STRIDE
+    else:
+        frame = frame * STRIDE + shift
+        exists = frame >= 0
+    return ((body * source_frames + frame) * V + rows % V).to(tl.int64), exists & (frame < source_frames)
+
+
+@triton.jit
+def convolve(
+    source: tl.tuple,
+    first_channel: tensor,
+    weight: tensor,
+    weight_ok: tensor,
+    copy: tensor,
+    copying: tensor,
+    rows: tensor,
+    weights: tensor,
+    frames: tensor,
+    source_frames: tensor,
+    dilation: tensor,
+    V: constexpr,
+    C: constexpr,
+    USED: constexpr,
+    TAPS: constexpr,
+    STRIDE: constexpr,
+    TRANSPOSED: constexpr,
+    TAP_STEP: constexpr,
+    CHANNEL_STEP: constexpr,
+    DEPTH: constexpr,
+    PRECISION: constexpr,
+) -> tensor:
+    """One tile of a convolution of `USED` of the source's C channels.
+
+    `weight` points, for each column of the tile, at its first tap and channel. If `copying`, the source's
+    values are written to `copy` on the way.
+    """
+    steps: constexpr = (USED + DEPTH - 1) // DEPTH
+    padded: constexpr = TAPS > 1 or (TRANSPOSED and STRIDE > 1)
+    total = tl.zeros((rows.shape[0], weight.shape[0]), tl.float32)
+    for step in range(TAPS * steps):
+        tap = step // steps if TAPS > 1 else 0
+        used = (step % steps * DEPTH if steps > 1 else 0) + tl.arange(0, DEPTH)
+        read, ok = rows.to(tl.int64), weights > 0
+        if TAPS > 1 or STRIDE > 1:
+            shift = (tap - TAPS // 2) * dilation
+            read, exists = source_rows(rows, shift, frames, source_frames, V, STRIDE, TRANSPOSED)
+            ok &= exists
+        channels = first_channel + used
+        offsets, mask = read[:, None] * C + channels[None, :], ok[:, None] & (used < USED)[None, :]
+        x = load_source(source, offsets, mask, channels, weights, C)
+        if (padded or USED % DEPTH != 0) and (source.affine is not None or source.sums is not None):
+            x = tl.where(mask, x, 0.0)
+        if copy is not None:
+            tl.store(copy + offsets, x, only_if(copying, mask))
+        place = weight[None, :] + (tap * TAP_STEP + used * CHANNEL_STEP)[:, None]
+        w = tl.load(place, (used < USED)[:, None] & weight_ok[None, :], 0.0)
+        total = tl.dot(x, w, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit(do_not_specialize=["count", "frames", "source_frames"])
+def _temporal_conv(
+    source: tl.tuple,
+    weight: tensor,
+    out: tensor,
+    parts: tensor,
+    source_copy: tensor,
+    target: tl.tuple,
+    target_copy: tensor,
+    bodies: tensor,
+    count: tensor,
+    frames: tensor,
+    source_frames: tensor,
+    V: constexpr,
+    C_SOURCE: constexpr,
+    C: constexpr,
+    C_SLICE: constexpr,
+    TAPS: constexpr,
+    STRIDE: constexpr,
+    TRANSPOSED: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+    DEPTH: constexpr,
+    PRECISION: constexpr,
+    OVERLAP: constexpr,
+) -> None:
+    """Forward, `parts` gets the moments. Transposed, the result goes back through `target`'s activation."""
+    program = begin(OVERLAP)
+    across: constexpr = (C + COLUMNS - 1) // COLUMNS
+    tile, columns = program // across, program % across * COLUMNS + tl.arange(0, COLUMNS)
+    ok = columns < C
+    if bodies is not None and all_skipped(bodies, tile * ROWS, ROWS, count, frames * V):
+        store_empty_part(parts, tile, columns, ok, C)
+        return
+    rows = tile * ROWS + tl.arange(0, ROWS)
+    weights = row_weights(bodies, rows, count, frames * V)
+    if TRANSPOSED:
+        weight += columns // C_SLICE * (C_SOURCE * C_SLICE) + columns % C_SLICE
+    else:
+        weight += columns * C_SOURCE
+    total = convolve(
+        source, 0, weight, ok, source_copy, program % across == 0, rows, weights, frames, source_frames, 1,
+        V, C_SOURCE, C_SOURCE, TAPS, STRIDE, TRANSPOSED, C_SOURCE * C, C_SLICE if TRANSPOSED else 1,
+        DEPTH, PRECISION,
+    )  # fmt: skip
+    if TRANSPOSED and target.affine is not None:
+        offsets, mask = rows.to(tl.int64)[:, None] * C + columns[None, :], (weights > 0)[:, None] & ok[None, :]
+        grad, with_x, with_residual, value = through_activation(total, target, offsets, mask, columns, True, C)
+        tl.store(out + offsets, grad, mask)
+        if target_copy is not None:
+            tl.store(target_copy + offsets, value, mask)
+        store_sums(parts, tile, target, grad, with_x, with_residual, columns, ok, C)
+    else:
+        store_output(total, out, target, parts, tile, rows, weights, columns, ok, C)
+
+
+def _run(
+    tile: Tile,
+    source: Source,
+    weight: Tensor,
+    out: Tensor,
+    measure: bool,
+    bodies: Tensor | None,
+    extra: tuple[Tensor | None, Source, Tensor | None],
+    **geometry: Any,
+) -> Tensor | None:
+    count, channels, source_channels = count_rows(out), out.shape[3], source.x.shape[3]
+    tiles, columns = cdiv(count, tile.rows), fit(channels, tile.columns)
+    parts = new_parts(out, tiles, channels, measure)
+    launch(
+        _temporal_conv,
+        tiles * cdiv(channels, columns),
+        tile,
+        out.device,
+        *(source, weight, out, parts, *extra, bodies, count, out.shape[1], source.x.shape[1]),
+        V=out.shape[2],
+        C_SOURCE=source_channels,
+        C=channels,
+        C_SLICE=weight.shape[2],
+        ROWS=tile.rows,
+        COLUMNS=columns,
+        DEPTH=fit(source_channels, tile.depth),
+        PRECISION=precision(out),
+        **geometry,
+    )
+    return parts
+
+
+def _role(taps: int, c_out: int, c_in: int) -> str:
+    return "taps" if taps > 1 else "narrow" if c_out < c_in else "pointwise"
+
+
+def temporal_conv(
+    x: Tensor, before: Activation, weight: Weight, stride: int, measure: bool, bodies: Tensor | None, out: Tensor
+) -> Tensor | None:
+    source, taps = Source(x, *before), len(weight.value)
+    role = _role(*weight.value.shape) + ("_activated" if taps == 1 and not source.is_plain() else "")
+    tile = tile_for(role, x, max(weight.value.shape[1:]))
+    if taps > 1 or tile.programs == 1:
+        source = materialise(source, bodies)
+    extra = None, Source(out), None
+    return _run(tile, source, weight.value, out, measure, bodies, extra, TAPS=taps, STRIDE=stride, TRANSPOSED=False)
+
+
+def transposed_conv(
+    role: str,
+    grad: Gradient,
+    weight: Tensor,
+    stride: int,
+    target: Source,
+    bodies: Tensor | None,
+    dx: InputGradient,
+    keep: bool,
+) -> tuple[Any, Any]:
+    """Fill `dx`. With `keep`, returns the gradient and the target's value, which the weight's gradient needs.
+
+    If `dx` has the channels of all the weight's slices, they are laid side by side rather than used as taps.
+    """
+    assert dx.grad is not None
+    source, taps = Source.of_gradient(grad), len(weight) * weight.shape[2] // dx.grad.shape[3]
+    tile = tile_for(f"{role}_input", dx.grad, max(weight.shape[1:]))
+    if taps > 1 or tile.programs == 1:
+        source = materialise(source, bodies)
+    copies = [scratch(s.x, *s.x.shape) if keep and not s.is_plain() else None for s in (source, target)]
+    extra = copies[0], target, copies[1]
+    geometry = {"TAPS": taps, "STRIDE": stride, "TRANSPOSED": True}
+    norm_sums(_run(tile, source, weight, dx.grad, not target.is_plain(), bodies, extra, **geometry), target, dx)
+    return source.x if copies[0] is None else copies[0], target.x if copies[1] is None else copies[1]
+
+
+def temporal_conv_backward(
+    grad: Gradient,
+    x: Tensor,
+    before: Activation,
+    weight: Tensor,
+    stride: int,
+    bodies: Tensor | None,
+    dx: InputGradient,
+    dweight: Tensor | None,
+) -> None:
+    role, target = _role(*weight.shape), Source(x, *before)
+    if dx.grad is not None:
+        fused = role + ("_activated" if len(weight) == 1 and not target.is_plain() else "")
+        dy, x = transposed_conv(fused, grad, weight, stride, target, bodies, dx, dweight is not None)
+    if dweight is not None:
+        if dx.grad is None:
+            dy = materialise(Source.of_gradient(grad), bodies).x
+        weight_gradient(role, dy, x, Taps(stride=stride), bodies, dweight)

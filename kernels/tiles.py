@@ -1,0 +1,44 @@
+"""The shipped tile table. Nothing is tuned at run time; `python -m benchmarks.gpu_tiles` writes the table."""
+
+import functools
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Below this many elements in a kernel's activation, large tiles would leave most of a GPU idle.
+FEW_ELEMENTS = 2**20
+
+
+class Tile(NamedTuple):
+    """A program's `rows` x `columns` of the result, and the `depth` of one step of its products.
+
+    Kernels that sum over all rows are cut into about `programs` programs.
+    """
+
+    rows: int = 64
+    columns: int = 64
+    depth: int = 32
+    warps: int = 4
+    stages: int = 2
+    programs: int = 256
+
+
+@functools.cache
+def table() -> dict[str, Tile]:
+    entries = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
+    return {key: Tile(*values) for key, values in entries.items()}
+
+
+def tile_key(kernel: str, x: Tensor, width: int) -> str:
+    """Such as "graph_aggregate 128 many": the kernel, its class of widths, and how much work there is."""
+    if x.dtype == torch.float32:
+        return f"{kernel} float32"
+    amount = "few" if x.numel() // x.shape[3] * max(width, 64) < FEW_ELEMENTS else "many"
+    return f"{kernel} {64 if width <= 64 else 128 if width <= 128 else 256} {amount}"
+
+
+def tile_for(kernel: str, x: Tensor, width: int) -> Tile:
+    return table().get(tile_key(kernel, x, width), Tile())
