@@ -8,9 +8,11 @@ from typer import Option
 
 from astm_fast.cli.train import Overwrite, Report, train_and_report
 
+_OWN_FOLDER = Path("runs/demo")
+
 
 def demo(
-    out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = Path("runs/demo"),
+    out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = _OWN_FOLDER,
     epochs: Annotated[int, Option(help="Passes over the training clips.")] = 8,
     overwrite: Overwrite = False,
     report: Report = True,
@@ -21,6 +23,6 @@ def demo(
     typer.echo(
         "These clips are synthetic, animated by formulas. Their score says nothing about real recordings."
     )
-    # An earlier demo takes seconds to make again, so it alone is replaced without asking.
-    overwrite = overwrite or (Run(out).exists() and Run(out).record()["synthetic"])
+    # An earlier demo takes seconds to make again, so in its own folder it is replaced without asking.
+    overwrite = overwrite or (out == _OWN_FOLDER and Run(out).exists() and Run(out).record()["synthetic"])
     train_and_report(SYNTHETIC, out, report, preset="small", epochs=epochs, overwrite=overwrite)

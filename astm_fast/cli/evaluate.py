@@ -7,6 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from astm_fast.cli.data_options import ProtocolOption
+
 Split = Annotated[str, Option(help="test, val, train or all.")]
 Corrupt = Annotated[
     str | None, Option(metavar="rnd|cfo|ni", help="Drop joints, hide the hands, or add noise.")
@@ -19,7 +21,7 @@ def evaluate(
     run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
     data: Annotated[Path | None, Argument(help="Labelled clips; by default the run's own.")] = None,
     split: Split = "test",
-    protocol: Annotated[str | None, Option(help="Split the data by this protocol.")] = None,
+    protocol: ProtocolOption = None,
     members: Annotated[str | None, Option(metavar="A,B", help="Fuse only these members.")] = None,
     crops: Annotated[int, Option(help="Average this many temporal crops.")] = 1,
     corrupt: Corrupt = None,

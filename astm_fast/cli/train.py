@@ -7,6 +7,14 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from astm_fast.cli.data_options import (
+    GroupOption,
+    IgnoreOption,
+    LayoutOption,
+    ProtocolOption,
+    ScoredOption,
+    SkipBadOption,
+)
 from astm_fast.cli.evaluate import print_scores
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that is in the folder.")]
@@ -32,11 +40,12 @@ def train(
         float | None, _setting("The peak rate.", None, "--learning-rate", "--lr")
     ] = None,
     seed: Annotated[int | None, _setting("For weights, order and augmentation; not the split.")] = None,
-    layout: Annotated[str | None, _setting("The skeleton, where the data does not say.", "NAME|FILE")] = None,
-    protocol: Annotated[str | None, _setting("A standard split, such as xsub or xview.")] = None,
-    group: Annotated[str | None, _setting("Keep clips whose names match alike on one side.", "REGEX")] = None,
-    ignore: Annotated[Path | None, _setting("A list of clips to leave out.", "FILE")] = None,
-    skip_bad: Annotated[bool | None, _setting("Leave out unreadable clips.", None, "--skip-bad")] = None,
+    layout: LayoutOption = None,
+    protocol: ProtocolOption = None,
+    group: GroupOption = None,
+    ignore: IgnoreOption = None,
+    scored: ScoredOption = None,
+    skip_bad: SkipBadOption = None,
     init: Annotated[Path | None, _setting("Fine-tune this run's weights.", "RUN")] = None,
     device: Annotated[str | None, _setting("auto (default), cpu, cuda or cuda:N.")] = None,
     precision: Annotated[str | None, _setting("auto (default), fp32, bf16 or fp16.")] = None,
@@ -76,4 +85,5 @@ def train_and_report(data: Path | str | None, out: Path, report: bool, **argumen
     if report:
         from astm_fast.report import write_report
 
-        typer.echo(f"Report: {write_report(run.path)}")
+        page = write_report(run.path, device=arguments.get("device", run.settings().device))
+        typer.echo(f"Report: {page}")

@@ -158,6 +158,8 @@ def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoin
     ]
     if not sum(member.weight for member in members) > 0:
         raise ValueError("it has no member with a positive fusion weight")
+    if any(member.model.config["num_class"] != len(description["classes"]) for member in members):
+        raise ValueError(f"its {len(description['classes'])} class names do not fit its models")
     counters = description["progress"]
     return Checkpoint(
         layout,

@@ -133,6 +133,7 @@ class MemberLoop:
             self._read_log(stop)
             advance(stop, self.schedule.steps)
             if stop < end and time.monotonic() - self._saved_at >= 60 * settings.checkpoint_minutes:
+                self._require_finite()
                 self._save()
 
     def _seed_dropout(self, step: int) -> None:
@@ -154,6 +155,7 @@ class MemberLoop:
             position.top1 += top1
 
     def _finish_epoch(self, epoch: int) -> None:
+        self._require_finite()
         position, steps = self.position, self.feed.steps_per_epoch
         row = {
             "member": self.member.name,
@@ -185,13 +187,13 @@ class MemberLoop:
         then, self._clock = self._clock, time.monotonic()
         self.position.seconds += self._clock - then
 
-    def _save(self) -> None:
-        # A step can have a finite loss and still leave non-finite weights.
-        values = torch.cat(
-            [tensor.flatten() for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
-        )
-        if not values.isfinite().all():
+    def _require_finite(self) -> None:
+        """A step can have a finite loss and still leave non-finite weights."""
+        tensors = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
+        if not torch.cat([tensor.flatten() for tensor in tensors]).isfinite().all():
             raise self._diverged("the weights are not finite")
+
+    def _save(self) -> None:
         self._count_time()
         if distributed.is_main():
             self.save(asdict(self.position), self.step.state())

@@ -1,5 +1,6 @@
 """What a run shows while it trains: a progress bar, a line for each epoch, and TensorBoard's curves."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+_SECONDS_BETWEEN_DRAWS = 0.2
 _CURVES = {
     "train_loss": "loss/train",
     "val_loss": "loss/val",
@@ -32,11 +34,18 @@ class Monitor:
     def bar(self, name: str, done: int = 0) -> Iterator[Callable[[int, int | None], None]]:
         """A bar on a terminal, moved by calling it with the count done and the total."""
         columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-        shown = self.console.is_terminal
-        bar = Progress(*columns, console=self.console, transient=True, refresh_per_second=4)
-        task = bar.add_task(name, total=None, completed=done)
-        with bar if shown else nullcontext():
-            yield lambda count, total: bar.update(task, completed=count, total=total)
+        # Without a thread of its own, because the readers of clips fork.
+        bar = Progress(*columns, console=self.console, transient=True, auto_refresh=False)
+        task, drawn = bar.add_task(name, total=None, completed=done), 0.0
+
+        def advance(count: int, total: int | None) -> None:
+            nonlocal drawn
+            if time.monotonic() - drawn > _SECONDS_BETWEEN_DRAWS:
+                drawn = time.monotonic()
+                bar.update(task, completed=count, total=total, refresh=True)
+
+        with bar if self.console.is_terminal else nullcontext():
+            yield advance
 
     def epoch(self, row: Mapping[str, Any], epochs: int) -> None:
         line = f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}"

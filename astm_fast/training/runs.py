@@ -32,7 +32,7 @@ _CONTENTS = (CHECKPOINT_FILE, _SPLITS, _SETTINGS, _METRICS, _SCORES, _TENSORBOAR
 
 
 def open_data(data: Data, settings: Settings, progress: Progress | None = None) -> ClipStore:
-    if data == SYNTHETIC:
+    if str(data) == SYNTHETIC:
         return synthetic_clips()
     options = {
         key: getattr(settings, key) for key in ("layout", "protocol", "group", "ignore", "scored", "skip_bad")
@@ -67,11 +67,14 @@ class Run:
         return f"Run({str(self.path)!r})"
 
     def exists(self) -> bool:
-        return (self.path / _RECORD).is_file()
+        """Whether the folder has a run's record, rather than some other file of that name."""
+        with suppress(ValueError, KeyError, TypeError):
+            return "astm-fast" in self.record()["versions"]
+        return False
 
     def started(self) -> bool:
         """Whether there is something to resume. A run that was stopped early has only its description."""
-        return (self.path / _SPLITS).is_file() or self.checkpoint.exists()
+        return self.exists() and (self.path / _SPLITS).is_file()
 
     def settings(self) -> Settings:
         return Settings(**read_config(self._file(_SETTINGS)))

@@ -138,7 +138,11 @@ def _starting_point(run: Run, data: Data, task: Task, resume: bool, monitor: Mon
     """Every member, as far as it has been trained. Its `progress` is None if the run has finished."""
     settings, store = task.settings, task.store
     splits = list_splits(store, task.splits)
-    if resume and json.dumps(splits) != json.dumps(run.splits()):
+    saved = load_checkpoint(run.checkpoint, resuming=True) if resume and run.checkpoint.exists() else None
+    # As text, because the clips' order decides the batches too.
+    if resume and (
+        json.dumps(splits) != json.dumps(run.splits()) or (saved and saved.layout != store.layout)
+    ):
         raise ValueError(f"{data} has changed since {run} began; --init starts a new run from its weights")
     members = build_members(settings, store.layout, task.preprocessing, len(store.classes))
     typical_frames = round(float(np.median(store.frames[task.splits["train"]])))
@@ -147,7 +151,6 @@ def _starting_point(run: Run, data: Data, task: Task, resume: bool, monitor: Mon
         store.layout, task.preprocessing, store.classes, typical_frames, members, beginning
     )
 
-    saved = load_checkpoint(run.checkpoint, resuming=True) if resume and run.checkpoint.exists() else None
     if saved and not saved.progress:
         monitor.say(f"{run} has already finished")
         return saved
@@ -239,6 +242,6 @@ def _record(data: Data, task: Task) -> dict[str, Any]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     path = data.path if isinstance(data, ClipStore) else data
-    source = path if path in (None, SYNTHETIC) else os.path.abspath(str(path))
+    source = path and (SYNTHETIC if str(path) == SYNTHETIC else os.path.abspath(os.path.expanduser(path)))
     where = {"data": source, "synthetic": source == SYNTHETIC, "split_by": task.store.split_by}
     return where | _machine(task) | {"platform": platform.platform(), "versions": versions}

@@ -1,0 +1,175 @@
+"""The table of experiments on NW-UCLA, through the real commands.
+
+    python -m benchmarks.experiments DATA --seeds 3 --jobs 4 [--only astmnet,streams] [--flags "--epochs 60"]
+
+Each finished run is appended to the results file at once, and is not run again. Without DATA the script
+only prints the table of that file.
+"""
+
+import argparse
+import hashlib
+import json
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import Any, NamedTuple
+
+Row = dict[str, Any]
+STREAMS = ("joint", "bone", "joint_motion", "bone_motion")
+
+
+class Experiment(NamedTuple):
+    """`flags` go to `train`. Each of `evaluations` is a further row, from those flags to `evaluate`."""
+
+    title: str
+    flags: str = ""
+    evaluations: tuple[tuple[str, str], ...] = ()
+
+
+EXPERIMENTS = {
+    "astmnet": Experiment(
+        "ASTM-Net",
+        "",
+        tuple((f"ASTM-Net under {it.upper()}", f"--corrupt {it}") for it in ("rnd", "cfo", "ni")),
+    ),
+    "streams": Experiment(
+        "ASTM-Net, four streams (ALLs)",
+        f"--streams {','.join(STREAMS)}",
+        (("ASTM-Net, joint and bone (NBs)", "--members joint,bone"),),
+    ),
+    "fp32": Experiment("ASTM-Net in fp32", "--precision fp32"),
+    "no-a": Experiment("ASTM-Net without A", "--set graph_parts=BC"),
+    "no-b": Experiment("ASTM-Net without B", "--set graph_parts=AC"),
+    "no-c": Experiment("ASTM-Net without C", "--set graph_parts=AB"),
+    "stgcn": Experiment("ST-GCN", "--model stgcn"),
+    "agcn": Experiment("AGCN", "--model agcn"),
+    "mb-agcn": Experiment("MB-AGCN", "--model mb-agcn"),
+    "ems-agcn": Experiment("EMS-AGCN", "--model ems-agcn"),
+}
+
+
+def astm_fast(*arguments: object, threads: int) -> str:
+    command = [sys.executable, "-m", "astm_fast", *map(str, arguments)]
+    environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    if done.returncode:
+        raise RuntimeError(f"{shlex.join(command)} failed:\n{done.stderr[-3000:]}")
+    print(done.stderr, end="", file=sys.stderr)  # a warning may say that a slower path ran
+    return done.stdout
+
+
+def train_flags(name: str, extra: str) -> str:
+    return " ".join(filter(None, ["--preset small", extra, EXPERIMENTS[name].flags]))
+
+
+def run_experiment(name: str, seed: int, options: argparse.Namespace) -> list[Row]:
+    experiment, flags = EXPERIMENTS[name], train_flags(name, options.flags)
+    threads = max((os.cpu_count() or 1) // options.jobs, 1)
+    # A folder for each set of flags, with a run for each seed: what `astm-fast compare` takes.
+    run = options.runs / f"{name}-{hashlib.sha256(flags.encode()).hexdigest()[:6]}" / f"seed{seed}"
+    began = time.monotonic()
+    common = ["--out", run, "--seed", seed, "--resume", "--no-report"]
+    astm_fast("train", options.data, *shlex.split(flags), *common, threads=threads)
+    seconds = round(time.monotonic() - began, 1)
+    scores, record = (json.loads((run / file).read_text()) for file in ("scores.json", "run.json"))
+    shared = {"experiment": name, "seed": seed, "train": flags, "seconds": seconds, "jobs": options.jobs}
+    shared |= {key: record[key] for key in ("device", "dtype", "threads", "versions")}
+
+    def row(title: str, evaluate: str, test: Row, val: Row | None = None) -> Row:
+        top1 = {"top1": test["top1"], "duplicate_free": test["duplicate_free"]["top1"]}
+        return {"title": title, "evaluate": evaluate, **top1, "val_top1": val and val["top1"], **shared}
+
+    test, val = scores["test"], scores.get("val")
+    rows = [row(experiment.title, "", test, val)]
+    for member, own in test["members"].items() if len(test["members"]) > 1 else ():
+        title = f"{experiment.title.partition(',')[0]}, {member}"
+        rows.append(row(title, f"--members {member}", own, val and val["members"][member]))
+    for title, evaluate in experiment.evaluations:
+        output = astm_fast("evaluate", run, "--json", *shlex.split(evaluate), threads=threads)
+        rows.append(row(title, evaluate, json.loads(output)))
+    return rows
+
+
+def read_rows(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def _percent(rows: list[Row], key: str) -> str:
+    values = [100 * row[key] for row in rows if row[key] is not None]
+    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):.1f}{spread}" if values else ""
+
+
+def table(rows: list[Row]) -> str:
+    """Markdown: the mean and standard deviation over seeds, in percent."""
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in sorted(rows, key=lambda row: list(EXPERIMENTS).index(row["experiment"])):
+        groups.setdefault(
+            tuple(row[key] for key in ("title", "train", "evaluate", "device", "dtype")), []
+        ).append(row)
+    lines = [
+        "| experiment | `train` | `evaluate` | seeds | top-1 | duplicate-free | validation | run on |",
+        "|---|---|---|--:|--:|--:|--:|---|",
+    ]
+    for (title, train, evaluate, device, dtype), group in groups.items():
+        scores = [_percent(group, key) for key in ("top1", "duplicate_free", "val_top1")]
+        cells = [
+            title,
+            f"`{train}`",
+            evaluate and f"`{evaluate}`",
+            str(len(group)),
+            *scores,
+            f"{device}, {dtype}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", nargs="?", type=Path, help="a folder of NW-UCLA's JSON files")
+    parser.add_argument("--seeds", type=int, default=3, help="run seeds 0 to this, less one")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at once")
+    parser.add_argument("--only", default=",".join(EXPERIMENTS), help="a subset of %(default)s")
+    parser.add_argument("--flags", default="", help="further flags for every `train`")
+    parser.add_argument("--runs", type=Path, default=Path("runs/experiments"), help="where the runs go")
+    parser.add_argument(
+        "--results", type=Path, default=Path("runs/experiments.jsonl"), help="a line for each row"
+    )
+    options = parser.parse_args(arguments)
+    names = options.only.split(",")
+    if unknown := set(names) - EXPERIMENTS.keys():
+        parser.error(f"unknown experiments {sorted(unknown)}; choose from {', '.join(EXPERIMENTS)}")
+
+    done = {(row["train"], row["seed"]) for row in read_rows(options.results)}
+    # Seed by seed, so that a session that is cut short still has every experiment once.
+    wanted = [(name, seed) for seed in range(options.seeds) for name in names] if options.data else []
+    waiting = [(name, seed) for name, seed in wanted if (train_flags(name, options.flags), seed) not in done]
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    failures = 0
+    pool = ThreadPoolExecutor(options.jobs)
+    try:
+        for future in as_completed([pool.submit(run_experiment, *job, options) for job in waiting]):
+            if error := future.exception():
+                failures += 1
+                print(error, file=sys.stderr)
+                continue
+            rows = future.result()
+            with options.results.open("a") as file:
+                file.write("".join(json.dumps(row) + "\n" for row in rows))
+            print("{title}, seed {seed}: {top1:.1%} after {seconds} s".format(**rows[0]), file=sys.stderr)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    print(table(read_rows(options.results)))
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

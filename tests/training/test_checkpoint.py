@@ -1,0 +1,94 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from astm_fast import create_model
+from astm_fast.data.clip import Clip
+from astm_fast.data.preprocessing import Preprocessing, preprocess
+from astm_fast.layouts import get_layout
+from astm_fast.training import Checkpoint, Member, load_checkpoint, save_checkpoint
+
+# Written by format version 1, with random parameters. Never write it again: it stands for users' files.
+VERSION_1 = Path(__file__).with_name("version1.safetensors")
+VERSION_1_LOGITS = [
+    [0.767, 2.0561, 2.5513],
+    [0.4058, 0.6784, 0.6445],
+    [-0.2263, -0.8106, -0.9012],
+    [-0.8633, -0.4133, -0.4058],
+    [-0.1342, 0.3689, 0.4837],
+]
+
+
+def test_a_version_1_checkpoint_opens_whole_and_predicts_as_it_did():
+    checkpoint = load_checkpoint(VERSION_1)
+    assert (checkpoint.classes, checkpoint.typical_frames) == (["sit", "wave", "走る"], 9)
+    assert checkpoint.layout.parents == (0, 0, 1, 1)
+    assert checkpoint.preprocessing == Preprocessing(6, 1, 3, False, True, 0.95, 0.85)
+    assert [(m.architecture, m.name, m.weight) for m in checkpoint.members] == [
+        ("astmnet", "joint+joint_motion", 0.6),
+        ("stgcn", "bone", 0.4),
+        ("agcn", "motion9", 0.3),
+        ("mb-agcn", "joint9+bone6", 1.0),
+    ]
+    clip = Clip(np.sin(np.arange(108, dtype=np.float32) ** 1.5 / 50).reshape(1, 9, 4, 3), checkpoint.layout)
+    logits = [
+        member.model(preprocess([clip], checkpoint.layout, checkpoint.preprocessing, member.streams))
+        for member in checkpoint.members
+    ]
+    found = torch.cat([*logits, checkpoint.fuse(logits)])
+    torch.testing.assert_close(found, torch.tensor(VERSION_1_LOGITS), rtol=1e-3, atol=1e-3)
+
+
+def test_a_graph_that_is_no_layout_is_stored_as_an_array(tmp_path):
+    adjacency = np.random.default_rng(0).random((3, 4, 4))
+    model = create_model("astmnet", num_class=2, num_person=1, graph=adjacency, widths=(8,)).eval()
+    saved = Checkpoint(
+        get_layout([0, 0, 1, 1]), Preprocessing(), ["a", "b"], 9, [Member("joint", model, "joint")]
+    )
+    loaded = load_checkpoint(save_checkpoint(saved, tmp_path / "run")).members[0].model
+    np.testing.assert_array_equal(loaded.adjacency, adjacency)
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def edited(tmp_path, edit):
+    with safe_open(VERSION_1, "pt") as file:
+        description = json.loads(file.metadata()["astm_fast"])
+    edit(description, description["members"][0]["config"])
+    save_file(load_file(VERSION_1), tmp_path / "edited.safetensors", {"astm_fast": json.dumps(description)})
+    return tmp_path / "edited.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda whole, _: whole.update(format_version=2), "format version is 2; upgrade"),
+        (lambda whole, _: whole.pop("classes"), "lacks 'classes'"),
+        (lambda whole, _: whole.update(members=[]), "no member"),
+        (lambda whole, _: whole["classes"].pop(), "2 class names"),
+        (lambda _, config: config.update(widths=[8, 4]), "size mismatch"),
+        (lambda _, config: config.update(widths=[40_000] * 9), "larger model than it holds"),
+        (lambda _, config: config.update(num_class=10**9), "larger model than it holds"),
+    ],
+)
+def test_a_wrong_description_is_refused(edit, message, tmp_path):
+    with pytest.raises(ValueError, match=rf"edited\.safetensors: .*{message}"):
+        load_checkpoint(edited(tmp_path, edit))
+
+
+def test_a_class_named_in_the_file_is_never_imported(tmp_path):
+    path = edited(tmp_path, lambda _, config: config.update(graph="no_such_module.Graph"))
+    assert load_checkpoint(path).members[0].model.layout.parents == (0, 0, 1, 1)
+
+
+def test_other_files_are_refused(tmp_path):
+    (tmp_path / "cut").write_bytes(VERSION_1.read_bytes()[:-100])
+    torch.save({"weight": torch.ones(1)}, tmp_path / "pickle")
+    save_file({"weight": torch.ones(1)}, tmp_path / "bare")
+    for name in ("cut", "pickle", "bare"):
+        with pytest.raises(ValueError, match=f"{name}: cannot open this checkpoint"):
+            load_checkpoint(tmp_path / name)

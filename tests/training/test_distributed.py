@@ -1,0 +1,95 @@
+"""Two gloo processes on loopback against one process. One launch serves every test."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from astm_fast.training import Run, evaluate
+from astm_fast.training.runs import SYNTHETIC
+from tests.training.tiny import assert_same_weights, clips, curves, train
+
+CASES = {
+    "even": {},
+    "uneven": {"batch_size": 7, "balanced": True},
+    "mb-agcn": {"model": "mb-agcn", "batch_size": 9, "epochs": 1},
+}
+
+
+def odd_clips():
+    """An odd number of test clips, so that the processes' shares differ there too."""
+    return clips().subset(torch.arange(48).numpy() != 47)
+
+
+def in_each_process(folder):
+    torch.distributed.init_process_group("gloo")
+    for name, settings in CASES.items():
+        train(folder / name, odd_clips(), **settings)
+    train(folder / "own norms", odd_clips(), sync_norms=False)
+    try:
+        train(folder / "even", odd_clips())
+    except ValueError as error:
+        (folder / f"refused{os.environ['RANK']}").write_text(str(error))
+    torch.distributed.destroy_process_group()
+
+
+def torchrun(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    done = subprocess.run(
+        [sys.executable, "-m", "torch.distributed.run", *launch, *map(str, arguments)],
+        env=os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    torchrun("-m", "tests.training.test_distributed", folder)
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_processes_equal_one(name, folder, tmp_path):
+    one, two = train(tmp_path, odd_clips(), **CASES[name]), Run(folder / name)
+    assert two.record()["processes"] == 2
+    assert_same_weights(two, one, rtol=1e-3, atol=1e-4)
+    assert curves(two) == [pytest.approx(row, abs=1e-4) for row in curves(one)]
+    assert two.scores() == one.scores() and two.scores()["test"]["clips"] == 15
+
+
+def test_without_shared_norms_the_scores_are_still_those_of_the_saved_model(folder):
+    run = Run(folder / "own norms")
+    assert run.scores()["test"] == evaluate(run, odd_clips(), device="cpu")
+    with pytest.raises(AssertionError):
+        assert_same_weights(run, folder / "even", rtol=1e-3, atol=1e-4)
+
+
+def test_every_process_hears_of_a_refusal(folder):
+    assert all("already holds a run" in (folder / f"refused{rank}").read_text() for rank in (0, 1))
+
+
+def test_the_command_under_torchrun_speaks_once(tmp_path):
+    flags = shlex.split("--epochs 1 --batch-size 99 --set widths=8 --set frames=4 --device cpu --no-report")
+    output = torchrun("-m", "astm_fast", "train", SYNTHETIC, "--out", tmp_path, *flags)
+    assert output.count("in each of 2 processes") == output.count("epoch 1/1") == output.count("Run: ") == 1
+    assert json.loads((tmp_path / "scores.json").read_text())["test"]["clips"] == 96
+
+
+if __name__ == "__main__":
+    in_each_process(Path(sys.argv[1]))

@@ -1,0 +1,114 @@
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from astm_fast.data.preprocessing import preprocess
+from astm_fast.data.store import ClipStore
+from astm_fast.training import Evaluator, compare, evaluate, load_checkpoint
+from astm_fast.training.metrics import paired_test
+from tests.training.tiny import clips, train, write_folder
+
+
+def scores(run, data=None, *arguments, **options):
+    return Evaluator(run, clips() if data is None else data, device="cpu", **options).scores(*arguments)
+
+
+@pytest.mark.parametrize("crops", [1, 3])
+def test_the_fusion_is_the_weighted_mean_of_each_model_on_each_crop(crops, ensemble):
+    checkpoint, found = load_checkpoint(ensemble), scores(ensemble, None, None, crops)
+    test = [clips()[i] for i in clips().splits["test"]]
+    expected = sum(
+        weight
+        / crops
+        * member.model(
+            preprocess(test, checkpoint.layout, checkpoint.preprocessing, member.streams, (k, crops))
+        )
+        for member, weight in zip(checkpoint.members, (0.6, 0.4), strict=True)
+        for k in range(crops)
+    )
+    assert found.ids == [clip.name for clip in test]
+    torch.testing.assert_close(torch.from_numpy(found.logits), expected, rtol=1e-4, atol=1e-5)
+
+
+def test_clips_and_classes_are_matched_by_name_whatever_their_order(ensemble):
+    backwards = [clips()[i] for i in reversed(range(48))]
+    splits = {"train": range(16, 48), "test": range(16)}
+    other = ClipStore.from_clips(backwards, classes=clips().classes[::-1], splits=splits)
+    assert scores(ensemble, other).summary() == ensemble.scores()["test"]
+
+
+def test_some_members_can_be_scored_alone(ensemble):
+    alone = scores(ensemble, members=["bone_motion"])
+    np.testing.assert_array_equal(alone.logits, scores(ensemble).members["bone_motion"])
+    with pytest.raises(ValueError, match="no member 'bone', only joint, bone_motion"):
+        scores(ensemble, members=["bone"])
+
+
+@pytest.mark.parametrize("corruption", ["rnd", "cfo", "ni"])
+def test_corruptions_are_seeded(corruption, ensemble):
+    clean, (first, again, other) = (
+        scores(ensemble),
+        (scores(ensemble, None, corruption, 1, it) for it in (0, 0, 1)),
+    )
+    np.testing.assert_array_equal(first.logits, again.logits)
+    assert (first.logits != other.logits).any() and (first.logits != clean.logits).any()
+
+
+def test_duplicates_of_training_and_validation_clips_are_also_scored_apart(ensemble):
+    seen = [clips().ids.index(next(iter(ensemble.splits()[split]))) for split in ("train", "val")]
+    copies = [replace(clips()[i], name=f"copy {i}") for i in seen]
+    test = [*copies, *map(clips().__getitem__, clips().splits["test"])]
+    summary = scores(ensemble, ClipStore.from_clips(test, splits={"test": range(18)})).summary()
+    assert (summary["clips"], summary["duplicates"]) == (18, 2)
+    assert summary["duplicate_free"] == ensemble.scores()["test"]["duplicate_free"]
+
+
+def test_unknown_classes_are_refused(ensemble):
+    other = ClipStore.from_clips([replace(clips()[0], label="dance")], splits={"test": [0]})
+    with pytest.raises(ValueError, match="does not know, such as 'dance'"):
+        scores(ensemble, other)
+
+
+def test_a_drawn_split_does_not_leak_when_the_folder_changes(tmp_path):
+    data = write_folder(tmp_path / "data")
+    run = train(tmp_path / "run", data, epochs=1, layout="kinect20")
+    test = list(run.splits()["test"])
+    write_folder(data, clips(1), names=lambda i: f"new{i}")
+    assert Evaluator(run).scores().ids == Evaluator(run, data).scores().ids == test
+
+    fresh = write_folder(tmp_path / "fresh", clips(1), names=lambda i: f"new{i}")
+    assert evaluate(run, fresh)["clips"] == evaluate(run.checkpoint, fresh)["clips"] == 48
+
+    next(data.glob(f"{test[0].removesuffix('.npy')}.npy")).unlink()
+    with pytest.raises(ValueError, match="1 of its test clips have left"):
+        evaluate(run)
+    summary = evaluate(run, data)
+    assert (summary["clips"], summary["duplicates"]) == (48 + len(test) - 1, 0)
+    shutil.rmtree(data)
+    with pytest.raises(ValueError, match="has gone; name the data"):
+        evaluate(run)
+
+
+def test_a_group_stays_out_of_training_in_validation_too(tmp_path):
+    data = write_folder(tmp_path / "data", names=lambda i: f"person{i // 8}_{i}")
+    run = train(tmp_path / "run", data, epochs=1, layout="kinect20", group=r"person\d", seed=3)
+    people = [{clip.split("/")[-1][:7] for clip in split} for split in run.splits().values()]
+    assert all(people) and sum(map(len, people)) == len(set.union(*people)) == 6
+
+
+def test_compare_pairs_runs_by_seed(tmp_path):
+    a = [train(tmp_path / "a" / name, seed=seed, epochs=1) for name, seed in (("x", 1), ("y", 0))]
+    b = [train(tmp_path / f"b{seed}", seed=seed, epochs=1, streams="bone") for seed in (0, 1)]
+    top5 = [[run.scores()["test"]["top5"] for run in side] for side in (a[::-1], b)]
+    expected = {"metric": "top5", "seeds": [0, 1], "a": top5[0], "b": top5[1]} | paired_test(*top5)
+    for runs_b in (b, tmp_path / "b*", f"{b[1]},{b[0]}"):
+        assert compare(tmp_path / "a", runs_b, clips(), metric="top5", device="cpu") == expected
+    with pytest.raises(ValueError, match=r"A has \[0, 1\] and B has \[0\]"):
+        compare(a, b[0])
+    with pytest.raises(ValueError, match="have the same seed"):
+        compare([*a, *b], b)
+    with pytest.raises(ValueError, match="found no runs"):
+        compare(tmp_path / "c*", b)

@@ -1,0 +1,45 @@
+"""Clips and settings small enough to train in a fraction of a second."""
+
+import functools
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+import astm_fast
+from astm_fast.data.synthetic import synthetic_clips
+from astm_fast.training import Run
+
+TINY = {"widths": (8, 16), "frames": 6, "epochs": 2, "batch_size": 12, "device": "cpu"}
+
+
+@functools.cache
+def clips(seed=0):
+    """Of each of eight classes, four training clips (one of which validates) and two test clips."""
+    return synthetic_clips(seed, train=4, test=2)
+
+
+def train(out, data=None, **settings):
+    return astm_fast.train(clips() if data is None else data, out, quiet=True, **TINY | settings)
+
+
+def weights(run):
+    return load_file(Run(run).checkpoint)
+
+
+def curves(run):
+    return [row | {"seconds": None} for row in Run(run).history()]
+
+
+def write_folder(folder, store=None, names=None):
+    """A class a folder, with no splits. `names` maps a clip's index to its file's stem."""
+    store = store or clips()
+    for i in range(len(store)):
+        clip = store[i]
+        (folder / clip.label).mkdir(parents=True, exist_ok=True)
+        np.save(folder / clip.label / f"{names(i) if names else i}.npy", clip.points[0])
+    return folder
+
+
+def assert_same_weights(a, b, **tolerances):
+    torch.testing.assert_close(weights(a), weights(b), **{"rtol": 0, "atol": 0} | tolerances)
