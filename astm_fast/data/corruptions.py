@@ -37,29 +37,39 @@ class Corruptor:
 
     def __call__(self, points: Tensor, frames: Tensor, draws: Draws) -> Tensor:
         """Corrupt (N, M, T, V, C), of which clip n has `frames[n]` frames; padding changes no draw."""
-        _, people, longest, joints, _ = points.shape
-        dice = draws.uniform(_CHANCE, len(CORRUPTIONS), 1, 1, 1, 1).unbind(1)
-        hit = {name: die < self.chances.get(name, 0) for name, die in zip(CORRUPTIONS, dice, strict=True)}
-
-        def per_point(purpose: int, channels: int) -> Tensor:
-            return draws.uniform(purpose, longest, people, joints, channels).transpose(1, 2)
-
-        if "ni" in self.chances:
-            noisy = hit["ni"] & _lowest(per_point(_NOISY, 1), round(NOISY_SHARE * joints), 3)
-            sigma = (
-                NOISE_IN_BONES * mean_bone_length(points[:, 0, ..., : self.dims], self.layout).nan_to_num()
-            )
-            noise = torch.erfinv(2 * per_point(_NOISE, self.dims) - 1) * (2**0.5 * sigma[:, None])
-            points = torch.cat([points[..., : self.dims] + noisy * noise, points[..., self.dims :]], -1)
-        if "rnd" in self.chances:
-            dropped = _lowest(per_point(_DROPPED, 1), round(DROPPED_SHARE * joints), 3)
-            points = points.masked_fill(hit["rnd"] & dropped, torch.nan)
-        if "cfo" in self.chances:
-            padding = torch.arange(longest, device=points.device) >= frames[:, None]
-            occluded = _lowest(draws.uniform(_OCCLUDED, longest) + padding, min(OCCLUDED_FRAMES, longest), 1)
-            hidden = occluded[:, None, :, None, None] & self.hands[:, None]
-            points = points.masked_fill(hit["cfo"] & hidden, torch.nan)
+        steps = {"ni": self._shake, "rnd": self._drop, "cfo": self._occlude}
+        for (name, corrupt), die in zip(steps.items(), draws.uniform(_CHANCE, len(steps)).T, strict=True):
+            if name not in self.chances:
+                continue
+            hit = die < self.chances[name]
+            if points.is_cuda:  # where picking the clips out would wait for the device
+                points = torch.where(hit.view(-1, 1, 1, 1, 1), corrupt(points, frames, draws), points)
+            elif len(clips := hit.nonzero()[:, 0]):
+                corrupted = corrupt(points[clips], frames[clips], Draws(draws.keys[clips]))
+                points = points.index_copy(0, clips, corrupted)
         return points
+
+    def _shake(self, points: Tensor, frames: Tensor, draws: Draws) -> Tensor:
+        coordinates, score = points[..., : self.dims], points[..., self.dims :]
+        sigma = NOISE_IN_BONES * mean_bone_length(coordinates[:, 0], self.layout).nan_to_num()
+        normal = 2**0.5 * torch.erfinv(2 * _per_point(draws, _NOISE, points, self.dims) - 1)
+        noisy = _lowest(_per_point(draws, _NOISY, points, 1), round(NOISY_SHARE * points.shape[3]), 3)
+        return torch.cat([coordinates + noisy * sigma[:, None] * normal, score], -1)
+
+    def _drop(self, points: Tensor, frames: Tensor, draws: Draws) -> Tensor:
+        dropped = _lowest(_per_point(draws, _DROPPED, points, 1), round(DROPPED_SHARE * points.shape[3]), 3)
+        return points.masked_fill(dropped, torch.nan)
+
+    def _occlude(self, points: Tensor, frames: Tensor, draws: Draws) -> Tensor:
+        longest = points.shape[2]
+        padding = torch.arange(longest, device=points.device) >= frames[:, None]
+        occluded = _lowest(draws.uniform(_OCCLUDED, longest) + padding, min(OCCLUDED_FRAMES, longest), 1)
+        return points.masked_fill(occluded[:, None, :, None, None] & self.hands[:, None], torch.nan)
+
+
+def _per_point(draws: Draws, purpose: int, points: Tensor, channels: int) -> Tensor:
+    _, people, frames, joints, _ = points.shape
+    return draws.uniform(purpose, frames, people, joints, channels).transpose(1, 2)
 
 
 def _lowest(values: Tensor, count: int, axis: int) -> Tensor:

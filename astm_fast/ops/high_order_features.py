@@ -167,14 +167,24 @@ def native_module(points: Tensor) -> ModuleType | None:
         reason = f"the feature kernel does not take {points.dtype}"
     elif device not in (("cpu",) if requested == "cpu" else ("cpu", "cuda")):
         reason = f"the feature kernel does not take tensors on {device}"
-    elif module := extensions.load(f"_{device}"):
-        return module if points.is_cuda else getattr(module, str(cpu.active_isa()))
-    else:
+    elif (module := extensions.load(f"_{device}")) is None:
         reason = str(extensions.why_not(f"_{device}"))
+    elif device == "cpu":
+        return getattr(module, str(cpu.active_isa()))
+    elif refusal := _refusal(module, points.device):
+        reason = f"astm_fast._cuda does not run on {points.device}: {refusal}"
+    else:
+        return module
     if requested == "cpu":
         raise ValueError(f"the cpu back end cannot run high_order_features: {reason}")
     warn_once(f"high_order_features runs on the reference path: {reason}")
     return None
+
+
+@functools.cache
+def _refusal(module: ModuleType, device: torch.device) -> str | None:
+    with torch.cuda.device(device):
+        return module.why_not(device.index)
 
 
 @functools.lru_cache(maxsize=256)

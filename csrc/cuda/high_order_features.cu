@@ -12,16 +12,19 @@ namespace {
 
 constexpr int kThreads = 512, kWarp = 32;
 
+// The loops have few rounds, and unrolling them only multiplies the time to compile.
 struct Block {
   template <class F>
   __device__ void each(int rows, int columns, F f) const {
     const unsigned cells = rows * columns;
+#pragma unroll 1
     for (unsigned i = threadIdx.x; i < cells; i += kThreads) f(i / columns, i % columns);
   }
 
   template <class F>
   __device__ float mean(int64_t rows, int columns, F f) const {
     double total = 0, count = 0;
+#pragma unroll 1
     for (int64_t i = threadIdx.x; i < rows * columns; i += kThreads) {
       const float value = f(i / columns, i % columns);
       total += or_zero(value);
@@ -36,6 +39,7 @@ struct Block {
   __device__ int64_t max(int64_t n, F f) const {
     const auto larger = [](long long a, long long b) { return a > b ? a : b; };
     long long best = 0;
+#pragma unroll 1
     for (int64_t i = threadIdx.x; i < n; i += kThreads) best = larger(best, f(i));
     return reduce(best, larger);
   }
@@ -67,6 +71,15 @@ void check(cudaError_t status) {
 }
 
 }  // namespace
+
+// Null if the kernel loads on `device`. It does not where the driver is older than the compiler.
+const char* why_not(int device) {
+  cudaFuncAttributes attributes;
+  cudaError_t status = cudaSetDevice(device);
+  if (status == cudaSuccess) status = cudaFuncGetAttributes(&attributes, high_order_features);
+  cudaGetLastError();  // so that no later launch reports it
+  return status == cudaSuccess ? nullptr : cudaGetErrorString(status);
+}
 
 void launch_on_gpu(const Params& params, int device, uintptr_t stream) {
   check(cudaSetDevice(device));  // this module has its own copy of the runtime

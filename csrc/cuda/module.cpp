@@ -2,7 +2,11 @@
 #include "high_order_features_binding.h"
 
 namespace astm::features {
-void launch_on_gpu(const Params& params, int device, uintptr_t stream);
-}
+Launcher launch_on_gpu;
+const char* why_not(int device);
+}  // namespace astm::features
 
-PYBIND11_MODULE(_cuda, module) { astm::features::bind(module, astm::features::launch_on_gpu); }
+PYBIND11_MODULE(_cuda, module) {
+  astm::features::bind(module, astm::features::launch_on_gpu);
+  module.def("why_not", astm::features::why_not);
+}

@@ -20,6 +20,7 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 def _device_of(path):
     if path == "cuda":
         assert extensions.why_not("_cuda") is None
+        assert extensions.load("_cuda").why_not(0) is None
     with on_cpu(path) if path in ISAS else astm_fast.use_backend("triton" if path == "cuda" else path):
         yield "cuda" if path == "cuda" else "cpu"
 
