@@ -58,9 +58,10 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     by_joint = sorted(summary["missing_by_joint"].items(), key=lambda item: -item[1])
     worst = [f"{joint} {share:.0%}" for joint, share in by_joint if share >= 0.005]
     confidence = " with a confidence" * summary["scored"]
+    split_by = _SPLIT_BY.get(summary["split_by"], f"protocol {summary['split_by']}")
     facts = {
         "Clips": f"{summary['clips']:,} in {len(summary['classes'])} classes",
-        "Split": f"{', '.join(sizes)} ({_SPLIT_BY.get(summary['split_by'], 'protocol ' + summary['split_by'])})",
+        "Split": f"{', '.join(sizes)} ({split_by})",
         "Layout": f"{summary['layout']}: {summary['joints']} joints in {summary['dims']}D{confidence}",
         "Frames": f"{frames['min']:,} to {frames['max']:,}, median {frames['median']:,g}",
         "People": ", ".join(f"{count} in {clips:,} clips" for count, clips in summary["people"].items()),

@@ -76,11 +76,20 @@ class Clip:
 
 @dataclass(frozen=True)
 class Hints:
-    """What the caller knows and a file may not say. `default_layout` serves only where it fits."""
+    """What the caller knows and a file may not say. A default serves only where the file leaves it open."""
 
     layout: Layout | None = None
     scored: bool | None = None
     default_layout: Layout | None = None
+    default_scored: bool | None = None
+
+    def is_scored(self, points: np.ndarray, layout: Layout | None, stated: bool | None) -> bool:
+        """Whether the last channel of `points` is a confidence, given what their file has `stated`."""
+        scored = self.scored if stated is None else stated
+        if scored is not None and points.shape[-1] == 3:
+            return scored
+        is_default = self.default_layout is not None and self.default_layout.num_joints == points.shape[-2]
+        return looks_scored(points, layout, self.default_scored if is_default else None)
 
 
 @dataclass
@@ -104,9 +113,7 @@ class Recording:
             _, frame, joint, _ = np.argwhere(np.isinf(points))[0]
             raise ValueError(f"frame {self.first_frame + frame * self.frame_step}, joint {joint} is infinite")
         points, layout = _settle_layout(points, self.joints, hints)
-        scored = hints.scored if self.scored is None else self.scored
-        if scored is None or points.shape[-1] != 3:
-            scored = looks_scored(points, layout)
+        scored = hints.is_scored(points, layout, self.scored)
         dims = points.shape[-1] - scored
         zero = _at_origin(points, dims)
         if self.centred:
@@ -134,7 +141,7 @@ def mark_missing(points: np.ndarray, scored: bool) -> np.ndarray:
     return points
 
 
-def looks_scored(points: np.ndarray, layout: Layout | None = None) -> bool:
+def looks_scored(points: np.ndarray, layout: Layout | None = None, default: bool | None = None) -> bool:
     """Whether the last channel of a bare array is a confidence. Only three channels leave any doubt."""
     if points.shape[-1] != 3:
         return bool(points.shape[-1] == 4)
@@ -142,10 +149,10 @@ def looks_scored(points: np.ndarray, layout: Layout | None = None) -> bool:
     if not (low >= 0 and 0 < high <= _MAX_CONFIDENCE):
         return False
     fitting = [layout] if layout else [it for it in LAYOUTS.values() if it.num_joints == points.shape[-2]]
-    if fitting and all(it.name in _IMAGE_LAYOUTS for it in fitting):
-        return True
+    if default is None:
+        default = bool(fitting) and all(it.name in _IMAGE_LAYOUTS for it in fitting)
     low, high = _range(points[..., :2])
-    return high - low > _PIXEL_SPAN
+    return default or high - low > _PIXEL_SPAN
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:

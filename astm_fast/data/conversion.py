@@ -1,31 +1,24 @@
 """Reading every clip of a source, in parallel and in bounded memory, into the files of a store."""
 
-import multiprocessing
 import os
-import signal
-import sys
-import warnings
-from collections import Counter, deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from astm_fast.data.classes import choose_labels, order_classes
 from astm_fast.data.clip import Clip, Hints, NobodyError
-from astm_fast.data.protocols import order_classes
 from astm_fast.data.readers import read_clip
 from astm_fast.data.readers.archives import Member, read_archive
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.sources import Entry, Source
 from astm_fast.data.store import Packed, StoreWriter, conform, describe, pack
+from astm_fast.data.workers import map_files
 
 Progress = Callable[[int, int | None], None]
-
-# A worker's task is at most this many files or bytes, and less than this in all is not worth a process.
-_TASK_FILES, _TASK_BYTES, _SMALL_SOURCE_BYTES = 64, 8 << 20, 4 << 20
 
 
 @dataclass
@@ -60,9 +53,10 @@ def convert(
     bad: list[str] = []
     empty: list[str] = []
     strays, names = list(source.strays), set[str]()
-    results = (
-        _read_archives(source, hints, ignored) if source.archives else _read_files(entries, hints, workers)
-    )
+    if source.archives:
+        results = _read_archives(source, hints, ignored)
+    else:
+        results = map_files(partial(_read_entry, hints=hints), entries, workers)
     with closing(results):
         for done, result in enumerate(results, 1):
             if progress:
@@ -88,7 +82,7 @@ def convert(
             folders.append(result.label)
     if (bad and not skip_bad) or not writer.ids:
         raise ValueError(_report(source.path, bad + empty, len(writer.ids)))
-    labels = _choose_labels(source.path, folders, writer.labels)
+    labels = choose_labels(folders, writer.labels, splits.values())
     index = writer.index(labels, order_classes(labels), splits)
     index["origin"] = {"skipped": bad + empty, "strays": strays}
     return index
@@ -120,22 +114,10 @@ def _report(path: Path, problems: list[str], good: int) -> str:
     causes = {problem.rpartition(": ")[2] for problem in problems}
     if not good and len(causes) == 1:
         return f"{problems[0]} (and so for all {len(problems)} clips)"
-    advice = "; mend them, or leave them out with prepare --skip-bad" * bool(good)
+    advice = "; mend them, or leave them out with --skip-bad" * bool(good)
     return "\n  ".join(
         [f"{len(problems)} of {len(problems) + good} clips in {path} are bad{advice}:", *problems]
     )
-
-
-def _choose_labels(path: Path, folders: list[str | None], own: list[str | None]) -> list[str]:
-    """Folders name the classes, unless there is just one and its clips name several classes themselves."""
-    if None not in own and len(set(folders)) == 1 < len(set(own)):
-        folders = own
-    pairs = set(zip(folders, own, strict=True))
-    if None not in own and len(pairs) > max(len(set(folders)), len(set(own))):
-        warnings.warn(
-            f"{path}: the folders are taken as the classes, but the clips' own labels differ", stacklevel=2
-        )
-    return [folder or label or "" for folder, label in zip(folders, own, strict=True)]
 
 
 def _attempt(place: str, read: Callable[[], Clip]) -> Packed | ValueError:
@@ -154,10 +136,6 @@ def _read_entry(entry: Entry, hints: Hints) -> _Result:
     return _Result(entry.id, entry.path, outcome, splits, entry.label, entry.loose, may_be_empty=is_ntu)
 
 
-def _read_entries(entries: list[Entry], hints: Hints) -> list[_Result]:
-    return [_read_entry(entry, hints) for entry in entries]
-
-
 def _read_archives(source: Source, hints: Hints, ignored: frozenset[str]) -> Generator[_Result, None, None]:
     for archive in source.archives:
         for member in read_archive(archive):
@@ -170,40 +148,3 @@ def _read_archives(source: Source, hints: Hints, ignored: frozenset[str]) -> Gen
 def _read_member(place: str, member: Member, hints: Hints) -> Clip:
     with naming(place):
         return member.read().to_clip(member.id, hints)
-
-
-def _read_files(entries: list[Entry], hints: Hints, workers: int | None) -> Generator[_Result, None, None]:
-    if workers is None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        workers = min(cores, 16) if sum(entry.size for entry in entries) > _SMALL_SOURCE_BYTES else 1
-    if workers == 1:
-        yield from (_read_entry(entry, hints) for entry in entries)
-        return
-    pool = _pool(workers)
-    running: deque[Future[list[_Result]]] = deque()
-    try:
-        for task in _tasks(entries):
-            running.append(pool.submit(_read_entries, task, hints))
-            if len(running) > 2 * workers:
-                yield from running.popleft().result()
-        for future in running:
-            yield from future.result()
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _pool(workers: int) -> Executor:
-    """Forked workers, since spawned ones would run the caller's script again; else threads."""
-    if sys.platform != "linux" or multiprocessing.current_process().daemon:
-        return ThreadPoolExecutor(workers)
-    fork = multiprocessing.get_context("fork")
-    return ProcessPoolExecutor(workers, fork, signal.signal, (signal.SIGINT, signal.SIG_IGN))
-
-
-def _tasks(entries: list[Entry]) -> Iterator[list[Entry]]:
-    start = size = 0
-    for end, entry in enumerate(entries, 1):
-        size += entry.size
-        if size >= _TASK_BYTES or end - start == _TASK_FILES or end == len(entries):
-            yield entries[start:end]
-            start, size = end, 0

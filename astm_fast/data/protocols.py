@@ -107,11 +107,3 @@ def find_protocols(name: str) -> list[str]:
     """The protocols that `name` can mean: one for `ntu60-xsub`, several for `xsub`."""
     plain = re.sub(r"[\W_]", "", name.lower())
     return [full for full in PROTOCOLS if plain in (full.replace("-", ""), full.rpartition("-")[2])]
-
-
-def order_classes(labels: Iterable[str]) -> list[str]:
-    """Class names in their usual order: NW-UCLA's own, numbers by value, anything else alphabetically."""
-    names = set(labels)
-    if names <= set(NW_UCLA_CLASSES):
-        return [name for name in NW_UCLA_CLASSES if name in names]
-    return sorted(sorted(names), key=int) if all(map(str.isdecimal, names)) else sorted(names)

@@ -260,9 +260,7 @@ def conform(packed: Packed, usual: Clip) -> Packed:
     if describe(clip) != describe(usual):
         problem = f"it has {describe(clip)}, but {usual.name or 'another clip'} has {describe(usual)}"
         if clip.points.shape[2:] == usual.points.shape[2:]:
-            problem += (
-                "; if they are alike, say what the third channel is with prepare --scored or --no-scored"
-            )
+            problem += "; if they are alike, say what the third channel is with --scored or --no-scored"
         raise ValueError(problem)
     return packed if clip.layout == usual.layout else pack(clip.to_layout(usual.require_layout()))
 

@@ -1,6 +1,7 @@
 """One vocabulary for joint names, however a file spells them."""
 
 import re
+import unicodedata
 from functools import lru_cache
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
@@ -20,6 +21,9 @@ _SIDES = ("left", "right")
 @lru_cache(maxsize=4096)
 def joint_key(name: str) -> str:
     """The form in which names are compared: `WristLeft`, `LWrist` and `left wrist` give `left_wrist`."""
-    words = [_SPELLINGS.get(word.lower(), word.lower()) for word in _WORD.findall(name)]
+    words = [
+        _SPELLINGS.get(word.lower(), word.lower())
+        for word in _WORD.findall(unicodedata.normalize("NFKC", name))
+    ]
     key = "_".join(sorted(words, key=lambda word: word not in _SIDES))
     return _SYNONYMS.get(key, key) or name

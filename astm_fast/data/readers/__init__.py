@@ -29,15 +29,17 @@ def read_clip(
     *,
     scored: bool | None = None,
     default_layout: LayoutLike | None = None,
+    default_scored: bool | None = None,
 ) -> Clip:
     """Read one clip from a file, or from a folder of OpenPose's frames.
 
     `layout` says what the file's joints are. Without it, the format or the joints' names decide, then
     `default_layout` if it fits, then the number of joints; if none does, the clip's layout is None.
-    `scored` says whether the third of three channels is a confidence, where the file does not.
+    `scored` says whether the third of three channels is a confidence, where the file does not. Without it
+    the values decide, and where they could be either, `default_scored` does.
     """
     path = Path(path)
-    hints = _hints(layout, scored, default_layout)
+    hints = _hints(layout, scored, default_layout, default_scored)
     with naming(path):
         if path.is_file():
             if path.suffix.lower() not in READERS:
@@ -53,6 +55,7 @@ def as_clip(
     *,
     scored: bool | None = None,
     default_layout: LayoutLike | None = None,
+    default_scored: bool | None = None,
 ) -> Clip:
     """A clip from a path, a `Clip`, or points (T, V, C) or (M, T, V, C), with the options of `read_clip`.
 
@@ -60,8 +63,10 @@ def as_clip(
     is, and only gains a layout if it has none.
     """
     if isinstance(source, str | os.PathLike):
-        return read_clip(source, layout, scored=scored, default_layout=default_layout)
-    hints = _hints(layout, scored, default_layout)
+        return read_clip(
+            source, layout, scored=scored, default_layout=default_layout, default_scored=default_scored
+        )
+    hints = _hints(layout, scored, default_layout, default_scored)
     if not isinstance(source, Clip):
         return Recording(arrays.as_points(source)).to_clip("", hints)
     if source.layout is not None:
@@ -71,6 +76,8 @@ def as_clip(
     return replace(source, points=settled.points, layout=settled.layout, scored=settled.scored)
 
 
-def _hints(layout: LayoutLike | None, scored: bool | None, default: LayoutLike | None) -> Hints:
+def _hints(
+    layout: LayoutLike | None, scored: bool | None, default: LayoutLike | None, default_scored: bool | None
+) -> Hints:
     given, fallback = (None if it is None else get_layout(it) for it in (layout, default))
-    return Hints(given, scored, fallback)
+    return Hints(given, scored, fallback, default_scored)

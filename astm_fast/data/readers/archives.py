@@ -14,7 +14,7 @@ import numpy as np
 from astm_fast.data.clip import NobodyError, Recording, check_points_shape, looks_scored
 from astm_fast.data.limits import MAX_CLIPS, check_count
 from astm_fast.data.readers import READERS
-from astm_fast.data.readers.arrays import is_data_set, open_npy, open_npz
+from astm_fast.data.readers.arrays import as_name, is_data_set, open_npy, open_npz
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.pickles import PickledArray, as_list, load_pickle
 from astm_fast.layouts import LAYOUTS
@@ -165,15 +165,10 @@ def _toolbox_clip(points: np.ndarray, label: Any, centred: bool = False) -> Reco
 
 
 def _label(value: Any) -> str:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    if not isinstance(value, int | str):
-        raise ValueError("its label should be one whole number or name")
-    return str(value)
+    return as_name(value, "its label")
 
 
-def _id(name: Any) -> str:
-    if not isinstance(name, str | int):
-        raise ValueError("the names of clips and splits should be text")
-    suffix = PurePosixPath(str(name)).suffix
-    return str(name).removesuffix(suffix if suffix in READERS else "")
+def _id(value: Any) -> str:
+    name = as_name(value, "the name of each clip and split")
+    suffix = PurePosixPath(name).suffix
+    return name.removesuffix(suffix) if suffix in READERS else name

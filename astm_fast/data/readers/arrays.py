@@ -122,6 +122,15 @@ def as_numbers(values: Any, what: str) -> np.ndarray:
     raise ValueError(f"{what} should be real numbers, in lists of equal length")
 
 
+def as_name(value: Any, what: str) -> str:
+    """A label or other name, which files hold as text or as a whole number."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, int | str):
+        raise ValueError(f"{what} should be one whole number or name")
+    return str(value)
+
+
 def _with_people(shape: tuple[int, ...]) -> tuple[int, ...]:
     if len(shape) not in (3, 4):
         raise ValueError(

@@ -1,92 +1,23 @@
 """CSV files: wide, with a row for each frame, and long, with a row for each joint."""
 
-import csv
-import io
-import itertools
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
+from astm_fast.data.classes import class_key
 from astm_fast.data.clip import Hints, NobodyError, Recording, mark_missing
 from astm_fast.data.limits import MAX_FRAMES, MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.people import join_tracks, split_tracks, track_people
-from astm_fast.data.readers.csv_header import Header, parse_header
-from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.csv_table import Table
 from astm_fast.layouts import LAYOUTS, joint_key
 
-_SEPARATORS = ",;\t|"
-_TITLE_LINES = 50
-_BLANKS = {"", "na", "n/a", "#n/a", "<na>", "null", "none", "nan", "-"}
 _JOINT_NUMBER = re.compile(r"(?i:joint|landmark|keypoint|point|kp|lm|[jlp])?[ _]?(\d{1,9})(?:\.0*)?")
-_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
-
-
-class _Table:
-    """The rows below the header, each padded to the header's width."""
-
-    def __init__(self, text: str) -> None:
-        lines = io.StringIO(text, newline="")
-        first, self.separator, self.header = _find_header(lines)
-        width = len(self.header.names)
-        self.rows: list[list[str]] = []
-        self.lines: list[int] = []
-        coordinates = [column for joint in self.header.coordinates for column in joint]
-        last = max(coordinates)
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
-        for row in reader:
-            line = first + reader.line_num
-            if not "".join(row).strip():
-                # Where rows hold nothing but coordinates, a row of empty cells is a frame with nobody.
-                if len(row) < width or len(coordinates) < width:
-                    continue
-            elif row[0].startswith("#") and row[0].lower() not in _BLANKS and not "".join(row[1:]).strip():
-                continue
-            if len(row) > width and "".join(row[width:]).strip():
-                raise ValueError(f"line {line} has {len(row)} columns, but the header names only {width}")
-            if len(row) <= last and any(row[i].strip(" 0.") for i in coordinates if i < len(row)):
-                raise ValueError(f"line {line} stops after {len(row)} of the header's {width} columns")
-            self.rows.append(row + [""] * (width - len(row)))
-            self.lines.append(line)
-        while self.rows and not "".join(self.rows[-1]).strip():
-            self.rows.pop()
-
-    def text(self, role: str) -> list[str] | None:
-        column = self.header.roles.get(role)
-        return None if column is None else [row[column].strip() for row in self.rows]
-
-    def numbers(self, columns: list[int]) -> np.ndarray:
-        """These columns as (rows, columns), with NaN for an empty cell."""
-        cells = [row[column] or "nan" for row in self.rows for column in columns]
-        try:
-            values = np.array(cells, np.float64)
-        except ValueError:
-            values = self._careful_numbers([cell.strip() for cell in cells], columns)
-        return values.reshape(-1, len(columns))
-
-    def _careful_numbers(self, cells: list[str], columns: list[int]) -> np.ndarray:
-        commas = [cell for cell in cells if "," in cell]
-        decimal_comma = not any("." in cell for cell in cells) and (
-            self.separator == ";" or not all(map(_THOUSANDS.fullmatch, commas))
-        )
-        values = np.empty(len(cells))
-        for i, cell in enumerate(cells):
-            plain = cell.replace("\N{MINUS SIGN}", "-").replace(",", "." if decimal_comma else ",")
-            try:
-                values[i] = np.nan if cell.lower() in _BLANKS else float(plain)
-            except ValueError:
-                row, column = divmod(i, len(columns))
-                hint = "; write numbers with one decimal mark and no thousands separator" * ("," in cell)
-                name = self.header.names[columns[column]]
-                raise self.fault(row, f"{name} is {cell[:40]!r}, which is not a number{hint}") from None
-        return values
-
-    def fault(self, row: int, cause: str) -> ValueError:
-        return ValueError(f"line {self.lines[row]}: {cause}")
 
 
 def read_csv(path: Path, hints: Hints) -> Recording:
-    table = _Table(path.read_bytes().decode("utf-8-sig"))
+    table = Table(path.read_bytes().decode("utf-8-sig"))
     header = table.header
     if not table.rows:
         raise ValueError("there are no rows below the header")
@@ -121,24 +52,12 @@ def read_csv(path: Path, hints: Hints) -> Recording:
         points = join_tracks(tracks, length, dims)
     else:
         raise NobodyError
-    labels = set(table.text("label") or ()) - {""}
-    return Recording(points, scored, joints, labels.pop() if len(labels) == 1 else None, first, step)
+    labels = Counter(filter(None, table.text("label") or ()))
+    label = labels.most_common(1)[0][0] if len(set(map(class_key, labels))) == 1 else None
+    return Recording(points, scored, joints, label, first, step)
 
 
-def _find_header(lines: io.StringIO) -> tuple[int, str, Header]:
-    """The first line that names coordinates, under whichever separator makes it do so."""
-    for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
-        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
-            with naming(f"line {number}"):
-                header = parse_header(
-                    next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                )
-            if header:
-                return number, separator, header
-    raise ValueError("no header names the coordinates; expected columns such as nose_x,nose_y or x1,y1")
-
-
-def _frames(table: _Table, people: list[str] | None) -> tuple[np.ndarray, int, int]:
+def _frames(table: Table, people: list[str] | None) -> tuple[np.ndarray, int, int]:
     """Each row's frame index from 0, the file's number for the first frame, and its step between frames."""
     if "frame" in table.header.roles and not _named_frames(table):
         numbers = table.numbers([table.header.roles["frame"]])[:, 0]
@@ -161,12 +80,12 @@ def _frames(table: _Table, people: list[str] | None) -> tuple[np.ndarray, int, i
     return np.arange(len(table.rows)), 0, 1
 
 
-def _named_frames(table: _Table) -> bool:
+def _named_frames(table: Table) -> bool:
     """Whether the frame column holds names, such as those of images."""
     return all(re.search("[a-df-z]", cell, re.IGNORECASE) for cell in table.text("frame") or ())
 
 
-def _check_repeats(table: _Table, frames: np.ndarray, people: list[str] | None) -> None:
+def _check_repeats(table: Table, frames: np.ndarray, people: list[str] | None) -> None:
     """Rows of one frame are different people. If they are not named so, they must at least be adjacent."""
     seen: dict[object, int] = {}
     for row, frame in enumerate(frames.tolist()):
@@ -179,7 +98,7 @@ def _check_repeats(table: _Table, frames: np.ndarray, people: list[str] | None) 
 
 
 def _gather_joints(
-    table: _Table, values: np.ndarray, frames: np.ndarray, people: list[str] | None, hints: Hints
+    table: Table, values: np.ndarray, frames: np.ndarray, people: list[str] | None, hints: Hints
 ) -> tuple[np.ndarray, np.ndarray, list[str] | None, list[str] | None]:
     """A long file's rows as poses, with their frames and people, and the joints' names."""
     cells = table.text("joint") or []

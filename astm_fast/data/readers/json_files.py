@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astm_fast.data.clip import Hints, NobodyError, Recording, check_points_shape, looks_scored, mark_missing
+from astm_fast.data.clip import Hints, NobodyError, Recording, check_points_shape, mark_missing
 from astm_fast.data.limits import MAX_FRAMES, check_count, check_file
 from astm_fast.data.people import track_people
 from astm_fast.data.protocols import NW_UCLA_CLASSES, SMARTHOME_NAME
-from astm_fast.data.readers.arrays import as_numbers, as_points
+from astm_fast.data.readers.arrays import as_name, as_numbers, as_points
 from astm_fast.data.readers.errors import naming
-from astm_fast.layouts import LAYOUTS
+from astm_fast.layouts import LAYOUTS, joint_key
 
 OPENPOSE_FRAME = re.compile(r"(?:(.*)_)?(\d{12})_keypoints\.json", re.IGNORECASE)
 _SCORE_KEYS = ("visibility", "score", "confidence")
@@ -161,7 +161,7 @@ def _labelled_joints(listed: list[Any]) -> Frame:
     values = as_numbers([[joint.get(key) for key in keys] for joint in joints], "the keypoints")
     if values.ndim != 2:
         raise ValueError(f"`{'`, `'.join(keys)}` should each be one number")
-    names = [joint["name"] for joint in joints if isinstance(joint.get("name"), str)]
+    names = [joint_key(joint["name"]) for joint in joints if isinstance(joint.get("name"), str)]
     return Frame(values[None], bool(score), names if len(names) == len(joints) else None)
 
 
@@ -182,8 +182,11 @@ def _check_alike(frame: Frame, first: Frame, other: str) -> None:
 
     if describe(frame) != describe(first):
         raise ValueError(f"{describe(frame)}, but {other} has {describe(first)}")
-    if frame.joints and first.joints and frame.joints != first.joints:
-        raise ValueError(f"its joints are not named or ordered as those of {other}")
+    if frame.joints and first.joints and list(frame.joints) != list(first.joints):
+        name, usual = next(
+            pair for pair in zip(frame.joints, first.joints, strict=True) if pair[0] != pair[1]
+        )
+        raise ValueError(f"joint {name!r} stands where {other} has {usual!r}")
 
 
 def _assemble(contents: Iterable[tuple[int, Any]], hints: Hints) -> Recording:
@@ -202,10 +205,7 @@ def _track(frames: Mapping[int, Frame | None], hints: Hints) -> Recording:
     for number, frame in seen.items():
         with naming(f"frame {number}"):
             _check_alike(frame, first, f"frame {min(seen)}")
-    scored = hints.scored if first.scored is None else first.scored
-    if scored is None or first.poses.shape[-1] != 3:
-        everyone = np.concatenate([frame.poses for frame in seen.values()])
-        scored = looks_scored(everyone, hints.layout)
+    scored = hints.is_scored(np.concatenate([it.poses for it in seen.values()]), hints.layout, first.scored)
     # With one person there is nothing to match, and their marks can wait until the layout is known.
     crowd = any(len(frame.poses) > 1 for frame in seen.values())
     poses = {n - start: mark_missing(it.poses, scored) if crowd else it.poses for n, it in seen.items()}
@@ -215,24 +215,23 @@ def _track(frames: Mapping[int, Frame | None], hints: Hints) -> Recording:
 
 
 def _nw_ucla(content: dict[str, Any]) -> Recording:
-    points, label = as_points(content["skeletons"]), content.get("label")
+    points, label = as_points(content["skeletons"]), _label(content)
     if points.shape[2:] != (20, 3):
-        return Recording(points, label=None if label is None else str(label))
+        return Recording(points, label=label)
     names = {str(number): name for number, name in enumerate(NW_UCLA_CLASSES, 1)}
-    label = None if label is None else names.get(str(label), str(label))
-    return Recording(points, False, LAYOUTS["kinect20"].joints, label)
+    return Recording(points, False, LAYOUTS["kinect20"].joints, label and names.get(label, label))
 
 
 def _kinetics(content: dict[str, Any]) -> Recording:
-    frames: dict[int, Any] = {1: []}
-    numbers = set()
+    frames: dict[int, Any] = {}
     for entry in content["data"]:
-        number = entry.get("frame_index") if isinstance(entry, dict) else None
-        if not isinstance(number, int) or number < 0 or number in numbers:
-            raise ValueError(
-                f"each entry of `data` needs its own `frame_index`; found {reprlib.repr(number)}"
-            )
-        check_count(number, MAX_FRAMES, "frames")
-        numbers.add(number)
-        frames[number] = _list(entry.get("skeleton"), "skeleton")
-    return replace(_assemble(frames.items(), Hints()), label=str(content.get("label") or "") or None)
+        number = as_name(entry.get("frame_index") if isinstance(entry, dict) else None, "each `frame_index`")
+        if not number.isdecimal() or int(number) in frames:
+            raise ValueError(f"`frame_index` {number[:20]} is repeated, or is no frame's number")
+        check_count(int(number), MAX_FRAMES, "frames")
+        frames[int(number)] = _list(entry.get("skeleton"), "skeleton")
+    return replace(_assemble(({1: []} | frames).items(), Hints()), label=_label(content))
+
+
+def _label(content: dict[str, Any]) -> str | None:
+    return None if content.get("label") in (None, "") else as_name(content["label"], "`label`")

@@ -5,6 +5,7 @@ the joint count 25, and a line of 12 fields for each joint (x, y and z first). T
 text, so the reader finds all fields at once and converts only the three that it needs, all in NumPy.
 """
 
+import codecs
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,6 @@ _KEPT_PEOPLE = 2
 # A plain number is `d.dddd` in at most _WIDTH characters: what each is worth, in units of the last one.
 _WIDTH = 16
 _PLACES = np.array([10.0 ** (_WIDTH - 2), 0, *10.0 ** np.arange(_WIDTH - 3, -1, -1)])
-_ZERO = np.frombuffer(b"0." + b"0" * (_WIDTH - 2), np.uint8)
 _LEADING = np.where(np.tri(_WIDTH + 1, _WIDTH, -1), 255, 0).astype(np.uint8)
 
 
@@ -32,20 +32,19 @@ class _Fields:
     """The fields of a text, by number."""
 
     def __init__(self, text: bytes) -> None:
-        self.text = b"\n" + text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") + b" " * (_WIDTH + 1)
+        self.text = b"".join([b"\n", text.removeprefix(codecs.BOM_UTF8), b" " * (_WIDTH + 1)])
         self.chars = np.frombuffer(self.text, np.uint8)
         solid = self.chars > ord(" ")
-        # One more start follows the last field, so that field i ends before starts[i + 1].
-        self.starts = np.append(np.flatnonzero(solid[1:] > solid[:-1]) + 1, len(self.text) - _WIDTH)
-
-    def __len__(self) -> int:
-        return len(self.starts) - 1
+        solid[-1] = True  # one more start follows the last field, so field i ends before starts[i + 1]
+        self.starts = np.flatnonzero(solid[1:] > solid[:-1])
+        self.starts += 1
+        self.size, self._starts = len(self.starts) - 1, self.starts.data  # a memoryview is quick to index
 
     def __getitem__(self, field: int) -> bytes:
-        return self.text[self.starts[field] : self.starts[field + 1]].rstrip()
+        return self.text[self._starts[field] : self._starts[field + 1]].rstrip()
 
     def count(self, field: int, limit: int, what: str) -> int:
-        if field >= len(self):
+        if field >= self.size:
             raise self.fault(field, "the file is cut short")
         if not (word := self[field]).isdigit():
             raise self.fault(field, f"expected the number of {what}, found {_shown(word)}")
@@ -60,9 +59,10 @@ class _Fields:
         starts += negative
         lengths = self.starts[fields + 1] - 1 - starts
         windows = np.ndarray(len(self.text) - _WIDTH + 1, f"V{_WIDTH}", self.text, strides=1)
-        digits = windows[starts].view(np.uint8).reshape(-1, _WIDTH) ^ _ZERO
+        digits = windows[starts].view(np.uint8).reshape(-1, _WIDTH) - ord("0")
+        digits[:, 1] += ord("0") - ord(".")
         digits &= _LEADING.take(lengths, axis=0, mode="clip")
-        values = np.einsum("nw,w", digits.astype(np.float64), _PLACES) / _PLACES[0]
+        values = np.einsum("nw,w", digits, _PLACES) / _PLACES[0]
         values *= 1 - 2.0 * negative
         odd = (lengths < 1) | (lengths > _WIDTH) | (digits[:, 1] != 0)
         odd[np.flatnonzero(digits > 9) // _WIDTH] = True
@@ -75,7 +75,7 @@ class _Fields:
 
     def fault(self, field: int, cause: str) -> ValueError:
         """An error at a field, or at an earlier line whose wrong number of fields shifted the rest."""
-        lines = self.text[: self.starts[min(field, len(self))]].split(b"\n")
+        lines = self.text[: self.starts[min(field, self.size)]].replace(b"\r\n", b"\n").split(b"\n")
         for number, line in enumerate(lines[:-1]):
             if (count := len(line.split())) not in (0, 1, _BODY_FIELDS, _JOINT_FIELDS):
                 return ValueError(f"line {number}: {count} fields, where a joint has {_JOINT_FIELDS}")
@@ -90,14 +90,14 @@ def read_skeleton(path: Path, hints: Hints) -> Recording:
         count = fields.count(field, MAX_PEOPLE, "bodies")
         field += 1
         for _ in range(count):
-            if field + _FIELDS_A_BODY > len(fields):
-                raise fields.fault(len(fields), f"the file is cut short in frame {frame + 1} of {length}")
+            if field + _FIELDS_A_BODY > fields.size:
+                raise fields.fault(fields.size, f"the file is cut short in frame {frame + 1} of {length}")
             if (joints := fields[field + _BODY_FIELDS]) != b"25":
                 raise fields.fault(field + _BODY_FIELDS, f"expected 25 joints, found {_shown(joints)}")
             frames.append(frame)
             bodies.append(field)
             field += _FIELDS_A_BODY
-    if field < len(fields):
+    if field < fields.size:
         raise fields.fault(field, f"the file goes on after its {length} frames")
 
     wanted = np.array(bodies, np.int64)[:, None, None] + _COORDINATES
