@@ -43,6 +43,8 @@ def _input_gradient(backend: Backend, x: Tensor, activation: Activation) -> Inpu
 def _affine(backend: Backend, out: Tensor, moments: Tensor | None, norm: Norm) -> Tensor | None:
     if norm.gain is None:
         return None
+    if norm.training and not norm.group and out.numel() == out.shape[-1]:
+        raise ValueError(f"a norm in training needs more than 1 value a channel, not {tuple(out.shape)}")
     if moments is not None and norm.group:
         moments = sync.gather_moments(moments, norm.group)
     affine = _floats(backend, out, (NORM_ROWS, out.shape[-1]))

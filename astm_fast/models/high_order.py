@@ -1,7 +1,7 @@
 """EMS-AGCN and MB-AGCN (Al-Hakimi et al., 2025): AGCN on high-order features of raw coordinates."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from astm_fast.models.graph import GraphLike
 from astm_fast.models.network import Model, Network, block_shapes, through
 from astm_fast.nn import Graphs, SqueezeExcite
 from astm_fast.ops.high_order_features import high_order_features, stream_channels
-from astm_fast.ops.run import Run
+from astm_fast.ops.run import Run, start_run
 
 FUSIONS = ("concat", "adaptive", "concat_se")
 
@@ -83,6 +83,7 @@ class EMSAGCN(Model):
 
     def _each(self, x: Tensor) -> list[tuple[Any, Tensor]]:
         self._check(x)
+        start_run(x, cast(AGCN, self.members[0]).head.weight, self.num_point)
         return [
             (member, high_order_features(x, _layout(self), stream, scored=self.config["scored"]))
             for member, stream in zip(self.members, self.config["streams"], strict=True)

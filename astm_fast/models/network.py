@@ -94,7 +94,9 @@ class Network(Model):
         return start_run(x, self.head.weight, self.num_point)
 
     def _pooled(self, inputs: Iterable[Tensor], run: Run) -> Tensor:
-        return self._through_blocks([run.take(x) for x in inputs], run).mean((1, 2))
+        # The blocks leave the gradient of a skipped body unwritten, and the input norm sums over all bodies.
+        taken = [run.take(run.present_only(x) if x.requires_grad else x) for x in inputs]
+        return self._through_blocks(taken, run).mean((1, 2))
 
     def _constants(self, run: Run) -> dict[Hashable, Any] | None:
         if self._kept is None or torch.compiler.is_compiling():

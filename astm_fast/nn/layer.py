@@ -8,7 +8,7 @@ from torch import nn
 from astm_fast.ops.activate import Value, settle
 from astm_fast.ops.run import Run, check_shapes, start_run
 
-_LEAVES = (nn.BatchNorm1d, nn.Linear)
+_LEAVES = (nn.BatchNorm1d, nn.SyncBatchNorm, nn.Linear)
 
 
 class Layer(nn.Module):
@@ -28,7 +28,9 @@ class Layer(nn.Module):
         if run is None:
             assert not isinstance(x, tuple)
             check_shapes(x=(x, f"B T {self.joints or 'V'} {self.in_channels}"))
-            run = start_run(x, next(self.parameters()), x.shape[2])
+            # The replicas of `nn.DataParallel` have weights, but no `parameters()`.
+            weight: Any = next(module.weight for module in self.modules() if hasattr(module, "weight"))
+            run = start_run(x, weight, x.shape[2])
             if is_watched(self):
                 run = Run(run.backend, run.dtype, watched=True)
         elif not run.watched:
@@ -40,20 +42,37 @@ class Layer(nn.Module):
 
 
 def is_watched(module: nn.Module) -> bool:
-    """Whether a hook sees what passes between the layers of `module`."""
+    """Whether a hook, or a wrapper around part of a block, sees what passes between the layers."""
+    everywhere = nn.modules.module
+    return _is_hooked(module) or bool(
+        everywhere._global_forward_hooks
+        or everywhere._global_forward_pre_hooks
+        or everywhere._global_backward_hooks
+        or everywhere._global_backward_pre_hooks
+    )
+
+
+def _is_hooked(module: nn.Module) -> bool:
     hooks = (
         module._forward_hooks,
         module._forward_pre_hooks,
         module._backward_hooks,
         module._backward_pre_hooks,
     )
-    if isinstance(module, Layer) and any(hooks):
+    fused = isinstance(module, Layer)
+    if fused and any(hooks):
         return True
     return any(
-        is_watched(child)
+        (fused and not isinstance(child, Layer)) or _is_hooked(child)
         for child in module._modules.values()
         if child is not None and not isinstance(child, _LEAVES)
     )
+
+
+def checked_stride(stride: int) -> int:
+    if stride < 1:
+        raise ValueError(f"expected a stride of 1 or more, not {stride}")
+    return stride
 
 
 def normal(*shape: int, variance: float) -> nn.Parameter:

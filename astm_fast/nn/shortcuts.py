@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from astm_fast.nn.layer import Layer, batch_norm, constant, normal
+from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, normal
 from astm_fast.ops.activate import Value, settle
 from astm_fast.ops.run import Run
 from astm_fast.ops.temporal_conv import conv_norm
@@ -13,7 +13,7 @@ class Projection(Layer):
 
     def __init__(self, in_channels: int, out_channels: int, stride: int = 1, bias: bool = False) -> None:
         super().__init__(in_channels, out_channels)
-        self.stride = stride
+        self.stride = checked_stride(stride)
         self.weight = normal(out_channels, in_channels, variance=2 / in_channels)
         self.bias = constant(out_channels) if bias else None
         self.norm = batch_norm(out_channels)

@@ -1,7 +1,7 @@
 """The temporal half of a block."""
 
 from astm_fast.backends.interface import BRANCH_TAPS
-from astm_fast.nn.layer import Layer, batch_norm, constant, normal
+from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, normal
 from astm_fast.ops.activate import Value
 from astm_fast.ops.run import Run
 from astm_fast.ops.temporal_branches import branches_norm
@@ -15,7 +15,7 @@ class TMGM(Layer):
         super().__init__(channels, channels)
         if channels % 4:
             raise ValueError(f"TMGM needs a width that is a multiple of 4, not {channels}")
-        q, self.stride = channels // 4, stride
+        q, self.stride = channels // 4, checked_stride(stride)
         self.reduce = normal(channels, channels, variance=2 / channels)
         self.reduce_norm = batch_norm(3 * q)
         self.weight = normal(2, q, q, BRANCH_TAPS, variance=2 / (BRANCH_TAPS * q))
@@ -32,7 +32,7 @@ class TemporalConv(Layer):
         super().__init__(channels, channels)
         if taps < 1 or taps % 2 == 0:
             raise ValueError(f"a temporal kernel needs an odd number of taps, not {taps}")
-        self.stride = stride
+        self.stride = checked_stride(stride)
         self.weight = normal(channels, channels, taps, variance=2 / (taps * channels))
         self.bias = constant(channels) if bias else None
         self.norm = batch_norm(channels)

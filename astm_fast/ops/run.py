@@ -53,8 +53,10 @@ class Run(NamedTuple):
         return self.remember(parameter, make)
 
     def present_only(self, per_body: Tensor) -> Tensor:
-        """A `(bodies, C)` tensor with 0 where a skipped body may have left anything."""
-        return per_body if self.bodies is None else torch.where(self.bodies[:, None] > 0, per_body, 0)
+        """A `(bodies, ...)` tensor with 0 where a skipped body may have left anything; its gradient too."""
+        if self.bodies is None:
+            return per_body
+        return torch.where(self.bodies.view(-1, *[1] * (per_body.dim() - 1)) > 0, per_body, 0)
 
 
 def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
