@@ -52,7 +52,8 @@ def convert(
     splits: dict[str, list[int]] = {}
     bad: list[str] = []
     empty: list[str] = []
-    strays, names = list(source.strays), set[str]()
+    loose: list[str] = []
+    names: set[str] = set()
     if source.archives:
         results = _read_archives(source, hints, ignored)
     else:
@@ -63,7 +64,7 @@ def convert(
                 progress(done, len(entries) or None)
             if isinstance(result.outcome, ValueError):
                 if result.loose:
-                    strays.append(os.path.relpath(result.place, source.path))
+                    loose.append(os.path.relpath(result.place, source.path))
                 else:
                     tolerated = result.may_be_empty and isinstance(result.outcome, NobodyError)
                     (empty if tolerated else bad).append(str(result.outcome))
@@ -84,7 +85,7 @@ def convert(
         raise ValueError(_report(source.path, bad + empty, len(writer.ids)))
     labels = choose_labels(folders, writer.labels, splits.values())
     index = writer.index(labels, order_classes(labels), splits)
-    index["origin"] = {"skipped": bad + empty, "strays": strays}
+    index["origin"] = {"skipped": bad + empty, "loose": loose, "strays": source.strays + loose}
     return index
 
 

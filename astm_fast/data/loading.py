@@ -173,9 +173,10 @@ def _refresh(
     }
     out.mkdir(parents=True, exist_ok=True)
     with FileLock(out / _LOCK_FILE):
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, KeyError):
             if origin.items() <= (store := ClipStore.open(out)).origin.items():
-                return store
+                # Stray files come and go with no effect on the clips.
+                return replace(store, origin=store.origin | {"strays": source.strays + store.origin["loose"]})
         layout = options["layout"] or source.layout_file
         hints = Hints(get_layout(layout) if layout else None, options["scored"])
         points = out / (POINTS_FILE + _PARTIAL)

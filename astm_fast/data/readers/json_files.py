@@ -20,6 +20,7 @@ from astm_fast.data.readers.errors import naming
 from astm_fast.layouts import LAYOUTS, joint_key
 
 OPENPOSE_FRAME = re.compile(r"(?:(.*)_)?(\d{12})_keypoints\.json", re.IGNORECASE)
+_OPENPOSE_JOINTS = {25: LAYOUTS["body25"].joints, 18: LAYOUTS["openpose18"].joints}
 _SCORE_KEYS = ("visibility", "score", "confidence")
 
 
@@ -121,7 +122,8 @@ def _person(content: Any) -> Frame | None:
     if isinstance(content, dict):
         if "pose_keypoints_2d" in content:
             values = _flat(content, "pose_keypoints_2d", 3)
-            return Frame(values.reshape(1, -1, 3), scored=True) if values.size else None
+            names = _OPENPOSE_JOINTS.get(len(values) // 3)
+            return Frame(values.reshape(1, -1, 3), True, names) if values.size else None
         if "pose3d" in content or "pose2d" in content:
             return _smarthome_person(content)
         if "pose" in content and "score" in content:

@@ -1,0 +1,145 @@
+import io
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_array_equal
+
+from astm_fast.data import Clip, NobodyError, as_clip, read_clip
+from tests.data.samples import metres, pixels, write
+
+
+@pytest.mark.parametrize(
+    "convert", [np.asarray, np.asfortranarray, lambda x: x.astype(">f8"), lambda x: x[None]]
+)
+def test_npy_in_any_order_and_type(tmp_path, convert):
+    clip = read_clip(write(tmp_path / "a.npy", convert(metres())))
+    assert (clip.name, clip.layout.name, clip.dims, clip.points.dtype) == ("a", "kinect20", 3, np.float32)
+    assert_array_equal(clip.points, metres()[None])
+
+
+def test_npz_with_confidences_apart(tmp_path):
+    points = pixels()
+    np.savez_compressed(tmp_path / "a.npz", xy=points[..., :2], scores=points[..., 2], fps=30)
+    clip = read_clip(tmp_path / "a.npz")
+    assert clip.scored
+    assert_array_equal(clip.points[0], points)
+
+
+@pytest.mark.parametrize(
+    ("points", "options", "dims", "scored"),
+    [
+        (pixels(), {}, 2, True),
+        (pixels(joints=7), {}, 2, True),
+        (pixels() / (2000, 2000, 1), {}, 2, True),
+        (pixels() / (2000, 2000, 1), {"scored": False}, 3, False),
+        (pixels() / (2000, 2000, 1), {"default_layout": "coco17", "default_scored": False}, 3, False),
+        (pixels(), {"default_layout": "coco17", "default_scored": False}, 2, True),
+        (pixels(joints=20) / (2000, 2000, 1), {}, 3, False),
+        (pixels() * (1, 1, 100), {"scored": True}, 2, True),
+        (pixels() * (1, 1, 0), {}, 3, False),
+        (metres(joints=17), {}, 3, False),
+        (metres() * 1000, {}, 3, False),
+        (pixels()[..., :2], {"scored": True}, 2, False),
+        (pixels()[..., [0, 1, 1, 2]], {}, 3, True),
+    ],
+)
+def test_what_the_last_channel_is(points, options, dims, scored):
+    clip = as_clip(points, **options)
+    assert (clip.dims, clip.scored) == (dims, scored)
+
+
+def test_marks_become_nan_in_a_copy():
+    points = pixels()
+    points[0, 1, :2], points[1, 2, 2], points[2, 3, 0], points[3], points[4, 5, 0] = 0, 0, np.nan, 0, 0
+    given, expected = points.copy(), points.copy()
+    expected[0, 1] = expected[1, 2] = expected[2, 3] = expected[3] = np.nan
+    for source in (points, torch.from_numpy(points).requires_grad_(), points.tolist()):
+        assert_array_equal(as_clip(source).points[0], expected)
+    assert_array_equal(points, given)
+
+
+def test_a_joint_that_the_points_are_centred_on_is_not_missing():
+    points = metres()
+    points -= points[:, :1]
+    points[:, 7] = points[2] = 0
+    missing = np.isnan(as_clip(points).points[0, ..., 0])
+    assert_array_equal(missing, (np.arange(6) == 2)[:, None] | (np.arange(20) == 7))
+
+
+def test_layout_by_joint_count():
+    assert as_clip(metres(joints=25)).layout is None
+    with pytest.raises(ValueError, match="ntu25 or body25; say which with --layout"):
+        as_clip(metres(joints=25)).require_layout()
+    assert as_clip(metres(joints=25), default_layout="body25").layout.name == "body25"
+    assert as_clip(metres(), default_layout="body25").layout.name == "kinect20"
+    assert as_clip(Clip(metres(joints=25)[None]), "ntu25").layout.name == "ntu25"
+    with pytest.raises(ValueError, match="20 joints, but layout ntu25 has 25"):
+        as_clip(metres(), "ntu25")
+
+
+def test_a_clip_moves_to_another_layout_by_names():
+    points = metres(joints=25)
+    clip = as_clip(points, "ntu25")
+    assert_array_equal(clip.to_layout("kinect20").points[0], points[:, [0, 1, 20, *range(3, 20)]])
+    with pytest.raises(ValueError, match=r"ntu25 .* to coco17 .*nose"):
+        clip.to_layout("coco17")
+    with pytest.raises(ValueError, match=r"kinect20 .*ntu25 or body25"):
+        as_clip(points).to_layout("kinect20")
+
+
+def claiming(*shape):
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": "<f4", "fortran_order": False, "shape": shape})
+    return file.getvalue() + bytes(64)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b"hello", "not an array"),
+        (claiming(10, 20, 3), "cut short"),
+        (claiming(10**12, 20, 3), "1,000,000,000,000 frames; the limit"),
+        (claiming(5, 10**6, 3), "joints; the limit"),
+        (claiming(300, 400, 20, 3), "people; the limit"),
+        (claiming(100, 900_000, 1000, 3), "values in one clip; the limit"),
+        (np.array([metres(), None], object), "pickled"),
+        (np.full((4, 20, 3), "a"), "not numbers"),
+        (metres().reshape(6, 60), r"shape \(6, 60\)"),
+        (metres().transpose(2, 0, 1), "last axis has 20"),
+        (metres(40)[:, None], "40 people"),
+        (
+            np.where(np.arange(6)[:, None, None] == 4, 1e300, metres().astype(float)),
+            "frame 4, joint 0 is infinite",
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_arrays(tmp_path, content, message):
+    with pytest.raises(ValueError, match=f"a.npy: .*{message}"):
+        read_clip(write(tmp_path / "a.npy", content))
+
+
+@pytest.mark.parametrize("points", [metres() * 0, metres() * np.nan, metres(0)])
+def test_nobody(points):
+    with pytest.raises(NobodyError):
+        as_clip(points)
+
+
+def test_paths_that_are_no_clip(tmp_path):
+    with pytest.raises(ValueError, match=r"gone.npy: No such file"):
+        read_clip(tmp_path / "gone.npy")
+    with pytest.raises(ValueError, match=r"a.mp4: not a clip"):
+        read_clip(write(tmp_path / "a.mp4", "video"))
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(ValueError, match=r"huge.json: .* bytes; the limit"):
+        read_clip(tmp_path / "huge.json")
+
+
+def test_reading_does_not_import_torch():
+    code = "import sys, astm_fast.data; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
