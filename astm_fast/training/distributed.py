@@ -22,7 +22,7 @@ def choose_device(name: str | torch.device | None = None) -> torch.device:
         raise ValueError(f"unknown device {name!r}; expected auto, cpu, cuda or cuda:N")
     if kind == "cpu":
         return torch.device("cpu")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
         raise ValueError(f"there is no device cuda:{index}; PyTorch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", index)

@@ -167,16 +167,17 @@ class Evaluator:
     def _open(self, data: Data | None, protocol: str | None) -> ClipStore:
         if isinstance(data, ClipStore):
             return data
-        if self.run.exists():
-            # Read it as the run's data was read, with the stored layout in place of a file that may be gone.
-            settings = self.run.settings()
-            layout = self.checkpoint.layout.to_dict() if settings.layout else None
-            settings = replace(settings, layout=layout, protocol=protocol or settings.protocol)
-            if data is None:
-                return open_data(self.run.source(), settings)
-            with suppress(ValueError):  # those options need not suit other data
-                return open_data(data, settings)
+        if data is None:
+            return self._open_as_trained(self.run.source(), protocol)
+        with suppress(ValueError):  # the run's options need not suit other data
+            return self._open_as_trained(data, protocol)
         return load_clips(data, layout=self.checkpoint.layout, protocol=protocol)
+
+    def _open_as_trained(self, data: Data, protocol: str | None) -> ClipStore:
+        """With the run's options, and the stored layout in place of a file that may be gone."""
+        settings = self.run.settings()
+        layout = self.checkpoint.layout.to_dict() if settings.layout else None
+        return open_data(data, replace(settings, layout=layout, protocol=protocol or settings.protocol))
 
     def _select(self, split: str, its_own: bool, by_protocol: bool) -> np.ndarray:
         """A drawn split changes when clips are added, so the run's own goes by the ids that it listed."""

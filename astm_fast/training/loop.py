@@ -9,10 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from astm_fast.data.augmentation import Augmentation
-from astm_fast.data.batches import Batcher
-from astm_fast.data.preprocessing import Preprocessing
-from astm_fast.data.store import ClipStore
 from astm_fast.nn import synchronize_norms
 from astm_fast.training import distributed
 from astm_fast.training.checkpoint import Member
@@ -22,35 +18,11 @@ from astm_fast.training.metrics import accuracy, cross_entropy
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.recipes import Schedule
 from astm_fast.training.sampling import Feed
-from astm_fast.training.settings import Settings
 from astm_fast.training.step import TrainingStep, autocast
+from astm_fast.training.task import Task
 
 # Reading the losses waits for the device, so a GPU is left to run ahead for this many steps.
 _STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 50}
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-@dataclass(frozen=True)
-class Task:
-    """What all members of a run share. `splits` has "train", "val" and "test"."""
-
-    settings: Settings
-    store: ClipStore
-    splits: dict[str, np.ndarray]
-    preprocessing: Preprocessing
-    device: torch.device
-
-    @property
-    def dtype(self) -> torch.dtype:
-        if self.settings.precision != "auto":
-            return _DTYPES[self.settings.precision]
-        if self.device.type != "cuda":
-            return torch.float32
-        return torch.bfloat16 if torch.cuda.get_device_capability(self.device) >= (8, 0) else torch.float16
-
-    def batcher(self, streams: str, augmented: bool) -> Batcher:
-        augmentation = Augmentation(**self.settings.part(Augmentation)) if augmented else None
-        return Batcher(self.store, self.preprocessing, streams, augmentation, device=self.device)
 
 
 @dataclass

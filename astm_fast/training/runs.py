@@ -149,9 +149,12 @@ class Run:
                 shutil.rmtree(path)
             else:
                 path.unlink(missing_ok=True)
-        self._write(_RECORD, json.dumps(record, indent=2) + "\n")
+        self.write_record(record)
         self._write(_SETTINGS, settings.to_yaml())
         self._write(_SPLITS, json.dumps(splits) + "\n")
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        self._write(_RECORD, json.dumps(record, indent=2) + "\n")
 
     def write_history(self, rows: Sequence[Mapping[str, Any]]) -> None:
         text = io.StringIO()

@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import warnings
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,18 +14,16 @@ import torch
 from torch import Tensor
 
 from astm_fast import __version__
-from astm_fast.data.preprocessing import Preprocessing
-from astm_fast.data.splits import hold_out
 from astm_fast.data.store import ClipStore
 from astm_fast.models import count_flops
 from astm_fast.training import distributed
 from astm_fast.training.checkpoint import Checkpoint, Progress, load_checkpoint, save_checkpoint
-from astm_fast.training.evaluation import Scores, score_clips, seen_before
-from astm_fast.training.loop import MemberLoop, Position, Task
+from astm_fast.training.loop import MemberLoop, Position
 from astm_fast.training.members import build_members, fit_weights, inherited_settings, start_from
 from astm_fast.training.monitor import Monitor
-from astm_fast.training.runs import SYNTHETIC, Data, Run, list_splits, open_data
+from astm_fast.training.runs import SYNTHETIC, Data, Run, list_splits
 from astm_fast.training.settings import MACHINE_KEYS, Settings, checked, read_config, resolve_settings
+from astm_fast.training.task import Task, make_task
 
 
 def train(
@@ -60,24 +57,16 @@ def train(
         # Only the first process touches the run's folder, and it replaces nothing until all is checked.
         distributed.on_main(lambda: stack.enter_context(run.locked()))
         resume = distributed.on_main(lambda: resume and run.started())
-        chosen = distributed.on_main(
-            lambda: _resumed(run, given) if resume else _fresh(run, given, overwrite)
-        )
         if data is None and not resume:
-            raise ValueError(
-                f"name the data to train on; only a run that --resume finds in {run} knows its own"
-            )
+            raise ValueError("name the data to train on; only a run that is being resumed knows its own")
+        choose = partial(_resumed, run, given) if resume else partial(_fresh, run, given, overwrite)
         data = distributed.on_main(run.source) if data is None else data
-        task = _make_task(data, chosen, device, monitor)
+        task = make_task(data, distributed.on_main(choose), device, monitor)
         checkpoint = distributed.on_main(lambda: _starting_point(run, data, task, resume, monitor))
         try:
             _train_members(run, task, checkpoint, monitor)
         except FloatingPointError as error:
-            kept = (
-                f"{run.checkpoint} is the last good checkpoint"
-                if run.checkpoint.exists()
-                else "nothing was saved"
-            )
+            kept = "the last good checkpoint is kept" if run.checkpoint.exists() else "nothing was saved"
             raise FloatingPointError(f"{error}; {kept}. A lower learning_rate usually helps") from None
         _finish(run, task, checkpoint)
     return run
@@ -107,43 +96,21 @@ def _resumed(run: Run, given: dict[str, Any]) -> Settings:
     return replace(saved, **given)
 
 
-def _make_task(data: Data, settings: Settings, device: torch.device, monitor: Monitor) -> Task:
-    # The first process prepares the clips, and the others then find them prepared.
-    with monitor.bar("reading clips") as progress:
-        if distributed.world_size() > 1:
-            distributed.on_main(lambda: len(open_data(data, settings, progress)))
-        store = open_data(data, settings, progress)
-    if len(set(store.ids)) < len(store):
-        raise ValueError(f"{data}: several clips have the same name, so their scores could not be told apart")
-    none = np.zeros(0, np.int64)
-    splits = {name: store.splits.get(name, none) for name in ("train", "val", "test")}
-    if len(np.unique(store.labels[splits["train"]])) < 2:
-        raise ValueError(f"{data}: training needs clips of two or more classes")
-    if not len(splits["val"]):
-        held = hold_out(
-            store, splits["train"], settings.validation, seed=settings.split_seed, group=settings.group
-        )
-        splits["train"], splits["val"] = held
-    if settings.fusion_weights == "fitted" and not len(splits["val"]):
-        raise ValueError("fusion weights are fitted on validation clips, and there are none")
-    if (size := min(settings.batch_size, len(splits["train"]))) < distributed.world_size():
-        raise ValueError(f"a batch of {size} clips cannot be shared by {distributed.world_size()} processes")
-    preprocessing = Preprocessing.for_store(store, splits["train"], **settings.part(Preprocessing))
-    task = Task(settings, store, splits, preprocessing, device)
-    task.batcher("joint", augmented=True)  # refuses an augmentation that does not suit the clips
-    return task
-
-
 def _starting_point(run: Run, data: Data, task: Task, resume: bool, monitor: Monitor) -> Checkpoint:
     """Every member, as far as it has been trained. Its `progress` is None if the run has finished."""
     settings, store = task.settings, task.store
     splits = list_splits(store, task.splits)
     saved = load_checkpoint(run.checkpoint, resuming=True) if resume and run.checkpoint.exists() else None
     # As text, because the clips' order decides the batches too.
-    if resume and (
-        json.dumps(splits) != json.dumps(run.splits()) or (saved and saved.layout != store.layout)
-    ):
+    changed = resume and json.dumps(splits) != json.dumps(run.splits())
+    if changed or (saved and saved.layout != store.layout):
         raise ValueError(f"{data} has changed since {run} began; --init starts a new run from its weights")
+    if resume and (source := _source(data)):  # the data may have moved
+        run.write_record(run.record() | {"data": source})
+    if saved and not saved.progress:
+        monitor.say(f"{run} has already finished")
+        return saved
+
     members = build_members(settings, store.layout, task.preprocessing, len(store.classes))
     typical_frames = round(float(np.median(store.frames[task.splits["train"]])))
     beginning = Progress({"member": 0, "position": {}})
@@ -151,10 +118,7 @@ def _starting_point(run: Run, data: Data, task: Task, resume: bool, monitor: Mon
         store.layout, task.preprocessing, store.classes, typical_frames, members, beginning
     )
 
-    if saved and not saved.progress:
-        monitor.say(f"{run} has already finished")
-        return saved
-    _introduce(task, monitor)
+    task.introduce(monitor)
     if settings.init and not (saved and len(saved.members) == len(members)):
         fresh = start_from(load_checkpoint(settings.init), checkpoint, settings.init)
         monitor.say(f"Starting from {settings.init}" + f"; new: {', '.join(sorted(fresh))}" * bool(fresh))
@@ -181,59 +145,32 @@ def _train_members(run: Run, task: Task, checkpoint: Checkpoint, monitor: Monito
         member = checkpoint.members[number]
         parameters = sum(parameter.numel() for parameter in member.model.parameters())
         flops = count_flops(member.model, task.preprocessing.frames)
-        monitor.say(
-            f"{member.architecture} on {member.streams}: {parameters:,} parameters, "
-            f"{flops / 1e9:.3g} GFLOPs a clip"
-            + f"; resuming after step {position.step}"
-            * bool(position.step)
-        )
+        size = f"{parameters:,} parameters, {flops / 1e9:.3g} GFLOPs a clip"
+        monitor.say(f"{member.architecture} on {member.streams}: {size}")
+        if position.step:
+            monitor.say(f"Resuming after step {position.step}")
         MemberLoop(member, task, position, monitor, partial(save, number)).run(state)
         position, state = Position(position.history), {}
 
 
 def _finish(run: Run, task: Task, checkpoint: Checkpoint) -> None:
     """Settle the fusion, drop the optimiser's state, and only then look at the test clips."""
-
-    def score(split: str) -> Scores:
-        seen = task.store.digests[np.concatenate([task.splits[name] for name in seen_before(split)])]
-        return score_clips(checkpoint, task.store, task.splits[split], seen, task.device)
-
     if checkpoint.progress:
         if task.settings.fusion_weights == "fitted":
-            val = score("val")
+            val = task.score(checkpoint, "val")
             checkpoint.members = fit_weights(checkpoint.members, list(val.members.values()), val.labels)
         checkpoint.progress = None
         distributed.on_main(lambda: save_checkpoint(checkpoint, run.checkpoint))
-    scores = {split: score(split).summary() for split in ("val", "test") if len(task.splits[split])}
+    splits = [split for split in ("val", "test") if len(task.splits[split])]
+    scores = {split: task.score(checkpoint, split).summary() for split in splits}
     distributed.on_main(lambda: run.write_scores(scores))
 
 
-def _introduce(task: Task, monitor: Monitor) -> None:
-    store, splits = task.store, task.splits
-    sizes = ", ".join(f"{len(clips):,} {name}" for name, clips in splits.items())
-    monitor.say(
-        f"Clips: {sizes} (split: {store.split_by}); {len(store.classes)} classes; layout {store.layout.name}"
-    )
-    if repeated := len(store.duplicates(np.concatenate([splits["train"], splits["val"]]), splits["test"])):
-        monitor.say(
-            f"{repeated} test clips are identical to a training clip; scores are also given without them"
-        )
-    if unseen := sorted(set(store.labels[splits["test"]]) - set(store.labels[splits["train"]])):
-        names = ", ".join(store.classes[label] for label in unseen)
-        warnings.warn(f"these classes have test clips but no training clips: {names}", stacklevel=2)
-    machine = _machine(task)
-    processes = f" in each of {machine['processes']} processes" * (machine["processes"] > 1)
-    threads = f", {machine['threads']} thread{'s' * (machine['threads'] > 1)}" * (task.device.type == "cpu")
-    monitor.say(f"Device: {machine['device']}, {machine['dtype']}{threads}{processes}")
-
-
-def _machine(task: Task) -> dict[str, Any]:
-    return {
-        "device": torch.cuda.get_device_name(task.device) if task.device.type == "cuda" else "cpu",
-        "dtype": str(task.dtype).removeprefix("torch."),
-        "threads": torch.get_num_threads(),
-        "processes": distributed.world_size(),
-    }
+def _source(data: Data) -> str | None:
+    path = data.path if isinstance(data, ClipStore) else data
+    if path is None:
+        return None
+    return SYNTHETIC if str(path) == SYNTHETIC else os.path.abspath(os.path.expanduser(path))
 
 
 def _record(data: Data, task: Task) -> dict[str, Any]:
@@ -241,7 +178,6 @@ def _record(data: Data, task: Task) -> dict[str, Any]:
     for package in ("torch", "triton", "numpy"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    path = data.path if isinstance(data, ClipStore) else data
-    source = path and (SYNTHETIC if str(path) == SYNTHETIC else os.path.abspath(os.path.expanduser(path)))
+    source = _source(data)
     where = {"data": source, "synthetic": source == SYNTHETIC, "split_by": task.store.split_by}
-    return where | _machine(task) | {"platform": platform.platform(), "versions": versions}
+    return where | task.machine() | {"platform": platform.platform(), "versions": versions}

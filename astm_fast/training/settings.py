@@ -125,7 +125,7 @@ def resolve_settings(given: Mapping[str, Any], inherited: Mapping[str, Any] | No
     recipe = given.get("recipe", "default")
     if recipe not in RECIPES:
         raise ValueError(f"unknown recipe {recipe!r}; expected one of {', '.join(RECIPES)}")
-    values = RECIPES[recipe] | (_ADAMW if given.get("optimizer") == "adamw" else {})
+    values: dict[str, Any] = RECIPES[recipe] | (_ADAMW if given.get("optimizer") == "adamw" else {})
     values |= checked(inherited or {}) | given
     values.setdefault("frames", 32 if values.get("preset") == "small" else Preprocessing.frames)
     return Settings(**values)

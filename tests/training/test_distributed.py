@@ -87,7 +87,7 @@ def test_every_process_hears_of_a_refusal(folder):
 def test_the_command_under_torchrun_speaks_once(tmp_path):
     flags = shlex.split("--epochs 1 --batch-size 99 --set widths=8 --set frames=4 --device cpu --no-report")
     output = torchrun("-m", "astm_fast", "train", SYNTHETIC, "--out", tmp_path, *flags)
-    assert output.count("in each of 2 processes") == output.count("epoch 1/1") == output.count("Run: ") == 1
+    assert output.count("processes: 2") == output.count("epoch 1/1") == output.count("Run: ") == 1
     assert json.loads((tmp_path / "scores.json").read_text())["test"]["clips"] == 96
 
 

@@ -136,3 +136,5 @@ def test_a_run_finds_its_own_data_from_any_folder(tmp_path, monkeypatch):
         astm_fast.train("data", "run", layout="skeleton.json", resume=True, quiet=True, **TINY)
     monkeypatch.chdir("run")
     assert len(astm_fast.train(out=".", resume=True, quiet=True).history()) == TINY["epochs"]
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    assert astm_fast.train(moved, ".", resume=True, quiet=True).source() == str(moved)

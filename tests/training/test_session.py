@@ -8,6 +8,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import astm_fast
+from astm_fast.data.batches import Batcher
 from astm_fast.data.clip import Clip
 from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
@@ -47,6 +48,12 @@ def test_a_member_is_the_same_alone_and_the_saved_settings_repeat_it(ensemble, t
     assert torch.equal(torch.get_rng_state(), before)
     ours, theirs = load_checkpoint(alone).members[0], load_checkpoint(ensemble).members[1]
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=0)
+
+
+def test_batches_made_outside_the_step_train_the_same(ensemble, tmp_path, monkeypatch):
+    """That is how clips that do not fit on a GPU reach it."""
+    monkeypatch.setattr(Batcher, "resident", property(lambda _: False, lambda *_: None), raising=False)
+    assert_same_weights(train(tmp_path, streams="joint,bone_motion"), ensemble)
 
 
 def test_test_clips_have_no_effect_on_the_weights(tmp_path):

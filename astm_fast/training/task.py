@@ -1,0 +1,99 @@
+"""What all members of a run share: the clips and their splits, the preprocessing, and the machine."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from astm_fast.data.augmentation import Augmentation
+from astm_fast.data.batches import Batcher
+from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.splits import hold_out
+from astm_fast.data.store import ClipStore
+from astm_fast.training import distributed
+from astm_fast.training.checkpoint import Checkpoint
+from astm_fast.training.evaluation import Scores, score_clips, seen_before
+from astm_fast.training.monitor import Monitor
+from astm_fast.training.runs import Data, open_data
+from astm_fast.training.settings import Settings
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Task:
+    """`splits` has "train", "val" and "test"."""
+
+    settings: Settings
+    store: ClipStore
+    splits: dict[str, np.ndarray]
+    preprocessing: Preprocessing
+    device: torch.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        if self.settings.precision != "auto":
+            return _DTYPES[self.settings.precision]
+        if self.device.type != "cuda":
+            return torch.float32
+        return torch.bfloat16 if torch.cuda.get_device_capability(self.device) >= (8, 0) else torch.float16
+
+    def batcher(self, streams: str, augmented: bool) -> Batcher:
+        augmentation = Augmentation(**self.settings.part(Augmentation)) if augmented else None
+        return Batcher(self.store, self.preprocessing, streams, augmentation, device=self.device)
+
+    def score(self, checkpoint: Checkpoint, split: str) -> Scores:
+        return score_clips(checkpoint, self.store, self.splits[split], self._seen(split), self.device)
+
+    def machine(self) -> dict[str, Any]:
+        return {
+            "device": torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu",
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "threads": torch.get_num_threads(),
+            "processes": distributed.world_size(),
+        }
+
+    def introduce(self, monitor: Monitor) -> None:
+        store, test = self.store, self.splits["test"]
+        sizes = ", ".join(f"{len(clips):,} {name}" for name, clips in self.splits.items())
+        kind = f"{len(store.classes)} classes; layout {store.layout.name}"
+        monitor.say(f"Clips: {sizes} (split: {store.split_by}); {kind}")
+        if repeated := np.isin(store.digests[test], self._seen("test")).sum():
+            monitor.say(f"{repeated} test clips are identical to a training clip, and are also scored apart")
+        if unseen := np.setdiff1d(store.labels[test], store.labels[self.splits["train"]]).tolist():
+            names = ", ".join(store.classes[label] for label in unseen)
+            warnings.warn(f"these classes have test clips but no training clips: {names}", stacklevel=2)
+        line = "Device: {device}, {dtype}"
+        if self.device.type == "cpu":
+            line += "; threads: {threads}"
+        if distributed.world_size() > 1:
+            line += "; processes: {processes}"
+        monitor.say(line.format(**self.machine()))
+
+    def _seen(self, split: str) -> np.ndarray:
+        return self.store.digests[np.concatenate([self.splits[name] for name in seen_before(split)])]
+
+
+def make_task(data: Data, settings: Settings, device: torch.device, monitor: Monitor) -> Task:
+    """Read the clips, set the validation clips aside, and refuse what could not train."""
+    with monitor.bar("reading clips") as progress:
+        if distributed.world_size() > 1:  # the first process prepares them, and the others find them ready
+            distributed.on_main(lambda: len(open_data(data, settings, progress)))
+        store = open_data(data, settings, progress)
+    if len(set(store.ids)) < len(store):
+        raise ValueError(f"{data}: several clips have the same name, so their scores could not be told apart")
+    train, val, test = (store.splits.get(name, np.zeros(0, np.int64)) for name in ("train", "val", "test"))
+    if len(np.unique(store.labels[train])) < 2:
+        raise ValueError(f"{data}: training needs clips of two or more classes")
+    if not len(val):
+        train, val = hold_out(store, train, settings.validation, seed=settings.split_seed)
+    if settings.fusion_weights == "fitted" and not len(val):
+        raise ValueError("fusion weights are fitted on validation clips, and there are none")
+    if (size := min(settings.batch_size, len(train))) < distributed.world_size():
+        raise ValueError(f"a batch of {size} clips cannot be shared by {distributed.world_size()} processes")
+    preprocessing = Preprocessing.for_store(store, train, **settings.part(Preprocessing))
+    task = Task(settings, store, {"train": train, "val": val, "test": test}, preprocessing, device)
+    task.batcher("joint", augmented=True)  # refuses an augmentation that does not suit the clips
+    return task
