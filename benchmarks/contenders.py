@@ -26,6 +26,10 @@ class Outputs(NamedTuple):
     def errors(self, expected: "Outputs") -> list[float]:
         return [relative_error(a, b) for a, b in zip(self, expected, strict=True) if b is not None]
 
+    def match_in_float32(self, expected: "Outputs") -> bool:
+        """Gradients get more room, because rounding flips some of a deep network's ReLUs."""
+        return all(error <= limit for error, limit in zip(self.errors(expected), (1e-3, 5e-2), strict=False))
+
 
 class Step:
     """Inference, or forward, backward and fused SGD with Nesterov momentum. Calling it returns the logits."""

@@ -1,0 +1,36 @@
+// The rate of independent multiply-adds in registers, which no kernel can beat. Built for this machine only.
+
+#include <omp.h>
+
+#if defined(__AVX512F__)
+enum { LANES = 16, CHAINS = 16 };
+#elif defined(__AVX__)
+enum { LANES = 8, CHAINS = 12 };
+#elif defined(__aarch64__)
+enum { LANES = 4, CHAINS = 24 };
+#else
+enum { LANES = 4, CHAINS = 12 };
+#endif
+
+typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
+
+static volatile float seed = 0.5f;
+Vector sink;  // Visible from outside, so that the compiler cannot drop the work.
+
+double gflops(int threads, long steps) {
+  const double start = omp_get_wtime();
+#pragma omp parallel num_threads(threads)
+  {
+    const Vector factor = (Vector){0} + seed;
+    Vector chains[CHAINS];
+    for (int i = 0; i < CHAINS; ++i) chains[i] = factor + (float)i;
+    for (long step = 0; step < steps; ++step) {
+#pragma GCC unroll 24
+      for (int i = 0; i < CHAINS; ++i) chains[i] = chains[i] * factor + factor;
+    }
+    for (int i = 1; i < CHAINS; ++i) chains[0] += chains[i];
+#pragma omp critical
+    sink += chains[0];
+  }
+  return 2e-9 * LANES * CHAINS * steps * threads / (omp_get_wtime() - start);
+}
