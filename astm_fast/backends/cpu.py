@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,7 +26,7 @@ from astm_fast.backends.interface import (
 Words = tuple[int, ...]
 
 _CPU = torch.device("cpu")
-_POOLED_FROM = 1 << 15  # values; the system allocator keeps smaller blocks mapped
+_FLOAT = torch.float32
 
 _native: Any = extensions.load("_cpu")
 _isa: str = _native.isas[-1] if _native else ""
@@ -67,7 +66,7 @@ def why_not(device: torch.device, dtype: torch.dtype, joints: int) -> str | None
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if math.prod(shape) < _POOLED_FROM or dtype != torch.float32 or device != _CPU:
+    if dtype is not _FLOAT or device != _CPU or 0 in shape:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_dlpack(_native.allocate(shape))
 
@@ -83,14 +82,17 @@ def release_memory() -> None:
         _native.release_memory()
 
 
-def _at(name: str, tensor: Tensor | None, shape: Sequence[int]) -> int:
-    return 0 if tensor is None else extensions.pointer(name, tensor, torch.float32, shape, _CPU)
-
-
 def _given(name: str, tensor: Tensor | None, shape: Sequence[int]) -> int:
     if tensor is None:
         raise ValueError(f"{name} is required")
-    return extensions.pointer(name, tensor, torch.float32, shape, _CPU)
+    # A forward pass comes here hundreds of times, so the guard itself is called only to explain a refusal.
+    if tensor.dtype is _FLOAT and tensor.is_cpu and tensor.shape == shape and tensor.is_contiguous():
+        return tensor.data_ptr()
+    return extensions.pointer(name, tensor, _FLOAT, shape, _CPU)
+
+
+def _at(name: str, tensor: Tensor | None, shape: Sequence[int]) -> int:
+    return 0 if tensor is None else _given(name, tensor, shape)
 
 
 def _batch(shape: Sequence[int], bodies: Tensor | None) -> Words:
@@ -98,7 +100,8 @@ def _batch(shape: Sequence[int], bodies: Tensor | None) -> Words:
         raise ValueError(
             f"expected activations of shape (bodies, frames, joints, channels), not {tuple(shape)}"
         )
-    return _at("bodies", bodies, (shape[0],)), shape[0], shape[1], shape[2], torch.get_num_threads()
+    weights = 0 if bodies is None else _given("bodies", bodies, (shape[0],))
+    return weights, shape[0], shape[1], shape[2], torch.get_num_threads()
 
 
 def _activation(activation: Activation, shape: Sequence[int], required: bool = False) -> Words:

@@ -8,12 +8,13 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <cstdlib>
 #include <list>
-#include <memory>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <vector>
+
+#include "cpu/runtime.h"
 
 namespace astm {
 namespace {
@@ -22,7 +23,8 @@ namespace py = pybind11;
 using Clock = std::chrono::steady_clock;
 
 constexpr std::size_t kPage = 4096;
-constexpr std::size_t kAllowance = 32 << 20;  // the pool holds at most 9/8 of its peak use, and this
+constexpr std::size_t kPooledFrom = 128 << 10;  // the system allocator reuses smaller blocks itself
+constexpr std::size_t kAllowance = 32 << 20;    // the pool holds at most 9/8 of its peak use, and this
 
 struct Block {
   char* memory;
@@ -100,9 +102,7 @@ class Pool {
       unmap_idle(Clock::duration::zero());
       return map(size);
     }
-#ifdef MADV_HUGEPAGE
-    madvise(memory, size, MADV_HUGEPAGE);
-#endif
+    prefer_huge_pages(memory, size);
     held_ += size;
     return static_cast<char*>(memory);
   }
@@ -149,29 +149,33 @@ struct ManagedTensor {
 
 struct Loan : ManagedTensor {
   std::vector<std::int64_t> sizes;
-  Blocks block;
-  ~Loan() {
-    if (!block.empty()) Pool::instance().give(block);
+  Blocks block;  // empty for a small tensor
+
+  explicit Loan(std::vector<std::int64_t> of_shape) : sizes(std::move(of_shape)) {
+    std::size_t bytes = sizeof(float);
+    for (const std::int64_t size : sizes) {
+      if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes) || bytes > SIZE_MAX / 4)
+        throw std::bad_alloc();
+    }
+    if (bytes < kPooledFrom) {
+      if (posix_memalign(&data, kCacheLine, bytes)) throw std::bad_alloc();
+    } else {
+      block = Pool::instance().take((bytes / kPage + 2) * kPage);
+      // Tensors that a kernel reads side by side would otherwise compete for the same cache sets.
+      char* memory = block.front().memory;
+      data = memory + reinterpret_cast<std::uintptr_t>(memory) / kPage % 61 * kCacheLine;
+    }
+    shape = sizes.data();
+    dimensions = sizes.size();
+    deleter = [](ManagedTensor* self) { delete static_cast<Loan*>(self); };
   }
+
+  ~Loan() { block.empty() ? std::free(data) : Pool::instance().give(block); }
 };
 
 // A capsule that torch.from_dlpack must consume.
 py::capsule allocate(std::vector<std::int64_t> shape) {
-  std::size_t bytes = sizeof(float);
-  for (const std::int64_t size : shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes) || bytes > SIZE_MAX / 4)
-      throw std::bad_alloc();
-  }
-  auto loan = std::make_unique<Loan>();
-  loan->block = Pool::instance().take((bytes / kPage + 2) * kPage);
-  // Tensors that a kernel reads side by side would otherwise compete for the same cache sets.
-  char* memory = loan->block.front().memory;
-  loan->data = memory + reinterpret_cast<std::uintptr_t>(memory) / kPage % 61 * 64;
-  loan->sizes = std::move(shape);
-  loan->shape = loan->sizes.data();
-  loan->dimensions = loan->sizes.size();
-  loan->deleter = [](ManagedTensor* self) { delete static_cast<Loan*>(self); };
-  return py::capsule(static_cast<ManagedTensor*>(loan.release()), "dltensor");
+  return py::capsule(static_cast<ManagedTensor*>(new Loan(std::move(shape))), "dltensor");
 }
 
 }  // namespace

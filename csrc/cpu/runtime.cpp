@@ -1,6 +1,9 @@
 #include "cpu/runtime.h"
 
+#include <sys/mman.h>
+
 #include <atomic>
+#include <cstdlib>
 #include <memory>
 #include <new>
 #include <vector>
@@ -8,40 +11,56 @@
 namespace astm {
 namespace {
 
-constexpr std::align_val_t kCacheLine{64};
+constexpr std::size_t kHugePage = 2 << 20;
 
 #ifdef __SANITIZE_ADDRESS__
-constexpr bool kExactSizes = true;  // so that the sanitizer knows where each buffer ends
+constexpr bool kChunkEach = true;  // so that the sanitizer knows where each buffer ends
 #else
-constexpr bool kExactSizes = false;
+constexpr bool kChunkEach = false;
 #endif
 
-struct Slot {
-  struct Delete {
-    void operator()(void* memory) const { ::operator delete(memory, kCacheLine); }
-  };
-  std::unique_ptr<void, Delete> memory;
-  Index size = -1;
+constexpr std::size_t round_up(std::size_t size, std::size_t unit) { return (size + unit - 1) / unit * unit; }
+
+struct Chunk {
+  std::unique_ptr<void, void (*)(void*)> memory{nullptr, std::free};
+  std::size_t size = 0;
+
+  // On huge pages, buffers that are neighbours in a chunk cannot evict each other from L2.
+  void replace(std::size_t at_least) {
+    const std::size_t wanted = kChunkEach ? at_least : round_up(at_least + 1, kHugePage);
+    void* fresh = nullptr;
+    if (posix_memalign(&fresh, kChunkEach ? kCacheLine : kHugePage, wanted)) throw std::bad_alloc();
+    if (!kChunkEach) prefer_huge_pages(fresh, wanted);
+    memory.reset(fresh);
+    size = wanted;
+  }
 };
 
-// A thread's n-th live buffer is always slot n, which therefore tends to be in its cache.
-thread_local std::vector<Slot> slots;
-thread_local std::size_t slots_in_use = 0;
+// A thread's buffers form a stack over these chunks.
+thread_local std::vector<Chunk> chunks;
+thread_local Scratch::Top top;
 
 }  // namespace
 
-Scratch::Scratch() : outer_(slots_in_use) {}
+void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] std::size_t size) {
+#ifdef MADV_HUGEPAGE
+  madvise(memory, size, MADV_HUGEPAGE);
+#endif
+}
 
-Scratch::~Scratch() { slots_in_use = outer_; }
+Scratch::Scratch() : outer_(top) {}
 
-void* Scratch::bytes(Index count) {
-  if (slots_in_use == slots.size()) slots.emplace_back();
-  Slot& slot = slots[slots_in_use++];
-  if (kExactSizes || slot.size < count) {
-    slot.memory.reset(::operator new(count, kCacheLine));
-    slot.size = count;
+Scratch::~Scratch() { top = outer_; }
+
+void* Scratch::bytes(std::size_t count) {
+  if (kChunkEach || top.chunks == 0 || top.used + count > chunks[top.chunks - 1].size) {
+    if (top.chunks == chunks.size()) chunks.emplace_back();
+    if (kChunkEach || chunks[top.chunks].size <= count) chunks[top.chunks].replace(count);
+    top = {top.chunks + 1, 0};
   }
-  return slot.memory.get();
+  void* buffer = static_cast<char*>(chunks[top.chunks - 1].memory.get()) + top.used;
+  top.used += round_up(count, kCacheLine);
+  return buffer;
 }
 
 void run_parts(Index parts, void (*function)(const void*, Index), const void* context) {

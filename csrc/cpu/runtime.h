@@ -5,6 +5,8 @@
 
 namespace astm {
 
+constexpr std::size_t kCacheLine = 64;
+
 // Calls `function(context, part)` for each part on a thread of its own. Throws if memory ran out in one.
 void run_parts(Index parts, void (*function)(const void*, Index), const void* context);
 
@@ -20,10 +22,16 @@ class Scratch {
   Scratch();
   ~Scratch();
   Scratch(const Scratch&) = delete;
-  void* bytes(Index count);
+  void* bytes(std::size_t count);
+
+  struct Top {
+    std::size_t chunks = 0, used = 0;
+  };
 
  private:
-  std::size_t outer_;
+  Top outer_;
 };
+
+void prefer_huge_pages(void* memory, std::size_t size);
 
 }  // namespace astm

@@ -112,6 +112,11 @@ void graph_aggregate(Batch batch, const float* x, const float* graph, Index segm
     Epilogue epilogue(scratch, part, c_out, after, out, moments);
     for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
       const Region region = output.region(*tiles);
+      const Tile next = tiles.upcoming();
+      Prefetch prefetch;
+      prefetch.add(region, after.residual);
+      prefetch.add(input.region(next), x);
+      prefetch.add(output.region(next), out);
       for (Index k = 0; k < graphs.subsets; ++k) {
         graphs.mix(*tiles, k, input.region(*tiles).of(x), c_in, mixed);
         multiply(left(mixed), panels.tap(k), into(region.of(out), k > 0), {region.rows, c_out, c_in});
@@ -145,6 +150,10 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
     for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
       const Tile& tile = *tiles;
       const Region region = input.region(tile);
+      const Tile next = tiles.upcoming();
+      Prefetch prefetch;
+      prefetch.add(output.region(next), grad.grad, grad.raw);
+      prefetch.add(input.region(next), x, dx);
       apply_gradient(grad, tile.weight, output.region(tile), dy);
       for (Index t = 0; t < tile.frames.size(); ++t) {
         transpose(region.of(x).from(t * joints), joints, c_in, x_by_channel.from(t * c_in));

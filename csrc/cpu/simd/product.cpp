@@ -8,18 +8,33 @@ namespace {
 constexpr int kUsualWidth = kRegisters / 8, kWidest = kRegisters == 16 ? 3 : 4;
 constexpr int tallest(int width) { return min(8, (kRegisters - width - 1) / width); }
 
+// The deepest pass whose column of b stays in L1.
+constexpr Index kDeepest = 256;
+
+// The pace of prefetching, before each register tile. A longer burst would stall the tile's own loads.
+constexpr Index kFmasPerLine = 384 / kLanes, kMostLines = 16;
+
+thread_local Prefetch* current_prefetch = nullptr;
+
 // One pass of a product, over a slice of its depth.
 struct Pass {
   Left a;
   Right b;
   Result c;
   Extent extent;
+  Prefetch* prefetch;
 };
 
+// Stands for the last one to three columns, which travel in one vector of four.
+constexpr int kRagged = 1;
+
 // `count` tiles, one below the other, in each matrix of the batch.
-template <class V, int Width, int Rows>
+template <int Lanes, int Width, int Rows>
 [[gnu::noinline]] void register_tiles(const Pass& pass, Index first_row, Index count, Index column) {
-  const auto [a, b, c, extent] = pass;
+  using V = Vector<Lanes == kRagged ? 4 : Lanes>;
+  const auto [a, b, c, extent, prefetch] = pass;
+  const Index lines = min(kMostLines, ceil_div(extent.depth * Rows * Width, kFmasPerLine));
+  const Index last = extent.columns - column - 1;
   Index offsets[Width];
   for (int j = 0; j < Width; ++j) {
     const Index at = column + j * lanes_of<V>;
@@ -31,11 +46,20 @@ template <class V, int Width, int Rows>
       const float* from_a = a.data + matrix * a.batch + row * a.row;
       const float* from_b = b.data + matrix * b.batch;
       float* to = c.data + matrix * c.batch + row * c.row + column;
+      if (prefetch) prefetch->fetch(lines);
+      for (int i = 0; i < Rows; ++i) __builtin_prefetch(to + i * c.row);
       V sums[Rows][Width] = {};
       for (Index k = 0; k < extent.depth; ++k) {
         V values[Width];
 #pragma GCC unroll 8
-        for (int j = 0; j < Width; ++j) values[j] = load<V>(from_b + k * b.step + offsets[j]);
+        for (int j = 0; j < Width; ++j) {
+          const float* at = from_b + k * b.step + offsets[j];
+          if constexpr (Lanes == kRagged) {
+            values[j] = V{at[0], at[min(1, last)], at[last]};
+          } else {
+            values[j] = load<V>(at);
+          }
+        }
 #pragma GCC unroll 8
         for (int i = 0; i < Rows; ++i) {
           const V factor = splat<V>(from_a[k * a.step + i * a.row]);
@@ -48,29 +72,35 @@ template <class V, int Width, int Rows>
 #pragma GCC unroll 8
         for (int j = 0; j < Width; ++j) {
           float* at = to + i * c.row + j * lanes_of<V>;
-          store(at, accumulate ? load<V>(at) + sums[i][j] : sums[i][j]);
+          const V sum = sums[i][j];
+          if constexpr (Lanes == kRagged) {
+            for (int lane = 0; lane < 3 && lane <= last; ++lane)
+              at[lane] = (accumulate ? at[lane] : 0) + sum[lane];
+          } else {
+            store(at, accumulate ? load<V>(at) + sum : sum);
+          }
         }
       }
     }
   }
 }
 
-template <class V, int Width, int Rows = tallest(Width)>
+template <int Lanes, int Width, int Rows = tallest(Width)>
 void tiles_of_height(Index height, const Pass& pass, Index first_row, Index count, Index column) {
-  if (height == Rows) return register_tiles<V, Width, Rows>(pass, first_row, count, column);
-  if constexpr (Rows > 1) tiles_of_height<V, Width, Rows - 1>(height, pass, first_row, count, column);
+  if (height == Rows) return register_tiles<Lanes, Width, Rows>(pass, first_row, count, column);
+  if constexpr (Rows > 1) tiles_of_height<Lanes, Width, Rows - 1>(height, pass, first_row, count, column);
 }
 
 // Cuts the rows into tiles of nearly equal height, since a low tile cannot keep the multipliers busy.
-template <class V, int Width>
+template <int Lanes, int Width>
 void column_of_tiles(Index width, const Pass& pass, Index column) {
   if constexpr (Width > 1) {
-    if (width < Width) return column_of_tiles<V, Width - 1>(width, pass, column);
+    if (width < Width) return column_of_tiles<Lanes, Width - 1>(width, pass, column);
   }
   const Index rows = pass.extent.rows, count = ceil_div(rows, tallest(Width));
   const Index height = rows / count, taller = rows % count;
-  if (taller) tiles_of_height<V, Width>(height + 1, pass, 0, taller, column);
-  tiles_of_height<V, Width>(height, pass, taller * (height + 1), count - taller, column);
+  if (taller) tiles_of_height<Lanes, Width>(height + 1, pass, 0, taller, column);
+  tiles_of_height<Lanes, Width>(height, pass, taller * (height + 1), count - taller, column);
 }
 
 template <int Lanes>
@@ -78,10 +108,14 @@ void columns_from(Index column, const Pass& pass) {
   constexpr int kMost = Lanes == kLanes ? kWidest : 1;
   while (const Index vectors = (pass.extent.columns - column) / Lanes) {
     const Index width = vectors <= kMost ? vectors : min(kMost, kUsualWidth);
-    column_of_tiles<Vector<Lanes>, kMost>(width, pass, column);
+    column_of_tiles<Lanes, kMost>(width, pass, column);
     column += width * Lanes;
   }
-  if constexpr (Lanes > 1) columns_from<narrower(Lanes)>(column, pass);
+  if constexpr (Lanes > 4) {
+    columns_from<Lanes / 2>(column, pass);
+  } else if (column < pass.extent.columns) {
+    column_of_tiles<kRagged, 1>(1, pass, column);
+  }
 }
 
 // Packs the taps as (C_in, C_out) if `forward`, else as (C_out, C_in).
@@ -109,14 +143,17 @@ void pack_panels(const Weight& weight, bool forward, Index threads, float* packe
 
 }  // namespace
 
+Prefetch::Prefetch() { current_prefetch = this; }
+
+Prefetch::~Prefetch() { current_prefetch = nullptr; }
+
 void multiply(Left a, Right b, Result c, Extent extent) {
   if (extent.rows == 0) return;
-  // A pass is shallow enough for a column of b to stay in L1, beside a line for each step of a transposed a.
-  const Index depth = extent.depth, limit = a.step == 1 ? 256 : 128;
+  const Index depth = extent.depth;
   Index done = 0;
   do {
-    extent.depth = depth - done <= limit ? depth - done : even_piece(depth - done, limit);
-    Pass pass{a, b, c, extent};
+    extent.depth = depth - done <= kDeepest ? depth - done : even_piece(depth - done, kDeepest);
+    Pass pass{a, b, c, extent, current_prefetch};
     pass.a.data += done * a.step;
     pass.b.data += done * b.step;
     columns_from<kLanes>(0, pass);

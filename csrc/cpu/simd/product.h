@@ -1,7 +1,7 @@
 // The matrix product behind every primitive, and the layouts that it reads.
 #pragma once
 
-#include "cpu/simd/tiles.h"
+#include "cpu/simd/rows.h"
 
 namespace astm::ASTM_ISA {
 
@@ -40,6 +40,44 @@ inline Result into(Out m, bool accumulate = false, Index batch_rows = 0) {
 
 // c = a b, or c += a b. Touches nothing beyond the extent, whatever its sizes.
 void multiply(Left a, Right b, Result c, Extent extent);
+
+// Memory that this thread needs next. While a Prefetch lives, the thread's products fetch it into the cache a
+// few lines at a time, so that the wait for memory hides behind their arithmetic.
+class Prefetch {
+ public:
+  Prefetch();
+  ~Prefetch();
+  Prefetch(const Prefetch&) = delete;
+
+  // The region's whole rows, in each tensor that is not null.
+  template <class... Tensors>
+  void add(const Region& region, Tensors... tensors) {
+    (add_range(region.of(tensors).data, region.rows * region.width), ...);
+  }
+
+  void fetch(Index lines) {
+    if (next_ == count_) return;
+    Range& range = ranges_[next_];
+    const Index end = min(range.fetched + lines * kLine, range.size);
+    for (Index at = range.fetched; at < end; at += kLine) __builtin_prefetch(range.data + at, 0, 2);
+    range.fetched = end;
+    next_ += end == range.size;
+  }
+
+ private:
+  static constexpr Index kLine = 16, kMostRanges = 8;
+  struct Range {
+    const float* data;
+    Index size, fetched;
+  };
+
+  void add_range(const float* data, Index size) {
+    if (data && count_ < kMostRanges) ranges_[count_++] = {data, size, 0};
+  }
+
+  Range ranges_[kMostRanges];
+  Index count_ = 0, next_ = 0;
+};
 
 // to(j, i) = from(i, j)
 void transpose(In from, Index rows, Index columns, Out to);

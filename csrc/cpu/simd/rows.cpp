@@ -19,15 +19,22 @@ struct Affine {
   V operator()(V x) const { return x * scale + shift; }
 };
 
+// Loads a vector, and asks for the one a strip further down: strips are too short for the hardware to notice.
+template <class V>
+inline V stream(In from, Index row, Index column) {
+  __builtin_prefetch(from.at(row + kStripRows, column));
+  return load<V>(from.at(row, column));
+}
+
 // Values at or below this are cut off. Nothing compares as below NaN.
 inline float floor_of(bool relu) { return relu ? 0 : __builtin_nanf(""); }
 
 }  // namespace
 
 void copy_rows(In from, Index rows, Index columns, Out to) {
-  for (Index row = 0; row < rows; ++row) {
-    each_vector(columns, [&](auto v, Index c) { store(to.at(row, c), load<decltype(v)>(from.at(row, c))); });
-  }
+  each_strip(rows, columns, [&](auto v, Index c, Index first, Index end) {
+    for (Index row = first; row < end; ++row) store(to.at(row, c), stream<decltype(v)>(from, row, c));
+  });
 }
 
 void clear_rows(Index rows, Index columns, Out to) {
@@ -44,8 +51,8 @@ void apply_activation(const float* x, const Activation& activation, bool relu, c
     const Affine<V> norm(activation.affine, region, c), residual_norm(activation.residual_affine, region, c);
     const V floor = splat<V>(floor_of(relu));
     for (Index row = first; row < end; ++row) {
-      V sum = norm(load<V>(from.at(row, c)));
-      if (residual.data) sum += residual_norm(load<V>(residual.at(row, c)));
+      V sum = norm(stream<V>(from, row, c));
+      if (residual.data) sum += residual_norm(stream<V>(residual, row, c));
       store(to.at(row, c), floor > sum ? floor : sum);
     }
   });
@@ -60,8 +67,8 @@ void apply_gradient(const Gradient& gradient, float weight, const Region& region
     const V grad_term = load<V>(sums.at(kGradTerm, c)), raw_term = weight * load<V>(sums.at(kRawTerm, c));
     const V constant = weight * load<V>(sums.at(kConstantTerm, c));
     for (Index row = first; row < end; ++row) {
-      const V correction = raw_term * load<V>(raw.at(row, c)) + constant;
-      store(to.at(row, c), grad_term * load<V>(grad.at(row, c)) + correction);
+      const V correction = raw_term * stream<V>(raw, row, c) + constant;
+      store(to.at(row, c), grad_term * stream<V>(grad, row, c) + correction);
     }
   });
 }
@@ -127,8 +134,8 @@ void InputEpilogue::finish(Index part, In grad, bool relu, const Region& region)
     const V floor = splat<V>(floor_of(relu));
     V with_x{}, with_residual{};
     for (Index row = first; row < end; ++row) {
-      const V raw = load<V>(x.at(row, c)), other = residual.data ? load<V>(residual.at(row, c)) : V{};
-      const V incoming = load<V>(grad.at(row, c));
+      const V raw = stream<V>(x, row, c), other = residual.data ? stream<V>(residual, row, c) : V{};
+      const V incoming = stream<V>(grad, row, c);
       const V g = norm(raw) + residual_norm(other) <= floor ? V{} : incoming;
       store(dx.at(row, c), g);
       sum += g;

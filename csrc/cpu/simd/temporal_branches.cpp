@@ -134,6 +134,10 @@ void temporal_branches(Batch batch, const float* z, const float* affine, Weight 
     Scratch scratch;
     Epilogue epilogue(scratch, part, channels, after, out, moments);
     for (Tiles tiles(batch, part, branches.output.frames, limit); tiles.next();) {
+      const Tile next = tiles.upcoming();
+      Prefetch prefetch;
+      prefetch.add(branches.input.region(next.body, branches.pool().sources(next.frames)), z);
+      prefetch.add(branches.output.region(next), out, after.residual);
       for (Index branch = 0; branch < 2; ++branch) {
         convolve(branches.convolution(branch), *tiles, z, norm, panels, branch * kBranchTaps, out);
       }
@@ -157,6 +161,11 @@ void temporal_branches_backward(Batch batch, Gradient grad, const float* z, cons
     float* my_dweight = dweights.cleared(part);
     epilogue.begin(part);
     for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
+      const Tile next = tiles.upcoming();
+      Prefetch prefetch;
+      prefetch.add(branches.output.region(next.body, branches.pool().readers(next.frames)), grad.grad,
+                   grad.raw);
+      prefetch.add(branches.input.region(next), z, dz.grad);
       for (Index branch = 0; branch < 2; ++branch) {
         convolve_backward(branches.convolution(branch), *tiles, grad, z, norm, panels, branch * kBranchTaps,
                           dz.grad, my_dweight);

@@ -87,6 +87,10 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
     Scratch scratch;
     Epilogue epilogue(scratch, part, weight.c_out, {}, out, moments);
     for (Tiles tiles(batch, part, window.output.frames, limit); tiles.next();) {
+      const Tile next = tiles.upcoming();
+      Prefetch prefetch;
+      prefetch.add(window.input.region(next.body, window.sources(next.frames)), x, before.residual);
+      prefetch.add(window.output.region(next), out);
       convolve(window, *tiles, x, before, panels, 0, out);
       epilogue.finish(window.output.region(*tiles), tiles->weight);
     }
@@ -107,6 +111,10 @@ void temporal_conv_backward(Batch batch, Gradient grad, const float* x, Activati
     epilogue.begin(part);
     for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
       const Region region = window.input.region(*tiles);
+      const Tile next = tiles.upcoming();
+      Prefetch prefetch;
+      prefetch.add(window.output.region(next.body, window.readers(next.frames)), grad.grad, grad.raw);
+      prefetch.add(window.input.region(next), x, before.residual, dx.grad);
       convolve_backward(window, *tiles, grad, x, before, panels, 0, dx.grad, my_dweight);
       epilogue.finish(part, region.of(dx.grad), true, region);
     }

@@ -127,13 +127,14 @@ template <int Lanes = kLanes, class F>
   if constexpr (Lanes > 1) each_vector<narrower(Lanes)>(columns, f, column);
 }
 
+constexpr Index kStripRows = 16;
+
 // Calls `f(V{}, column, first_row, end_row)` for a few rows at a time: enough to keep a column's constants
 // and sums in registers, and few enough to walk through memory almost in order.
 template <class F>
 [[gnu::always_inline]] inline void each_strip(Index rows, Index columns, const F& f) {
-  constexpr Index kRows = 16;
-  for (Index row = 0; row < rows; row += kRows) {
-    each_vector(columns, [&](auto v, Index column) { f(v, column, row, min(row + kRows, rows)); });
+  for (Index row = 0; row < rows; row += kStripRows) {
+    each_vector(columns, [&](auto v, Index column) { f(v, column, row, min(row + kStripRows, rows)); });
   }
 }
 
