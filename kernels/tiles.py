@@ -36,6 +36,8 @@ def tile_key(kernel: str, x: Tensor, width: int) -> str:
     """Such as "graph_aggregate 128 many": the kernel, its class of widths, and how much work there is."""
     if x.dtype == torch.float32:
         return f"{kernel} float32"
+    if x.shape[3] % 8:
+        return f"{kernel} unaligned"  # such rows load element by element, which takes more registers
     amount = "few" if x.numel() // x.shape[3] * max(width, 64) < FEW_ELEMENTS else "many"
     return f"{kernel} {64 if width <= 64 else 128 if width <= 128 else 256} {amount}"
 

@@ -1,0 +1,155 @@
+"""Time candidate tiles on this GPU, and write the fastest as a tile table for `kernels/tiles.json`.
+
+    python -m benchmarks.gpu_tiles --output tiles.json [--keys REGEX] [--workloads train infer ...]
+
+An entry is timed on all the calls of a real step that use it, in a CUDA graph, after its results have been
+compared with the present entry's. Candidates that spill, or need more shared memory than a consumer card has,
+are left out. All are compiled first, on every core.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import multiprocessing
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from astm_fast.kernels.tiles import Tile, table
+from benchmarks.gpu_calls import WORKLOADS, Call, Timer, compile_calls, record
+from benchmarks.gpu_compile import distinct, faults
+
+_jobs: list[tuple[str, Tile, list[Call], torch.dtype]] = []
+
+
+def _tiles(shapes: list[tuple[int, int, int]], depths: Any, stages: Any, programs: Any = (256,)) -> list[Tile]:
+    return [
+        Tile(rows, columns, depth, warps, stage, count)
+        for (rows, columns, warps), depth, stage, count in itertools.product(shapes, depths, stages, programs)
+    ]
+
+
+def candidates(key: str) -> list[Tile]:
+    role, size, *amount = key.split()
+    few, exact = amount == ["few"], not amount
+    width = 64 if exact else int(size)
+    if role.startswith(("motion", "pairs")):
+        return _tiles([(64, n, w) for n in (16, 32, 64, 128) for w in (1, 2, 4) if n <= 32 * w], [32], [1, 2])
+    if role == "mix":
+        shapes = [(64, 16, 4), (64, 16, 8), (64, 32, 8)] if exact else [(64, n, w) for n in (32, 64) for w in (4, 8)]
+        return _tiles(shapes, [32], [2, 3], [256, 512, 1024])
+    if role.endswith("_weight"):
+        shapes = [(64, 64, 4), (128, 64, 4), (128, 128, 8), (64, 128, 4), (256, 64, 8)][: 2 if exact else 5]
+        return _tiles(shapes, [16, 32] if exact else [64, 128], [3], [132, 264, 528])
+    if role.startswith("branches"):
+        columns = {16, 32} if few or exact else {width // 4, max(width // 8, 16)}
+        shapes = [(r, n, w) for n in columns for r, w in ((64, 4), (128, 4), (128, 8), (256, 4)) if r * n <= 2048 * w]
+        return _tiles(shapes, [16, 32] if exact else [64], [1, 2, 3])
+    shapes = [(64, 64, 4), (128, 64, 4), (128, 64, 8)]
+    if few or exact:
+        shapes = [(32, 32, 4), (32, 64, 4), (64, 32, 4), (64, 64, 4)]
+    elif width > 64 or role == "aggregate_input":
+        shapes += [(64, 128, 4), (128, 128, 8), (64, 256, 8), (128, 256, 8), (64, 256, 4)][: 2 if width == 128 else 5]
+    depths = [16, 32] if exact else [64, 128, 256] if few else [32, 64]
+    variants = [1, 256] if "activated" in role or role.startswith("aggregate") else [256]
+    return _tiles(shapes, sorted({min(depth, width) for depth in depths}), [2, 3], variants)
+
+
+@contextlib.contextmanager
+def trying(key: str, tile: Tile) -> Iterator[None]:
+    saved = table().get(key, Tile())
+    table()[key] = tile
+    try:
+        yield
+    finally:
+        table()[key] = saved
+
+
+def _compile(job: tuple[int, int]) -> tuple[str, list[str]]:
+    """What identifies the candidate's launches, and its faults."""
+    (key, tile, calls, dtype), capability = _jobs[job[0]], job[1]
+    with trying(key, tile):
+        try:
+            kernels = compile_calls(calls, capability)
+        except Exception as error:  # whatever the compiler refuses is no candidate
+            return "", [repr(error)[:200]]
+    identity = str((tile.programs, [kernel.hash for kernel in kernels]))
+    return identity, [fault for kernel in kernels for fault in faults(kernel, dtype)]
+
+
+def _capability() -> int:
+    major, minor = torch.cuda.get_device_capability()
+    return 10 * major + minor
+
+
+def _tensors(calls: list[Call]) -> list[Tensor]:
+    """The calls' activations, graphs and weights; running statistics move with every call."""
+    return [t for t in tree_leaves([call.args for call in calls]) if isinstance(t, Tensor) and t.dim() > 1]
+
+
+def _sweep(key: str, tiles: list[Tile], calls: list[Call], timer: Timer) -> dict[Tile, float]:
+    samples, times = distinct(calls), {}
+    for call in samples:
+        call.function(*call.args)
+    expected = [tensor.float().clone() for tensor in _tensors(samples)]
+    for tile in tiles:
+        with trying(key, tile):
+            for call in samples:
+                call.function(*call.args)
+            pairs = zip(_tensors(samples), expected, strict=True)
+            right = torch.stack([(got - want).norm() <= 0.03 * want.norm() for got, want in pairs]).all()
+            if right:
+                times[tile] = timer.microseconds(calls)
+            else:
+                print(f"WRONG: {key} {tuple(tile)}", flush=True)
+    for call in samples:
+        call.function(*call.args)
+    return times
+
+
+def _by_key(calls: list[Call]) -> dict[str, list[Call]]:
+    return {key: [call for call in calls if key in call.keys] for call in calls for key in call.keys}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--output", type=Path, required=True)
+    parser.add_argument("--keys", default="", help="a regular expression for the entries to sweep")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    options, start = parser.parse_args(), time.monotonic()
+    owners: dict[str, str] = {}
+    for name in options.workloads:
+        for key, calls in _by_key(record(WORKLOADS[name], "meta")).items():
+            if re.search(options.keys, key) and owners.setdefault(key, name) == name:
+                tiles = [table().get(key, Tile()), *candidates(key)]
+                _jobs.extend((key, tile, distinct(calls), WORKLOADS[name].dtype) for tile in tiles)
+
+    usable: dict[str, dict[str, Tile]] = {key: {} for key in owners}
+    with multiprocessing.get_context("fork").Pool() as workers:  # before this process touches CUDA
+        capability = _capability()
+        compiled = workers.imap(_compile, [(index, capability) for index in range(len(_jobs))], 2)
+        for (key, tile, _, _), (identity, found) in zip(_jobs, compiled, strict=True):
+            if not found:
+                usable[key].setdefault(identity, tile)
+    print(f"{torch.cuda.get_device_name()}: {len(_jobs)} candidates compiled in {time.monotonic() - start:.0f} s")
+
+    timer = Timer()
+    for name in options.workloads:
+        for key, calls in _by_key(record(WORKLOADS[name], "cuda")).items():
+            if owners.get(key) == name and (times := _sweep(key, list(usable[key].values()), calls, timer)):
+                ranked = sorted(times, key=times.__getitem__)
+                table()[key] = ranked[0]
+                print(f"{key}, {len(calls)} calls, us:", *(f"{tuple(t)} {times[t]:.1f};" for t in ranked), flush=True)
+                rows = (f"  {json.dumps(entry)}: {list(tile)}" for entry, tile in sorted(table().items()))
+                options.output.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
