@@ -19,6 +19,10 @@ COMMANDS: tuple[str, ...] = (
     "train",
     "evaluate",
     "compare",
+    "predict",
+    "export",
+    "report",
+    "show",
     "prepare",
     "inspect",
 )

@@ -1,0 +1,27 @@
+"""`astm-fast export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+
+def export(
+    run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
+    out: Annotated[Path, Option("--out", metavar="FILE", help="A .onnx file, or .pt2 for torch.export.")],
+    frames: Annotated[
+        int | None, Option(help="The window's length; by default the training clips' typical one.")
+    ] = None,
+    people: Annotated[int | None, Option(help="People in a window; by default the model's slots.")] = None,
+) -> None:
+    """Write a run as one graph, from raw points to probabilities, and check it."""
+    from astm_fast.inference import Recognizer
+    from astm_fast.inference.export import export as write
+    from astm_fast.inference.export import window_shape
+
+    recognizer = Recognizer.load(run)
+    error = write(recognizer, out, frames, people)
+    shape = ", ".join(map(str, window_shape(recognizer, frames, people)))
+    typer.echo(f"{out}: points (batch, {shape}) -> probabilities (batch, {len(recognizer.classes)})")
+    typer.echo(f"Checked on generated clips: its probabilities are within {error:.1g} of the run's.")

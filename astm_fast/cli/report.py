@@ -1,0 +1,20 @@
+"""`astm-fast report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from astm_fast.cli.evaluate import Device
+
+
+def report(
+    run: Annotated[Path, Argument(help="A run's folder.")],
+    data: Annotated[Path | None, Argument(help="Labelled clips; by default the run's own.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Write report.html into a run: curves, mistakes, robustness and learned graphs."""
+    from astm_fast.report import write_report
+
+    typer.echo(f"Report: {write_report(run, data, device=device)}")

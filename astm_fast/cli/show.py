@@ -1,0 +1,38 @@
+"""`astm-fast show`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from astm_fast.cli.predict import LayoutName, Scored
+
+
+def show(
+    file: Annotated[Path, Argument(help="A clip.")],
+    out: Annotated[
+        Path | None,
+        Option("--out", metavar="FILE", help="By default the clip's name with .gif, in this folder."),
+    ] = None,
+    layout: LayoutName = None,
+    scored: Scored = None,
+    fps: Annotated[float, Option(help="Frames a second.")] = 25.0,
+) -> None:
+    """Draw a clip as a GIF, with its bones and joint numbers."""
+    from astm_fast.data import read_clip
+    from astm_fast.data.readers.errors import naming
+    from astm_fast.report.skeletons import clip_gif
+
+    if out is not None and out.suffix.lower() != ".gif":
+        raise ValueError(f"{out}: the name must end in .gif")
+    clip = read_clip(file, layout, scored=scored)
+    with naming(file):
+        skeleton, gif = clip.require_layout(), clip_gif(clip, fps)
+    target = out or Path(f"{clip.name or file.resolve().name}.gif")
+    if out is None and target.exists():
+        raise ValueError(f"{target} exists already; give --out, which may replace a file")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    target.write_bytes(gif)
+    people, frames = clip.points.shape[:2]
+    typer.echo(f"{target}: {frames} frames, {people} tracked, {clip.dims}D, layout {skeleton.name}")

@@ -1,0 +1,191 @@
+"""A run as one self-contained graph, from raw points to probabilities, for ONNX or `torch.export`."""
+
+import importlib.util
+import io
+import json
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from astm_fast import __version__
+from astm_fast.data.limits import check_shape
+from astm_fast.data.preprocessing import preprocess_reference
+from astm_fast.inference.prediction import at_least_one
+from astm_fast.inference.recognizer import Recognizer
+from astm_fast.training.checkpoint import write_atomically
+
+OPSET = 18
+# The most by which an exported probability may differ from the Recognizer's.
+TOLERANCE = 1e-3
+_ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+
+Runner = Callable[[np.ndarray], np.ndarray]
+
+
+class Pipeline(nn.Module):
+    """`Recognizer.predict` in plain PyTorch: raw points (N, M, T, V, C) to probabilities (N, classes).
+
+    A graph cannot raise, so a clip with nobody in it gets NaN.
+    """
+
+    def __init__(self, recognizer: Recognizer) -> None:
+        super().__init__()
+        self.checkpoint = recognizer.checkpoint
+        self.members = nn.ModuleList(member.model for member in self.checkpoint.members)
+        self.eval()
+
+    def forward(self, points: Tensor) -> Tensor:
+        run, missing = self.checkpoint, self._missing(points)
+        points = torch.where(missing[..., None], torch.nan, points)
+        logits = [
+            model(preprocess_reference(points, run.layout, run.preprocessing, member.streams))
+            for model, member in zip(self.members, run.members, strict=True)
+        ]
+        return torch.where(missing.flatten(1).all(1, keepdim=True), torch.nan, run.fuse(logits).softmax(1))
+
+    def _missing(self, points: Tensor) -> Tensor:
+        """The rules by which `as_clip` finds missing joints, (N, M, T, V), without branches on the data."""
+        layout, preprocessing = self.checkpoint.layout, self.checkpoint.preprocessing
+        coordinates = points[..., : preprocessing.dims]
+        zero = (coordinates == 0).all(-1)
+        # Points that are already centred have a torso joint that is always 0, and others that are negative.
+        torso = [(j, j) in (layout.hip, layout.centre, layout.neck) for j in range(layout.num_joints)]
+        always = (zero | coordinates[..., 0].isnan()).all(2, keepdim=True)
+        surrounded = (coordinates < 0).flatten(3).any(3, keepdim=True)
+        origin = torch.tensor(torso, device=points.device) & always & surrounded
+        missing = (zero & ~origin) | ~points.isfinite().all(-1)
+        return missing | (points[..., -1] <= 0) if preprocessing.scored else missing
+
+
+def export_program(
+    recognizer: Recognizer, frames: int | None = None, people: int | None = None
+) -> torch.export.ExportedProgram:
+    """Trace the `Pipeline` for any number of windows of `frames` frames and `people` people.
+
+    The defaults are the training clips' typical length and the model's slots.
+    """
+    example = torch.zeros(2, *window_shape(recognizer, frames, people))
+    pipeline = Pipeline(Recognizer(recognizer.checkpoint, "cpu"))
+    return torch.export.export(
+        pipeline, (example,), dynamic_shapes=[{0: torch.export.Dim("batch")}], strict=False
+    )
+
+
+def window_shape(recognizer: Recognizer, frames: int | None, people: int | None) -> tuple[int, int, int, int]:
+    preprocessing = recognizer.preprocessing
+    shape = (
+        at_least_one("people", preprocessing.num_person if people is None else people),
+        at_least_one("frames", recognizer.typical_frames if frames is None else frames),
+        recognizer.layout.num_joints,
+        preprocessing.channels,
+    )
+    check_shape(shape)
+    return shape
+
+
+def export(
+    recognizer: Recognizer, path: str | os.PathLike[str], frames: int | None = None, people: int | None = None
+) -> float:
+    """Write a `.onnx` or `.pt2` file, once it has given the Recognizer's answers on generated clips.
+
+    Returns the largest difference between their probabilities.
+    """
+    path, shape = Path(path), window_shape(recognizer, frames, people)
+    writers = {".onnx": _as_onnx, ".pt2": _as_pt2}
+    if path.suffix.lower() not in writers:
+        raise ValueError(f"{path}: the name must end in .onnx, or in .pt2 for torch.export")
+    absent = [name for name in _ONNX_PACKAGES if importlib.util.find_spec(name) is None]
+    if absent and path.suffix.lower() == ".onnx":
+        raise ValueError(f"ONNX export needs {', '.join(absent)}: pip install {' '.join(absent)}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    description = {
+        "classes": recognizer.classes,
+        "layout": recognizer.layout.to_dict(),
+        "channels": [*"xyz"[: recognizer.preprocessing.dims], "confidence"][: shape[3]],
+        "astm_fast": __version__,
+    }
+    metadata = {key: json.dumps(value, ensure_ascii=False) for key, value in description.items()}
+    with _quiet():
+        content, run = writers[path.suffix.lower()](export_program(recognizer, frames, people), metadata)
+
+    probes = _probes(shape, recognizer.preprocessing.scored)
+    clips = [recognizer.read(probe, scored=recognizer.preprocessing.scored) for probe in probes]
+    expected = np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
+    error = float(np.abs(np.vstack([run(probes[:1]), run(probes[1:])]) - expected).max())
+    if not error <= TOLERANCE:
+        raise ValueError(f"{path} was not written: its probabilities are up to {error:.2g} from the run's")
+    write_atomically(path, content)
+    return error
+
+
+def _as_onnx(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> tuple[bytes, Runner]:
+    import onnx
+    import onnxruntime
+
+    exported = torch.onnx.export(
+        program,
+        (),
+        input_names=["points"],
+        output_names=["probabilities"],
+        dynamic_shapes=[{0: "batch"}],
+        opset_version=OPSET,
+        dynamo=True,
+        verbose=False,
+    )
+    assert exported is not None
+    model = exported.model_proto
+    # The exporter notes each node's stack trace, which holds paths on this machine.
+    for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.value_info):
+        del part.metadata_props[:]
+    onnx.helper.set_model_props(model, metadata)
+    onnx.checker.check_model(model)
+    content = model.SerializeToString()
+    onnxruntime.disable_telemetry_events()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return content, lambda points: session.run(None, {"points": points})[0]
+
+
+def _as_pt2(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> tuple[bytes, Runner]:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    file = io.BytesIO()
+    torch.export.save(program, file, extra_files=metadata)
+    module = torch.export.load(io.BytesIO(file.getvalue())).module()
+    return file.getvalue(), lambda points: module(torch.from_numpy(points)).numpy()
+
+
+def _probes(shape: tuple[int, int, int, int], scored: bool) -> np.ndarray:
+    """Random bodies that drift, some with missing joints, an empty frame or absent people."""
+    people, frames, joints, channels = shape
+    rng = np.random.default_rng(0)
+    drift = rng.normal(0, 0.01, (8, *shape)).cumsum(axis=2) * rng.uniform(0.5, 2, (8, people, 1, 1, 1))
+    points = (3 + rng.normal(0, 0.3, (8, people, 1, joints, channels)) + drift).astype(np.float32)
+    if scored:
+        points[..., -1] = rng.uniform(0.5, 1, points.shape[:-1])
+    points[1, :, ::3, 1::4] = 0
+    points[2, :, frames // 2 :, 1::3] = np.nan
+    points[3, :, 1:2] = 0
+    points[4, 1:] = 0
+    points[5, :-1] = np.nan
+    return points
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters remark on their own internals; the check against the Recognizer is what counts."""
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,191 @@
+"""A trained run, ready to classify raw points."""
+
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from astm_fast.data import Clip, NobodyError, as_clip
+from astm_fast.data.people import rank_people
+from astm_fast.data.preprocessing import Crop, preprocess
+from astm_fast.data.readers.errors import naming
+from astm_fast.inference.prediction import Prediction, at_least_one
+from astm_fast.inference.stream import Stream
+from astm_fast.inference.timeline import Segment, label_recording
+from astm_fast.layouts import LAYOUTS, LayoutLike
+from astm_fast.models import freeze
+from astm_fast.nn import Graphs
+from astm_fast.training.checkpoint import Checkpoint, Member, load_checkpoint
+from astm_fast.training.distributed import choose_device
+
+_BATCH_SIZE = {"cpu": 16, "cuda": 128}
+
+
+class Recognizer:
+    """A frozen copy of a run's model or ensemble, with its preprocessing. Threads may share one.
+
+    A source is a `Clip`, a clip's path, or raw points `(T, V, C)` or `(M, T, V, C)` of any length. Where the
+    source itself does not say so, `layout` names its skeleton (by default the model's, if the number of
+    joints fits), and `scored` says whether the third of three channels is a confidence.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, device: str | torch.device = "cpu") -> None:
+        self.device = choose_device(device)
+        members = [replace(m, model=freeze(m.model).to(self.device)) for m in checkpoint.members]
+        self.checkpoint = replace(checkpoint, members=members, progress=None)
+        self.classes = list(checkpoint.classes)
+        self.layout = checkpoint.layout
+        self.preprocessing = checkpoint.preprocessing
+        self.typical_frames = checkpoint.typical_frames
+
+    @classmethod
+    def load(cls, run: str | os.PathLike[str], device: str | torch.device = "cpu") -> "Recognizer":
+        """Open a run's folder or a checkpoint file."""
+        return cls(load_checkpoint(run), device)
+
+    def predict(
+        self, source: Any, *, crops: int = 1, layout: LayoutLike | None = None, scored: bool | None = None
+    ) -> Prediction:
+        """Classify one clip, averaging the logits of `crops` temporal crops."""
+        clip = self.read(source, layout=layout, scored=scored)
+        return _noting_left_out(clip, self._classify([clip], at_least_one("crops", crops))[0])
+
+    def predict_batch(
+        self,
+        sources: Iterable[Any],
+        *,
+        crops: int = 1,
+        layout: LayoutLike | None = None,
+        scored: bool | None = None,
+    ) -> list[Prediction]:
+        """`predict` for each source, in order. Their lengths may differ; only a few are in memory at once."""
+        if isinstance(sources, str | os.PathLike | Clip):
+            raise TypeError("expected several sources, such as a list of paths; `predict` takes a single one")
+
+        def clips() -> Iterator[Clip]:
+            for index, source in enumerate(sources):
+                with naming(f"clip {index}"):
+                    clip = self.read(source, layout=layout, scored=scored)
+                yield clip
+
+        return [_noting_left_out(clip, prediction) for clip, prediction in self.classify(clips(), crops)]
+
+    def embed(
+        self, source: Any, *, layout: LayoutLike | None = None, scored: bool | None = None
+    ) -> np.ndarray:
+        """The pooled feature that the classifier reads; an ensemble's members side by side."""
+        clips = [self.read(source, layout=layout, scored=scored)]
+        features = [member.model.embed(self._input(clips, member)) for member in self.checkpoint.members]
+        return torch.cat(features, 1)[0].float().cpu().numpy()
+
+    def graphs(
+        self, source: Any, member: int = 0, *, layout: LayoutLike | None = None, scored: bool | None = None
+    ) -> list[Graphs]:
+        """Each block's graphs for the clip's main person: `static` (K, V, V), the others (K, s, V, V)."""
+        chosen = self.checkpoint.members[member]
+        x = self._input([self.read(source, layout=layout, scored=scored)], chosen)
+        return [
+            Graphs(static.cpu(), None if adaptive is None else adaptive[0, 0].cpu(), fused[0, 0].cpu())
+            for static, adaptive, fused in chosen.model.graphs(x)
+        ]
+
+    def stream(self, window: int | None = None, hop: int | None = None, **options: Any) -> Stream:
+        """Follow people frame by frame. See `Stream` for the options."""
+        return Stream(self, *self._window_and_hop(window, hop), **options)
+
+    def timeline(
+        self,
+        source: Any,
+        window: int | None = None,
+        hop: int | None = None,
+        *,
+        together: bool | None = None,
+        layout: LayoutLike | None = None,
+        scored: bool | None = None,
+    ) -> list[Segment]:
+        """Cut a long recording into labelled segments.
+
+        People are labelled `together`, as one scene, if the model has several slots; otherwise each alone.
+        """
+        clip = self.read(source, layout=layout, scored=scored)
+        together = self.preprocessing.num_person > 1 if together is None else together
+        return label_recording(self, clip, *self._window_and_hop(window, hop), together)
+
+    def read(self, source: Any, *, layout: LayoutLike | None = None, scored: bool | None = None) -> Clip:
+        """The source as the model takes it: on the model's joints, with the model's channels."""
+        defaults: Any = {"default_layout": self.layout, "default_scored": self.preprocessing.scored}
+        clip = as_clip(source, layout, scored=scored, **defaults)
+        with naming(source if isinstance(source, str | os.PathLike) else clip.name or "the clip"):
+            if clip.points.ndim != 4 or (clip.layout and clip.layout.num_joints != clip.points.shape[2]):
+                raise ValueError(f"expected points (M, T, V, C) that fit its layout, not {clip.points.shape}")
+            clip = self._with_channels(clip.to_layout(self.layout), clip.layout == LAYOUTS["mediapipe33"])
+            if not (np.abs(clip.points[..., : clip.dims]) > 0).any():
+                raise NobodyError
+        return clip
+
+    def _with_channels(self, clip: Clip, depth_is_extra: bool) -> Clip:
+        """Drop or supply a confidence. Depth can go only if x and y are a picture's, as MediaPipe's are."""
+        wanted = self.preprocessing
+        if (clip.dims, clip.scored) == (wanted.dims, wanted.scored):
+            return clip
+        if clip.dims != wanted.dims and not (clip.dims == 3 and depth_is_extra):
+            advice = "; --scored or --no-scored says what a third channel is" * (clip.points.shape[3] == 3)
+            raise ValueError(f"it has {clip.dims}D points, but the model takes {wanted.dims}D points{advice}")
+        points = clip.points[..., : wanted.dims]
+        if wanted.scored:
+            score = clip.points[..., -1:] if clip.scored else 0 * points[..., :1] + 1
+            points = np.concatenate([points, score], axis=-1)
+        return replace(clip, points=points, scored=wanted.scored)
+
+    def classify(self, clips: Iterable[Clip], crops: int = 1) -> Iterator[tuple[Clip, Prediction]]:
+        """Clips that came from `read`, each with its prediction, worked out in batches as they are needed."""
+        remaining, crops = iter(clips), at_least_one("crops", crops)
+        while batch := list(islice(remaining, _BATCH_SIZE[self.device.type])):
+            yield from zip(batch, self._classify(batch, crops), strict=True)
+
+    def _classify(self, clips: Sequence[Clip], crops: int) -> list[Prediction]:
+        with torch.no_grad():
+            members = [self._logits(clips, member, crops) for member in self.checkpoint.members]
+        logits = members[0] if len(members) == 1 else self.checkpoint.fuse(members)
+        predictions = []
+        for clip, row in zip(clips, logits.softmax(1, torch.float32).cpu().numpy(), strict=True):
+            if not np.isfinite(row).all():
+                raise ValueError(f"{clip.name or 'the clip'}: the model's scores are not finite")
+            predictions.append(Prediction(self.classes, row, self._left_out(clip)))
+        return predictions
+
+    def _logits(self, clips: Sequence[Clip], member: Member, crops: int) -> Tensor:
+        if crops == 1:
+            return member.model(self._input(clips, member))
+        x = torch.cat([self._input(clips, member, (crop, crops)) for crop in range(crops)])
+        return member.model(x).unflatten(0, (crops, -1)).mean(0)
+
+    def _input(self, clips: Sequence[Clip], member: Member, crop: Crop = (0, 1)) -> Tensor:
+        return preprocess(clips, self.layout, self.preprocessing, member.streams, crop, self.device)
+
+    def _left_out(self, clip: Clip) -> tuple[int, ...]:
+        slots = self.preprocessing.num_person
+        if len(clip.points) <= slots:
+            return ()
+        return tuple(sorted(rank_people(clip.points, clip.dims)[slots:].tolist()))
+
+    def _window_and_hop(self, window: int | None, hop: int | None) -> tuple[int, int]:
+        window = self.typical_frames if window is None else at_least_one("window", window)
+        return window, max(window // 8, 1) if hop is None else at_least_one("hop", hop)
+
+
+def _noting_left_out(clip: Clip, prediction: Prediction) -> Prediction:
+    if prediction.left_out:
+        people = ", ".join(map(str, prediction.left_out))
+        warnings.warn(
+            f"{clip.name or 'the clip'} has more people than the model has slots; "
+            f"left out those who move least: person {people} (counting from 0)",
+            stacklevel=3,
+        )
+    return prediction

@@ -1,0 +1,184 @@
+"""Live recognition: a sliding window for each person, in memory that does not grow with time."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from astm_fast.data import NobodyError
+from astm_fast.data.clip import Hints, Recording
+from astm_fast.data.limits import check_shape
+from astm_fast.data.people import match_people
+from astm_fast.data.readers.arrays import as_numbers
+from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.json_files import Frame
+from astm_fast.inference.prediction import Prediction
+from astm_fast.layouts import LayoutLike, get_layout
+
+if TYPE_CHECKING:
+    from astm_fast.inference.recognizer import Recognizer
+
+# Someone who is seen in less than this share of a window is not classified.
+LEAST_SEEN = 0.25
+# Without track ids, a pose this many body sizes from where someone was last seen is someone else.
+_GATE = 1.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LivePrediction(Prediction):
+    """Smoothed probabilities. `raw` is the latest window alone: frames `start` up to, but without, `end`."""
+
+    raw: Prediction
+    start: int
+    end: int
+
+
+@dataclass
+class _Subject:
+    """What is being classified, one person or the whole scene, since frame `first`."""
+
+    first: int
+    latest: LivePrediction | None = None
+
+
+@dataclass
+class _Track:
+    """A person's last `window` poses. Frame `t` is at `t % window`, and is NaN if they were not seen."""
+
+    ring: np.ndarray
+    last_seen: int
+    subject: _Subject
+
+
+class Stream:
+    """Classifies each person's last `window` frames, once every `hop` frames. One thread feeds a stream.
+
+    Each new window's probabilities are blended with the earlier ones, which keep the share `smoothing`.
+    With `together`, everyone in view forms one clip and gets that clip's answer, as interactions need.
+    `layout` and `scored` are as for `Recognizer.predict`.
+    """
+
+    def __init__(
+        self,
+        recognizer: Recognizer,
+        window: int,
+        hop: int,
+        *,
+        smoothing: float = 0.6,
+        together: bool = False,
+        layout: LayoutLike | None = None,
+        scored: bool | None = None,
+    ) -> None:
+        if not 0 <= smoothing < 1:
+            raise ValueError(f"smoothing must be at least 0 and below 1, not {smoothing!r}")
+        self._shape = (window, recognizer.layout.num_joints, recognizer.preprocessing.channels)
+        with naming("window"):
+            check_shape((1, *self._shape))
+        self.recognizer, self.window, self.hop = recognizer, window, hop
+        self.smoothing, self.together = smoothing, together
+        self.frames = 0
+        given = None if layout is None else get_layout(layout)
+        self._hints = Hints(given, scored, recognizer.layout, recognizer.preprocessing.scored)
+        self._tracks: dict[Hashable, _Track] = {}
+        self._new_ids: count[int] | None = count()
+
+    def push(
+        self, frame_points: Any, track_ids: Iterable[Hashable] | None = None
+    ) -> dict[Hashable, LivePrediction]:
+        """Add one frame: `(V, C)`, `(people, V, C)`, or None or an empty list if it shows nobody.
+
+        Returns, by track id, the current prediction of each person in this frame who has been followed for
+        a whole window. Without `track_ids`, people are followed by position and numbered from 0. A frame
+        that is refused leaves the stream as it was.
+        """
+        with naming(f"frame {self.frames}"):
+            poses = self._read(frame_points)
+            people = self._match(poses) if track_ids is None else self._identify(poses, track_ids)
+        now = self.frames
+        self.frames += 1
+        self._tracks = {i: track for i, track in self._tracks.items() if now - track.last_seen <= self.window}
+        for track in self._tracks.values():
+            track.ring[now % self.window] = np.nan
+        for person, pose in people.items():
+            track = self._tracks.get(person) or self._start(person, now)
+            track.ring[now % self.window], track.last_seen = pose, now
+
+        seen = [self._tracks[person] for person in people]
+        groups = [list(self._tracks.values())] if self.together and seen else [[track] for track in seen]
+        self._update([group for group in groups if self._is_due(group[0].subject)])
+        return {
+            i: track.subject.latest for i, track in zip(people, seen, strict=True) if track.subject.latest
+        }
+
+    def _read(self, points: Any) -> np.ndarray:
+        """The frame's poses as the model takes them, (people, V, C), NaN where missing."""
+        if not isinstance(points, Frame):
+            points = Frame(as_numbers([] if points is None else points, "the points"))
+        poses = points.poses[None] if points.poses.ndim == 2 and points.poses.size else points.poses
+        if poses.size and poses.ndim != 3:
+            raise ValueError(f"expected one frame's points, (V, C) or (people, V, C), not {poses.shape}")
+        try:
+            if poses.size:
+                clip = Recording(poses[:, None], points.scored, points.joints).to_clip("", self._hints)
+                return self.recognizer.read(clip).points[:, 0]
+        except NobodyError:
+            pass
+        return np.full((len(poses), *self._shape[1:]), np.nan, np.float32)
+
+    def _identify(self, poses: np.ndarray, track_ids: Any) -> dict[Hashable, np.ndarray]:
+        ids = track_ids.tolist() if hasattr(track_ids, "tolist") else track_ids
+        if not isinstance(ids, Iterable) or isinstance(ids, str):
+            raise ValueError(f"track_ids must be a list with an id for each person, not {ids!r}")
+        ids = list(ids)
+        if not all(isinstance(i, Hashable) for i in ids) or not len(poses) == len(ids) == len(set(ids)):
+            raise ValueError(f"expected a different track id for each of {len(poses)} people, not {ids}")
+        if ids:
+            self._new_ids = None
+        return {ids[i]: poses[i] for i in _present(poses)}
+
+    def _match(self, poses: np.ndarray) -> dict[Hashable, np.ndarray]:
+        """Once the caller has given ids, none are made up: they could clash with the caller's next."""
+        present, known = _present(poses), list(self._tracks)
+        found: dict[int, Hashable] = {}
+        if present and known:
+            last = np.stack([track.ring[track.last_seen % self.window] for track in self._tracks.values()])
+            pairs = match_people(last, poses, self.recognizer.preprocessing.dims, _GATE)
+            found = {current: known[previous] for previous, current in pairs}
+        if self._new_ids is not None:
+            found |= {i: next(self._new_ids) for i in present if i not in found}
+        return {found[i]: poses[i] for i in sorted(found)}
+
+    def _start(self, person: Hashable, now: int) -> _Track:
+        shared = next(iter(self._tracks.values())).subject if self.together and self._tracks else None
+        ring = np.full(self._shape, np.nan, np.float32)
+        self._tracks[person] = _Track(ring, now, shared or _Subject(now))
+        return self._tracks[person]
+
+    def _is_due(self, subject: _Subject) -> bool:
+        if subject.latest is None:
+            return self.frames - subject.first >= self.window
+        return self.frames - subject.latest.end >= self.hop
+
+    def _update(self, groups: list[list[_Track]]) -> None:
+        """Classify the window of each group of people, all in one batch."""
+        model, subjects, clips = self.recognizer, [], []
+        for group in groups:
+            points = np.roll([track.ring for track in group], -self.frames, axis=1)
+            if (~np.isnan(points[..., 0])).any(axis=(0, 2)).mean() < LEAST_SEEN:
+                group[0].subject.latest = None
+                continue
+            subjects.append(group[0].subject)
+            clips.append(model.read(points, scored=model.preprocessing.scored))
+        for subject, (_, raw) in zip(subjects, model.classify(clips), strict=True):
+            earlier = subject.latest.probabilities if subject.latest else raw.probabilities
+            smoothed = raw.probabilities + self.smoothing * (earlier - raw.probabilities)
+            start = self.frames - self.window
+            subject.latest = LivePrediction(raw.classes, smoothed, raw.left_out, raw, start, self.frames)
+
+
+def _present(poses: np.ndarray) -> list[int]:
+    return np.flatnonzero(~np.isnan(poses[..., 0]).all(axis=1)).tolist()

@@ -1,0 +1,77 @@
+"""Labelling a long recording: overlapping windows vote on each frame, and equal neighbours join."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from astm_fast.data import Clip
+from astm_fast.inference.stream import LEAST_SEEN
+
+if TYPE_CHECKING:
+    from astm_fast.inference.recognizer import Recognizer
+
+
+@dataclass(frozen=True)
+class Segment:
+    """Frames `start` up to, but without, `end`, numbered as in the file.
+
+    `confidence` is the label's mean probability over them. `person` is an index in the recording, or None if
+    people were labelled together.
+    """
+
+    start: int
+    end: int
+    label: str
+    confidence: float
+    person: int | None
+
+
+def label_recording(
+    recognizer: Recognizer, clip: Clip, window: int, hop: int, together: bool
+) -> list[Segment]:
+    """The segments of a clip that came from `recognizer.read`, by their start."""
+    if hop > window:
+        raise ValueError(f"a hop of {hop} frames would skip some between windows of {window}")
+    window = min(window, clip.points.shape[1])
+    subjects = {None: clip.points} if together else dict(enumerate(clip.points[:, None]))
+    segments = []
+    for person, points in subjects.items():
+        for first, last in _visits(points, window):
+            visit = replace(clip, points=points[:, first:last])
+            for *span, label, confidence in _runs(recognizer, visit, min(window, last - first), hop):
+                start, end = (clip.first_frame + int(first + t) * clip.frame_step for t in span)
+                segments.append(Segment(start, end, label, confidence, person))
+    return sorted(segments, key=lambda segment: segment.start)
+
+
+def _visits(points: np.ndarray, window: int) -> list[tuple[int, int]]:
+    """The stretches in which someone is in view, bridging gaps of up to half a window."""
+    seen = np.flatnonzero((~np.isnan(points[..., 0])).any(axis=(0, 2)))
+    stretches = np.split(seen, np.flatnonzero(np.diff(seen) > window // 2 + 1) + 1)
+    return [
+        (int(frames[0]), int(frames[-1]) + 1) for frames in stretches if len(frames) >= LEAST_SEEN * window
+    ]
+
+
+def _runs(
+    recognizer: Recognizer, visit: Clip, window: int, hop: int
+) -> Iterator[tuple[int, int, str, float]]:
+    frames = visit.points.shape[1]
+    starts = np.append(np.arange(0, frames - window, hop), frames - window)
+    windows = (replace(visit, points=visit.points[:, start : start + window]) for start in starts)
+    scores = np.array([prediction.probabilities for _, prediction in recognizer.classify(windows)])
+    sums = np.vstack([np.zeros(scores.shape[1]), scores.cumsum(axis=0, dtype=np.float64)])
+
+    # Between two edges, the same windows cover every frame.
+    edges = np.union1d(starts, starts + window)
+    ended, begun = (np.searchsorted(times, edges[:-1], "right") for times in (starts + window, starts))
+    votes = (sums[begun] - sums[ended]) / (begun - ended)[:, None]
+    best = votes.argmax(axis=1)
+    for i, j in pairwise([0, *(np.flatnonzero(np.diff(best)) + 1), len(best)]):
+        confidence = np.average(votes[i:j, best[i]], weights=np.diff(edges[i : j + 1]))
+        yield edges[i], edges[j], recognizer.classes[best[i]], float(confidence)

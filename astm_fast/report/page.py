@@ -1,0 +1,171 @@
+"""`report.html`: one file that needs no network and runs no script."""
+
+import io
+import os
+import warnings
+from collections import Counter
+from collections.abc import Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import matplotlib
+import numpy as np
+import torch
+from markupsafe import Markup
+from matplotlib.figure import Figure
+
+from astm_fast import __version__
+from astm_fast.data import Clip
+from astm_fast.data.corruptions import CORRUPTIONS
+from astm_fast.inference import Recognizer
+from astm_fast.report import figures, graphs
+from astm_fast.report.skeletons import clip_svg
+from astm_fast.training import metrics
+from astm_fast.training.checkpoint import write_atomically
+from astm_fast.training.evaluation import Evaluator, Scores, score_clips
+from astm_fast.training.runs import Data, Run
+
+REPORT_FILE = "report.html"
+_SPLIT_NAMES = {"test": "test", "val": "validation", "train": "training"}
+_SHOWN_CLIPS = 12
+_SHOWN_PAIRS = 8
+# Each corruption is another pass over the clips, so a large split is sampled.
+_CORRUPTED_CLIPS = 500
+
+
+def write_report(
+    run: str | os.PathLike[str], data: Data | None = None, *, device: str | torch.device | None = None
+) -> Path:
+    """Score the run and write `report.html` into its folder. `data` is as for `evaluate`.
+
+    A run without test clips is scored on its validation clips or, failing those, its training clips.
+    """
+    run = Run(run)
+    listed = run.splits()
+    split = next(name for name in _SPLIT_NAMES if data is not None or listed.get(name))
+    evaluator = Evaluator(run, data, split, device)
+    checkpoint, scores = evaluator.checkpoint, evaluator.scores()
+    confusion = metrics.confusion_matrix(scores.logits, scores.labels)
+    history = run.history()
+    with warnings.catch_warnings(), matplotlib.rc_context(_svg_settings()):
+        # The browser draws the text, so it does not matter which fonts are installed here.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        page = _template().render(
+            title=run.path.resolve().name,
+            version=__version__,
+            record=run.record(),
+            settings=run.settings(),
+            other_data=data is not None,
+            checkpoint=checkpoint,
+            parameters=sum(p.numel() for member in checkpoint.members for p in member.model.parameters()),
+            split=_SPLIT_NAMES[split],
+            summary=scores.summary(),
+            curves=_inline(figures.learning_curves(history)) if history else None,
+            accuracy=_inline(figures.class_accuracy(confusion, scores.classes)),
+            without_clips=[scores.classes[i] for i in np.flatnonzero(confusion.sum(axis=1) == 0)],
+            confusion=_confusion(confusion, scores.classes),
+            clips=_confused_clips(evaluator, scores),
+            robustness=_robustness(evaluator, scores),
+            graphs=_graphs(evaluator, scores),
+        )
+    write_atomically(run.path / REPORT_FILE, page.encode(errors="replace"))
+    return run.path / REPORT_FILE
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters |= {"percent": "{:.1%}".format, "number": "{:,}".format}
+    return environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
+
+
+def _svg_settings() -> Any:
+    """Whatever the user's matplotlibrc says, the page looks the same, and its labels are text."""
+    defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
+    return defaults | {"svg.fonttype": "none", "svg.hashsalt": "astm-fast"}
+
+
+def _inline(figure: Figure) -> Markup:
+    text = io.StringIO()
+    figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+
+
+def _confusion(confusion: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
+    """The matrix, the commonest mistakes and, if the matrix is too fine for numbers, a close-up of those."""
+    pairs = [(true, said) for true, said in np.argwhere(confusion) if true != said]
+    pairs.sort(key=lambda pair: -confusion[pair])
+    del pairs[_SHOWN_PAIRS:]
+    involved = np.unique(pairs).tolist() if len(classes) > figures.MOST_COUNTED_CLASSES else []
+    return {
+        "matrix": _inline(figures.confusion_matrix(confusion, classes)),
+        "close_up": _inline(figures.confusion_matrix(confusion, classes, involved)) if involved else None,
+        "pairs": [
+            (
+                classes[true],
+                classes[said],
+                confusion[true, said],
+                confusion[true, said] / confusion[true].sum(),
+            )
+            for true, said in pairs
+        ],
+    }
+
+
+def _probabilities(scores: Scores) -> np.ndarray:
+    return torch.from_numpy(scores.logits).softmax(1).numpy()
+
+
+def _confused_clips(evaluator: Evaluator, scores: Scores) -> list[dict[str, Any]]:
+    """The worst mistakes, each kind in turn; then, if those are few, the closest calls."""
+    probabilities, said = _probabilities(scores), scores.logits.argmax(1)
+    of_truth = probabilities[np.arange(len(said)), scores.labels]
+    kinds, ranked = Counter[tuple[int, int]](), []
+    for row in np.argsort(of_truth, kind="stable"):
+        kinds[scores.labels[row], said[row]] += 1
+        ranked.append(
+            (said[row] == scores.labels[row], kinds[scores.labels[row], said[row]], len(ranked), row)
+        )
+    mistakes = int((said != scores.labels).sum())
+    shown = _SHOWN_CLIPS if mistakes > _SHOWN_CLIPS // 2 else _SHOWN_CLIPS // 2
+    return [
+        {
+            "svg": Markup(clip_svg(_clip(evaluator, row))),
+            "id": scores.ids[row],
+            "right": right,
+            "truth": (scores.classes[scores.labels[row]], of_truth[row]),
+            "said": (scores.classes[said[row]], probabilities[row].max()),
+        }
+        for right, _, _, row in sorted(ranked)[:shown]
+    ]
+
+
+def _clip(evaluator: Evaluator, row: int) -> Clip:
+    return evaluator.store[evaluator.indices[row]]
+
+
+def _robustness(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
+    rows = np.sort(np.random.default_rng(0).permutation(len(scores.ids))[:_CORRUPTED_CLIPS])
+    sample = (evaluator.checkpoint, evaluator.store, evaluator.indices[rows], np.zeros(0, np.uint64))
+    logits = {"clean": scores.logits[rows]}
+    logits |= {name.upper(): score_clips(*sample, evaluator.device, name).logits for name in CORRUPTIONS}
+    top1 = {name: metrics.accuracy(values, scores.labels[rows])["top1"] for name, values in logits.items()}
+    return {"svg": _inline(figures.robustness(top1)), "clips": len(rows), "corruptions": CORRUPTIONS}
+
+
+def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
+    """The first member's graphs for the clip of which the run is surest, in the block that uses `C` most."""
+    row = int(_probabilities(scores)[np.arange(len(scores.ids)), scores.labels].argmax())
+    clip = _clip(evaluator, row)
+    blocks = Recognizer(evaluator.checkpoint).graphs(clip)
+    block = int(np.argmax([(it.fused - it.static[:, None]).flatten(1).std(1).sum() for it in blocks]))
+    static, adaptive, fused = blocks[block]
+    return {
+        "clip": clip,
+        "block": block + 1,
+        "blocks": len(blocks),
+        "static": _inline(graphs.static_graphs(static.numpy(), clip.require_layout())),
+        "adaptive": None if adaptive is None else _inline(graphs.adaptive_graphs(adaptive.numpy())),
+        "links": _inline(graphs.strongest_links(clip, (fused if adaptive is None else adaptive).numpy())),
+    }

@@ -1,0 +1,113 @@
+"""Clips as stick figures: flattened for drawing, and animated as a GIF or as SVG."""
+
+import io
+import math
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from astm_fast.data import Clip, NobodyError
+from astm_fast.layouts import Layout
+
+SIDE_COLOURS = {"left": "#2166ac", "right": "#d6604d", "middle": "#4a5057"}
+
+
+def bones_by_side(layout: Layout) -> dict[str, np.ndarray]:
+    """The (joint, parent) pairs of the left side, the right side and the middle of the body."""
+    sides = {joint: side for pair in layout.pairs for joint, side in zip(pair, SIDE_COLOURS, strict=False)}
+    bones: dict[str, list[tuple[int, int]]] = {}
+    for joint, parent in enumerate(layout.parents):
+        bones.setdefault(sides.get(joint, "middle"), []).append((joint, parent))
+    return {side: np.array(pairs) for side, pairs in bones.items()}
+
+
+def flatten(clip: Clip, turn: float = 0.0) -> np.ndarray:
+    """The clip as (M, T, V, 2) picture coordinates: upright, y downwards, centred in the unit square.
+
+    `turn` is the angle about the vertical, in radians, from which a 3D clip is seen.
+    """
+    points = clip.points[..., : clip.dims].astype(np.float64)
+    if np.isnan(points).all():
+        raise NobodyError
+    axis, downwards = _vertical(points, clip.require_layout())
+    ground = np.delete(points, axis, axis=-1)
+    across = ground @ np.array([math.cos(turn), math.sin(turn)] if clip.dims == 3 else [1.0])
+    flat = np.stack([across, downwards * points[..., axis]], axis=-1)
+    # One scale for every `turn`, and percentiles, so that one wild joint does not shrink the whole figure.
+    low, high = np.nanpercentile(points, [0.2, 99.8], axis=(0, 1, 2))
+    middle = np.nanpercentile(flat, [0.2, 99.8], axis=(0, 1, 2)).mean(axis=0)
+    return (flat - middle) * (0.86 / ((high - low).max() or 1)) + 0.5
+
+
+def _vertical(points: np.ndarray, layout: Layout) -> tuple[int, float]:
+    """The vertical axis, and the sign that makes it point down. Files differ, so the torso decides."""
+    dims = points.shape[-1]
+    torso = points[:, :, list(layout.neck)].mean(axis=2) - points[:, :, list(layout.hip)].mean(axis=2)
+    torso = np.nansum(torso, axis=(0, 1))
+    if layout.up is not None and layout.up < dims:
+        axis = layout.up
+    else:
+        axis = int(np.abs(torso).argmax()) if torso.any() else 1
+    return axis, -np.sign(torso[axis]) or (1.0 if dims == 2 else -1.0)
+
+
+def _evenly(frames: int, most: int) -> np.ndarray:
+    return np.linspace(0, frames - 1, min(frames, most)).round().astype(int)
+
+
+def clip_svg(clip: Clip, most_frames: int = 40, seconds: float = 2.4) -> str:
+    """The clip as an `<svg>` element that plays in a loop, without scripts."""
+    flat = flatten(clip, turn=0.35)
+    flat = 200 * flat[:, _evenly(flat.shape[1], most_frames)].swapaxes(0, 1)
+    paths = []
+    for side, bones in bones_by_side(clip.require_layout()).items():
+        frames = [
+            "".join("M{:.0f} {:.0f}L{:.0f} {:.0f}".format(*line) for line in _lines(people, bones)) or "M0 0"
+            for people in flat
+        ]
+        paths.append(
+            f'<path stroke="{SIDE_COLOURS[side]}" d="{frames[len(frames) // 2]}">'
+            f'<animate attributeName="d" dur="{seconds}s" repeatCount="indefinite" calcMode="discrete" '
+            f'values="{";".join(frames)}"/></path>'
+        )
+    return f'<svg class="skeleton" viewBox="0 0 200 200">{"".join(paths)}</svg>'
+
+
+def _lines(people: np.ndarray, bones: np.ndarray) -> list[list[float]]:
+    """The x1, y1, x2, y2 of each bone in one frame that has both its ends."""
+    ends = people[:, bones].reshape(-1, 4)
+    return ends[np.isfinite(ends).all(axis=1)].tolist()
+
+
+def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 300) -> bytes:
+    """The clip as a GIF, with numbered joints; a 3D clip from the front and from the side."""
+    if not 0 < fps < math.inf:
+        raise ValueError(f"fps must be positive, not {fps}")
+    layout, total = clip.require_layout(), clip.points.shape[1]
+    turns = (0.0, math.pi / 2) if clip.dims == 3 else (0.0,)
+    views = [(flatten(clip, turn) + np.array([i, 0])).clip(-1, 3) * size for i, turn in enumerate(turns)]
+    bones, font = bones_by_side(layout), ImageFont.load_default(11)
+    # A GIF cannot show a frame for less than 20 ms.
+    shown = _evenly(total, min(most_frames, math.ceil(total * 50 / fps)))
+
+    def picture(frame: int) -> Image.Image:
+        image = Image.new("P", (size * len(views), size), "white")
+        pen = ImageDraw.Draw(image)
+        pen.text((8, 6), f"frame {clip.first_frame + frame * clip.frame_step}", "black", font)
+        for row, side in enumerate(("left", "right") if layout.pairs else ()):
+            pen.text((8, 22 + 14 * row), side, SIDE_COLOURS[side], font)
+        for side, pairs in bones.items():
+            for line in _lines(np.concatenate([view[:, frame] for view in views]), pairs):
+                pen.line(line, SIDE_COLOURS[side], width=3)
+        for person in views[0][:, frame]:
+            for joint in np.flatnonzero(np.isfinite(person).all(axis=1)):
+                x, y = person[joint]
+                pen.ellipse((x - 3, y - 3, x + 3, y + 3), "black")
+                pen.text((x + 5, y - 6), str(joint), "#666666", font)
+        return image
+
+    first, *rest = map(picture, shown)
+    file = io.BytesIO()
+    duration = min(1000 * total / fps / len(shown), 200.0)
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
+    return file.getvalue()

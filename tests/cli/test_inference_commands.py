@@ -1,0 +1,134 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+from typer.testing import CliRunner
+
+from astm_fast.cli import app
+from astm_fast.inference import Recognizer
+from astm_fast.training.checkpoint import save_checkpoint
+from tests.inference.tiny import body, checkpoint
+from tests.training.tiny import train, write_folder
+
+
+def run_command(*arguments, code=0, **options):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
+    assert result.exit_code == code, result.output
+    return result
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return save_checkpoint(checkpoint(), tmp_path_factory.mktemp("run")).parent
+
+
+@pytest.fixture(autouse=True)
+def _clips(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ASTM_FAST_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "clips" / "deeper").mkdir(parents=True)
+    (tmp_path / "clips" / "README.md").write_text("Not a clip.")
+    np.save("clips/a.npy", body())
+    np.save("clips/deeper/b.npy", np.stack([body(30, pace=0.01), body(30, seed=1)]))
+
+
+def test_predict_as_json_and_text(run):
+    rows = json.loads(run_command("predict", run, "clips", "--json", "--crops", 2, "--top", 2).stdout)
+    assert [(row["file"], row["left_out"]) for row in rows] == [
+        ("clips/a.npy", []),
+        ("clips/deeper/b.npy", [0]),
+    ]
+    expected = Recognizer.load(run).predict(body(), crops=2)
+    assert rows[0]["label"] == expected.label
+    assert {it["label"]: it["probability"] for it in rows[0]["top"]} == pytest.approx(
+        dict(expected.top(2)), 1e-4
+    )
+    first, second = run_command("predict", run, "clips", "--crops", 2).stdout.splitlines()
+    assert first.startswith(f"clips/a.npy: {expected.label} {expected.confidence:.1%}, ")
+    assert second.endswith("(no slot for person 0)")
+
+
+def test_csv_holds_no_formula(run):
+    np.save("=cmd.npy", body())
+    (row,) = csv.DictReader(io.StringIO(run_command("predict", run, "=cmd.npy", "--csv", "--top", 9).stdout))
+    assert row["file"] == "'=cmd.npy"
+    assert {row[key] for key in row if key.startswith("label")} == {"<b>", "'=1+1", "$x$", "走る", "wave"}
+    assert sum(float(row[key]) for key in row if key.startswith("confidence")) == pytest.approx(1, abs=1e-5)
+
+
+def test_bad_files_are_all_listed_and_stop_no_other(run, tmp_path):
+    np.save("clips/0 empty.npy", 0 * body())
+    np.save("clips/coco.npy", body(joints=17))
+    (tmp_path / "nothing").mkdir()
+    result = run_command("predict", run, "clips", "gone.csv", "nothing", "--json", code=1)
+    assert len(json.loads(result.stdout)) == 2
+    for fault in (
+        "4 bad files",
+        "0 empty.npy: nobody",
+        "coco.npy: cannot map",
+        "gone.csv: No such",
+        "no clips",
+    ):
+        assert fault in result.stderr
+
+
+def test_timeline(run):
+    arguments = ("predict", run, "clips/deeper/b.npy", "--timeline", "--window", 8)
+    expected = Recognizer.load(run).timeline("clips/deeper/b.npy", 8)
+    rows = json.loads(run_command(*arguments, "--json").stdout)
+    assert rows == [{"file": "clips/deeper/b.npy"} | vars(segment) for segment in expected]
+    assert run_command(*arguments, "--csv").stdout.startswith("file,start,end,label,confidence,person\n")
+    assert run_command(*arguments).stdout.startswith("clips/deeper/b.npy: person 0, frames 0 to ")
+
+
+def test_each_line_is_answered_before_the_next_is_sent(run):
+    command = [sys.executable, "-m", "astm_fast", "predict", str(run), "-", "--window", "4"]
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen(command, cwd=__file__.rpartition("tests")[0], text=True, **pipes) as process:
+        answers = []
+        for pose in body(4).tolist():
+            print(json.dumps({"id": "Ann", "keypoints": pose}), file=process.stdin, flush=True)
+            answers.append(json.loads(process.stdout.readline()))
+        _, errors = process.communicate("oops\n")
+    assert answers[:3] == [{"frame": frame, "people": []} for frame in range(3)]
+    (person,), expected = answers[3]["people"], Recognizer.load(run).predict(body(4))
+    assert (person["id"], person["label"]) == ("Ann", expected.label)
+    assert person["confidence"] == pytest.approx(expected.confidence, 1e-4)
+    assert process.returncode == 1
+    assert "Error: standard input: line 5: not JSON" in errors
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["--json", "--csv"], ["-"], ["--window", 5], ["--timeline", "--crops", 2], ["--layout", "what"]],
+)
+def test_options_that_cannot_apply_are_refused(run, options):
+    assert run_command("predict", run, "clips", *options, code=1).stdout == ""
+
+
+def test_export(run):
+    result = run_command("export", run, "--out", "out/m.pt2", "--frames", 5, "--people", 2)
+    assert "points (batch, 2, 5, 20, 3) -> probabilities (batch, 5)" in result.stdout
+
+
+def test_report(tmp_path):
+    train("run", write_folder(tmp_path / "data"))
+    run_command("report", "run")
+    assert "Confusion matrix" in (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+    assert "not a run's folder" in run_command("report", "clips", code=1).stderr
+
+
+def test_show():
+    assert "layout kinect20" in run_command("show", "clips/a.npy").stdout
+    with Image.open("a.gif") as gif:
+        assert gif.n_frames == 20
+    assert "exists already" in run_command("show", "clips/a.npy", code=1).stderr
+    assert "must end in .gif" in run_command("show", "clips/a.npy", "--out", "clips/a.npy", code=1).stderr
+    np.save("wide.npy", body(joints=25))
+    assert "wide.npy: 25 joints could be ntu25 or body25" in run_command("show", "wide.npy", code=1).stderr
+    assert "layout body25" in run_command("show", "wide.npy", "--layout", "body25").stdout

@@ -1,0 +1,99 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+import astm_fast
+from astm_fast.inference import export as exporting
+from astm_fast.inference.export import Pipeline, export
+from tests.inference import tiny
+from tests.inference.tiny import CLASSES, body
+
+
+def _windows(recognizer, people):
+    """Every way in which raw points mark what is missing."""
+    shape = (12, recognizer.layout.num_joints, recognizer.preprocessing.channels)
+    bodies = [body(*shape, seed=i, scored=recognizer.preprocessing.scored) for i in range(7 * people)]
+    windows = np.stack(bodies).reshape(7, people, *shape)
+    dims = recognizer.preprocessing.dims
+    windows[1, :, 2:9, 5] = np.nan
+    windows[2, :, :2] = 0
+    windows[3, :-1] = 0
+    windows[4, ..., :dims] -= windows[4, :, :, :1, :dims]
+    windows[5, ..., :dims] -= 3
+    windows[5, :, 3:6, 0] = 0
+    windows[6, :, 4:, 9, -1] = 0
+    return windows
+
+
+def _assert_agrees(run, recognizer, people):
+    windows = _windows(recognizer, people)
+    clips = [recognizer.read(window) for window in windows]
+    expected = np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
+    np.testing.assert_allclose(run(windows), expected, atol=1e-4)
+    np.testing.assert_allclose(run(windows[:1]), expected[:1], atol=1e-4)
+    windows[0] = 0
+    assert np.isnan(run(windows)).all(1).tolist() == [True] + [False] * 6
+
+
+@pytest.mark.parametrize(
+    ("people", "options"),
+    [
+        (1, {}),
+        (1, {"num_person": 2}),
+        (3, {"num_person": 2}),
+        (2, {"layout": "coco17", "dims": 2, "scored": True}),
+    ],
+)
+def test_the_pipeline_equals_the_recognizer(people, options):
+    recognizer = tiny.recognizer(**options)
+    _assert_agrees(lambda points: Pipeline(recognizer)(torch.from_numpy(points)).numpy(), recognizer, people)
+
+
+def test_onnx_of_an_ensemble_of_every_model(tmp_path):
+    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    # A run of ems-agcn is three members that are each an agcn.
+    models = [name for name in astm_fast.list_models() if name != "ems-agcn"]
+    recognizer, path = (
+        tiny.recognizer(models, "motion9+bone9", num_person=2, smoothing=True),
+        tmp_path / "m.onnx",
+    )
+    assert export(recognizer, path) < 1e-4
+    assert [file.name for file in tmp_path.iterdir()] == ["m.onnx"]
+    model = onnx.load(path)
+    assert {node.domain for node in model.graph.node} == {""}
+    assert b"site-packages" not in path.read_bytes()
+    session = onnxruntime.InferenceSession(path)
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == CLASSES
+    assert [(it.name, it.shape) for it in session.get_inputs()] == [("points", ["batch", 2, 12, 20, 3])]
+    _assert_agrees(lambda points: session.run(["probabilities"], {"points": points})[0], recognizer, 2)
+
+
+def test_torch_export(tmp_path):
+    recognizer = tiny.recognizer(layout="coco17", dims=2, scored=True, widths=(8,))
+    export(recognizer, tmp_path / "m.pt2")
+    metadata = {"classes": ""}
+    program = torch.export.load(tmp_path / "m.pt2", extra_files=metadata)
+    assert json.loads(metadata["classes"]) == CLASSES
+    assert "astm_fast" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
+    module = program.module()
+    _assert_agrees(lambda points: module(torch.from_numpy(points)).numpy(), recognizer, 1)
+
+
+@pytest.mark.parametrize("value", [0.2, np.nan])
+def test_a_graph_that_disagrees_replaces_nothing(one_slot, tmp_path, monkeypatch, value):
+    monkeypatch.setattr(exporting, "export_program", lambda *_: None)
+    monkeypatch.setattr(exporting, "_as_pt2", lambda *_: (b"new", lambda x: np.full((len(x), 5), value)))
+    (tmp_path / "m.pt2").write_bytes(b"old")
+    with pytest.raises(ValueError, match="was not written"):
+        export(one_slot, tmp_path / "m.pt2")
+    assert (tmp_path / "m.pt2").read_bytes() == b"old"
+
+
+def test_bad_requests(one_slot, tmp_path):
+    with pytest.raises(ValueError, match=r"must end in \.onnx"):
+        export(one_slot, tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="frames must be"):
+        export(one_slot, tmp_path / "m.onnx", frames=0)

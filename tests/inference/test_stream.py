@@ -1,0 +1,171 @@
+import json
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from astm_fast.inference.json_lines import follow
+from astm_fast.layouts import LAYOUTS
+from tests.inference.tiny import assert_differs, assert_same, body
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(st.integers(1, 14), st.integers(1, 16))
+def test_raw_scores_equal_predict(one_slot, window, hop):
+    points, stream, buffer = body(30), one_slot.stream(window, hop), np.empty((20, 3), np.float32)
+    points[::4, 7] = 0
+    for frame, pose in enumerate(points, 1):
+        buffer[:] = pose  # a camera loop reuses its array
+        answer = stream.push(buffer)
+        assert list(answer) == ([0] if frame >= window else [])
+        if answer:
+            end = frame - (frame - window) % hop
+            assert (answer[0].start, answer[0].end) == (end - window, end)
+            assert_same(answer[0].raw, one_slot.predict(points[end - window : end]))
+
+
+def test_the_default_window_is_the_typical_length(one_slot):
+    assert one_slot.stream().window == one_slot.typical_frames
+
+
+def test_a_torso_joint_that_drops_out_is_missing_as_in_predict(one_slot):
+    points, stream = body(12) - 3, one_slot.stream()
+    points[4:7, 0] = 0
+    assert_same([stream.push(pose) for pose in points][-1][0].raw, one_slot.predict(points))
+
+
+def test_smoothing_is_a_running_mean(one_slot):
+    stream = one_slot.stream(6, 6, smoothing=0.25)
+    answers = [stream.push(pose, ["a"]) for pose in np.concatenate([body(6), body(6, seed=1)])]
+    first, second = answers[5]["a"], answers[11]["a"]
+    assert_differs(first.raw, second.raw)
+    expected = 0.25 * first.raw.probabilities + 0.75 * second.raw.probabilities
+    np.testing.assert_allclose(second.probabilities, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("ids", [None, np.array([7, 3])])
+def test_people_come_go_and_swap_places(one_slot, ids):
+    people, stream = np.stack([body(40), body(40, seed=1) + 9]), one_slot.stream(8, 1)
+    people[1, :5] = people[0, 20:22] = people[0, 30:] = np.nan
+    names = [0, 1] if ids is None else ids.tolist()
+    for t in range(40):
+        order = [i for i in ((0, 1), (1, 0))[t % 2] if not np.isnan(people[i, t]).all()]
+        answer = stream.push(people[order, t], None if ids is None else ids[order])
+        ready = [i for i in order if t >= (7, 12)[i]]
+        assert list(answer) == [names[i] for i in ready]
+        for i in ready:
+            assert_same(answer[names[i]].raw, one_slot.predict(people[i, t - 7 : t + 1]))
+
+
+def test_someone_far_away_is_someone_else(one_slot):
+    stream = one_slot.stream(4, 1)
+    answers = [list(stream.push(pose)) for pose in np.concatenate([body(4), body(4) + 50])]
+    assert answers == [[], [], [], [0], [], [], [], [1]]
+
+
+def test_a_glimpse_after_a_gap_gets_no_answer(one_slot):
+    stream, nobody = one_slot.stream(8, 1), [None, [], np.zeros((0, 20, 3)), np.zeros((20, 3))]
+    assert [stream.push(pose) for pose in body(8)][-1]
+    assert [stream.push(frame) for frame in [*nobody, None, None, None]] == [{}] * 7
+    assert [list(stream.push(pose)) for pose in body(2)] == [[], [0]]
+
+
+def test_together_is_one_clip_of_everyone(two_slots):
+    people, stream = np.stack([body(20), body(20, seed=1) + 2]), two_slots.stream(8, 1, together=True)
+    people[1, :10] = people[0, 16:] = np.nan
+    for t in range(20):
+        answer = stream.push(torch.from_numpy(people[:, t]), torch.tensor([4, 5]))
+        assert list(answer) == ([] if t < 7 else [4] if t < 10 else [4, 5] if t < 16 else [5])
+        for prediction in answer.values():
+            assert_same(prediction.raw, two_slots.predict(people[:, t - 7 : t + 1]))
+
+
+def test_another_skeleton(one_slot):
+    points, stream = body(12, 25), one_slot.stream(layout="ntu25")
+    assert_same([stream.push(pose) for pose in points][-1][0].raw, one_slot.predict(points, layout="ntu25"))
+
+
+def test_state_stays_the_same_size_while_ids_change(one_slot):
+    stream, poses, sizes = one_slot.stream(8, 4), np.stack([body(1)[0], body(1, seed=1)[0]]), []
+    for frame in range(1, 1501):
+        stream.push(poses, [frame, f"slow {frame // 10}"])
+        if frame in (309, 1499):
+            sizes.append(len(pickle.dumps({**vars(stream), "recognizer": None})))
+    assert sizes[1] <= sizes[0] + 16
+
+
+@pytest.mark.parametrize(
+    ("points", "ids", "message"),
+    [
+        (body(2), [1], "a different track id for each of 2"),
+        (body(2), [1, 1], "a different track id"),
+        (body(1), 3, "must be a list"),
+        (body(1, 17), None, "coco17"),
+        (body(2)[None], None, "one frame's points"),
+        (body(1) * np.inf, None, "infinite"),
+        ("text", None, "real numbers"),
+    ],
+)
+def test_a_bad_frame_changes_nothing(one_slot, points, ids, message):
+    stream, good = one_slot.stream(4), body(4)
+    for pose in good[:3]:
+        stream.push(pose)
+    with pytest.raises(ValueError, match=f"frame 3: .*{message}"):
+        stream.push(points, ids)
+    assert_same(stream.push(good[3])[0].raw, one_slot.predict(good))
+
+
+@pytest.mark.parametrize("options", [{"window": 0}, {"window": 10**9}, {"hop": 1.5}, {"smoothing": 1}])
+def test_bad_options(one_slot, options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        one_slot.stream(**options)
+
+
+def _named(pose):
+    joints = zip(LAYOUTS["kinect20"].joints, pose, strict=True)
+    return [{"id": i, "name": name, "x": x, "y": y, "z": z} for i, (name, (x, y, z)) in enumerate(joints)][
+        ::-1
+    ]
+
+
+@pytest.mark.parametrize(
+    ("form", "person"),
+    [
+        (lambda pose: pose, 0),
+        (lambda pose: [pose], 0),
+        (_named, 0),
+        (lambda pose: {"keypoints": _named(pose)}, 0),
+        (lambda pose: {"track_id": 5, "keypoints": pose}, 5),
+        (lambda pose: {"people": [{"id": 1, "keypoints": []}, {"id": "Ann", "keypoints": pose}]}, "Ann"),
+    ],
+)
+def test_json_lines(one_slot, form, person):
+    lines = [b"[]\n", b"null\n", b'{"people": []}\n', b"\r\n"]
+    lines += [json.dumps(form(pose)).encode() + b"\r\n" for pose in body(12).tolist()]
+    answers = list(follow(one_slot.stream(), lines))
+    assert answers[:-1] == [{}] * 14
+    assert_same(answers[-1][person].raw, one_slot.predict(body(12)))
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        b"{",
+        b"7",
+        b"\xff",
+        b'"text"',
+        b'{"people": 3}',
+        b'{"joints": []}',
+        b"[" * 100_000,
+        json.dumps(
+            [{"id": 1, "keypoints": body(1)[0].tolist()}, {"keypoints": body(1)[0].tolist()}]
+        ).encode(),
+    ],
+    ids=range(8),
+)
+def test_a_bad_line_is_named(one_slot, line):
+    with pytest.raises(ValueError, match="line 2"):
+        list(follow(one_slot.stream(), [b"[]\n", line]))

@@ -1,0 +1,55 @@
+"""Small runs with random weights, and random bodies to feed them."""
+
+import numpy as np
+import torch
+
+from astm_fast.data.preprocessing import Preprocessing, preprocess_reference
+from astm_fast.inference import Recognizer
+from astm_fast.layouts import get_layout
+from astm_fast.training.checkpoint import Checkpoint, Member
+from astm_fast.training.members import build_members
+from astm_fast.training.settings import Settings
+from benchmarks.workloads import calibrate, randomise
+
+CLASSES = ["<b>", "=1+1", "$x$", "走る", "wave"]
+
+
+def body(frames=20, joints=20, channels=3, seed=0, pace=0.05, scored=False):
+    rng = np.random.default_rng(seed)
+    points = 3 + rng.normal(0, 0.3, (joints, channels)) + rng.normal(0, pace, (frames, joints, channels))
+    if scored:
+        points[..., -1] = rng.uniform(0.3, 1, (frames, joints))
+    return points.astype(np.float32)
+
+
+def checkpoint(models=("astmnet",), streams=None, layout="kinect20", widths=(8, 16), **preprocessing):
+    layout, preprocessing = get_layout(layout), Preprocessing(frames=8, **preprocessing)
+    shape = (20, layout.num_joints, preprocessing.channels)
+    bodies = [
+        body(*shape, seed=seed, scored=preprocessing.scored) for seed in range(6 * preprocessing.num_person)
+    ]
+    points = torch.from_numpy(np.stack(bodies)).unflatten(0, (6, -1))
+    members = []
+    for name in models:
+        settings = Settings(model=name, streams=streams, widths=widths)
+        for it in build_members(settings, layout, preprocessing, len(CLASSES)):
+            x = preprocess_reference(points, layout, preprocessing, it.streams)
+            calibrate(randomise(it.model, len(members)), x)
+            with torch.no_grad():  # otherwise one class wins on every clip
+                it.model.head.bias -= it.model.eval()(x).mean(0)
+            members.append(
+                Member(f"{name} {it.name}", it.model.eval(), it.streams, it.weight, it.architecture)
+            )
+    return Checkpoint(layout, preprocessing, CLASSES, 12, members)
+
+
+def recognizer(*args, **options):
+    return Recognizer(checkpoint(*args, **options))
+
+
+def assert_same(got, expected, tolerance=1e-5):
+    np.testing.assert_allclose(got.probabilities, expected.probabilities, atol=tolerance, equal_nan=False)
+
+
+def assert_differs(one, other):
+    assert np.abs(one.probabilities - other.probabilities).max() > 1e-3

@@ -1,0 +1,45 @@
+import html
+import re
+from dataclasses import replace
+
+import pytest
+
+from astm_fast.data import ClipStore
+from astm_fast.report import write_report
+from astm_fast.training import evaluate
+from tests.training.tiny import clips, train
+
+NAMES = ["<b>", "=1+1", "$x$", "走る", "</svg><script>alert(1)</script>", "a --> b & c", "{{ 7 * 7 }}", '"q"']
+
+
+def test_the_page_is_whole_and_names_stay_text(tmp_path):
+    source = clips()
+    renamed = [replace(source[i], label=NAMES[source.labels[i]], name=f"<i>{i}") for i in range(len(source))]
+    store = ClipStore.from_clips(renamed, splits=source.splits)
+    run = train(tmp_path / "<u>", store, streams="joint,bone")
+    path = write_report(run, store)
+    page = path.read_text(encoding="utf-8")
+
+    assert path == tmp_path / "<u>" / "report.html"
+    assert not re.search(r"<(script|i|u|link)\b", page)
+    assert all(link.startswith(("#", "data:")) for link in re.findall(r'(?:href|src)="([^"]*)', page))
+    labels = {html.unescape(text) for text in re.findall(r"<text[^>]*>([^<]*)</text>", page)}
+    assert {name for name in NAMES if len(name) <= 30} <= labels
+    assert {"validation", "segment 4", "RND", "CFO", "NI"} <= labels
+    assert f"<b>{evaluate(run, store)['top1']:.1%}</b>top-1" in page
+    assert f"{evaluate(run, store, corrupt='ni')['top1']:.1%}" in labels
+    assert page.count('class="skeleton"') >= 6
+    with pytest.raises(ValueError, match="name the data"):
+        write_report(run)
+    assert path.read_text(encoding="utf-8") == page
+
+
+def test_a_run_without_test_clips_or_an_adaptive_graph(tmp_path):
+    source = clips()
+    everything = ClipStore.from_clips([source[i] for i in range(len(source))], splits={"train": range(48)})
+    run = train(tmp_path, everything, model="stgcn", validation=0.0)
+    page = write_report(run, everything).read_text(encoding="utf-8")
+    assert "Scored on 48 training clips" in page
+    assert "likely to be too high" in page
+    assert "A + B" in page
+    assert "computed from the clip" not in page
