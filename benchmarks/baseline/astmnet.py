@@ -31,12 +31,12 @@ def conv_norm(c_in: int, c_out: int, taps: int = 1, stride: int = 1) -> nn.Modul
 
 
 def split_segments(x: Tensor, count: int) -> list[Tensor]:
-    """Frames as `(..., segments, L, V)`: one tensor if the segments are equally long, else one for each."""
+    """`(..., C, T, V)` as matrices `(..., segments, C * L, V)`: one tensor, unless the lengths L differ."""
     frames = x.shape[-2]
     if frames % count == 0:
-        return [x.unflatten(-2, (count, frames // count))]
+        return [x.unflatten(-2, (count, frames // count)).transpose(-4, -3).flatten(-3, -2)]
     edges = [i * frames // count for i in range(count + 1)]
-    return [x[..., None, start:stop, :] for start, stop in itertools.pairwise(edges)]
+    return [x[..., start:stop, :].flatten(-3, -2).unsqueeze(-3) for start, stop in itertools.pairwise(edges)]
 
 
 def join(parts: list[Tensor], dim: int) -> Tensor:
@@ -55,13 +55,10 @@ class GraphConvolution(nn.Module):
         self.norm = nn.BatchNorm2d(c_out)
 
     def convolve(self, x: Tensor, graph: Tensor) -> Tensor:
-        """`graph` is `(K, V, V)` for all bodies, or `(bodies, K, segments, V, V)`."""
-        if graph.dim() == 3:
-            mixed = torch.einsum("nctu,kuv->nkctv", x, graph)
-        else:
-            parts = split_segments(x, graph.shape[2])
-            pairs = zip(parts, graph.chunk(len(parts), 2), strict=True)
-            mixed = join([torch.einsum("ncslu,nksuv->nkcslv", *pair).flatten(3, 4) for pair in pairs], 3)
+        """`graph` is `(bodies, K, segments, V, V)`, or the same for all bodies without the first axis."""
+        parts = split_segments(x[:, None], graph.shape[-3])
+        products = [part @ graphs for part, graphs in zip(parts, graph.chunk(len(parts), -3), strict=True)]
+        mixed = join([y.unflatten(3, (x.shape[1], -1)).transpose(2, 3).flatten(3, 4) for y in products], 3)
         return self.norm(self.conv(mixed.flatten(1, 2)))
 
 
@@ -71,7 +68,7 @@ class MaskedGraphConvolution(GraphConvolution):
         self.mask = nn.Parameter(torch.ones(adjacency.shape))
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.relu(self.convolve(x, self.A * self.mask))
+        return F.relu(self.convolve(x, (self.A * self.mask)[:, None]))
 
 
 class ASGM(GraphConvolution):
@@ -97,18 +94,17 @@ class ASGM(GraphConvolution):
         sources = split_segments(self.theta(motion).unflatten(1, (SUBSETS, -1)), count)
         targets = split_segments(self.phi(motion).unflatten(1, (SUBSETS, -1)), count)
         scores = [
-            torch.einsum("nkcslu,nkcslv->nksuv", theta, phi) / math.sqrt(phi.shape[2] * phi.shape[4])
-            for theta, phi in zip(sources, targets, strict=True)
+            theta.mT @ phi / math.sqrt(phi.shape[3]) for theta, phi in zip(sources, targets, strict=True)
         ]
         return join(scores, 2).softmax(-2)
 
     def forward(self, x: Tensor) -> Tensor:
-        graph = self.A + self.learned_graph if "B" in self.parts else self.A
+        graph = (self.A + self.learned_graph if "B" in self.parts else self.A)[:, None]
         if "C" in self.parts:
             attention = self.attention(x)
             if self.fusion == "summed":
                 attention = attention.sum(2, keepdim=True)
-            graph = graph[:, None] + self.alpha[:, None, None, None] * attention
+            graph = graph + self.alpha[:, None, None, None] * attention
         if self.fusion == "summed":
             graph = F.layer_norm(graph.mT, graph.shape[-1:]).mT
         return F.relu(self.convolve(x, graph) + self.shortcut(x))
