@@ -3,8 +3,8 @@
     python -m benchmarks.gpu_compile            # every target, dtype and preset
     python -m benchmarks.gpu_compile --quick    # every kernel once, spread over the targets and dtypes
 
-Each kernel must fit the shared memory of a consumer card. In 16 bits, one with a product must use tensor cores,
-and none may spill registers.
+Each kernel must fit the shared memory of a consumer card. In 16 bits, one with a product must use tensor
+cores, and none may spill registers.
 """
 
 import argparse
@@ -33,7 +33,9 @@ def resources(kernel: Any) -> tuple[int, int]:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0]
     return int(registers), int(stack)
 
@@ -91,7 +93,10 @@ def _covering_jobs() -> list[tuple[Call, int, torch.dtype]]:
                 role = call.function, tuple(key.split()[0] for key in call.keys)
                 by_role.setdefault(role, {}).setdefault(dtype, []).append(call)
     turns = zip(by_role.values(), itertools.cycle(TARGETS), itertools.cycle((torch.bfloat16, *DTYPES)))
-    return [(calls[dtype][turn % len(calls[dtype])], target, dtype) for turn, (calls, target, dtype) in enumerate(turns)]
+    return [
+        (calls[dtype][turn % len(calls[dtype])], target, dtype)
+        for turn, (calls, target, dtype) in enumerate(turns)
+    ]
 
 
 def main() -> int:

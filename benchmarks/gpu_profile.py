@@ -24,7 +24,11 @@ def launches(calls: list[Call]) -> dict[tuple[str, str, str], list[Call]]:
 
     def keep(call: Call, run: Callable[..., Any], kernel: Any, *args: Any, **options: Any) -> None:
         run(kernel, *args, **options)
-        name = call.function.__name__, " ".join(call.keys[0].split()[:2]) if call.keys else "", kernel.__name__
+        name = (
+            call.function.__name__,
+            " ".join(call.keys[0].split()[:2]) if call.keys else "",
+            kernel.__name__,
+        )
         found[name].append(Call(functools.partial(run, kernel, **options), args, []))
 
     for call in calls:
@@ -34,7 +38,9 @@ def launches(calls: list[Call]) -> dict[tuple[str, str, str], list[Call]]:
 
 
 def size(call: Call) -> int:
-    return sum({t.data_ptr(): t.nbytes for t in tree_leaves(call.args) if isinstance(t, torch.Tensor)}.values())
+    return sum(
+        {t.data_ptr(): t.nbytes for t in tree_leaves(call.args) if isinstance(t, torch.Tensor)}.values()
+    )
 
 
 def main() -> None:
@@ -43,14 +49,18 @@ def main() -> None:
     names, timer = parser.parse_args().workloads, Timer()
     copy = Call(torch.Tensor.copy_, tuple(torch.randn(2, 2**28, device="cuda")), [])
     bandwidth = size(copy) / timer.microseconds([copy])
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {bandwidth / 1e6:.2f} TB/s")
+    print(
+        f"{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {bandwidth / 1e6:.2f} TB/s"
+    )
     for name in names:
         calls = record(WORKLOADS[name], "cuda")
         print(f"\n{name}: all kernels in order take {timer.microseconds(calls):.0f} us")
         print("primitive,role,kernel,launches,microseconds,share of bandwidth")
         for label, group in sorted(launches(calls).items()):
             time = timer.microseconds(group)
-            print(*label, len(group), f"{time:.0f}", f"{sum(map(size, group)) / time / bandwidth:.0%}", sep=",")
+            print(
+                *label, len(group), f"{time:.0f}", f"{sum(map(size, group)) / time / bandwidth:.0%}", sep=","
+            )
 
 
 if __name__ == "__main__":

@@ -29,7 +29,9 @@ from benchmarks.gpu_compile import distinct, faults
 _jobs: list[tuple[str, Tile, list[Call], torch.dtype]] = []
 
 
-def _tiles(shapes: list[tuple[int, int, int]], depths: Any, stages: Any, programs: Any = (256,)) -> list[Tile]:
+def _tiles(
+    shapes: list[tuple[int, int, int]], depths: Any, stages: Any, programs: Any = (256,)
+) -> list[Tile]:
     return [
         Tile(rows, columns, depth, warps, stage, count)
         for (rows, columns, warps), depth, stage, count in itertools.product(shapes, depths, stages, programs)
@@ -43,20 +45,31 @@ def candidates(key: str) -> list[Tile]:
     if role.startswith(("motion", "pairs")):
         return _tiles([(64, n, w) for n in (16, 32, 64, 128) for w in (1, 2, 4) if n <= 32 * w], [32], [1, 2])
     if role == "mix":
-        shapes = [(64, 16, 4), (64, 16, 8), (64, 32, 8)] if exact else [(64, n, w) for n in (32, 64) for w in (4, 8)]
+        shapes = (
+            [(64, 16, 4), (64, 16, 8), (64, 32, 8)]
+            if exact
+            else [(64, n, w) for n in (32, 64) for w in (4, 8)]
+        )
         return _tiles(shapes, [32], [2, 3], [256, 512, 1024])
     if role.endswith("_weight"):
         shapes = [(64, 64, 4), (128, 64, 4), (128, 128, 8), (64, 128, 4), (256, 64, 8)][: 2 if exact else 5]
         return _tiles(shapes, [16, 32] if exact else [64, 128], [3], [132, 264, 528])
     if role.startswith("branches"):
         columns = {16, 32} if few or exact else {width // 4, max(width // 8, 16)}
-        shapes = [(r, n, w) for n in columns for r, w in ((64, 4), (128, 4), (128, 8), (256, 4)) if r * n <= 2048 * w]
+        shapes = [
+            (r, n, w)
+            for n in columns
+            for r, w in ((64, 4), (128, 4), (128, 8), (256, 4))
+            if r * n <= 2048 * w
+        ]
         return _tiles(shapes, [16, 32] if exact else [64], [1, 2, 3])
     shapes = [(64, 64, 4), (128, 64, 4), (128, 64, 8)]
     if few or exact:
         shapes = [(32, 32, 4), (32, 64, 4), (64, 32, 4), (64, 64, 4)]
     elif width > 64 or role == "aggregate_input":
-        shapes += [(64, 128, 4), (128, 128, 8), (64, 256, 8), (128, 256, 8), (64, 256, 4)][: 2 if width == 128 else 5]
+        shapes += [(64, 128, 4), (128, 128, 8), (64, 256, 8), (128, 256, 8), (64, 256, 4)][
+            : 2 if width == 128 else 5
+        ]
     depths = [16, 32] if exact else [64, 128, 256] if few else [32, 64]
     variants = [1, 256] if "activated" in role or role.startswith("aggregate") else [256]
     return _tiles(shapes, sorted({min(depth, width) for depth in depths}), [2, 3], variants)
@@ -138,7 +151,9 @@ def main() -> None:
         for (key, tile, _, _), (identity, found) in zip(_jobs, compiled, strict=True):
             if not found:
                 usable[key].setdefault(identity, tile)
-    print(f"{torch.cuda.get_device_name()}: {len(_jobs)} candidates compiled in {time.monotonic() - start:.0f} s")
+    print(
+        f"{torch.cuda.get_device_name()}: {len(_jobs)} candidates compiled, {time.monotonic() - start:.0f} s"
+    )
 
     timer = Timer()
     for name in options.workloads:
@@ -146,7 +161,11 @@ def main() -> None:
             if owners.get(key) == name and (times := _sweep(key, list(usable[key].values()), calls, timer)):
                 ranked = sorted(times, key=times.__getitem__)
                 table()[key] = ranked[0]
-                print(f"{key}, {len(calls)} calls, us:", *(f"{tuple(t)} {times[t]:.1f};" for t in ranked), flush=True)
+                print(
+                    f"{key}, {len(calls)} calls, us:",
+                    *(f"{tuple(t)} {times[t]:.1f};" for t in ranked),
+                    flush=True,
+                )
                 rows = (f"  {json.dumps(entry)}: {list(tile)}" for entry, tile in sorted(table().items()))
                 options.output.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
 

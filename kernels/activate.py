@@ -92,7 +92,11 @@ def activate(x: Tensor, activation: Activation, relu: bool, bodies: Tensor | Non
 
 def materialise(source: Source, bodies: Tensor | None) -> Source:
     """The source as a plain tensor, for kernels that would otherwise work it out several times."""
-    return source if source.is_plain() else Source(_write(source, True, bodies, scratch(source.x, *source.x.shape)))
+    return (
+        source
+        if source.is_plain()
+        else Source(_write(source, True, bodies, scratch(source.x, *source.x.shape)))
+    )
 
 
 @triton.jit(do_not_specialize=["count", "body_rows"])

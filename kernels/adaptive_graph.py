@@ -136,7 +136,10 @@ def _adaptive_graph(
         weights = tl.exp(scores - tl.max(scores, 0)[None, :])
         weights = tl.where(real, weights / tl.sum(weights, 0)[None, :], 0.0)
         fused = fixed + gain * weights
-    offsets_out, stored = (program.to(tl.int64) * SIDE + source) * SIDE + target, (source < SIDE) & (target < SIDE)
+    offsets_out, stored = (
+        (program.to(tl.int64) * SIDE + source) * SIDE + target,
+        (source < SIDE) & (target < SIDE),
+    )
     tl.store(attention + offsets_out, weights, stored)
     tl.store(graph + offsets_out, fused, stored)
 
@@ -181,8 +184,14 @@ def _adaptive_graph_backward(
     segment, k, body = index % segments, index // segments % K, index // (segments * K)
     source, target = tl.arange(0, JOINTS)[:, None], tl.arange(0, JOINTS)[None, :]
     present = body_weight(bodies, body) > 0
-    offsets_in, stored = (index.to(tl.int64) * SIDE + source) * SIDE + target, (source < SIDE) & (target < SIDE)
-    grad, weights = load_floats(dgraph, offsets_in, only_if(present, stored)), load_floats(attention, offsets_in, only_if(present, stored))
+    offsets_in, stored = (
+        (index.to(tl.int64) * SIDE + source) * SIDE + target,
+        (source < SIDE) & (target < SIDE),
+    )
+    grad, weights = (
+        load_floats(dgraph, offsets_in, only_if(present, stored)),
+        load_floats(attention, offsets_in, only_if(present, stored)),
+    )
 
     parts += (body.to(tl.int64) * segments + segment) * PART
     base_part = parts + (K * D * D if MOTION else 2 * K * D)
@@ -220,7 +229,9 @@ def _adaptive_graph_backward(
             total = tl.dot(tl.trans(motion.to(dtype)), as_source, total, input_precision=PRECISION)
         if slots > 1:
             slot = tl.arange(0, COLUMNS) // SLICE
-            blocks = tl.reshape(tl.where(slot[:, None] == slot[None, :], total, 0.0), (slots, SLICE, slots, SLICE))
+            blocks = tl.reshape(
+                tl.where(slot[:, None] == slot[None, :], total, 0.0), (slots, SLICE, slots, SLICE)
+            )
             total = tl.sum(tl.sum(blocks, 2), 0)
         others = across * SLICE + tl.arange(0, SLICE)
         place = parts + (k * D + own)[:, None] * D + others[None, :]
@@ -238,7 +249,9 @@ def _adaptive_graph_backward(
             right_total += dright
         # The left bias moves all scores of a softmax alike, so its gradient is 0.
         tl.store(parts + k * D + own, tl.zeros((SLICE,), tl.float32), own < D)
-        tl.store(parts + (K + k) * D + own, tl.sum(tl.reshape(tl.sum(right_total, 0), (slots, SLICE)), 0), own < D)
+        tl.store(
+            parts + (K + k) * D + own, tl.sum(tl.reshape(tl.sum(right_total, 0), (slots, SLICE)), 0), own < D
+        )
 
 
 @triton.jit(do_not_specialize=["count", "frames"])
@@ -257,7 +270,10 @@ def _undo_difference(
     """`de[t] = dchange[t - 1] - dchange[t]`, summed over the pieces. A row is a whole frame here."""
     program = begin(OVERLAP)
     across: constexpr = (FRAME + COLUMNS - 1) // COLUMNS
-    rows, columns = program // across * ROWS + tl.arange(0, ROWS), program % across * COLUMNS + tl.arange(0, COLUMNS)
+    rows, columns = (
+        program // across * ROWS + tl.arange(0, ROWS),
+        program % across * COLUMNS + tl.arange(0, COLUMNS),
+    )
     mask = (row_weights(bodies, rows, count, frames) > 0)[:, None] & (columns < FRAME)[None, :]
     body, frame = (rows // frames).to(tl.int64)[:, None], (rows % frames)[:, None]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -291,7 +307,18 @@ def adaptive_graph(
     attention: Tensor,
 ) -> None:
     tile, parameter, constants = _plan("", e, similarity, graph)
-    args = e, parameter, float(similarity.scale), base, alpha, graph, attention, bodies, e.shape[1], graph.shape[2]
+    args = (
+        e,
+        parameter,
+        float(similarity.scale),
+        base,
+        alpha,
+        graph,
+        attention,
+        bodies,
+        e.shape[1],
+        graph.shape[2],
+    )
     launch(_adaptive_graph, graph.shape[:3].numel(), tile, e.device, *args, **constants)
 
 
@@ -314,7 +341,19 @@ def adaptive_graph_backward(
     part = cdiv(dsimilarity.numel() + dbase.numel() + dalpha.numel(), 4) * 4
     parts = scratch(e, body_count * segments, part, dtype=torch.float32)
     programs = attention.shape[:3].numel() * (pieces * pieces if motion else pieces)
-    args = dgraph, e, parameter, float(similarity.scale), alpha, attention, out, parts, bodies, frames, segments
+    args = (
+        dgraph,
+        e,
+        parameter,
+        float(similarity.scale),
+        alpha,
+        attention,
+        out,
+        parts,
+        bodies,
+        frames,
+        segments,
+    )
     launch(_adaptive_graph_backward, programs, tile, e.device, *args, PART=part, **constants)
     add_parts(parts, dsimilarity, dbase, dalpha)
     if motion:

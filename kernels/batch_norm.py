@@ -92,7 +92,9 @@ def _norm_affine(
         var = squares * inv_count
         if running_mean is not None:
             _update(running_mean, mean + offsets, momentum, columns, covered & (count > 0))
-            _update(running_var, squares / tl.maximum(count - 1.0, 1.0), momentum, columns, covered & (count > 0))
+            _update(
+                running_var, squares / tl.maximum(count - 1.0, 1.0), momentum, columns, covered & (count > 0)
+            )
             if program == 0:
                 tl.atomic_add(steps, 1, sem="relaxed")
     rstd = tl.where(covered, 1.0 / tl.sqrt_rn(var + eps), 1.0)
@@ -173,4 +175,13 @@ def norm_sums(parts: Tensor | None, source: Source, dx: InputGradient) -> None:
         channels = parts.shape[2]
         norms = source.affine, dx.sums, source.residual_affine, dx.residual_sums
         sizes = {"C": channels, "ROWS": _MERGE.rows, "COLUMNS": _MERGE.columns}
-        launch(_norm_sums, cdiv(channels, _MERGE.columns), _MERGE, parts.device, parts, len(parts), *norms, **sizes)
+        launch(
+            _norm_sums,
+            cdiv(channels, _MERGE.columns),
+            _MERGE,
+            parts.device,
+            parts,
+            len(parts),
+            *norms,
+            **sizes,
+        )

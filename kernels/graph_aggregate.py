@@ -98,7 +98,13 @@ def _graph_aggregate(
 
 
 def graph_aggregate(
-    x: Tensor, graph: Tensor, weight: Weight, after: Activation, measure: bool, bodies: Tensor | None, out: Tensor
+    x: Tensor,
+    graph: Tensor,
+    weight: Weight,
+    after: Activation,
+    measure: bool,
+    bodies: Tensor | None,
+    out: Tensor,
 ) -> Tensor | None:
     count_rows(x)
     (body_count, frames, joints, c_in), channels = x.shape, out.shape[3]
@@ -175,7 +181,9 @@ def _mix_backward(
             frame, channel = index // C, index % C
             offsets = source[:, None] * C + (frame.to(tl.int64) * (V * C) + channel)[None, :]
             mask = (source < V)[:, None] & (frame < length)[None, :]
-            wide_offsets = ((target * K + subset) * C)[:, None] + (frame.to(tl.int64) * (V * K * C) + channel)[None, :]
+            wide_offsets = ((target * K + subset) * C)[:, None] + (
+                frame.to(tl.int64) * (V * K * C) + channel
+            )[None, :]
             wide_mask = ((stacked < SUBSETS * SIDE) & (target < V))[:, None] & (frame < length)[None, :]
             values, grad = tl.load(x + offsets, mask, 0.0), tl.load(wide + wide_offsets, wide_mask, 0.0)
             total = tl.dot(grad, tl.trans(values), total, input_precision=PRECISION)
@@ -200,7 +208,9 @@ def graph_aggregate_backward(
 ) -> None:
     (body_count, frames, joints, channels), (_, subsets, segments, side, _) = x.shape, graph.shape
     wide = scratch(x, body_count, frames, joints, subsets * channels)
-    dy, _ = transposed_conv("aggregate", grad, weight, 1, Source(wide), bodies, InputGradient(wide), dweight is not None)
+    dy, _ = transposed_conv(
+        "aggregate", grad, weight, 1, Source(wide), bodies, InputGradient(wide), dweight is not None
+    )
 
     tile = tile_for("mix", x, channels)
     steps = cdiv(frames // segments * channels, tile.columns)

@@ -9,6 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
+from astm_fast.backends.interface import allows_tf32
 from astm_fast.kernels.tiles import Tile
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
@@ -40,12 +41,8 @@ def count_rows(x: Tensor) -> int:
 
 
 def precision(x: Tensor) -> str:
-    """How float32 products are taken: on tensor cores only if PyTorch's own flags allow TF32."""
-    if x.dtype != torch.float32:
-        return "tf32"  # Triton's default, which has no effect on 16-bit operands
-    flags = torch.backends.cuda.matmul
-    allowed = flags.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else flags.allow_tf32
-    return "tf32" if allowed else "ieee"
+    """How products are taken. "tf32", Triton's default, has no effect on 16-bit operands."""
+    return "ieee" if x.dtype == torch.float32 and not allows_tf32() else "tf32"
 
 
 @functools.cache
@@ -54,7 +51,9 @@ def overlaps_launches(device: torch.device) -> bool:
     return not INTERPRETED and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
-def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *args: Any, **constants: Any) -> None:
+def launch(
+    kernel: Any, programs: int, tile: Tile, device: torch.device, *args: Any, **constants: Any
+) -> None:
     """Run `programs` programs on the device's current stream. All are on grid axis 0, which has room."""
     if not programs:
         return
@@ -62,5 +61,10 @@ def launch(kernel: Any, programs: int, tile: Tile, device: torch.device, *args: 
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
         kernel[(programs,)](
-            *args, **constants, OVERLAP=overlap, launch_pdl=overlap, num_warps=tile.warps, num_stages=tile.stages
+            *args,
+            **constants,
+            OVERLAP=overlap,
+            launch_pdl=overlap,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
         )

@@ -109,7 +109,9 @@ def before_relu(
 ) -> tensor:
     x = normalised(x, activation.affine, columns, C)
     if activation.residual is not None:
-        x += normalised(load_floats(activation.residual, offsets, mask), activation.residual_affine, columns, C)
+        x += normalised(
+            load_floats(activation.residual, offsets, mask), activation.residual_affine, columns, C
+        )
     return x
 
 
@@ -176,7 +178,13 @@ def store_output(
 
 @triton.jit
 def through_activation(
-    grad: tensor, source: tl.tuple, offsets: tensor, mask: tensor, columns: tensor, rectified: tensor, C: constexpr
+    grad: tensor,
+    source: tl.tuple,
+    offsets: tensor,
+    mask: tensor,
+    columns: tensor,
+    rectified: tensor,
+    C: constexpr,
 ) -> tuple[tensor, tensor, tensor, tensor]:
     """Take a gradient back through the source's activation, whose ReLU is there only if `rectified`.
 

@@ -101,7 +101,9 @@ def _temporal_branches(
         if branch == POOL:
             y = tl.zeros_like(y)  # the ReLU
             for shift in tl.static_range(-REACH, REACH + 1):
-                z, exists = _load_shifted(source.x, rows, shift, columns, mask, frames, z_frames, V, C, STRIDE, False)
+                z, exists = _load_shifted(
+                    source.x, rows, shift, columns, mask, frames, z_frames, V, C, STRIDE, False
+                )
                 z = tl.where(exists, normalised(z, source.affine, columns, C), 0.0)
                 y = tl.maximum(y, z, propagate_nan=tl.PropagateNan.ALL)
         store_output(y, out, after, moments, tile, rows, weights, columns, ok, C)
@@ -181,7 +183,11 @@ def _temporal_branches_backward(
     grad, with_x, unused, value = through_activation(total, target, offsets, mask, columns, branch <= POOL, C)
     tl.store(dz + offsets, grad, mask)
     if activated is not None:
-        tl.store(activated + rows.to(tl.int64)[:, None] * (2 * Q) + columns[None, :], value, only_if(branch < POOL, mask))
+        tl.store(
+            activated + rows.to(tl.int64)[:, None] * (2 * Q) + columns[None, :],
+            value,
+            only_if(branch < POOL, mask),
+        )
     store_sums(parts, tile, target, grad, with_x, unused, columns, ok, C)
 
 
@@ -190,7 +196,11 @@ def _cut(tile: Tile, out: Tensor, stride: int) -> tuple[int, int, dict[str, Any]
     q = out.shape[3] // 4
     tiles, columns = cdiv(count_rows(out), tile.rows), fit(q, tile.columns)
     sizes = {"V": out.shape[2], "Q": q, "STRIDE": stride, "ROWS": tile.rows, "COLUMNS": columns}
-    return tiles, tiles * 4 * cdiv(q, columns), sizes | {"DEPTH": fit(q, tile.depth), "PRECISION": precision(out)}
+    return (
+        tiles,
+        tiles * 4 * cdiv(q, columns),
+        sizes | {"DEPTH": fit(q, tile.depth), "PRECISION": precision(out)},
+    )
 
 
 def temporal_branches(
@@ -206,7 +216,17 @@ def temporal_branches(
     tile = tile_for("branches" if measure else "branches_closed", out, out.shape[3])
     tiles, programs, constants = _cut(tile, out, stride)
     moments = new_parts(out, tiles, out.shape[3], measure)
-    args = Source(z, affine), weight.value, out, after, moments, bodies, count_rows(out), out.shape[1], z.shape[1]
+    args = (
+        Source(z, affine),
+        weight.value,
+        out,
+        after,
+        moments,
+        bodies,
+        count_rows(out),
+        out.shape[1],
+        z.shape[1],
+    )
     launch(_temporal_branches, programs, tile, z.device, *args, **constants)
     return moments
 
@@ -230,4 +250,6 @@ def temporal_branches_backward(
     launch(_temporal_branches_backward, programs, tile, z.device, *args, **constants)
     norm_sums(parts, target, dz)
     if dweight is not None and activated is not None:
-        weight_gradient("branches", du.x, activated, Taps(interface.BRANCH_DILATIONS, stride), bodies, dweight)
+        weight_gradient(
+            "branches", du.x, activated, Taps(interface.BRANCH_DILATIONS, stride), bodies, dweight
+        )

@@ -149,8 +149,13 @@ def _temporal_conv(
         DEPTH, PRECISION,
     )  # fmt: skip
     if TRANSPOSED and target.affine is not None:
-        offsets, mask = rows.to(tl.int64)[:, None] * C + columns[None, :], (weights > 0)[:, None] & ok[None, :]
-        grad, with_x, with_residual, value = through_activation(total, target, offsets, mask, columns, True, C)
+        offsets, mask = (
+            rows.to(tl.int64)[:, None] * C + columns[None, :],
+            (weights > 0)[:, None] & ok[None, :],
+        )
+        grad, with_x, with_residual, value = through_activation(
+            total, target, offsets, mask, columns, True, C
+        )
         tl.store(out + offsets, grad, mask)
         if target_copy is not None:
             tl.store(target_copy + offsets, value, mask)
@@ -196,7 +201,13 @@ def _role(taps: int, c_out: int, c_in: int) -> str:
 
 
 def temporal_conv(
-    x: Tensor, before: Activation, weight: Weight, stride: int, measure: bool, bodies: Tensor | None, out: Tensor
+    x: Tensor,
+    before: Activation,
+    weight: Weight,
+    stride: int,
+    measure: bool,
+    bodies: Tensor | None,
+    out: Tensor,
 ) -> Tensor | None:
     source, taps = Source(x, *before), len(weight.value)
     role = _role(*weight.value.shape) + ("_activated" if taps == 1 and not source.is_plain() else "")
@@ -204,7 +215,9 @@ def temporal_conv(
     if taps > 1 or tile.programs == 1:
         source = materialise(source, bodies)
     extra = None, Source(out), None
-    return _run(tile, source, weight.value, out, measure, bodies, extra, TAPS=taps, STRIDE=stride, TRANSPOSED=False)
+    return _run(
+        tile, source, weight.value, out, measure, bodies, extra, TAPS=taps, STRIDE=stride, TRANSPOSED=False
+    )
 
 
 def transposed_conv(
@@ -229,7 +242,9 @@ def transposed_conv(
     copies = [scratch(s.x, *s.x.shape) if keep and not s.is_plain() else None for s in (source, target)]
     extra = copies[0], target, copies[1]
     geometry = {"TAPS": taps, "STRIDE": stride, "TRANSPOSED": True}
-    norm_sums(_run(tile, source, weight, dx.grad, not target.is_plain(), bodies, extra, **geometry), target, dx)
+    norm_sums(
+        _run(tile, source, weight, dx.grad, not target.is_plain(), bodies, extra, **geometry), target, dx
+    )
     return source.x if copies[0] is None else copies[0], target.x if copies[1] is None else copies[1]
 
 

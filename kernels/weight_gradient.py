@@ -93,7 +93,9 @@ def _weight_gradient(
     tl.store(result, total, (ins < TAPS * C_IN)[:, None] & (outs < C_OUT)[None, :])
 
 
-def weight_gradient(role: str, grad: Tensor, x: Tensor, taps: Taps, bodies: Tensor | None, dweight: Tensor) -> None:
+def weight_gradient(
+    role: str, grad: Tensor, x: Tensor, taps: Taps, bodies: Tensor | None, dweight: Tensor
+) -> None:
     groups, (slices, c_out, c_in) = len(taps.dilations), dweight.shape
     tile = tile_for(f"{role}_weight", x, max(grad.shape[3], c_in))
     ins, count = slices // groups * c_in, count_rows(grad)
@@ -155,7 +157,9 @@ def _add_parts(
         tl.store(third + columns - SECOND_END, sums, (columns >= SECOND_END) & (columns < THIRD_END))
 
 
-def add_parts(parts: Tensor, first: Tensor, second: Tensor | None = None, third: Tensor | None = None) -> None:
+def add_parts(
+    parts: Tensor, first: Tensor, second: Tensor | None = None, third: Tensor | None = None
+) -> None:
     """Add up the rows of `parts` into one tensor, or into three that follow each other in its columns."""
     count, width = parts.shape
     tile = Tile(16, 256, stages=1) if count <= 48 else Tile(128, 32, stages=1)

@@ -50,6 +50,14 @@ def on_triton(dtype):
         yield Kernels("triton", "cuda" if GPU else "cpu", getattr(torch, dtype), 2 if GPU else 1)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_cache(tmp_path_factory):
+    """No test writes to the user's cache of prepared clips."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ASTM_FAST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(params=ISAS)
 def cpu_kernels(request):
     """The CPU back end, once for each instruction set that this machine runs."""

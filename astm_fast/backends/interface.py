@@ -37,6 +37,12 @@ def padded_joints(joints: int) -> int:
     return (joints + 7) // 8 * 8
 
 
+def allows_tf32() -> bool:
+    """Whether PyTorch's flags let a GPU take float32 products in TF32."""
+    flags = torch.backends.cuda.matmul
+    return flags.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else flags.allow_tf32
+
+
 class Activation(NamedTuple):
     """`relu(affine(x) + residual_affine(residual))`, applied as a kernel loads or stores `x`.
 

@@ -15,6 +15,7 @@ BACKENDS = ("reference", "cpu", "triton")
 # and compiled code is guarded on it.
 _requested = os.environ.get("ASTM_FAST_BACKEND", "").strip().lower()
 _warned: set[str] = set()
+_verdicts: dict[tuple[torch.device, torch.dtype], str | None] = {}
 
 
 def _checked(name: str) -> str:
@@ -56,7 +57,26 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype, joints: int) ->
         backend = load_backend(name)
     except ModuleNotFoundError as error:
         return f"{error.name} is not installed"
-    return backend.why_not(device, dtype, joints)
+    except ImportError as error:
+        return f"the {name} back end does not load: {error}"
+    return backend.why_not(device, dtype, joints) or _why_untrusted(name, device, dtype)
+
+
+def _why_untrusted(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """On a GPU or a Triton that the kernels have not met, they are first compared with the reference."""
+    if device.type != "cuda":
+        return None
+    if (device, dtype) not in _verdicts:
+        if load_backend(name).is_proven(device):  # type: ignore[attr-defined]
+            _verdicts[device, dtype] = None
+        elif torch.cuda.is_current_stream_capturing():
+            return None
+        else:
+            from astm_fast.ops.check import first_failure  # the ops are built on this module
+
+            failure = first_failure(name, device, dtype)
+            _verdicts[device, dtype] = failure and f"the kernels failed their check on {device}: {failure}"
+    return _verdicts[device, dtype]
 
 
 def _choose(requested: str | None, device: torch.device, dtype: torch.dtype, joints: int) -> str:

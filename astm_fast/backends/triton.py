@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import triton
 from torch import Tensor
 
 from astm_fast.kernels import launch
@@ -32,6 +33,9 @@ __all__ = [
 ]
 
 MAX_JOINTS = 64
+# The compute capabilities and Triton releases with which the whole test suite has passed on real hardware.
+_PROVEN = {((9, 0), (3, 6))}
+_RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
 def why_not(device: torch.device, dtype: torch.dtype, joints: int) -> str | None:
@@ -46,6 +50,10 @@ def why_not(device: torch.device, dtype: torch.dtype, joints: int) -> str | None
     if (capability := torch.cuda.get_device_capability(device)) < (8, 0):
         return "the Triton kernels need sm_80 or later, not sm_{}{}".format(*capability)
     return None
+
+
+def is_proven(device: torch.device) -> bool:
+    return (torch.cuda.get_device_capability(device), _RELEASE) in _PROVEN
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

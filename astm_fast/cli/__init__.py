@@ -25,6 +25,8 @@ COMMANDS: tuple[str, ...] = (
     "show",
     "prepare",
     "inspect",
+    "info",
+    "check",
 )
 
 

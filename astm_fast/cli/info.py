@@ -1,0 +1,48 @@
+"""`astm-fast info`."""
+
+import platform
+from importlib import metadata
+
+import typer
+
+from astm_fast import __version__
+
+
+def _version(package: str) -> str:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def info() -> None:
+    """Show what is built, and what will run on each device."""
+    import torch
+
+    from astm_fast.backends import cpu, extensions, requested_backend, why_not
+
+    def verdict(device: torch.device, dtype: torch.dtype) -> str:
+        name = requested_backend() or ("triton" if device.type == "cuda" else "cpu")
+        if reason := why_not(name, device, dtype, joints=25):
+            return f"{'an error' if requested_backend() else 'reference'}, because {reason}"
+        return (
+            f"cpu kernels ({cpu.active_isa()}, {torch.get_num_threads()} threads)" if name == "cpu" else name
+        )
+
+    rows = {
+        "astm-fast": __version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": torch.__version__,
+        "triton": _version("triton"),
+        "CPU extension": extensions.why_not("_cpu") or f"built; runs {', '.join(cpu.supported_isas())}",
+        "CUDA extension": extensions.why_not("_cuda") or "built",
+        "back end": requested_backend() or "automatic",
+        "on the CPU": verdict(torch.device("cpu"), torch.float32),
+    }
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        rows[f"on {device}"] = f"{torch.cuda.get_device_name(device)}: {verdict(device, torch.bfloat16)}"
+    if not torch.cuda.is_available():
+        rows["on a GPU"] = "PyTorch finds no CUDA device"
+    for name, value in rows.items():
+        typer.echo(f"{name:16}{value}")
