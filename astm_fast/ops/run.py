@@ -44,10 +44,10 @@ class Run(NamedTuple):
         return self.constants[key]
 
     def weight(self, parameter: Tensor, arrange: Callable[[Tensor], Tensor]) -> Weight:
-        """The parameter's values for the kernels. `arrange` views it as `(taps, C_out, C_in)`."""
+        """The parameter's values for the kernels. `arrange` views it as `(..., C_out, C_in)`."""
 
         def make() -> Weight:
-            value = as_dense(arrange(parameter.detach()), self.dtype)
+            value = as_dense(arrange(parameter.detach()), self.dtype).flatten(0, -3)
             return Weight(value, None if self.constants is None else load_backend(self.backend).pack(value))
 
         return self.remember(parameter, make)

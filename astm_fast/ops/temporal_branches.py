@@ -94,7 +94,7 @@ class TemporalBranches(torch.autograd.Function):
 
 
 def _by_tap(weight: Tensor) -> Tensor:
-    return weight.permute(0, 3, 1, 2).flatten(0, 1)
+    return weight.permute(0, 3, 1, 2)
 
 
 def branches_norm(
