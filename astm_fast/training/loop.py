@@ -76,6 +76,8 @@ class MemberLoop:
     def run(self, state: dict[str, Tensor] | None = None) -> None:
         if state:
             self.step.restore(state)
+        else:
+            self._start_statistics()
         steps = self.feed.steps_per_epoch
         name, position = self.member.name, self.position
         with self.monitor.curves(name, position.history), self.monitor.bar(name, position.step) as advance:
@@ -92,6 +94,22 @@ class MemberLoop:
         if self.task.settings.sync_norms:
             synchronize_norms(self.model)
         return nn.parallel.DistributedDataParallel(self.model)
+
+    def _start_statistics(self) -> None:
+        """Start the norms' running statistics from the first batch's.
+
+        Their initial variance of 1 takes over a hundred steps to fade below a motion channel's, and a small
+        data set may not have that many: it would train well and then predict badly.
+        """
+        momenta = {norm: norm.momentum for norm in self.model.modules() if isinstance(norm, nn.BatchNorm1d)}
+        for norm in momenta:
+            norm.momentum = 1.0
+        self.feed.prepare(0)
+        inputs, _ = self.feed(self.step.counter)
+        with torch.no_grad(), autocast(self.task.device, self.task.dtype):
+            self.model(inputs)
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum
 
     def _train_until(self, end: int, advance: Callable[[int, int], None]) -> None:
         position, settings = self.position, self.task.settings

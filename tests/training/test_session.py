@@ -23,6 +23,14 @@ def test_it_learns(tmp_path):
     assert run.scores()["test"]["top1"] > 0.5  # chance is one in eight
 
 
+def test_a_short_run_has_the_statistics_of_its_data(ensemble):
+    checkpoint = load_checkpoint(ensemble)
+    x = Batcher(clips(), checkpoint.preprocessing, "bone_motion")(torch.arange(32))
+    norm = checkpoint.members[1].model.input_norm
+    assert norm.momentum == 0.1
+    assert norm.running_var.mean().item() == pytest.approx(x.var((0, 2)).mean().item(), rel=0.5)
+
+
 def test_a_run_describes_itself(ensemble):
     checkpoint = load_checkpoint(ensemble)
     assert [(m.name, m.weight) for m in checkpoint.members] == [("joint", 0.6), ("bone_motion", 0.4)]
