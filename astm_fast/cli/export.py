@@ -21,6 +21,7 @@ def export(
     from astm_fast.inference.export import window_shape
 
     recognizer = Recognizer.load(run)
+    typer.echo("Tracing the graph; a large model or ensemble takes minutes.", err=True)
     error = write(recognizer, out, frames, people)
     shape = ", ".join(map(str, window_shape(recognizer, frames, people)))
     typer.echo(f"{out}: points (batch, {shape}) -> probabilities (batch, {len(recognizer.classes)})")

@@ -19,6 +19,7 @@ from astm_fast.data.limits import check_shape
 from astm_fast.data.preprocessing import preprocess_reference
 from astm_fast.inference.prediction import at_least_one
 from astm_fast.inference.recognizer import Recognizer
+from astm_fast.ops.high_order_features import parse_streams, stream_channels
 from astm_fast.training.checkpoint import write_atomically
 
 OPSET = 18
@@ -44,9 +45,14 @@ class Pipeline(nn.Module):
     def forward(self, points: Tensor) -> Tensor:
         run, missing = self.checkpoint, self._missing(points)
         points = torch.where(missing[..., None], torch.nan, points)
+        # The members share one preprocessing, which makes each stream once.
+        wanted = [parse_streams(member.streams) for member in run.members]
+        names, kind = sorted(set().union(*wanted)), (run.preprocessing.dims, run.preprocessing.scored)
+        x = preprocess_reference(points, run.layout, run.preprocessing, names)
+        streams = dict(zip(names, x.split([stream_channels(name, *kind) for name in names], 1), strict=True))
         logits = [
-            model(preprocess_reference(points, run.layout, run.preprocessing, member.streams))
-            for model, member in zip(self.members, run.members, strict=True)
+            model(torch.cat([streams[name] for name in own], 1))
+            for model, own in zip(self.members, wanted, strict=True)
         ]
         return torch.where(missing.flatten(1).all(1, keepdim=True), torch.nan, run.fuse(logits).softmax(1))
 
@@ -64,6 +70,7 @@ class Pipeline(nn.Module):
         return missing | (points[..., -1] <= 0) if preprocessing.scored else missing
 
 
+@torch.no_grad()
 def export_program(
     recognizer: Recognizer, frames: int | None = None, people: int | None = None
 ) -> torch.export.ExportedProgram:

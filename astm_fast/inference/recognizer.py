@@ -119,8 +119,13 @@ class Recognizer:
 
     def read(self, source: Any, *, layout: LayoutLike | None = None, scored: bool | None = None) -> Clip:
         """The source as the model takes it: on the model's joints, with the model's channels."""
-        defaults: Any = {"default_layout": self.layout, "default_scored": self.preprocessing.scored}
-        clip = as_clip(source, layout, scored=scored, **defaults)
+        wanted = self.preprocessing
+        clip = as_clip(
+            source, layout, scored=scored, default_layout=self.layout, default_scored=wanted.scored
+        )
+        fits = clip.layout is self.layout and (clip.dims, clip.scored) == (wanted.dims, wanted.scored)
+        if fits and clip is not source:  # `as_clip` has checked all that it made itself
+            return clip
         with naming(source if isinstance(source, str | os.PathLike) else clip.name or "the clip"):
             if clip.points.ndim != 4 or (clip.layout and clip.layout.num_joints != clip.points.shape[2]):
                 raise ValueError(f"expected points (M, T, V, C) that fit its layout, not {clip.points.shape}")

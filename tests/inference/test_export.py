@@ -43,7 +43,7 @@ def _assert_agrees(run, recognizer, people):
         (1, {}),
         (1, {"num_person": 2}),
         (3, {"num_person": 2}),
-        (2, {"layout": "coco17", "dims": 2, "scored": True}),
+        (2, {"layout": "coco17", "dims": 2, "scored": True, "streams": "bone6+joint,joint"}),
     ],
 )
 def test_the_pipeline_equals_the_recognizer(people, options):
@@ -57,7 +57,7 @@ def test_onnx_of_an_ensemble_of_every_model(tmp_path):
     # A run of ems-agcn is three members that are each an agcn.
     models = [name for name in astm_fast.list_models() if name != "ems-agcn"]
     recognizer, path = (
-        tiny.recognizer(models, "motion9+bone9", num_person=2, smoothing=True),
+        tiny.recognizer(models, "motion9+bone9", shallow=["stgcn", "agcn"], num_person=2, smoothing=True),
         tmp_path / "m.onnx",
     )
     assert export(recognizer, path) < 1e-4
@@ -72,7 +72,7 @@ def test_onnx_of_an_ensemble_of_every_model(tmp_path):
 
 
 def test_torch_export(tmp_path):
-    recognizer = tiny.recognizer(layout="coco17", dims=2, scored=True, widths=(8,))
+    recognizer = tiny.recognizer(layout="coco17", dims=2, scored=True, shallow=["astmnet"])
     export(recognizer, tmp_path / "m.pt2")
     metadata = {"classes": ""}
     program = torch.export.load(tmp_path / "m.pt2", extra_files=metadata)

@@ -22,16 +22,16 @@ def body(frames=20, joints=20, channels=3, seed=0, pace=0.05, scored=False):
     return points.astype(np.float32)
 
 
-def checkpoint(models=("astmnet",), streams=None, layout="kinect20", widths=(8, 16), **preprocessing):
+def checkpoint(models=("astmnet",), streams=None, layout="kinect20", shallow=(), **preprocessing):
     layout, preprocessing = get_layout(layout), Preprocessing(frames=8, **preprocessing)
     shape = (20, layout.num_joints, preprocessing.channels)
     bodies = [
         body(*shape, seed=seed, scored=preprocessing.scored) for seed in range(6 * preprocessing.num_person)
     ]
     points = torch.from_numpy(np.stack(bodies)).unflatten(0, (6, -1))
-    members = []
+    members, widths = [], (8, 16)
     for name in models:
-        settings = Settings(model=name, streams=streams, widths=widths)
+        settings = Settings(model=name, streams=streams, widths=widths[:1] if name in shallow else widths)
         for it in build_members(settings, layout, preprocessing, len(CLASSES)):
             x = preprocess_reference(points, layout, preprocessing, it.streams)
             calibrate(randomise(it.model, len(members)), x)

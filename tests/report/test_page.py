@@ -7,7 +7,7 @@ import pytest
 from astm_fast.data import ClipStore
 from astm_fast.report import write_report
 from astm_fast.training import evaluate
-from tests.training.tiny import clips, train
+from tests.training.tiny import clips, train, write_folder
 
 NAMES = ["<b>", "=1+1", "$x$", "走る", "</svg><script>alert(1)</script>", "a --> b & c", "{{ 7 * 7 }}", '"q"']
 
@@ -34,12 +34,12 @@ def test_the_page_is_whole_and_names_stay_text(tmp_path):
     assert path.read_text(encoding="utf-8") == page
 
 
-def test_a_run_without_test_clips_or_an_adaptive_graph(tmp_path):
-    source = clips()
-    everything = ClipStore.from_clips([source[i] for i in range(len(source))], splits={"train": range(48)})
-    run = train(tmp_path, everything, model="stgcn", validation=0.0)
-    page = write_report(run, everything).read_text(encoding="utf-8")
-    assert "Scored on 48 training clips" in page
+def test_a_run_without_test_clips_or_an_adaptive_graph(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASTM_FAST_CACHE", str(tmp_path / "cache"))
+    one_a_class = write_folder(tmp_path / "data", ClipStore.from_clips(clips()[i] for i in range(8)))
+    run = train(tmp_path / "run", one_a_class, model="stgcn")
+    page = write_report(run).read_text(encoding="utf-8")
+    assert "Scored on 8 training clips" in page
     assert "likely to be too high" in page
     assert "A + B" in page
     assert "computed from the clip" not in page

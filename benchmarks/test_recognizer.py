@@ -1,0 +1,149 @@
+"""A trained run in use: one clip, a batch, a live stream, a long recording, and the commands' start."""
+
+import importlib.util
+import json
+import mmap
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import astm_fast
+from astm_fast.data.preprocessing import Preprocessing, preprocess
+from astm_fast.inference import Recognizer
+from astm_fast.training.checkpoint import Checkpoint, Member, save_checkpoint
+from benchmarks.measuring import interleaved
+from benchmarks.runtimes import exported, openvino
+from benchmarks.workloads import CLASSES, Case, calibrate, randomise
+
+PAPER = Case(training=False, batch=1)
+STREAMS = "joint+joint_motion"
+
+
+def recognizer_of(model, frames, streams):
+    classes, preprocessing = list(map(str, range(CLASSES))), Preprocessing(frames, model.num_person)
+    return Recognizer(Checkpoint(model.layout, preprocessing, classes, 48, [Member(streams, model, streams)]))
+
+
+def recording(frames, joints=20):
+    random = np.random.default_rng(0)
+    return (random.normal(3, 0.3, (joints, 3)) + random.normal(0, 0.03, (frames, joints, 3))).astype("f4")
+
+
+def model_input(recognizer, points):
+    streams = recognizer.checkpoint.members[0].streams
+    return preprocess([recognizer.read(points)], recognizer.layout, recognizer.preprocessing, streams)
+
+
+def reference(recognizer, points):
+    with astm_fast.use_backend("reference"):
+        return recognizer.predict(points).probabilities
+
+
+@pytest.fixture(autouse=True)
+def _kernels():
+    with astm_fast.use_backend("cpu"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def small():
+    """What `train --preset small` makes of one-person Kinect clips, with random weights."""
+    model = astm_fast.create_model("astmnet", "small", graph="kinect20", num_person=1, in_channels=6)
+    calibrate(randomise(model), model_input(recognizer_of(model, 32, STREAMS), recording(48)))
+    return recognizer_of(model, 32, STREAMS)
+
+
+@pytest.mark.benchmark(group="one clip, small")
+@pytest.mark.parametrize("frames", [48, 300, 3000])
+def test_predict(benchmark, small, frames):
+    points = recording(frames)
+    np.testing.assert_allclose(small.predict(points).probabilities, reference(small, points), atol=1e-4)
+    benchmark(small.predict, points)
+
+
+@pytest.mark.benchmark(group="one clip, small")
+def test_its_model_alone(benchmark, small):
+    model, x = small.checkpoint.members[0].model, model_input(small, recording(48))
+    np.testing.assert_allclose(model(x).softmax(1)[0], reference(small, recording(48)), atol=1e-4)
+    benchmark(model, x)
+
+
+def test_paper_against_openvino(capsys):
+    """One person in a model with two slots. Only our time includes the preprocessing."""
+    pytest.importorskip("onnxscript")
+    if importlib.util.find_spec("openvino") is None:
+        pytest.skip("needs the peers extra")
+    model, baseline = PAPER.models()
+    recognizer, points = recognizer_of(model, PAPER.frames, "joint"), recording(80, PAPER.joints)
+    x = model_input(recognizer, points)
+    session = openvino(exported(baseline, PAPER), x.shape)
+    expected = torch.from_numpy(session(x.numpy())).softmax(1)[0]
+    np.testing.assert_allclose(recognizer.predict(points).probabilities, expected, atol=1e-3)
+    runs = {"ours": lambda: recognizer.predict(points), "openvino": lambda: session(x.numpy())}
+    ours, theirs = (1e3 * statistics.median(times) for times in interleaved(runs, 10, 0.25).values())
+    with capsys.disabled():
+        print(f"\npaper, one person: {ours:.1f} ms; OpenVINO {theirs:.1f} ms; {theirs / ours:.2f}x")
+
+
+@pytest.mark.parametrize("clips", [16, 256])
+def test_predict_batch(benchmark, small, clips):
+    batch = [recording(30 + i % 40) for i in range(clips)]
+    np.testing.assert_allclose(
+        small.predict_batch(batch)[-1].probabilities, reference(small, batch[-1]), atol=1e-4
+    )
+    benchmark(small.predict_batch, batch)
+
+
+@pytest.mark.parametrize("frames", [1000, 10_000])
+def test_timeline(benchmark, small, frames):
+    points = recording(frames)
+    assert sum(segment.end - segment.start for segment in small.timeline(points)) == frames
+    benchmark.pedantic(small.timeline, [points], rounds=2)
+
+
+@pytest.mark.parametrize("people", [1, 4])
+def test_stream_of_240_frames(benchmark, small, people):
+    frames = np.stack([recording(240) + 5 * person for person in range(people)], axis=1)
+
+    def follow():
+        stream = small.stream()
+        return [stream.push(frame) for frame in frames][-1]
+
+    np.testing.assert_allclose(follow()[0].raw.probabilities, reference(small, frames[-48:, 0]), atol=1e-4)
+    benchmark(follow)
+
+
+def test_stream_memory_is_flat(small, capsys):
+    """Over 100,000 frames of two people, who are each replaced by a new one every 500 frames."""
+    stream, poses, held = small.stream(hop=48), np.stack([recording(500), recording(500) + 5], axis=1), []
+    for frame in range(100_000):
+        answer = stream.push(poses[frame % 500], [frame // 500, f"other {(frame + 250) // 500}"])
+        if frame % 10_000 == 9_999:
+            assert len(answer) == 2
+            held.append(int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE / 1e6)
+    with capsys.disabled():
+        print(f"\nresident MB every 10,000 frames: {', '.join(f'{size:.1f}' for size in held)}")
+    assert held[-1] - held[0] < 1
+
+
+def command(*arguments):
+    return subprocess.check_output([sys.executable, "-m", "astm_fast", *arguments], text=True)
+
+
+@pytest.mark.benchmark(group="commands, from a cold start")
+def test_help(benchmark):
+    assert "predict" in command("--help")
+    benchmark(command, "--help")
+
+
+@pytest.mark.benchmark(group="commands, from a cold start")
+def test_predict_command(benchmark, small, tmp_path):
+    np.save(tmp_path / "clip.npy", recording(48))
+    arguments = ["predict", save_checkpoint(small.checkpoint, tmp_path), tmp_path / "clip.npy", "--json"]
+    assert json.loads(command(*arguments))[0]["label"] == small.predict(recording(48)).label
+    benchmark.pedantic(command, arguments, rounds=3)
