@@ -47,16 +47,17 @@ def motion_similarity(theta: Tensor, phi: Tensor) -> Similarity:
 
 def attention_reference(x: Tensor, embedding: Tensor, similarity: Similarity, segments: int) -> Tensor:
     """The softmax part `C`. `Similarity` describes the two kinds of score."""
-    e = F.linear(x, embedding.flatten(0, -2)).unflatten(3, embedding.shape[:-1])
+    e = F.linear(x, embedding.flatten(0, -2)).unflatten(3, embedding.shape[:-1]).movedim(2, -2)
     if similarity.metric is None:
         assert similarity.bias is not None
-        left, right = (e + similarity.bias.to(e.dtype)).unbind(3)
+        left, right = (e + similarity.bias[..., None, :].to(e.dtype)).unbind(2)
     else:
         left = torch.tanh(torch.cat([e[:, 1:], e[:, -1:]], 1) - e)
-        right = torch.einsum("kde,btvke->btvkd", similarity.metric, left)
+        right = left @ similarity.metric.mT
     power = 1.0 if similarity.metric is None else 0.5
+    # Both are (B, T, K, V, d). Within a segment, a joint's frames and channels make one vector.
     scores = [
-        torch.einsum("btukd,btvkd->bkuv", u, v) * (similarity.scale / u.shape[1] ** power)
+        u.movedim(1, 3).flatten(3) @ v.movedim(1, 3).flatten(3).mT * (similarity.scale / u.shape[1] ** power)
         for u, v in zip(split_segments(left, segments), split_segments(right, segments), strict=True)
     ]
     return torch.stack(scores, 2).softmax(3)

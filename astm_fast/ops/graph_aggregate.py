@@ -40,11 +40,11 @@ def split_segments(x: Tensor, segments: int) -> tuple[Tensor, ...]:
 
 
 def graph_aggregate_reference(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
-    mixed = [
-        torch.einsum("btuc,bkuv->btvkc", frames, segment_graph)
-        for frames, segment_graph in zip(split_segments(x, graph.shape[2]), graph.unbind(2), strict=True)
-    ]
-    return F.linear(torch.cat(mixed, 1).flatten(3), weight.transpose(0, 1).flatten(1))
+    # Plain products, because ONNX runtimes are slow at `einsum`. Row (v, k) holds `graph[k, :, v]`.
+    rows = graph.permute(0, 2, 4, 1, 3).flatten(2, 3).split(1, 1)
+    mixed = [segment @ frames for segment, frames in zip(rows, split_segments(x, len(rows)), strict=True)]
+    by_joint = torch.cat(mixed, 1).unflatten(2, (x.shape[2], graph.shape[1])).flatten(3)
+    return F.linear(by_joint, weight.transpose(0, 1).flatten(1))
 
 
 def pad_graph(graph: Tensor, run: Run) -> Tensor:
