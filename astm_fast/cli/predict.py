@@ -29,8 +29,8 @@ def predict(
     ],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
-    top: Annotated[int, Option(min=1, help="How many of the likeliest classes to give.")] = 3,
-    crops: Annotated[int, Option(min=1, help="Average this many temporal crops.")] = 1,
+    top: Annotated[int, Option(min=1, metavar="K", help="How many of the likeliest classes to give.")] = 3,
+    crops: Annotated[int, Option(min=1, metavar="N", help="Average this many temporal crops.")] = 1,
     timeline: Annotated[bool, Option("--timeline", help="Cut long recordings into labelled parts.")] = False,
     window: Annotated[
         int | None, Option(help="Frames in a sliding window; by default the training clips' typical length.")

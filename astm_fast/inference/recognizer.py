@@ -121,7 +121,7 @@ class Recognizer:
         """The source as the model takes it: on the model's joints, with the model's channels."""
         wanted = self.preprocessing
         clip = as_clip(
-            source, layout, scored=scored, default_layout=self.layout, default_scored=wanted.scored
+            source, layout, scored=scored, default_layout=self.layout, default_scored=wanted.dims == 2
         )
         fits = clip.layout is self.layout and (clip.dims, clip.scored) == (wanted.dims, wanted.scored)
         if fits and clip is not source:  # `as_clip` has checked all that it made itself

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
@@ -82,7 +83,7 @@ class Stream:
         self.smoothing, self.together = smoothing, together
         self.frames = 0
         given = None if layout is None else get_layout(layout)
-        self._hints = Hints(given, scored, recognizer.layout, recognizer.preprocessing.scored)
+        self._hints = Hints(given, scored, recognizer.layout, recognizer.preprocessing.dims == 2)
         self._tracks: dict[Hashable, _Track] = {}
         self._new_ids: count[int] | None = count()
 
@@ -121,13 +122,19 @@ class Stream:
         poses = points.poses[None] if points.poses.ndim == 2 and points.poses.size else points.poses
         if poses.size and poses.ndim != 3:
             raise ValueError(f"expected one frame's points, (V, C) or (people, V, C), not {poses.shape}")
-        try:
-            if poses.size:
+        if poses.size and not self._has_no_confidence(poses):
+            with suppress(NobodyError):
                 clip = Recording(poses[:, None], points.scored, points.joints).to_clip("", self._hints)
-                return self.recognizer.read(clip).points[:, 0]
-        except NobodyError:
-            pass
+                taken = self.recognizer.read(clip).points[:, 0]
+                if poses.shape[2] == 3 and self._hints.scored is None:  # one guess holds for the whole stream
+                    self._hints = replace(self._hints, scored=clip.scored)
+                return taken
         return np.full((len(poses), *self._shape[1:]), np.nan, np.float32)
+
+    def _has_no_confidence(self, poses: np.ndarray) -> bool:
+        """On its own, a frame whose confidences are all 0 would pass for flat 3D points."""
+        undecided = self._hints.scored is None and self._hints.default_scored and poses.shape[2] == 3
+        return bool(undecided) and not np.nan_to_num(poses[..., 2]).any()
 
     def _identify(self, poses: np.ndarray, track_ids: Any) -> dict[Hashable, np.ndarray]:
         ids = track_ids.tolist() if hasattr(track_ids, "tolist") else track_ids

@@ -55,7 +55,7 @@ def _heat_maps(
     size = maps.shape[-1]
     step = 1.07 * size
     names = [f"{shorten(name)} {i}" for i, name in enumerate(joints)] if size <= _MOST_NAMED_JOINTS else []
-    figure = new_figure(len(columns) * panel + (2.0 if names else 1.4), len(rows) * panel + 0.6)
+    figure = new_figure(len(columns) * panel + (2.0 if names else 1.2), len(rows) * panel + 0.8)
     axes = figure.subplots()
     frames = []
     for row, column in np.ndindex(maps.shape[:2]):

@@ -1,5 +1,6 @@
 """The look that the figures share, and labels that stay plain text in any script."""
 
+import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -29,9 +30,12 @@ def tidy(axes: Axes, grid: str | None = None) -> None:
 
 def shorten(name: str) -> str:
     """One line of bounded length. The middle goes, since long names tend to differ at their ends."""
-    name = " ".join("".join(c if c.isprintable() or ord(c) > 0xFF else " " for c in name).split())
-    half = _LONGEST_LABEL // 2
-    return name if len(name) <= _LONGEST_LABEL else f"{name[:half]}…{name[1 - half :]}"
+    name = " ".join("".join(" " if unicodedata.category(c) in ("Cc", "Cs") else c for c in name).split())
+    width = len(name) + sum(unicodedata.east_asian_width(c) in "WF" for c in name)
+    if width <= _LONGEST_LABEL:
+        return name
+    half = _LONGEST_LABEL * len(name) // width // 2
+    return f"{name[:half]}…{name[1 - half :]}"
 
 
 def plain_text(names: Iterable[str]) -> dict[str, Any]:

@@ -126,8 +126,9 @@ def test_mediapipe33_maps_to_coco17(scored, channels):
 
 def test_a_doubtful_third_channel_is_read_as_in_training():
     points = body(joints=17, scored=True)
-    for dims in (2, 3):
-        assert tiny.recognizer(layout="coco17", dims=dims, scored=dims == 2).read(points).dims == dims
+    for dims, scored in [(2, True), (2, False), (3, False), (3, True)]:
+        clip = tiny.recognizer(layout="coco17", dims=dims, scored=scored).read(points)
+        np.testing.assert_array_equal(clip.points[0, ..., :3], points[..., : dims + scored])
 
 
 @pytest.mark.parametrize(

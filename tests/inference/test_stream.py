@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from astm_fast.inference.json_lines import follow
 from astm_fast.layouts import LAYOUTS
-from tests.inference.tiny import assert_differs, assert_same, body
+from tests.inference.tiny import assert_differs, assert_same, body, recognizer
 
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
@@ -81,6 +81,15 @@ def test_together_is_one_clip_of_everyone(two_slots):
         assert list(answer) == ([] if t < 7 else [4] if t < 10 else [4, 5] if t < 16 else [5])
         for prediction in answer.values():
             assert_same(prediction.raw, two_slots.predict(people[:, t - 7 : t + 1]))
+
+
+@pytest.mark.parametrize("scored", [False, True])
+def test_odd_confidences_do_not_turn_a_stream_into_3d(scored):
+    model, points = recognizer(layout="coco17", dims=2, scored=scored), body(12, 17, scored=True)
+    stream, lost = model.stream(), points[0] * [1, 1, 0]
+    assert stream.push(lost) == {}
+    points[5], points[7, 3, 2] = lost, 1.5
+    assert_same([stream.push(pose) for pose in points][-1][0].raw, model.predict(points, scored=True))
 
 
 def test_another_skeleton(one_slot):

@@ -57,6 +57,8 @@ def test_curves_without_validation():
 
 def test_long_names_keep_both_ends():
     assert shorten("pick up a very large and heavy box\nwith one hand") == "pick up a very … with one hand"
+    assert shorten("走る" * 10) == "走る走る走る走…走る走る走る"
+    assert shorten("not\udce9UTF-8") == "not UTF-8"
 
 
 def test_links_are_the_strongest_sources_in_each_segment():
