@@ -24,7 +24,11 @@ class Outputs(NamedTuple):
     gradients: Tensor | None = None
 
     def errors(self, expected: "Outputs") -> list[float]:
-        return [relative_error(a, b) for a, b in zip(self, expected, strict=True) if b is not None]
+        return [
+            relative_error(a, b)
+            for a, b in zip(self, expected, strict=True)
+            if a is not None and b is not None
+        ]
 
     def match_in_float32(self, expected: "Outputs") -> bool:
         """Gradients get more room, because rounding flips some of a deep network's ReLUs."""
@@ -49,7 +53,7 @@ class Step:
         self.x, self.labels = (tensor.to(device) for tensor in case.clips())
         self.model = copy.deepcopy(self.original).to(device).train(case.training)
         if contender.endswith("channels-last"):
-            self.model.to(memory_format=torch.channels_last)
+            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if contender == "ours-frozen":
             self.model = freeze(self.model)
         compiled = contender.startswith("compile")

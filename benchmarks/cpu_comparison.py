@@ -113,7 +113,7 @@ class Comparison:
                 yield setting | {"contender": name, "error": max(found), "status": "wrong"}
         if self.options.warm:
             return
-        peak = fma_peak(setting["threads"]) if flops else None
+        peak = fma_peak(torch.get_num_threads()) if flops else 0.0
         for name, seconds in interleaved(runs, self.options.rounds, self.options.turn).items():
             times = [1e3 * value / case.batch for value in seconds]
             row = {"ms": statistics.median(times), "fastest_ms": min(times), "slowest_ms": max(times)}

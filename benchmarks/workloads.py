@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import astm_fast
 from astm_fast.layouts import Layout, get_layout
+from astm_fast.models import Model
 from benchmarks.baseline import Baseline, baseline_of
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -67,7 +68,7 @@ class Case:
         ] = 0
         return x, torch.randint(CLASSES, (self.batch,), generator=generator)
 
-    def models(self) -> tuple[nn.Module, Baseline]:
+    def models(self) -> tuple[Model, Baseline]:
         """The library's model and its baseline, with the same seeded weights, in this case's mode."""
         options = {"widths": self.widths} if self.widths else {}
         model = astm_fast.create_model(

@@ -76,4 +76,5 @@ class STGCN(ASTMNet):
     """The baseline of ASTM-Net's ablations: a masked physical graph and a 9-tap convolution throughout."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **{"asgm_blocks": 0, "temporal": "plain"} | kwargs)
+        kwargs = {"asgm_blocks": 0, "temporal": "plain", **kwargs}
+        super().__init__(*args, **kwargs)

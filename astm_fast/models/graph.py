@@ -30,7 +30,7 @@ def resolve_graph(
             raise ValueError(f"cannot import the graph class {graph!r}: {error}") from error
         adjacency = np.asarray(graph_class(**(graph_args or {})).A)
     else:
-        layout = get_layout(graph)
+        layout = get_layout(graph.tolist() if isinstance(graph, np.ndarray) else graph)
         adjacency = layout.adjacency()
     if adjacency.ndim != 3 or adjacency.shape[1] != adjacency.shape[2]:
         raise ValueError(f"expected a graph of shape (K, V, V), not {adjacency.shape}")

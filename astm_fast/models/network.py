@@ -157,7 +157,7 @@ class Network(Model):
         features = features.unflatten(0, (clips, people))
         if not kept:
             return share_absent(features, absent)
-        shared = run.remember("nobody", dict)
+        shared: dict[int, Tensor] = run.remember("nobody", dict)
         if (feature := shared.get(frames)) is None:
             if len(shared) >= _KEPT_LENGTHS:
                 shared.clear()

@@ -40,6 +40,8 @@ def describe(module: BatchNorm | None, offset: Tensor | None = None) -> Norm:
     """The module for the kernels. `offset` is the bias of the layer before it."""
     if module is None:
         return Norm()
+    if module.weight is None or module.bias is None:
+        raise ValueError(f"expected a norm with a gain and a bias, not {module}")
     training, momentum = _uses_batch(module), module.momentum
     running = module.running_mean, module.running_var, module.num_batches_tracked
     if training and not module.track_running_stats:
