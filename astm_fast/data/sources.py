@@ -11,11 +11,11 @@ from typing import NamedTuple
 from astm_fast.data.readers import READERS
 from astm_fast.data.readers.archives import PICKLE_SUFFIXES, agcn_labels, is_archive
 from astm_fast.data.readers.json_files import OPENPOSE_FRAME
+from astm_fast.data.splits import parse_split
 from astm_fast.data.store import INDEX_FILE, POINTS_FILE
 
 _LAYOUT_FILE = re.compile(r"(layout|parents)(\.(ya?ml|json|txt))?", re.IGNORECASE)
 _NOTE_FILE = re.compile(r"(readme|licen[cs]e|meta(data)?|info|labels|classes|config)(\.\w+)?", re.IGNORECASE)
-_SPLIT_FOLDER = re.compile(r"(?:.*[_-])?(train|val|test)(?:ing|id|idation)?", re.IGNORECASE)
 # NTU's two archives unpack into folders that are not classes.
 _NTU_FOLDER = re.compile(r"nturgb\+?d_skeletons.*")
 
@@ -159,16 +159,18 @@ def _place(root: Path, found: list[Entry]) -> list[Entry]:
         it: [name for name in it.split("/") if name and not _NTU_FOLDER.fullmatch(name)] for it in folders
     }
     nested = [names for names in parts.values() if names]
-    while len({names[0] for names in nested}) == 1 and min(map(len, nested)) > 1 and not _split(nested[0][0]):
+    while (
+        len(tops := {names[0] for names in nested}) == 1 and min(map(len, nested)) > 1 and not _splits(tops)
+    ):
         for names in nested:
             del names[0]
-    tops = {names[0] for names in nested}
-    has_splits = all(map(_split, tops)) and (len(tops) > 1 or any(len(names) > 1 for names in nested))
-    splits = sorted({names[0] for names in nested if len(names) > 1 and _split(names[0])})
-    if splits and not has_splits:
-        other = min(name for name in tops if not _split(name))
+    parents = {names[0] for names in nested if len(names) > 1}
+    splits = _splits(tops) if len(tops) > 1 or parents else {}
+    has_splits = bool(splits)
+    if not splits and (lone := {name for name in parents if _splits({name})}):
+        other = min(tops - lone or tops)
         raise ValueError(
-            f"{root}: {other}/ lies beside {splits[0]}/; move it into a split, or out of the folder"
+            f"{root}: {other}/ lies beside {min(lone)}/; move it into a split, or out of the folder"
         )
 
     has_classes = any(len(names) > has_splits for names in nested)
@@ -176,7 +178,7 @@ def _place(root: Path, found: list[Entry]) -> list[Entry]:
     entries = []
     for entry in found:
         names, stem = parts[entry.id.rpartition("/")[0]], os.path.splitext(entry.id)[0]
-        split = _split(names[0]) if has_splits and names else None
+        split = splits.get(names[0]) if names else None
         label = next(iter(names[has_splits:]), None)
         loose = has_classes and label is None
         entries.append(
@@ -185,6 +187,10 @@ def _place(root: Path, found: list[Entry]) -> list[Entry]:
     return entries
 
 
-def _split(folder: str) -> str | None:
-    match = _SPLIT_FOLDER.fullmatch(folder)
-    return match[1].lower() if match else None
+def _splits(folders: set[str]) -> dict[str, str | None]:
+    """The split of each folder, if they are splits: `train` alone, or `data_train` with `data_test`."""
+    parsed = {folder: parse_split(folder) for folder in folders}
+    splits, rests = ({it[i] for it in parsed.values()} for i in (0, 1))
+    if None in splits or len(rests) != 1 or (len(splits) == 1 and rests != {""}):
+        return {}
+    return {folder: split for folder, (split, _) in parsed.items()}

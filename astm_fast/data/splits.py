@@ -17,6 +17,8 @@ def split_store(
     store: ClipStore, protocol: str | None = None, group: str | None = None, seed: int = 0
 ) -> ClipStore:
     """Give `store` a "train" and a "test" split, and a "val" split where the data or protocol has one."""
+    if store.split_by != "data" and not (protocol or group):
+        return store
     store = replace(store, protocol=protocol or store.protocol, group=group or store.group)
     everything = np.arange(len(store))
     if store.group:
@@ -74,6 +76,12 @@ def hold_out(
     return indices[~held], indices[held]
 
 
+def parse_split(name: str) -> tuple[str | None, str]:
+    """The split that a name mentions, and the rest of it: `xsub_train` gives ("train", "xsub")."""
+    match = re.fullmatch("(.*?)(train|val|test)(?:ing|idation|id)?(.*)", name.lower())
+    return (match[2], (match[1] + match[3]).strip("_- ")) if match else (None, name)
+
+
 def _groups(store: ClipStore, indices: np.ndarray, group: str) -> list[str]:
     try:
         pattern = re.compile(group)
@@ -93,13 +101,12 @@ def _match_all(
 
 
 def _listed_splits(store: ClipStore) -> dict[str, dict[str, np.ndarray]]:
-    """The data's own lists by protocol: `xsub_train` is "train" of "xsub", `test1` of "1", `train` of ""."""
+    """The data's own lists, by protocol and split."""
     listed: dict[str, dict[str, np.ndarray]] = {}
     for name, clips in store.splits.items():
-        if len(clips) and (
-            match := re.fullmatch("(.*?)(train|val|test)(?:ing|idation|id)?(.*)", name.lower())
-        ):
-            listed.setdefault((match[1] + match[3]).strip("_-"), {})[match[2]] = clips
+        split, protocol = parse_split(name)
+        if split and len(clips):
+            listed.setdefault(protocol, {})[split] = clips
     if store.splits and not listed:
         raise ValueError(f"none of its splits ({', '.join(store.splits)}) is a train, val or test split")
     return listed

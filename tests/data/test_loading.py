@@ -31,6 +31,8 @@ def folder_of(root, *names):
         ("train/a/1 train/a/2", "a", {"train": 1, "test": 1}),
         ("a/monday/1 a/tuesday/1 b/1", "a b", {"train": 2, "test": 1}),
         ("bus/1 train/1", "bus train", {"train": 2, "test": 0}),
+        ("TrainSet/a/1 TestSet/b/1", "a b", {"train": 1, "test": 1}),
+        ("hip_test/ana/1 knee_test/ana/1", "hip_test knee_test", {"train": 2, "test": 0}),
         ("10/1 2/1", "2 10", {"train": 2, "test": 0}),
         ("train/café/1 train/café/2 test/Cafe\u0301/1", "café", {"train": 2, "test": 1}),
     ],

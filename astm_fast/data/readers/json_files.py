@@ -62,7 +62,7 @@ def read_openpose(path: Path) -> Recording:
     folder, videos = path if path.is_dir() else path.parent, dict[str, dict[int, str]]()
     for name in os.listdir(folder):
         if (match := OPENPOSE_FRAME.fullmatch(name)) and not name.startswith("."):
-            videos.setdefault(match[1] or "", {})[int(match[2])] = name
+            videos.setdefault(match[1] or "frames", {})[int(match[2])] = name
     if folder != path and path.name not in videos:
         raise ValueError("No such file or directory")
     if folder == path and len(videos) != 1:

@@ -1,0 +1,51 @@
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from astm_fast.cli import app
+from tests.data.samples import class_folders, metres, write
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_prepare_then_inspect(tmp_path):
+    points = metres(10)
+    points[:2] = points[:, 7] = np.nan
+    write(tmp_path / "data/train/[b]sit/a.npy", np.stack([metres(10), metres(10) + 1]))
+    for name in ("train/wave/b.npy", "test/wave/c.npy"):
+        write(tmp_path / "data" / name, points)
+    write(tmp_path / "data/README.md", "Notes")
+    assert (
+        "3 clips (2 train, 1 test)" in run("prepare", tmp_path / "data", "--out", tmp_path / "store").output
+    )
+
+    summary = json.loads(run("inspect", tmp_path / "store", "--json").stdout)
+    assert summary["classes"] == {"[b]sit": {"train": 1, "test": 0}, "wave": {"train": 1, "test": 1}}
+    assert (summary["layout"], summary["people"], summary["strays"]) == (
+        "kinect20",
+        {"1": 2, "2": 1},
+        ["README.md"],
+    )
+    assert summary["empty_frames"] == pytest.approx(4 / 30)
+    assert summary["missing_by_joint"]["left_hand"] == pytest.approx(16 / 36)
+    assert (summary["duplicates"], summary["test_duplicates"]) == (
+        [["test/wave/c", "train/wave/b"]],
+        ["test/wave/c"],
+    )
+
+    text = run("inspect", tmp_path / "data").output
+    assert all(part in text for part in ("[b]sit", "left_hand 44%", "1 test clips are identical"))
+
+
+def test_a_bad_file_is_one_line_and_a_failure(tmp_path):
+    path = write(class_folders(tmp_path) / "sit/a.csv", "x1,y1,x2,y2\n1,2,3,four\n")
+    result = run("inspect", tmp_path)
+    assert (result.exit_code, result.output) == (
+        1,
+        f"Error: {path}: line 2: y2 is 'four', which is not a number\n",
+    )
+    assert f"Left out:\n  {path}" in run("inspect", tmp_path, "--skip-bad").output
