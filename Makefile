@@ -21,12 +21,12 @@ lint: $(VENV)/.has-lint
 	$(BIN)/mypy astm_fast
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
 
-# The tests that name an instruction set, on a second copy of the C++ with ASan and UBSan. Needs GCC on Linux.
+# The tests of the CPU kernels, on a second copy of the C++ with ASan and UBSan. Needs GCC on Linux.
 sanitize: export ASTM_FAST_EXTENSIONS := $(CURDIR)/build/sanitized/astm_fast
 sanitize: $(VENV)/.has-test
 	ASTM_FAST_SANITIZE=1 $(BIN)/python setup.py -q build_ext --build-lib build/sanitized
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys -k 'baseline or avx or neon' \
+	ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys -k 'baseline or avx or neon or test_cpu' \
 		tests/backends tests/ops tests/data
 
 build: $(VENV)/.installed
