@@ -124,7 +124,8 @@ class Stream:
             raise ValueError(f"expected one frame's points, (V, C) or (people, V, C), not {poses.shape}")
         if poses.size and not self._has_no_confidence(poses):
             with suppress(NobodyError):
-                clip = Recording(poses[:, None], points.scored, points.joints).to_clip("", self._hints)
+                recording = Recording(poses[:, None], points.scored, points.joints, first_frame=self.frames)
+                clip = recording.to_clip("", self._hints)
                 taken = self.recognizer.read(clip).points[:, 0]
                 if poses.shape[2] == 3 and self._hints.scored is None:  # one guess holds for the whole stream
                     self._hints = replace(self._hints, scored=clip.scored)

@@ -64,7 +64,7 @@ def write_report(
             summary=scores.summary(),
             curves=_inline(figures.learning_curves(history)) if history else None,
             accuracy=_inline(figures.class_accuracy(confusion, scores.classes)),
-            without_clips=[scores.classes[i] for i in np.flatnonzero(confusion.sum(axis=1) == 0)],
+            without_clips=[scores.classes[i] for i in np.flatnonzero(confusion.sum(axis=1) == 0).tolist()],
             confusion=_confusion(confusion, scores.classes),
             clips=_confused_clips(evaluator, scores),
             robustness=_robustness(evaluator, scores),
@@ -121,7 +121,8 @@ def _confused_clips(evaluator: Evaluator, scores: Scores) -> list[dict[str, Any]
     """The worst mistakes, each kind in turn; then, if those are few, the closest calls."""
     probabilities, said = _probabilities(scores), scores.logits.argmax(1)
     of_truth = probabilities[np.arange(len(said)), scores.labels]
-    kinds, ranked = Counter[tuple[int, int]](), []
+    kinds: Counter[tuple[int, int]] = Counter()
+    ranked: list[tuple[bool, int, int, int]] = []
     for row in np.argsort(of_truth, kind="stable"):
         kinds[scores.labels[row], said[row]] += 1
         ranked.append(
