@@ -34,7 +34,7 @@ __all__ = [
 
 MAX_JOINTS = 64
 # The compute capabilities and Triton releases with which the whole test suite has passed on real hardware.
-_PROVEN = {((9, 0), (3, 6))}
+_PROVEN: set[tuple[tuple[int, ...], tuple[int, ...]]] = set()
 _RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 
 
