@@ -1,6 +1,6 @@
 """The CPU back end: checks each tensor, then hands its address to the kernels in `csrc/cpu`.
 
-`interface.py` defines the primitives. The tuples built here mirror the structs of `csrc/cpu/kernels.h`.
+`interface.py` defines the primitives.
 """
 
 import contextlib
@@ -11,8 +11,25 @@ import torch
 from torch import Tensor
 
 from astm_fast.backends import extensions
+from astm_fast.backends.cpu_guard import (
+    CPU,
+    Words,
+    activation_words,
+    aggregate_words,
+    batch_words,
+    branches_words,
+    conv_words,
+    given,
+    gradient_words,
+    graph_shape,
+    input_gradient_words,
+    norm_words,
+    optional,
+    packed_shape,
+    similarity_words,
+    weight_words,
+)
 from astm_fast.backends.interface import (
-    BRANCH_TAPS,
     NORM_ROWS,
     Activation,
     Gradient,
@@ -20,13 +37,7 @@ from astm_fast.backends.interface import (
     Norm,
     Similarity,
     Weight,
-    padded_joints,
 )
-
-Words = tuple[int, ...]
-
-_CPU = torch.device("cpu")
-_FLOAT = torch.float32
 
 _native: Any = extensions.load("_cpu")
 _isa: str = _native.isas[-1] if _native else ""
@@ -66,7 +77,7 @@ def why_not(device: torch.device, dtype: torch.dtype, joints: int) -> str | None
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    if dtype is not _FLOAT or device != _CPU or 0 in shape:
+    if dtype is not torch.float32 or device != CPU or 0 in shape:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.from_dlpack(_native.allocate(shape))
 
@@ -82,144 +93,26 @@ def release_memory() -> None:
         _native.release_memory()
 
 
-def _given(name: str, tensor: Tensor | None, shape: Sequence[int]) -> int:
-    if tensor is None:
-        raise ValueError(f"{name} is required")
-    # A forward pass comes here hundreds of times, so the guard itself is called only to explain a refusal.
-    if tensor.dtype is _FLOAT and tensor.is_cpu and tensor.shape == shape and tensor.is_contiguous():
-        return tensor.data_ptr()
-    return extensions.pointer(name, tensor, _FLOAT, shape, _CPU)
-
-
-def _at(name: str, tensor: Tensor | None, shape: Sequence[int]) -> int:
-    return 0 if tensor is None else _given(name, tensor, shape)
-
-
-def _batch(shape: Sequence[int], bodies: Tensor | None) -> Words:
-    if len(shape) != 4:
-        raise ValueError(
-            f"expected activations of shape (bodies, frames, joints, channels), not {tuple(shape)}"
-        )
-    weights = 0 if bodies is None else _given("bodies", bodies, (shape[0],))
-    return weights, shape[0], shape[1], shape[2], torch.get_num_threads()
-
-
-def _activation(activation: Activation, shape: Sequence[int], required: bool = False) -> Words:
-    affine, residual, residual_affine = activation
-    if affine is None and residual is None and not required:
-        return 0, 0, 0
-    rows = NORM_ROWS, shape[3]
-    return (
-        _given("affine", affine, rows),
-        (_at if residual_affine is None else _given)("residual", residual, shape),
-        _at("residual_affine", residual_affine, rows),
-    )
-
-
-def _gradient(grad: Gradient, shape: Sequence[int]) -> Words:
-    raw = 0 if grad.sums is None else _given("raw", grad.raw, shape)
-    return _given("grad", grad.grad, shape), raw, _at("sums", grad.sums, (NORM_ROWS, shape[3]))
-
-
-def _input_gradient(dx: InputGradient, activation: Activation, shape: Sequence[int]) -> Words:
-    if activation.affine is None:
-        return _at("dx", dx.grad, shape), 0, 0
-    rows = NORM_ROWS, shape[3]
-    return (
-        _given("dx", dx.grad, shape),
-        _given("sums", dx.sums, rows),
-        0 if activation.residual_affine is None else _given("residual_sums", dx.residual_sums, rows),
-    )
-
-
-def _packed_shape(shape: Sequence[int]) -> Words:
-    return shape[0], -(-shape[1] // _native.PANEL), shape[2] * _native.PANEL
-
-
-def _weight(value: Tensor, packed: Tensor | None, c_in: int) -> Words:
-    shape = value.shape
-    if len(shape) != 3 or shape[2] != c_in or shape[0] == 0:
-        raise ValueError(f"weight must have shape (taps, C_out, {c_in}), not {tuple(shape)}")
-    panels = 0 if packed is None else _at("packed weight", packed, _packed_shape(shape))
-    return _given("weight", value, shape), panels, *shape
-
-
-def _strided(shape: Sequence[int], stride: int, channels: int) -> Words:
-    if stride < 1:
-        raise ValueError(f"stride must be at least 1, not {stride}")
-    return shape[0], -(-shape[1] // stride), shape[2], channels
-
-
-def _conv(shape: Sequence[int], value: Tensor, packed: Tensor | None, stride: int) -> tuple[Words, Words]:
-    """The weight and the output's shape."""
-    weight = _weight(value, packed, shape[3])
-    if weight[2] % 2 == 0:
-        raise ValueError(f"a convolution needs an odd number of taps, not {weight[2]}")
-    return weight, _strided(shape, stride, weight[3])
-
-
-def _branches(shape: Sequence[int], value: Tensor, packed: Tensor | None, stride: int) -> tuple[Words, Words]:
-    """The weight and the output's shape."""
-    quarter, rest = divmod(shape[3], 4)
-    if rest:
-        raise ValueError(f"the branches need a multiple of 4 channels, not {shape[3]}")
-    _given("weight", value, (2 * BRANCH_TAPS, quarter, quarter))
-    return _weight(value, packed, quarter), _strided(shape, stride, shape[3])
-
-
-def _graph_shape(shape: Sequence[int], subsets: int, graph: Tensor) -> Words:
-    if graph.dim() != 5 or not 1 <= graph.shape[2] <= shape[1]:
-        raise ValueError(f"expected graphs for 1 to {shape[1]} segments, not of shape {tuple(graph.shape)}")
-    side = padded_joints(shape[2])
-    return shape[0], subsets, graph.shape[2], side, side
-
-
-def _similarity(similarity: Similarity, shape: Sequence[int], graphs: Words) -> tuple[Words, Words]:
-    """The similarity and the shape of its metric or bias."""
-    _, subsets, segments, *_ = graphs
-    groups = subsets * (2 if similarity.metric is None else 1)
-    if not 0 < groups <= shape[3] or shape[3] % groups:
-        raise ValueError(f"embeddings need a multiple of {groups} channels, not {shape[3]}")
-    depth = shape[3] // groups
-    if similarity.metric is None:
-        size = 2, subsets, depth
-        return (0, _given("bias", similarity.bias, size), subsets, depth, segments), size
-    size = subsets, depth, depth
-    return (_given("metric", similarity.metric, size), 0, subsets, depth, segments), size
-
-
 def _forward(kernel: Any, batch: Words, out: Tensor, shape: Words, measure: bool, *inputs: Any) -> Any:
-    moments = empty((batch[-1], 3, shape[3]), torch.float32, _CPU) if measure else None
-    kernel(batch, *inputs, _given("out", out, shape), 0 if moments is None else moments.data_ptr())
+    moments = empty((batch[-1], 3, shape[3]), torch.float32, CPU) if measure else None
+    kernel(batch, *inputs, given("out", out, shape), 0 if moments is None else moments.data_ptr())
     return moments
 
 
 def pack(weight: Tensor) -> Tensor:
-    words = _weight(weight, None, weight.shape[-1])
-    packed = torch.empty(_packed_shape(weight.shape), dtype=torch.float32, device=_CPU)
+    words = weight_words(weight, None, weight.shape[-1])
+    packed = torch.empty(packed_shape(weight.shape), dtype=torch.float32, device=CPU)
     _kernels.pack(words, torch.get_num_threads(), packed.data_ptr())
     return packed
 
 
 def norm_affine(moments: Tensor | None, norm: Norm, affine: Tensor) -> None:
     parts, channels = 0 if moments is None else moments.shape[0], affine.shape[-1]
-    covered = (channels if norm.gain is None else min(norm.gain.numel(), channels),)
-    tracked = _at if moments is not None and norm.running_mean is None else _given
-    words = (
-        _given("gain", norm.gain, covered),
-        _at("bias", norm.bias, covered),
-        _at("offset", norm.offset, covered),
-        tracked("running_mean", norm.running_mean, covered),
-        tracked("running_var", norm.running_var, covered),
-        0 if moments is None else extensions.pointer("steps", norm.steps, torch.int64, (), _CPU),
-        *covered,
-    )
     if moments is not None and parts == 0:
         raise ValueError("moments must have at least one part")
-    merged, out = (
-        _at("moments", moments, (parts, 3, channels)),
-        _given("affine", affine, (NORM_ROWS, channels)),
-    )
+    merged = optional("moments", moments, (parts, 3, channels))
+    out = given("affine", affine, (NORM_ROWS, channels))
+    words = norm_words(norm, channels, measured=moments is not None)
     _kernels.norm_affine(merged, parts, channels, words, norm.momentum, norm.eps, out)
 
 
@@ -227,19 +120,19 @@ def add(terms: Sequence[Tensor], bodies: Tensor | None, out: Tensor) -> None:
     if not 2 <= len(terms) <= 4:
         raise ValueError(f"expected 2 to 4 terms, not {len(terms)}")
     shape = out.shape
-    words = [_given("term", term, shape) for term in terms] + [0] * (4 - len(terms))
-    _kernels.add(_batch(shape, bodies), shape[3], words, _given("out", out, shape))
+    words = [given("term", term, shape) for term in terms] + [0] * (4 - len(terms))
+    _kernels.add(batch_words(shape, bodies), shape[3], words, given("out", out, shape))
 
 
 def activate(x: Tensor, activation: Activation, relu: bool, bodies: Tensor | None, out: Tensor) -> None:
     shape = x.shape
     _kernels.activate(
-        _batch(shape, bodies),
+        batch_words(shape, bodies),
         shape[3],
-        _given("x", x, shape),
-        _activation(activation, shape, required=True),
+        given("x", x, shape),
+        activation_words(activation, shape, required=True),
         relu,
-        _given("out", out, shape),
+        given("out", out, shape),
     )
 
 
@@ -248,13 +141,13 @@ def activate_backward(
 ) -> None:
     shape = x.shape
     _kernels.activate_backward(
-        _batch(shape, bodies),
+        batch_words(shape, bodies),
         shape[3],
-        _given("grad", grad, shape),
-        _given("x", x, shape),
-        _activation(activation, shape, required=True),
+        given("grad", grad, shape),
+        given("x", x, shape),
+        activation_words(activation, shape, required=True),
         relu,
-        _input_gradient(dx, activation, shape),
+        input_gradient_words(dx, activation, shape),
     )
 
 
@@ -268,8 +161,8 @@ def temporal_conv(
     out: Tensor,
 ) -> Tensor | None:
     shape = x.shape
-    batch, (taps, result) = _batch(shape, bodies), _conv(shape, *weight, stride)
-    inputs = _given("x", x, shape), _activation(before, shape), taps, stride
+    batch, (taps, result) = batch_words(shape, bodies), conv_words(shape, *weight, stride)
+    inputs = given("x", x, shape), activation_words(before, shape), taps, stride
     return _forward(_kernels.temporal_conv, batch, out, result, measure, *inputs)
 
 
@@ -284,10 +177,10 @@ def temporal_conv_backward(
     dweight: Tensor | None,
 ) -> None:
     shape = x.shape
-    batch, (taps, result) = _batch(shape, bodies), _conv(shape, weight, None, stride)
-    inputs = _gradient(grad, result), _given("x", x, shape), _activation(before, shape), taps, stride
+    batch, (taps, result) = batch_words(shape, bodies), conv_words(shape, weight, None, stride)
+    inputs = gradient_words(grad, result), given("x", x, shape), activation_words(before, shape), taps, stride
     _kernels.temporal_conv_backward(
-        batch, *inputs, _input_gradient(dx, before, shape), _at("dweight", dweight, weight.shape)
+        batch, *inputs, input_gradient_words(dx, before, shape), optional("dweight", dweight, weight.shape)
     )
 
 
@@ -302,10 +195,10 @@ def temporal_branches(
     out: Tensor,
 ) -> Tensor | None:
     shape = z.shape
-    batch, (taps, result) = _batch(shape, bodies), _branches(shape, *weight, stride)
-    inputs = _given("z", z, shape), _given("affine", affine, (NORM_ROWS, shape[3])), taps, stride
+    batch, (taps, result) = batch_words(shape, bodies), branches_words(shape, *weight, stride)
+    inputs = given("z", z, shape), given("affine", affine, (NORM_ROWS, shape[3])), taps, stride
     return _forward(
-        _kernels.temporal_branches, batch, out, result, measure, *inputs, _activation(after, result)
+        _kernels.temporal_branches, batch, out, result, measure, *inputs, activation_words(after, result)
     )
 
 
@@ -320,21 +213,10 @@ def temporal_branches_backward(
     dweight: Tensor | None,
 ) -> None:
     shape = z.shape
-    batch, (taps, result) = _batch(shape, bodies), _branches(shape, weight, None, stride)
-    inputs = _given("z", z, shape), _given("affine", affine, (NORM_ROWS, shape[3])), taps, stride
-    outputs = _input_gradient(dz, Activation(affine), shape), _at("dweight", dweight, weight.shape)
-    _kernels.temporal_branches_backward(batch, _gradient(grad, result), *inputs, *outputs)
-
-
-def _aggregate(
-    x: Tensor, graph: Tensor, value: Tensor, packed: Tensor | None
-) -> tuple[tuple[Any, ...], Words]:
-    """The inputs that both directions take, and the output's shape."""
-    shape = x.shape
-    weight = _weight(value, packed, shape[3])
-    graphs = _graph_shape(shape, weight[2], graph)
-    inputs = _given("x", x, shape), _given("graph", graph, graphs), graphs[2], weight
-    return inputs, (shape[0], shape[1], shape[2], weight[3])
+    batch, (taps, result) = batch_words(shape, bodies), branches_words(shape, weight, None, stride)
+    inputs = given("z", z, shape), given("affine", affine, (NORM_ROWS, shape[3])), taps, stride
+    outputs = input_gradient_words(dz, Activation(affine), shape), optional("dweight", dweight, weight.shape)
+    _kernels.temporal_branches_backward(batch, gradient_words(grad, result), *inputs, *outputs)
 
 
 def graph_aggregate(
@@ -346,9 +228,9 @@ def graph_aggregate(
     bodies: Tensor | None,
     out: Tensor,
 ) -> Tensor | None:
-    batch, (inputs, result) = _batch(x.shape, bodies), _aggregate(x, graph, *weight)
+    batch, (inputs, result) = batch_words(x.shape, bodies), aggregate_words(x, graph, *weight)
     return _forward(
-        _kernels.graph_aggregate, batch, out, result, measure, *inputs, _activation(after, result)
+        _kernels.graph_aggregate, batch, out, result, measure, *inputs, activation_words(after, result)
     )
 
 
@@ -362,10 +244,10 @@ def graph_aggregate_backward(
     dgraph: Tensor,
     dweight: Tensor | None,
 ) -> None:
-    batch, (inputs, result) = _batch(x.shape, bodies), _aggregate(x, graph, weight, None)
-    outputs = _given("dx", dx, x.shape), _given("dgraph", dgraph, graph.shape)
+    batch, (inputs, result) = batch_words(x.shape, bodies), aggregate_words(x, graph, weight, None)
+    outputs = given("dx", dx, x.shape), given("dgraph", dgraph, graph.shape)
     _kernels.graph_aggregate_backward(
-        batch, _gradient(grad, result), *inputs, *outputs, _at("dweight", dweight, weight.shape)
+        batch, gradient_words(grad, result), *inputs, *outputs, optional("dweight", dweight, weight.shape)
     )
 
 
@@ -379,16 +261,16 @@ def adaptive_graph(
     attention: Tensor,
 ) -> None:
     shape, subsets = e.shape, alpha.numel()
-    batch, graphs = _batch(shape, bodies), _graph_shape(shape, subsets, graph)
+    batch, graphs = batch_words(shape, bodies), graph_shape(shape, subsets, graph)
     _kernels.adaptive_graph(
         batch,
-        _given("e", e, shape),
-        _similarity(similarity, shape, graphs)[0],
+        given("e", e, shape),
+        similarity_words(similarity, shape, graphs)[0],
         similarity.scale,
-        _given("base", base, (subsets, shape[2], shape[2])),
-        _given("alpha", alpha, (subsets,)),
-        _given("graph", graph, graphs),
-        _given("attention", attention, graphs),
+        given("base", base, (subsets, shape[2], shape[2])),
+        given("alpha", alpha, (subsets,)),
+        given("graph", graph, graphs),
+        given("attention", attention, graphs),
     )
 
 
@@ -405,18 +287,18 @@ def adaptive_graph_backward(
     dalpha: Tensor,
 ) -> None:
     shape, subsets = e.shape, alpha.numel()
-    batch, graphs = _batch(shape, bodies), _graph_shape(shape, subsets, attention)
-    words, parameter = _similarity(similarity, shape, graphs)
+    batch, graphs = batch_words(shape, bodies), graph_shape(shape, subsets, attention)
+    words, parameter = similarity_words(similarity, shape, graphs)
     _kernels.adaptive_graph_backward(
         batch,
-        _given("dgraph", dgraph, graphs),
-        _given("e", e, shape),
+        given("dgraph", dgraph, graphs),
+        given("e", e, shape),
         words,
         similarity.scale,
-        _given("alpha", alpha, (subsets,)),
-        _given("attention", attention, graphs),
-        _given("de", de, shape),
-        _given("dsimilarity", dsimilarity, parameter),
-        _given("dbase", dbase, (subsets, shape[2], shape[2])),
-        _given("dalpha", dalpha, (subsets,)),
+        given("alpha", alpha, (subsets,)),
+        given("attention", attention, graphs),
+        given("de", de, shape),
+        given("dsimilarity", dsimilarity, parameter),
+        given("dbase", dbase, (subsets, shape[2], shape[2])),
+        given("dalpha", dalpha, (subsets,)),
     )

@@ -78,7 +78,6 @@ void bind_isas(py::module_& module) {
 }  // namespace astm
 
 PYBIND11_MODULE(_cpu, module) {
-  module.attr("PANEL") = astm::kPanel;
   astm::bind_isas(module);
   astm::bind_pool(module);
   astm::bind_high_order_features(module);

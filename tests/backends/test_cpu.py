@@ -182,6 +182,7 @@ def test_the_fastest_instruction_set_is_the_default_and_others_are_refused():
             "residual is required",
         ),
         ({"stride": 0}, ValueError, "stride must be at least 1"),
+        ({"stride": 2**62}, ValueError, "stride must be"),
         ({"bodies": torch.ones(1)}, ValueError, "bodies must have shape"),
         ({"out": torch.ones(2, 3, 5, 8)}, ValueError, "out must have shape"),
     ],

@@ -49,6 +49,7 @@ template <int Lanes, int Width, int Rows>
       if (prefetch) prefetch->fetch(lines);
       for (int i = 0; i < Rows; ++i) __builtin_prefetch(to + i * c.row);
       V sums[Rows][Width] = {};
+#pragma GCC unroll 4
       for (Index k = 0; k < extent.depth; ++k) {
         V values[Width];
 #pragma GCC unroll 8
