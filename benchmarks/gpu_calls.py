@@ -15,6 +15,7 @@ from astm_fast.kernels import launch, tiles
 from astm_fast.models import create_model
 from astm_fast.models.bodies import body_weights, find_absent
 from astm_fast.ops.run import Run
+from benchmarks.workloads import randomise
 
 
 class Workload(NamedTuple):
@@ -68,9 +69,7 @@ def record(workload: Workload, device: str) -> list[Call]:
         calls[-1].keys.append(tile_key(*args))
         return calls[-1].keys[-1]
 
-    model: Any = create_model(workload.model, workload.preset).to(device).train(workload.training)
-    for parameter in model.parameters():
-        parameter.data.add_(0.05)  # the initial zeros would hide whole paths
+    model: Any = randomise(create_model(workload.model, workload.preset)).to(device).train(workload.training)
     x = torch.randn(workload.clips, 3, workload.frames, model.num_point, model.num_person, device=device)
     names = set(backend.__all__) - {"empty", "pack", "why_not"}
     with contextlib.ExitStack() as stack:
@@ -80,7 +79,7 @@ def record(workload: Workload, device: str) -> list[Call]:
         if device == "meta":
             stack.enter_context(mock.patch.object(launch, "overlaps_launches", lambda _: False))
             stack.enter_context(on_launch(lambda *args, **options: None))
-        run = Run("triton", workload.dtype, body_weights(find_absent(x)))
+        run = Run("triton", workload.dtype, body_weights(find_absent(x)) if workload.clips > 1 else None)
         features = model._pooled(model._to_bodies(model._features(x)), run)
         if workload.training:
             features.backward(torch.randn_like(features))

@@ -107,6 +107,7 @@ def _tensors(calls: list[Call]) -> list[Tensor]:
     return [t for t in tree_leaves([call.args for call in calls]) if isinstance(t, Tensor) and t.dim() > 1]
 
 
+@torch.no_grad()
 def _sweep(key: str, tiles: list[Tile], calls: list[Call], timer: Timer) -> dict[Tile, float]:
     samples, times = distinct(calls), {}
     for call in samples:

@@ -12,7 +12,7 @@ from astm_fast.models.bodies import body_weights, find_absent, share_absent, to_
 from astm_fast.models.graph import GraphLike, resolve_graph
 from astm_fast.nn import Graphs
 from astm_fast.nn.layer import is_watched
-from astm_fast.ops.run import Run, check_shapes, start_run
+from astm_fast.ops.run import Run, check_shapes, fork_side_stream, start_run
 
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints).
 _CACHED_ROWS = 6400
@@ -119,13 +119,15 @@ class Network(Model):
         if not tracked and x.is_cpu and not torch.compiler.is_compiling() and not self._any_training():
             return self._infer_in_cache(x, inputs, run).mean(1)
         constants = None if tracked else self._constants(run)
+        side = None if constants is not None else fork_side_stream(x)
+        if side is not None:
+            constants = {}
         # Anomaly detection would take what skipped bodies leave in memory for a fault.
-        if self.num_person == 1 or (tracked and (x.requires_grad or _detecting_anomalies())):
-            return (
-                self._pooled(inputs, Run(run.backend, run.dtype, None, constants)).unflatten(0, slots).mean(1)
-            )
+        if 1 in slots or (tracked and (x.requires_grad or _detecting_anomalies())):
+            run = Run(run.backend, run.dtype, None, constants, side=side)
+            return self._pooled(inputs, run).unflatten(0, slots).mean(1)
         absent = find_absent(x)
-        run = Run(run.backend, run.dtype, body_weights(absent), constants)
+        run = Run(run.backend, run.dtype, body_weights(absent), constants, side=side)
         return share_absent(run.present_only(self._pooled(inputs, run)).unflatten(0, slots), absent).mean(1)
 
     def _any_training(self) -> bool:
