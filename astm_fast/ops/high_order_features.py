@@ -212,14 +212,15 @@ def launch(
     clips, channels, frames, joints, people = shape
     device, dims, on_gpu = points.device, channels - scored, points.is_cuda
     codes, out_channels = _encode(streams if isinstance(streams, str) else tuple(streams), dims, scored)
-    out = points.new_empty(clips, out_channels, frames, joints, people)
+    # On a CPU this is pooled memory, whose pages are mapped already.
+    out = cpu.empty((clips, out_channels, frames, joints, people), torch.float32, device)
     if not out.numel():
         return out
     plane = (frames + 4) * joints * people
     if plane >= 2**31:
         raise ValueError(f"one clip of {frames} frames, {joints} joints and {people} people is too large")
     teams = min(clips, 1024 if on_gpu else torch.get_num_threads())
-    scratch = points.new_empty(teams, 4 * channels, plane)
+    scratch = cpu.empty((teams, 4 * channels, plane), torch.float32, device)
     by_joint, by_column = joint_table(layout, 1, device), joint_table(layout, people, device)
 
     guard, f32 = extensions.pointer, torch.float32

@@ -130,18 +130,9 @@ def test_strided_and_expanded_input(device):
 
 
 @on_each_kernel
-def test_writes_all_of_its_output_and_nothing_else(device, monkeypatch):
-    buffers = []
-
-    def banded(like, *shape):
-        buffers.append(like.new_full((math.prod(shape) + 512,), 7.0))
-        return buffers[-1][256:-256].fill_(torch.nan).view(shape)
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", banded, raising=False)
+def test_writes_all_of_its_output_and_nothing_else(device, guard_bands):
     x = random_points((3, 4, 7, 17, 3)).to(device)
     assert_matches_reference(x, get_layout("coco17"), EVERY_STREAM, scored=True)
-    assert len(buffers) == 2
-    assert all((buffer[:256] == 7).all() and (buffer[-256:] == 7).all() for buffer in buffers)
 
 
 @on_each_kernel
