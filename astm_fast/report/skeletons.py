@@ -87,6 +87,10 @@ def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 
     turns = (0.0, math.pi / 2) if clip.dims == 3 else (0.0,)
     views = [(flatten(clip, turn) + np.array([i, 0])).clip(-1, 3) * size for i, turn in enumerate(turns)]
     bones, font = bones_by_side(layout), ImageFont.load_default(11)
+    # Setting text is slower than all the rest, so each joint's number is set once.
+    numbers = [Image.new("1", (28, 14)) for _ in layout.joints]
+    for joint, mask in enumerate(numbers):
+        ImageDraw.Draw(mask).text((0, 0), str(joint), 1, font)
     # A GIF cannot show a frame for less than 20 ms.
     shown = _evenly(total, min(most_frames, math.ceil(total * 50 / fps)))
 
@@ -103,7 +107,7 @@ def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 
             for joint in np.flatnonzero(np.isfinite(person).all(axis=1)):
                 x, y = person[joint]
                 pen.ellipse((x - 3, y - 3, x + 3, y + 3), "black")
-                pen.text((x + 5, y - 6), str(joint), "#666666", font)
+                pen.bitmap((round(x) + 5, round(y) - 6), numbers[joint], "#666666")
         return image
 
     first, *rest = map(picture, shown)
