@@ -14,6 +14,8 @@ from astm_fast.layouts import LAYOUTS, Layout, LayoutLike, get_layout, joint_key
 _IMAGE_LAYOUTS = ("coco17", "openpose18", "body25", "mediapipe33")
 # Heat-map estimators overshoot 1 a little.
 _MAX_CONFIDENCE = 1.25
+# Estimators are surer than this of most joints.
+_USUAL_CONFIDENCE = 0.6
 # A person spans more pixels than this, and fewer metres.
 _PIXEL_SPAN = 10
 
@@ -51,8 +53,9 @@ class Clip:
             return self.layout
         joints = self.points.shape[2]
         fitting = [layout.name for layout in LAYOUTS.values() if layout.num_joints == joints]
-        if len(fitting) > 1:
-            raise ValueError(f"{joints} joints could be {' or '.join(fitting)}; say which with --layout")
+        if fitting:
+            choices = fitting if len(fitting) > 1 else [*fitting, "a skeleton that needs a file of `parents`"]
+            raise ValueError(f"{joints} joints could be {' or '.join(choices)}; say which with --layout")
         raise ValueError(
             f"its {joints} joints fit no built-in layout; give --layout a file that lists their `parents`"
         )
@@ -149,10 +152,16 @@ def looks_scored(points: np.ndarray, layout: Layout | None = None, default: bool
     if not (low >= 0 and 0 < high <= _MAX_CONFIDENCE):
         return False
     fitting = [layout] if layout else [it for it in LAYOUTS.values() if it.num_joints == points.shape[-2]]
-    if default is None:
-        default = bool(fitting) and all(it.name in _IMAGE_LAYOUTS for it in fitting)
     low, high = _range(points[..., :2])
-    return default or high - low > _PIXEL_SPAN
+    if high - low > _PIXEL_SPAN:
+        return True
+    if default is not None:
+        return default
+    if layout and layout.name not in LAYOUTS and np.nanmedian(points[..., 2]) > _USUAL_CONFIDENCE:
+        raise ValueError(
+            "its third channel could be z or a confidence; say which with --no-scored or --scored"
+        )
+    return bool(fitting) and all(it.name in _IMAGE_LAYOUTS for it in fitting)
 
 
 def _range(values: np.ndarray) -> tuple[float, float]:
@@ -190,7 +199,7 @@ def _settle_layout(
     """Choose the layout, and put named joints in its order."""
     count = points.shape[2]
     keys = [joint_key(name) for name in names or ()]
-    layout = hints.layout or _recognise(count, keys, hints.default_layout)
+    layout = hints.layout or _recognise(points, keys, hints.default_layout)
     if layout is None:
         return points, None
     wanted = _keys(layout) if keys else []
@@ -207,7 +216,8 @@ def _settle_layout(
     return points, layout
 
 
-def _recognise(count: int, keys: list[str], default: Layout | None) -> Layout | None:
+def _recognise(points: np.ndarray, keys: list[str], default: Layout | None) -> Layout | None:
+    count = points.shape[2]
     fitting = [layout for layout in LAYOUTS.values() if layout.num_joints == count]
     if keys:
         for layout in fitting:
@@ -216,7 +226,20 @@ def _recognise(count: int, keys: list[str], default: Layout | None) -> Layout | 
         fitting = [it for it in fitting if set(_keys(it)) & set(keys) and _misplaced(keys, _keys(it)) is None]
     if default and (default.num_joints == count or (keys and set(_keys(default)) <= set(keys))):
         return default
-    return fitting[0] if len(fitting) == 1 else None
+    # 15 joints come in many orders (KARD, CAD-60, SBU, JHMDB), and Smarthome's own files name theirs.
+    if len(fitting) != 1 or count == 15 or (count == 17 and _starts_with_pelvis(points)):
+        return None
+    return fitting[0]
+
+
+def _starts_with_pelvis(points: np.ndarray) -> bool:
+    """Human3.6M's 17 joints, which 3D lifters give: 0 is midway between hips 1 and 4, and 2 is a knee."""
+    pelvis, hip, knee, _, other_hip = np.moveaxis(points[:, :, :5, :2], 2, 0)
+    offset, thigh, width = (
+        np.nansum(np.linalg.norm(gap, axis=-1))
+        for gap in (pelvis - (hip + other_hip) / 2, knee - hip, other_hip - hip)
+    )
+    return bool(offset < width / 8 and thigh > width)
 
 
 def _keys(layout: Layout) -> list[str]:

@@ -180,7 +180,7 @@ class Stream:
                 group[0].subject.latest = None
                 continue
             subjects.append(group[0].subject)
-            clips.append(model.read(points, scored=model.preprocessing.scored))
+            clips.append(Recording(points, model.preprocessing.scored).to_clip("", Hints(model.layout)))
         for subject, (_, raw) in zip(subjects, model.classify(clips), strict=True):
             earlier = subject.latest.probabilities if subject.latest else raw.probabilities
             smoothed = raw.probabilities + self.smoothing * (earlier - raw.probabilities)

@@ -58,7 +58,8 @@ class Task:
     def introduce(self, monitor: Monitor) -> None:
         store, test = self.store, self.splits["test"]
         sizes = ", ".join(f"{len(clips):,} {name}" for name, clips in self.splits.items())
-        kind = f"{len(store.classes)} classes; layout {store.layout.name}"
+        points = f"{store.dims}D{' with a confidence' * store.scored}"
+        kind = f"{len(store.classes)} classes; layout {store.layout.name}, {points}"
         monitor.say(f"Clips: {sizes} (split: {store.split_by}); {kind}")
         if repeated := np.isin(store.digests[test], self._seen("test")).sum():
             monitor.say(f"{repeated} test clips are identical to a training clip, and are also scored apart")

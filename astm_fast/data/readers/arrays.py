@@ -137,6 +137,10 @@ def _with_people(shape: tuple[int, ...]) -> tuple[int, ...]:
             f"the points have shape {shape}; expected (frames, joints, channels) "
             "or (people, frames, joints, channels)"
         )
+    if len(shape) == 4 and shape[0] > max(shape[1], _PLAUSIBLE_PEOPLE):
+        raise ValueError(
+            f"shape {shape} would be {shape[0]} people; the axes are (people, frames, joints, channels)"
+        )
     return (1, *shape)[-4:]
 
 
@@ -144,9 +148,5 @@ def _read_points(array: ArrayFile) -> np.ndarray:
     if array.dtype.hasobject:
         raise ValueError("it holds pickled Python objects, which could run code; save a numeric array")
     shape = _with_people(array.shape)
-    if shape[0] > max(shape[1], _PLAUSIBLE_PEOPLE):
-        raise ValueError(
-            f"shape {shape} would be {shape[0]} people; the axes are (people, frames, joints, channels)"
-        )
     check_points_shape(shape)
     return array.read().reshape(shape)

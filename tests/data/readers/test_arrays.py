@@ -8,6 +8,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 from astm_fast.data import Clip, NobodyError, as_clip, read_clip
+from astm_fast.layouts import LAYOUTS
 from tests.data.samples import metres, pixels, write
 
 
@@ -78,6 +79,30 @@ def test_layout_by_joint_count():
     assert as_clip(Clip(metres(joints=25)[None]), "ntu25").layout.name == "ntu25"
     with pytest.raises(ValueError, match="20 joints, but layout ntu25 has 25"):
         as_clip(metres(), "ntu25")
+
+
+def test_joint_counts_that_other_skeletons_share_need_a_layout():
+    human36m = metres(joints=17)
+    human36m[:, 1], human36m[:, 4] = human36m[:, 0] + (0.1, 0, 0), human36m[:, 0] - (0.1, 0, 0)
+    for points, name in ((metres(joints=15), "smarthome15"), (human36m, "coco17")):
+        with pytest.raises(ValueError, match=f"could be {name} or .* say which with --layout"):
+            as_clip(points).require_layout()
+        assert as_clip(points, name).layout == as_clip(points, default_layout=name).layout == LAYOUTS[name]
+    assert as_clip(metres(joints=17)).layout == as_clip(pixels()).layout == LAYOUTS["coco17"]
+
+
+def test_a_third_channel_that_could_be_either_is_asked_about():
+    points, parents = pixels(joints=3) / (2000, 2000, 4) + (0, 0, 0.7), [0, 0, 1]
+    with pytest.raises(ValueError, match="z or a confidence; say which with --no-scored or --scored"):
+        as_clip(points, parents)
+    assert as_clip(points, parents, scored=True).dims == 2
+    assert as_clip(points, parents, scored=False).dims == 3
+    assert as_clip(points, default_layout=parents, default_scored=True).dims == 2
+
+
+def test_frames_before_people_are_refused_in_memory_too():
+    with pytest.raises(ValueError, match="would be 40 people"):
+        as_clip(metres(40)[:, None])
 
 
 def test_a_clip_moves_to_another_layout_by_names():
