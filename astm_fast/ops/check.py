@@ -2,6 +2,7 @@
 
 import concurrent.futures
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import NamedTuple
 
 import torch
@@ -14,8 +15,8 @@ from astm_fast.ops.adaptive_graph import fuse_graph, motion_similarity
 from astm_fast.ops.graph_aggregate import aggregate_norm, pad_graph
 from astm_fast.ops.high_order_features import (
     STREAMS,
-    high_order_features,
     high_order_features_reference,
+    launch,
     native_module,
 )
 from astm_fast.ops.run import Run
@@ -23,6 +24,8 @@ from astm_fast.ops.temporal_branches import branches_norm
 from astm_fast.ops.temporal_conv import conv_norm
 
 _BODIES, _FRAMES, _JOINTS, _WIDTH, _SUBSETS = 4, 13, 25, 64, 3
+# In float32, the order of a sum and a GPU's approximate `exp` alone can cost several times PyTorch's error.
+_LEAST_ALLOWANCE = 2e-5
 
 
 class Result(NamedTuple):
@@ -139,7 +142,7 @@ def compare(
         return torch.stack([(a.detach().cpu() - b).norm() / b.norm() for a, b in pairs]).max().item()
 
     error, pytorch_error = worst(got), worst(pytorch)
-    return Result(op, part, error, pytorch_error, error <= 3 * pytorch_error + 4 * eps)
+    return Result(op, part, error, pytorch_error, error <= 3 * pytorch_error + max(4 * eps, _LEAST_ALLOWANCE))
 
 
 def check_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> Iterator[Result]:
@@ -152,15 +155,15 @@ def check_kernels(backend: str, device: torch.device, dtype: torch.dtype) -> Ite
             yield compare(name, part, got[part], pytorch[part], expected, eps)
 
 
-def check_features(device: torch.device) -> Iterator[Result]:
+def check_features(device: torch.device, module: ModuleType | None = None) -> Iterator[Result]:
     """The feature kernel on every stream, with a missing joint and an absent person, if it is built."""
     x, layout = (
         _Inputs(device, torch.float32, False).noise(_BODIES, 3, _FRAMES, _JOINTS, 2),
         get_layout("ntu25"),
     )
     x[0, :, 3, 7], x[1, ..., 1] = torch.nan, 0
-    if native_module(x) is not None:
-        got, streams = high_order_features(x, layout, list(STREAMS)), list(STREAMS)
+    if module := module or native_module(x):
+        got, streams = launch(module, x, x.shape, layout, list(STREAMS), False), list(STREAMS)
         pytorch, exact = (
             high_order_features_reference(points, layout, streams) for points in (x, x.cpu().double())
         )
@@ -168,17 +171,23 @@ def check_features(device: torch.device) -> Iterator[Result]:
 
 
 def first_failure(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the kernels cannot be trusted here, or `None`.
+    """Why the back end's kernels cannot be trusted here, or `None`."""
+    return failure_of(check_kernels(backend, device, dtype))
+
+
+def failure_of(check: Iterator[Result]) -> str | None:
+    """Run a check up to its first failure, and describe that.
 
     The check has a thread of its own, free of the caller's grad mode, autocast, hooks and tracing.
     """
 
     def attempt() -> str | None:
-        failed = (result for result in check_kernels(backend, device, dtype) if not result.passed)
-        return next((f"{r.op} ({r.part}) is off by {r.error:.1e}" for r in failed), None)
+        # The caller may be autograd's one thread for the device, which is then not free for our backward.
+        with torch.autograd.set_multithreading_enabled(False):
+            return next((f"{r.op} ({r.part}) is off by {r.error:.1e}" for r in check if not r.passed), None)
 
     with concurrent.futures.ThreadPoolExecutor(1) as thread:
         try:
             return thread.submit(attempt).result()
-        except Exception as error:  # whatever keeps Triton from compiling or launching
+        except Exception as error:  # whatever keeps a kernel from compiling or launching
             return f"{type(error).__name__}: {error}"

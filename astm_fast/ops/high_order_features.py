@@ -171,7 +171,7 @@ def native_module(points: Tensor) -> ModuleType | None:
         reason = str(extensions.why_not(f"_{device}"))
     elif device == "cpu":
         return getattr(module, str(cpu.active_isa()))
-    elif refusal := _refusal(module, points.device):
+    elif refusal := _refusal(module, points.device) or _why_untrusted(module, points.device):
         reason = f"astm_fast._cuda does not run on {points.device}: {refusal}"
     else:
         return module
@@ -185,6 +185,19 @@ def native_module(points: Tensor) -> ModuleType | None:
 def _refusal(module: ModuleType, device: torch.device) -> str | None:
     with torch.cuda.device(device):
         return module.why_not(device.index)
+
+
+_verdicts: dict[torch.device, str | None] = {}
+
+
+def _why_untrusted(module: ModuleType, device: torch.device) -> str | None:
+    """The first use on a GPU, outside a capture, compares the kernel with the reference."""
+    if device not in _verdicts and not torch.cuda.is_current_stream_capturing():
+        from astm_fast.ops.check import check_features, failure_of  # the check is built on this module
+
+        failure = failure_of(check_features(device, module))
+        _verdicts[device] = failure and f"it failed its check: {failure}"
+    return _verdicts.get(device)
 
 
 @functools.lru_cache(maxsize=256)

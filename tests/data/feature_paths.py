@@ -5,11 +5,13 @@ import functools
 
 import numpy as np
 import pytest
+import torch
 
 import astm_fast
 from astm_fast.backends import extensions
 from astm_fast.data.clip import Clip
 from astm_fast.layouts import get_layout
+from astm_fast.ops.high_order_features import native_module
 from tests.conftest import ISAS, on_cpu
 
 KINECT = get_layout("kinect20")
@@ -20,7 +22,7 @@ CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 def _device_of(path):
     if path == "cuda":
         assert extensions.why_not("_cuda") is None
-        assert extensions.load("_cuda").why_not(0) is None
+        assert native_module(torch.empty(0, device="cuda")) is extensions.load("_cuda")
     with on_cpu(path) if path in ISAS else astm_fast.use_backend("triton" if path == "cuda" else path):
         yield "cuda" if path == "cuda" else "cpu"
 

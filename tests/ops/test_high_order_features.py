@@ -1,3 +1,4 @@
+import importlib
 import math
 
 import pytest
@@ -6,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import astm_fast
-from astm_fast.backends import extensions
+from astm_fast.backends import cpu, extensions
 from astm_fast.layouts import Layout, get_layout
+from astm_fast.ops import check
 from astm_fast.ops.high_order_features import (
     STREAMS,
     high_order_features,
@@ -179,6 +181,33 @@ def test_without_the_extension_a_named_back_end_raises_and_the_automatic_choice_
         high_order_features(tiny_clip(3), TINY, "joint")
     with astm_fast.use_backend(None), pytest.warns(RuntimeWarning, match="a test hid it"):
         assert torch.equal(high_order_features(tiny_clip(3), TINY, "joint"), tiny_clip(3))
+
+
+def spoil_the_kernel(monkeypatch):
+    """Returns the op's module, which has checked no device yet."""
+    right = check.launch
+    monkeypatch.setattr(check, "launch", lambda *args: right(*args).roll(1, 3))
+    features = importlib.import_module("astm_fast.ops.high_order_features")
+    monkeypatch.setattr(features, "_verdicts", {})
+    return features
+
+
+def test_the_first_use_check_finds_a_wrong_kernel_and_waits_for_a_capture_to_end(monkeypatch):
+    module, device = getattr(extensions.load("_cpu"), cpu.active_isa()), torch.device("cpu")
+    assert check.failure_of(check.check_features(device, module)) is None
+    features = spoil_the_kernel(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert features._why_untrusted(module, device) is None
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    assert "high_order_features (forward) is off" in features._why_untrusted(module, device)
+
+
+@pytest.mark.gpu
+def test_a_kernel_that_fails_its_check_gives_way_to_the_reference(monkeypatch):
+    spoil_the_kernel(monkeypatch)
+    x = tiny_clip(3).cuda()
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        assert torch.equal(high_order_features(x, TINY, "joint"), x)
 
 
 @pytest.mark.gpu
