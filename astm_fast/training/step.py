@@ -5,6 +5,7 @@ which picks the batch and the rate, and a log of losses that the host reads only
 """
 
 import functools
+import gc
 from collections.abc import Callable, Sequence
 
 import torch
@@ -128,6 +129,7 @@ class TrainingStep:
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             self.warm_up()
+        gc.collect()  # an earlier graph that is collected during the capture would abort it
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=stream):
             self._run()
