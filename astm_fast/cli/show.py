@@ -22,11 +22,12 @@ def show(
     """Draw a clip as a GIF, with its bones and joint numbers."""
     from astm_fast.data import read_clip
     from astm_fast.data.readers.errors import naming
+    from astm_fast.data.sources import layout_file_near
     from astm_fast.report.skeletons import clip_gif
 
     if out is not None and out.suffix.lower() != ".gif":
         raise ValueError(f"{out}: the name must end in .gif")
-    clip = read_clip(file, layout, scored=scored)
+    clip = read_clip(file, layout or layout_file_near(file), scored=scored)
     with naming(file):
         skeleton, gif = clip.require_layout(), clip_gif(clip, fps)
     target = out or Path(f"{clip.name or file.resolve().name}.gif")

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +13,12 @@ from astm_fast.data.readers import READERS
 from astm_fast.data.readers.archives import PICKLE_SUFFIXES, agcn_labels, is_archive
 from astm_fast.data.readers.json_files import OPENPOSE_FRAME
 from astm_fast.data.splits import parse_split
-from astm_fast.data.store import INDEX_FILE, POINTS_FILE
+from astm_fast.data.store import POINTS_FILE
 
 _LAYOUT_FILE = re.compile(r"(layout|parents)(\.(ya?ml|json|txt))?", re.IGNORECASE)
 _NOTE_FILE = re.compile(r"(readme|licen[cs]e|meta(data)?|info|labels|classes|config)(\.\w+)?", re.IGNORECASE)
+# A run has these from its start, before any checkpoint.
+_RUN_FILES = frozenset({"run.json", "settings.yaml"})
 # NTU's two archives unpack into folders that are not classes.
 _NTU_FOLDER = re.compile(r"nturgb\+?d_skeletons.*")
 
@@ -70,6 +73,17 @@ def scan(path: Path) -> Source:
     return source
 
 
+def layout_file_near(path: Path) -> Path | None:
+    """The layout file of the data set that a clip or folder lies in, as far down as `split/class/clip`."""
+    path = Path(os.path.abspath(path))
+    for folder in filter(os.path.isdir, [path, *path.parents[:3]]):
+        with suppress(OSError):
+            names = filter(_LAYOUT_FILE.fullmatch, sorted(os.listdir(folder), key=len))
+            if files := [folder / name for name in names if (folder / name).is_file()]:
+                return files[0]
+    return None
+
+
 def is_note(path: str) -> bool:
     """Whether a file's name says that it describes the data, whatever its format."""
     name = path.rpartition("/")[2]
@@ -92,9 +106,7 @@ def _walk(root: Path) -> tuple[list[Entry], list[str], list[str]]:
                 (it for it in listing if not it.name.startswith((".", "~$", "__MACOSX"))), key=_name
             )
         names, real = [item.name for item in items], os.path.realpath(folder)
-        is_output = (
-            POINTS_FILE in names or INDEX_FILE in names or any(it.endswith(".safetensors") for it in names)
-        )
+        is_output = POINTS_FILE in names or _RUN_FILES.issubset(names)
         if real in above or (prefix and is_output):
             return
         videos: Counter[str] = Counter()

@@ -1,12 +1,14 @@
 """Which clips train and which test: by the data's own lists, by a protocol, or by a seeded draw."""
 
 import hashlib
+import os
 import re
 from dataclasses import replace
 
 import numpy as np
 
 from astm_fast.data.protocols import PROTOCOLS, find_protocols
+from astm_fast.data.readers import READERS
 from astm_fast.data.store import ClipStore, Indices
 
 TEST_SHARE = 0.2
@@ -45,14 +47,15 @@ def hold_out(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Divide `indices` into (kept, held), holding about `share` of each class.
 
-    Identical clips stay on one side. With a `group` pattern (by default the store's), so do all clips whose
-    ids match it with the same text. Every class keeps a clip, so `held` can be empty. The draw depends only
-    on `seed` and the ids, not on their order or on NumPy's generators.
+    Identical clips stay on one side, and so does one clip saved in several formats. With a `group` pattern
+    (by default the store's), so do all clips whose ids match it with the same text. Every class keeps a clip,
+    so `held` can be empty. The draw depends only on `seed` and the ids, not on their order or on NumPy's
+    generators.
     """
     indices = np.asarray(indices, np.int64)
     group = group or store.group
     labels = store.labels[indices]
-    keys = _groups(store, indices, group) if group else store.digests[indices].tolist()
+    keys = _groups(store, indices, group) if group else _recordings(store, indices)
     members: dict[object, list[int]] = {}
     for position, key in enumerate(keys):
         members.setdefault(key, []).append(position)
@@ -80,6 +83,18 @@ def parse_split(name: str) -> tuple[str | None, str]:
     """The split that a name mentions, and the rest of it: `xsub_train` gives ("train", "xsub")."""
     match = re.fullmatch("(.*?)(train|val|test)(?:ing|idation|id)?(.*)", name.lower())
     return (match[2], (match[1] + match[3]).strip("_- ")) if match else (None, name)
+
+
+def _recordings(store: ClipStore, indices: np.ndarray) -> list[int]:
+    """A key for each clip. `a.csv` and `a.npy` share one, though rounding makes their digests differ."""
+    digests = store.digests[indices].tolist()
+    by_stem: dict[str, int] = {}
+    keys: dict[int, int] = {}
+    for index, digest in zip(indices, digests, strict=True):
+        stem, suffix = os.path.splitext(store.ids[index])
+        if suffix.lower() in READERS:  # an id keeps its extension only beside a namesake
+            keys[digest] = by_stem.setdefault(stem, keys.get(digest, digest))
+    return [keys.get(digest, digest) for digest in digests]
 
 
 def _groups(store: ClipStore, indices: np.ndarray, group: str) -> list[str]:

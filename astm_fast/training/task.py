@@ -88,6 +88,11 @@ def make_task(data: Data, settings: Settings, device: torch.device, monitor: Mon
     train, val, test = (store.splits.get(name, np.zeros(0, np.int64)) for name in ("train", "val", "test"))
     if len(np.unique(store.labels[train])) < 2:
         raise ValueError(f"{data}: training needs clips of two or more classes")
+    if store.split_by == "group" and not len(test):
+        raise ValueError(
+            f"{data}: --group {store.group!r} leaves no test clips, because each group holds all of some "
+            f"class; it should match the person in a name such as {store.ids[0]!r}"
+        )
     if not len(val):
         train, val = hold_out(store, train, settings.validation, seed=settings.split_seed)
     if settings.fusion_weights == "fitted" and not len(val):

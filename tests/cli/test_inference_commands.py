@@ -133,3 +133,9 @@ def test_show():
     np.save("wide.npy", body(joints=25))
     assert "wide.npy: 25 joints could be ntu25 or body25" in run_command("show", "wide.npy", code=1).stderr
     assert "layout body25" in run_command("show", "wide.npy", "--layout", "body25").stdout
+
+
+def test_show_draws_the_skeleton_that_training_would_take(tmp_path):
+    (tmp_path / "clips" / "layout.yaml").write_text(f"name: star\nparents: {[0] * 20}")
+    assert "layout star" in run_command("show", "clips/deeper/b.npy").stdout
+    assert "layout kinect20" in run_command("show", "clips/a.npy", "--layout", "kinect20").stdout

@@ -7,7 +7,7 @@ import torch
 from numpy.testing import assert_array_equal
 
 from astm_fast.data import ClipStore, load_clips, open_dataset, prepare, workers
-from tests.data.samples import class_folders, long_csv, metres, skeleton, wide_csv, write
+from tests.data.samples import class_folders, long_csv, metres, pose_frames, skeleton, wide_csv, write
 
 
 @pytest.fixture
@@ -60,7 +60,8 @@ def test_strays_and_outputs_are_passed_over(data):
         "run/metrics.csv",
     ):
         write(data / name, "not, a, clip")
-    write(data / "run/checkpoint.safetensors", "x")
+    write(data / "run/run.json", "{}")
+    write(data / "run/settings.yaml", "epochs: 1")
     (data / "sit/loop").symlink_to(data)
     prepare(data, data / "store")
     assert len(load_clips(data)) == 10
@@ -215,3 +216,18 @@ def test_open_dataset_feeds_a_data_loader(data):
     first, second = augmented[0][0], augmented[0][0]
     torch.manual_seed(0)
     assert len(augmented) == 8 and torch.equal(first, augmented[0][0]) and not torch.equal(first, second)
+
+
+def test_no_file_name_hides_a_class(data):
+    write(data / "wave/store.json", pose_frames(metres(), "xyz"))
+    write(data / "sit/features.safetensors", "x")
+    assert len(load_clips(data)) == 11
+
+
+def test_one_clip_in_two_formats_stays_on_one_side(data):
+    for path in list(data.glob("*/*.npy")):
+        write(path.with_suffix(".json"), pose_frames(np.load(path).round(2), "xyz"))
+    for seed in range(3):
+        store = load_clips(data, seed=seed)
+        train, test = ({store.ids[i].split(".")[0] for i in clips} for clips in store.splits.values())
+        assert (len(train), len(test)) == (8, 2)

@@ -112,3 +112,8 @@ def test_compare_pairs_runs_by_seed(tmp_path):
         compare([*a, *b], b)
     with pytest.raises(ValueError, match="found no runs"):
         compare(tmp_path / "c*", b)
+
+
+def test_a_group_that_can_hold_nothing_out_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="leaves no test clips, because each group holds all of some class"):
+        train(tmp_path / "run", write_folder(tmp_path / "data"), group="^[^/]+")
