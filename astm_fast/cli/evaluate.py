@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.data_options import ProtocolOption
+from astm_fast.cli.data_options import LayoutOption, ProtocolOption, ScoredOption, SkipBadOption
 
 Split = Annotated[str, Option(help="test, val, train or all.")]
 Corrupt = Annotated[
@@ -22,6 +22,9 @@ def evaluate(
     data: Annotated[Path | None, Argument(help="Labelled clips; by default the run's own.")] = None,
     split: Split = "test",
     protocol: ProtocolOption = None,
+    layout: LayoutOption = None,
+    scored: ScoredOption = None,
+    skip_bad: SkipBadOption = None,
     members: Annotated[str | None, Option(metavar="A,B", help="Fuse only these members.")] = None,
     crops: Annotated[int, Option(help="Average this many temporal crops.")] = 1,
     corrupt: Corrupt = None,
@@ -34,7 +37,17 @@ def evaluate(
 
     names = [name.strip().lower() for name in members.split(",")] if members else None
     corrupt = corrupt and corrupt.lower()
-    evaluator = Evaluator(run, data, split, device, protocol=protocol, members=names)
+    evaluator = Evaluator(
+        run,
+        data,
+        split,
+        device,
+        protocol=protocol,
+        members=names,
+        layout=layout,
+        scored=scored,
+        skip_bad=skip_bad,
+    )
     with distributed.process_group(evaluator.device):
         summary = evaluator.scores(corrupt, crops, seed).summary()
     if not distributed.is_main():

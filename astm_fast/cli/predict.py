@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -90,6 +91,12 @@ def _read_all(
     from dataclasses import replace
 
     from astm_fast.data import list_clips
+    from astm_fast.data.sources import layout_file_near
+    from astm_fast.layouts import get_layout
+
+    @cache
+    def layout_in(folder: Path) -> Any:
+        return reading["layout"] or ((file := layout_file_near(folder)) and get_layout(file))
 
     for given in files:
         paths = list_clips(given) if given.is_dir() else [given]
@@ -97,7 +104,10 @@ def _read_all(
             faults.append(f"{given}: it holds no clips")
         for path in paths:
             try:
-                yield replace(recognizer.read(path, **reading), name=str(path))
+                yield replace(
+                    recognizer.read(path, layout=layout_in(path.parent), scored=reading["scored"]),
+                    name=str(path),
+                )
             except ValueError as error:
                 faults.append(str(error))
 

@@ -27,7 +27,7 @@ def show(
 
     if out is not None and out.suffix.lower() != ".gif":
         raise ValueError(f"{out}: the name must end in .gif")
-    clip = read_clip(file, layout or layout_file_near(file), scored=scored)
+    clip = read_clip(file, layout or layout_file_near(file.parent), scored=scored)
     with naming(file):
         skeleton, gif = clip.require_layout(), clip_gif(clip, fps)
     target = out or Path(f"{clip.name or file.resolve().name}.gif")

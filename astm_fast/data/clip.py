@@ -76,6 +76,23 @@ class Clip:
             ) from None
         return replace(self, points=self.points[:, :, target.indices_in(source)], layout=target)
 
+    def to_form(self, layout: Layout, dims: int, scored: bool) -> Clip:
+        """The clip as a model takes it: `to_layout`, with a confidence dropped or supplied.
+
+        Depth can go only if x and y are a picture's, as MediaPipe's are.
+        """
+        clip = self.to_layout(layout)
+        if (self.dims, self.scored) == (dims, scored):
+            return clip
+        if self.dims != dims and not (self.dims == 3 and self.layout == LAYOUTS["mediapipe33"]):
+            advice = "; --scored or --no-scored says what a third channel is" * (self.points.shape[3] == 3)
+            raise ValueError(f"it has {self.dims}D points, but the model takes {dims}D points{advice}")
+        points = clip.points[..., :dims]
+        if scored:
+            score = clip.points[..., -1:] if self.scored else 0 * points[..., :1] + 1
+            points = np.concatenate([points, score], axis=-1)
+        return replace(clip, points=points, scored=scored)
+
 
 @dataclass(frozen=True)
 class Hints:
@@ -85,6 +102,17 @@ class Hints:
     scored: bool | None = None
     default_layout: Layout | None = None
     default_scored: bool | None = None
+
+    @classmethod
+    def of(
+        cls,
+        layout: LayoutLike | None,
+        scored: bool | None,
+        default: LayoutLike | None,
+        default_scored: bool | None,
+    ) -> Hints:
+        given, fallback = (None if it is None else get_layout(it) for it in (layout, default))
+        return cls(given, scored, fallback, default_scored)
 
     def is_scored(self, points: np.ndarray, layout: Layout | None, stated: bool | None) -> bool:
         """Whether the last channel of `points` is a confidence, given what their file has `stated`."""

@@ -131,7 +131,7 @@ def _attempt(place: str, read: Callable[[], Clip]) -> Packed | ValueError:
 
 
 def _read_entry(entry: Entry, hints: Hints) -> _Result:
-    outcome = _attempt(entry.path, partial(read_clip, entry.path, hints.layout, scored=hints.scored))
+    outcome = _attempt(entry.path, partial(read_clip, entry.path, **vars(hints)))
     splits = [entry.split] if entry.split else []
     is_ntu = entry.path.lower().endswith(".skeleton")
     return _Result(entry.id, entry.path, outcome, splits, entry.label, entry.loose, may_be_empty=is_ntu)

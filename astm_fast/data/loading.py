@@ -54,17 +54,21 @@ def load_clips(
     ignore: PathLike | None = None,
     scored: bool | None = None,
     skip_bad: bool = False,
+    default_layout: LayoutLike | None = None,
+    default_scored: bool | None = None,
     progress: Progress | None = None,
 ) -> ClipStore:
     """The clips of a folder, an archive or a prepared store, split into "train" and "test".
 
     A folder or archive is converted into the cache, and again whenever one of its files changes. The options
-    are those of `prepare`; `seed` draws the split where the data has none.
+    are those of `prepare` and `read_clip`; `seed` draws the split where the data has none.
     """
     if isinstance(source, ClipStore):
         return split_store(source, protocol, group, seed)
     path = Path(source).expanduser()
     options = _options(layout, scored, ignore, skip_bad)
+    if default_layout is not None:
+        options |= {"default_layout": get_layout(default_layout).to_dict(), "default_scored": default_scored}
     if is_store(path):
         store = _open_prepared(path, options)
     else:
@@ -178,7 +182,9 @@ def _refresh(
                 # Stray files come and go with no effect on the clips.
                 return replace(store, origin=store.origin | {"strays": source.strays + store.origin["loose"]})
         layout = options["layout"] or source.layout_file
-        hints = Hints(get_layout(layout) if layout else None, options["scored"])
+        hints = Hints.of(
+            layout, options["scored"], options.get("default_layout"), options.get("default_scored")
+        )
         points = out / (POINTS_FILE + _PARTIAL)
         try:
             with points.open("wb") as file:

@@ -74,9 +74,9 @@ def scan(path: Path) -> Source:
 
 
 def layout_file_near(path: Path) -> Path | None:
-    """The layout file of the data set that a clip or folder lies in, as far down as `split/class/clip`."""
+    """The layout file of the data set that the folder `path` is part of, as far down as `split/class`."""
     path = Path(os.path.abspath(path))
-    for folder in filter(os.path.isdir, [path, *path.parents[:3]]):
+    for folder in [path, *path.parents[:2]]:
         with suppress(OSError):
             names = filter(_LAYOUT_FILE.fullmatch, sorted(os.listdir(folder), key=len))
             if files := [folder / name for name in names if (folder / name).is_file()]:

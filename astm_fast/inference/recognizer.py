@@ -18,7 +18,7 @@ from astm_fast.data.readers.errors import naming
 from astm_fast.inference.prediction import Prediction, at_least_one
 from astm_fast.inference.stream import Stream
 from astm_fast.inference.timeline import Segment, label_recording
-from astm_fast.layouts import LAYOUTS, LayoutLike
+from astm_fast.layouts import LayoutLike
 from astm_fast.models import freeze
 from astm_fast.nn import Graphs
 from astm_fast.training.checkpoint import Checkpoint, Member, load_checkpoint
@@ -129,24 +129,10 @@ class Recognizer:
         with naming(source if isinstance(source, str | os.PathLike) else clip.name or "the clip"):
             if clip.points.ndim != 4 or (clip.layout and clip.layout.num_joints != clip.points.shape[2]):
                 raise ValueError(f"expected points (M, T, V, C) that fit its layout, not {clip.points.shape}")
-            clip = self._with_channels(clip.to_layout(self.layout), clip.layout == LAYOUTS["mediapipe33"])
+            clip = clip.to_form(self.layout, wanted.dims, wanted.scored)
             if not (np.abs(clip.points[..., : clip.dims]) > 0).any():
                 raise NobodyError
         return clip
-
-    def _with_channels(self, clip: Clip, depth_is_extra: bool) -> Clip:
-        """Drop or supply a confidence. Depth can go only if x and y are a picture's, as MediaPipe's are."""
-        wanted = self.preprocessing
-        if (clip.dims, clip.scored) == (wanted.dims, wanted.scored):
-            return clip
-        if clip.dims != wanted.dims and not (clip.dims == 3 and depth_is_extra):
-            advice = "; --scored or --no-scored says what a third channel is" * (clip.points.shape[3] == 3)
-            raise ValueError(f"it has {clip.dims}D points, but the model takes {wanted.dims}D points{advice}")
-        points = clip.points[..., : wanted.dims]
-        if wanted.scored:
-            score = clip.points[..., -1:] if clip.scored else 0 * points[..., :1] + 1
-            points = np.concatenate([points, score], axis=-1)
-        return replace(clip, points=points, scored=wanted.scored)
 
     def classify(self, clips: Iterable[Clip], crops: int = 1) -> Iterator[tuple[Clip, Prediction]]:
         """Clips that came from `read`, each with its prediction, worked out in batches as they are needed."""

@@ -18,7 +18,7 @@ from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.json_files import Frame
 from astm_fast.inference.prediction import Prediction
-from astm_fast.layouts import LayoutLike, get_layout
+from astm_fast.layouts import LayoutLike
 
 if TYPE_CHECKING:
     from astm_fast.inference.recognizer import Recognizer
@@ -82,8 +82,7 @@ class Stream:
         self.recognizer, self.window, self.hop = recognizer, window, hop
         self.smoothing, self.together = smoothing, together
         self.frames = 0
-        given = None if layout is None else get_layout(layout)
-        self._hints = Hints(given, scored, recognizer.layout, recognizer.preprocessing.dims == 2)
+        self._hints = Hints.of(layout, scored, recognizer.layout, recognizer.preprocessing.dims == 2)
         self._tracks: dict[Hashable, _Track] = {}
         self._new_ids: count[int] | None = count()
 

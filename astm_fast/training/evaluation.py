@@ -1,6 +1,7 @@
 """Scoring a run on labelled clips: each member, their fusion, and the clips that are not duplicates."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,13 +12,17 @@ import torch
 from torch import nn
 
 from astm_fast.data.batches import Batcher
+from astm_fast.data.classes import class_key
+from astm_fast.data.clip import Clip
 from astm_fast.data.loading import load_clips
+from astm_fast.data.readers.errors import naming
 from astm_fast.data.store import ClipStore
+from astm_fast.layouts import LayoutLike
 from astm_fast.models import freeze
 from astm_fast.training.checkpoint import Checkpoint, load_checkpoint, weighted_mean
 from astm_fast.training.distributed import choose_device, merge_over_processes, own_share
 from astm_fast.training.metrics import accuracy
-from astm_fast.training.runs import Data, Run, open_data
+from astm_fast.training.runs import Data, Run, listed_digests, open_data
 
 SPLITS = ("test", "val", "train", "all")
 _BATCH_SIZE = {"cpu": 16, "cuda": 128}
@@ -110,13 +115,13 @@ def score_clips(
 
 
 def _labels_in(classes: Sequence[str], store: ClipStore, indices: np.ndarray) -> np.ndarray:
-    """By name: other data may order its classes differently, or lack some."""
-    number = {name: i for i, name in enumerate(classes)}
+    """By name: other data may order or spell its classes differently, or lack some."""
+    alike = {class_key(name): i for i, name in enumerate(classes)}
+    number = {name: alike[class_key(name)] for name in store.classes if class_key(name) in alike}
+    number |= {name: i for i, name in enumerate(classes)}
     names = [store.classes[label] for label in store.labels[indices]]
     if unknown := sorted(set(names) - number.keys()):
-        raise ValueError(
-            f"the data has {len(unknown)} classes that the run does not know, such as {unknown[0]!r}"
-        )
+        raise ValueError(f"the data has classes that the run does not know, such as {unknown[0]!r}")
     return np.array([number[name] for name in names])
 
 
@@ -124,7 +129,7 @@ class Evaluator:
     """A run and the clips to score it on: by default the test clips that were set aside when it began.
 
     Other `data` is scored on its own test split or, if it has no splits, on all clips that the run has not
-    seen. `members` keeps only the members of those names.
+    seen. `members` keeps only the members of those names. The other options are those of `load_clips`.
     """
 
     def __init__(
@@ -136,6 +141,9 @@ class Evaluator:
         *,
         protocol: str | None = None,
         members: Sequence[str] | None = None,
+        layout: LayoutLike | None = None,
+        scored: bool | None = None,
+        skip_bad: bool | None = None,
     ) -> None:
         if split not in SPLITS:
             raise ValueError(f"unknown split {split!r}; expected one of {', '.join(SPLITS)}")
@@ -145,10 +153,11 @@ class Evaluator:
         if data is None and not self.run.exists():
             raise ValueError(f"{run} is a checkpoint without its run's folder; name the data too")
         self._listed = self.run.splits() if self.run.exists() else {}
-        self._seen = self._digests(*seen_before(split))
-        self.store = self._open(data, protocol)
-        if self.store.layout != self.checkpoint.layout:
-            self.store = _on_layout(self.store, self.checkpoint)
+        self._seen = listed_digests(self.run, seen_before(split))
+        given = {"protocol": protocol, "layout": layout, "scored": scored, "skip_bad": skip_bad}
+        store = self._open(data, {key: value for key, value in given.items() if value is not None})
+        with naming(data or run):
+            self.store = _in_form(store, self.checkpoint)
         self.indices = self._select(split, its_own=data is None, by_protocol=protocol is not None)
         if not len(self.indices):
             raise ValueError(
@@ -160,24 +169,24 @@ class Evaluator:
             self.checkpoint, self.store, self.indices, self._seen, self.device, corruption, crops, seed
         )
 
-    def _digests(self, *splits: str) -> np.ndarray:
-        listed = [digest for split in splits for _, digest in self._listed.get(split, {}).values()]
-        return np.array([int(digest, 16) for digest in listed], np.uint64)
-
-    def _open(self, data: Data | None, protocol: str | None) -> ClipStore:
+    def _open(self, data: Data | None, given: dict[str, Any]) -> ClipStore:
+        """Where other data leaves its layout or its third channel open, they are the model's."""
         if isinstance(data, ClipStore):
             return data
-        if data is None:
-            return self._open_as_trained(self.run.source(), protocol)
+        source = self.run.record()["data"] if self.run.exists() else None
+        if data is None or os.path.abspath(data) == source:
+            return self._open_as_trained(data or self.run.source(), given)
+        checkpoint = self.checkpoint
+        given |= {"default_layout": checkpoint.layout, "default_scored": checkpoint.preprocessing.dims == 2}
         with suppress(ValueError):  # the run's options need not suit other data
-            return self._open_as_trained(data, protocol)
-        return load_clips(data, layout=self.checkpoint.layout, protocol=protocol)
+            return self._open_as_trained(data, given)
+        return load_clips(data, **given)
 
-    def _open_as_trained(self, data: Data, protocol: str | None) -> ClipStore:
+    def _open_as_trained(self, data: Data, given: dict[str, Any]) -> ClipStore:
         """With the run's options, and the stored layout in place of a file that may be gone."""
         settings = self.run.settings()
         layout = self.checkpoint.layout.to_dict() if settings.layout else None
-        return open_data(data, replace(settings, layout=layout, protocol=protocol or settings.protocol))
+        return open_data(data, replace(settings, layout=layout), **given)
 
     def _select(self, split: str, its_own: bool, by_protocol: bool) -> np.ndarray:
         """A drawn split changes when clips are added, so the run's own goes by the ids that it listed."""
@@ -195,8 +204,19 @@ class Evaluator:
                     f"{self.run}: {len(gone)} of its {split} clips have left its data, such as {gone[0]!r}; "
                     "name the data to score what is there now"
                 )
+            if drawn and not its_own and not np.isin(store.digests, self._seen).any():
+                warnings.warn(
+                    f"the data has other points under the run's clip names, so only those named as its "
+                    f"{split} clips are scored; if they are new recordings, --split all scores every clip",
+                    stacklevel=3,
+                )
             return np.array([position[clip] for clip in wanted], np.int64)
         if drawn and split == "test":
+            if not listed:
+                raise ValueError(
+                    f"{self.run} is a checkpoint without its run's folder, and the data has no test split, "
+                    "so training clips cannot be left out; if it holds none, --split all scores every clip"
+                )
             return np.flatnonzero(~np.isin(store.digests, self._seen))
         return store.splits.get(split, np.zeros(0, np.int64))
 
@@ -212,12 +232,14 @@ def _with_members(checkpoint: Checkpoint, names: Sequence[str] | None) -> Checkp
     return replace(checkpoint, members=members)
 
 
-def _on_layout(store: ClipStore, checkpoint: Checkpoint) -> ClipStore:
-    """Another skeleton's clips, with the model's joints picked by name."""
-    joints = checkpoint.layout.indices_in(store.layout)
-    return replace(
-        store, points=np.ascontiguousarray(store.points[:, joints]), layout=checkpoint.layout, path=None
-    )
+def _in_form(store: ClipStore, checkpoint: Checkpoint) -> ClipStore:
+    """The clips with the model's joints and channels, as `predict` would take them."""
+    form = checkpoint.layout, checkpoint.preprocessing.dims, checkpoint.preprocessing.scored
+    if (store.layout, store.dims, store.scored) == form:
+        return store
+    rows = Clip(store.points[None], store.layout, store.scored).to_form(*form)
+    points = np.array(rows.points[0], order="C")
+    return replace(store, points=points, layout=checkpoint.layout, scored=rows.scored, path=None)
 
 
 def evaluate(

@@ -31,13 +31,14 @@ _METRICS, _SCORES, _TENSORBOARD = "metrics.csv", "scores.json", "tensorboard"
 _CONTENTS = (CHECKPOINT_FILE, _SPLITS, _SETTINGS, _METRICS, _SCORES, _TENSORBOARD, "report.html", _RECORD)
 
 
-def open_data(data: Data, settings: Settings, progress: Progress | None = None) -> ClipStore:
+def open_data(data: Data, settings: Settings, progress: Progress | None = None, **more: Any) -> ClipStore:
+    """The clips, read and split as `settings` say. `more` options of `load_clips` go on top."""
     if str(data) == SYNTHETIC:
         return synthetic_clips()
     options = {
         key: getattr(settings, key) for key in ("layout", "protocol", "group", "ignore", "scored", "skip_bad")
     }
-    return load_clips(data, seed=settings.split_seed, progress=progress, **options)
+    return load_clips(data, seed=settings.split_seed, progress=progress, **options | more)
 
 
 def list_splits(store: ClipStore, splits: Mapping[str, np.ndarray]) -> dict[str, dict[str, list[Any]]]:
@@ -46,6 +47,18 @@ def list_splits(store: ClipStore, splits: Mapping[str, np.ndarray]) -> dict[str,
         name: {store.ids[i]: [store.classes[store.labels[i]], f"{store.digests[i]:016x}"] for i in indices}
         for name, indices in splits.items()
     }
+
+
+def listed_digests(folder: str | os.PathLike[str] | None, splits: Sequence[str]) -> np.ndarray:
+    """The digests of a run's clips in `splits`, and of those of the runs that it was fine-tuned from."""
+    digests: list[int] = []
+    visited = set()
+    while folder and folder not in visited and (run := Run(folder)).started():
+        visited.add(folder)
+        listed = run.splits()
+        digests += [int(digest, 16) for split in splits for _, digest in listed.get(split, {}).values()]
+        folder = run.settings().init
+    return np.array(digests, np.uint64)
 
 
 class Run:

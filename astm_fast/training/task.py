@@ -16,7 +16,7 @@ from astm_fast.training import distributed
 from astm_fast.training.checkpoint import Checkpoint
 from astm_fast.training.evaluation import Scores, score_clips, seen_before
 from astm_fast.training.monitor import Monitor
-from astm_fast.training.runs import Data, open_data
+from astm_fast.training.runs import Data, listed_digests, open_data
 from astm_fast.training.settings import Settings
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -74,7 +74,9 @@ class Task:
         monitor.say(line.format(**self.machine()))
 
     def _seen(self, split: str) -> np.ndarray:
-        return self.store.digests[np.concatenate([self.splits[name] for name in seen_before(split)])]
+        names = seen_before(split)
+        own = self.store.digests[np.concatenate([self.splits[name] for name in names])]
+        return np.concatenate([own, listed_digests(self.settings.init, names)])
 
 
 def make_task(data: Data, settings: Settings, device: torch.device, monitor: Monitor) -> Task:

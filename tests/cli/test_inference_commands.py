@@ -135,7 +135,8 @@ def test_show():
     assert "layout body25" in run_command("show", "wide.npy", "--layout", "body25").stdout
 
 
-def test_show_draws_the_skeleton_that_training_would_take(tmp_path):
+def test_show_and_predict_take_the_skeleton_that_training_would(run, tmp_path):
     (tmp_path / "clips" / "layout.yaml").write_text(f"name: star\nparents: {[0] * 20}")
+    assert "cannot map layout star" in run_command("predict", run, "clips/a.npy", code=1).stderr
     assert "layout star" in run_command("show", "clips/deeper/b.npy").stdout
     assert "layout kinect20" in run_command("show", "clips/a.npy", "--layout", "kinect20").stdout

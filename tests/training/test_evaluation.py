@@ -7,8 +7,10 @@ import torch
 
 from astm_fast.data.preprocessing import preprocess
 from astm_fast.data.store import ClipStore
+from astm_fast.inference import Recognizer
 from astm_fast.training import Evaluator, compare, evaluate, load_checkpoint
 from astm_fast.training.metrics import paired_test
+from tests.data.samples import pixels, write
 from tests.training.tiny import clips, train, write_folder
 
 
@@ -117,3 +119,42 @@ def test_compare_pairs_runs_by_seed(tmp_path):
 def test_a_group_that_can_hold_nothing_out_is_refused(tmp_path):
     with pytest.raises(ValueError, match="leaves no test clips, because each group holds all of some class"):
         train(tmp_path / "run", write_folder(tmp_path / "data"), group="^[^/]+")
+
+
+def test_other_data_is_read_as_predict_reads_it(tmp_path):
+    def folder(name, points, classes):
+        for i in range(8):
+            write(tmp_path / name / classes[i % 2] / f"{name}{i}.npy", points(i))
+        return tmp_path / name
+
+    data = folder("yolo", lambda i: pixels(seed=i), ("sit", "wave"))
+    run = train(tmp_path / "run", data, epochs=1)
+    write(folder("own", lambda i: pixels(seed=i), ("sit", "wave")) / "parents", "0 " * 17)
+    own = train(tmp_path / "own run", tmp_path / "own", epochs=1)
+    for trained, other in [
+        (run, folder("plain", lambda i: pixels(seed=9 + i)[..., :2], ("Sit", "WAVE"))),
+        (run, folder("mediapipe", lambda i: pixels(joints=33, seed=i)[..., [0, 1, 0, 2]], ("sit", "wave"))),
+        (own, folder("bare", lambda i: pixels(seed=9 + i) / (2000, 2000, 1), ("sit", "wave"))),
+    ]:
+        found, recognizer = scores(trained, other), Recognizer.load(trained)
+        expected = [recognizer.predict(other / f"{name}.npy").probabilities for name in found.ids]
+        assert found.labels.tolist() == [0] * 4 + [1] * 4
+        np.testing.assert_allclose(torch.from_numpy(found.logits).softmax(1), expected, atol=1e-5)
+
+
+def test_clips_that_trained_an_earlier_run_count_as_seen_after_fine_tuning(ensemble, tmp_path):
+    swapped = replace(clips(), splits={"train": clips().splits["test"], "test": clips().splits["train"]})
+    tuned = train(tmp_path / "tuned", swapped, epochs=1, init=ensemble)
+    again = train(tmp_path / "again", swapped, epochs=1, init=tuned)
+    assert again.scores()["test"]["duplicates"] == scores(tuned, swapped).summary()["duplicates"] == 32
+
+
+def test_clips_that_may_have_trained_are_not_scored_as_a_test(tmp_path):
+    data = write_folder(tmp_path / "data")
+    run = train(tmp_path / "run", data, epochs=1)
+    alone = shutil.copy(run.checkpoint, tmp_path / "alone.safetensors")
+    with pytest.raises(ValueError, match="training clips cannot be left out"):
+        evaluate(alone, data)
+    assert evaluate(alone, data, split="all")["clips"] == 48
+    with pytest.warns(UserWarning, match="other points under the run's clip names"):
+        assert evaluate(run, write_folder(tmp_path / "namesakes", clips(1)))["clips"] == 8

@@ -10,7 +10,7 @@ from astm_fast.data.clip import Clip, Hints, Recording
 from astm_fast.data.limits import check_file
 from astm_fast.data.readers import arrays, csv_files, json_files, ntu
 from astm_fast.data.readers.errors import naming
-from astm_fast.layouts import LayoutLike, get_layout
+from astm_fast.layouts import LayoutLike
 
 READERS: dict[str, Callable[[Path, Hints], Recording]] = {
     ".npy": arrays.read_npy,
@@ -39,7 +39,7 @@ def read_clip(
     the values decide, and where they could be either, `default_scored` does.
     """
     path = Path(path)
-    hints = _hints(layout, scored, default_layout, default_scored)
+    hints = Hints.of(layout, scored, default_layout, default_scored)
     with naming(path):
         if path.is_file():
             if path.suffix.lower() not in READERS:
@@ -66,7 +66,7 @@ def as_clip(
         return read_clip(
             source, layout, scored=scored, default_layout=default_layout, default_scored=default_scored
         )
-    hints = _hints(layout, scored, default_layout, default_scored)
+    hints = Hints.of(layout, scored, default_layout, default_scored)
     if not isinstance(source, Clip):
         return Recording(arrays.as_points(source)).to_clip("", hints)
     if source.layout is not None:
@@ -74,10 +74,3 @@ def as_clip(
     recording = Recording(arrays.as_points(source.points), source.scored)
     settled = recording.to_clip(source.name, hints)
     return replace(source, points=settled.points, layout=settled.layout, scored=settled.scored)
-
-
-def _hints(
-    layout: LayoutLike | None, scored: bool | None, default: LayoutLike | None, default_scored: bool | None
-) -> Hints:
-    given, fallback = (None if it is None else get_layout(it) for it in (layout, default))
-    return Hints(given, scored, fallback, default_scored)
