@@ -152,7 +152,7 @@ class Recording:
         elif layout is not None and zero.any():
             _spare_origin_joint(zero, points[..., :dims], layout)
         if _blank(points, zero, scored).all():
-            raise NobodyError
+            raise NobodyError(f"{NobodyError()}{' with a confidence above 0' * scored}")
         return Clip(points, layout, scored, name, self.label, self.first_frame, self.frame_step)
 
 

@@ -19,6 +19,13 @@ def pixels(frames=6, joints=17, seed=0):
     return values.round(2).astype(np.float32)
 
 
+def walkers():
+    """Two people, apart, who drift for 12 frames: (2, 12, 17, 2)."""
+    return (
+        pixels(1)[..., :2] + np.float32([0, 900])[:, None, None, None] + np.float32(range(12))[:, None, None]
+    )
+
+
 def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     if isinstance(content, np.ndarray):

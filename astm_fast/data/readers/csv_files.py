@@ -2,14 +2,17 @@
 
 import re
 from collections import Counter
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from astm_fast.data.classes import class_key
 from astm_fast.data.clip import Hints, NobodyError, Recording, mark_missing
-from astm_fast.data.limits import MAX_FRAMES, MAX_JOINTS, MAX_VALUES, check_count
+from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.people import join_tracks, split_tracks, track_people
+from astm_fast.data.readers.arrays import index_frames
 from astm_fast.data.readers.csv_table import Table
 from astm_fast.layouts import LAYOUTS, joint_key
 
@@ -31,7 +34,7 @@ def read_csv(path: Path, hints: Hints) -> Recording:
 
     people = table.text("person")
     people = people if people and len(set(people) - {""}) > 1 else None
-    frames, first, step = _frames(table, people)
+    frames, first, step = _frames(table, people, values)
     length, joints = int(frames.max()) + 1, header.joints
     if "joint" in header.roles:
         values, frames, people, joints = _gather_joints(table, values[:, 0], frames, people, hints)
@@ -57,27 +60,49 @@ def read_csv(path: Path, hints: Hints) -> Recording:
     return Recording(points, scored, joints, label, first, step)
 
 
-def _frames(table: Table, people: list[str] | None) -> tuple[np.ndarray, int, int]:
+def _frames(table: Table, people: list[str] | None, values: np.ndarray) -> tuple[np.ndarray, int, int]:
     """Each row's frame index from 0, the file's number for the first frame, and its step between frames."""
     if "frame" in table.header.roles and not _named_frames(table):
         numbers = table.numbers([table.header.roles["frame"]])[:, 0]
         if not np.isfinite(numbers).all():
             raise table.fault(int(np.isfinite(numbers).argmin()), "the frame number is missing")
-        distinct, frames = np.unique(numbers, return_inverse=True)
-        gaps = np.diff(distinct)
-        # A file with every fifth frame has no gaps. With few frames, a missing one is the likelier reading.
-        step = gaps.min() if len(gaps) > 2 or (gaps % 1).any() else 1
-        positions = np.append(0, np.round(gaps / step).cumsum())
-        check_count(positions[-1] + 1, MAX_FRAMES, "frames")
-        return positions.astype(np.int64)[frames], int(distinct[0]), max(int(step), 1)
+        return index_frames(numbers)
     keys = table.text("frame") or table.text("time")
-    long = "joint" in table.header.roles
-    if keys and (people or long):
-        order: dict[str, int] = {}
-        return np.array([order.setdefault(key, len(order)) for key in keys]), 0, 1
-    if long or people:
+    grouped = people or "joint" in table.header.roles
+    if keys and (grouped or _are_people(keys, values)):
+        return _in_time_order(keys, merged=True), 0, 1
+    if grouped:
         raise ValueError("no Frame column says which rows belong together")
-    return np.arange(len(table.rows)), 0, 1
+    return (_in_time_order(keys, merged=False) if keys else np.arange(len(table.rows))), 0, 1
+
+
+def _are_people(keys: list[str], values: np.ndarray) -> bool:
+    """Whether rows that share a time or an image are several people, rather than frames of a coarse clock.
+
+    People differ far more from each other than from themselves in the frame before.
+    """
+    same = np.array([a == b for a, b in pairwise(keys)], bool)
+    if same.all() or not same.any():
+        return False
+    poses = np.nan_to_num(values[..., :2], posinf=0, neginf=0).reshape(len(keys), -1)
+    starts = np.flatnonzero(np.append(True, ~same))
+    steps = np.abs(np.diff(poses, axis=0)).sum(axis=1)
+    across = np.minimum(steps[~same], np.abs(np.diff(poses[starts], axis=0)).sum(axis=1))
+    return bool(np.median(steps[same]) > 3 * np.median(across))
+
+
+def _in_time_order(keys: list[str], merged: bool) -> np.ndarray:
+    """Each row's frame index; if `merged`, rows with one key share it.
+
+    Rows keep their order, since a clock may wrap, unless the times show that they were sorted another way.
+    """
+    order = {key: i for i, key in enumerate(dict.fromkeys(keys))}
+    frames = np.array([order[key] for key in keys]) if merged else np.arange(len(keys))
+    with suppress(ValueError):
+        times = np.array([key.replace(",", ".") for key in (order if merged else keys)], np.float64)
+        if 4 * (np.diff(times) < 0).sum() > len(times):
+            return times.argsort(kind="stable").argsort()[frames]
+    return frames
 
 
 def _named_frames(table: Table) -> bool:

@@ -36,8 +36,9 @@ _SCORES = (
 # Each role's names, best first, in lower case and without spaces or punctuation.
 _ROLES = {
     "frame": "frame frameid frameindex frameidx framenumber framenum frameno framenr framecount frames",
-    "time": "timestamp time timestampms timems times t imagename image filename",
-    "person": "trackid trackingid personid person personindex personidx track bodyid body userid poseid",
+    "time": "timestamp time timestampms timems timesec times seconds t imagename imageid image filename",
+    "person": "trackid trackerid trackingid personid person personindex personidx track bodyid body userid "
+    "poseid",
     "joint": "landmarkid jointid keypointid landmarkindex jointindex keypointindex landmarkidx jointidx "
     "landmark joint keypoint jointtype landmarkname jointname keypointname bodypart point pointid "
     "name id index",
@@ -207,6 +208,10 @@ def _find_joints(names: list[str], column: dict[str, int]) -> dict[str, dict[str
                     }
                 break
     claimed = {i for columns in joints.values() for i in columns.values()}
+    for corners in ({"1", "2"}, {"min", "max"}):  # a detector's box, beside joints that are named otherwise
+        others = {joint: columns for joint, columns in joints.items() if joint.lower() not in corners}
+        if len(others) == len(joints) - 2 > 1 and not any(map(str.isdecimal, others)):
+            joints = others
     for i, name in enumerate(names) if len(joints) > 1 else ():
         lone = re.search(r"(?i:[\W_][xy])$|[a-z\d][XY]$|^(?i:[xy])[\W_]*\d+$", name)
         if lone and i not in claimed and not _NOT_A_JOINT.search(name) and column[_plain(name)] == i:

@@ -15,13 +15,14 @@ from astm_fast.data.clip import Hints, NobodyError, Recording, check_points_shap
 from astm_fast.data.limits import MAX_FRAMES, check_count, check_file
 from astm_fast.data.people import track_people
 from astm_fast.data.protocols import NW_UCLA_CLASSES, SMARTHOME_NAME
-from astm_fast.data.readers.arrays import as_name, as_numbers, as_points
+from astm_fast.data.readers.arrays import as_name, as_numbers, as_points, check_axes, index_frames
 from astm_fast.data.readers.errors import naming
 from astm_fast.layouts import LAYOUTS, joint_key
 
 OPENPOSE_FRAME = re.compile(r"(?:(.*)_)?(\d{12})_keypoints\.json", re.IGNORECASE)
 _OPENPOSE_JOINTS = {25: LAYOUTS["body25"].joints, 18: LAYOUTS["openpose18"].joints}
-_SCORE_KEYS = ("visibility", "score", "confidence")
+_SCORE_KEYS = ("visibility", "score", "confidence", "conf", "visible")
+_FRAME_KEYS = ("frame", "frame_id", "frame_index", "frame_idx", "frame_number")
 
 
 class Frame(NamedTuple):
@@ -35,7 +36,7 @@ class Frame(NamedTuple):
 def read_json(path: Path, hints: Hints) -> Recording:
     content = _decode(path.read_bytes())
     if isinstance(content, list):
-        return _assemble(enumerate(content), hints)
+        return _read_list(content, hints)
     if isinstance(content, dict):
         if "skeletons" in content:
             return _nw_ucla(content)
@@ -43,7 +44,7 @@ def read_json(path: Path, hints: Hints) -> Recording:
             return _kinetics(content)
         if isinstance(content.get("frames"), list):
             name = SMARTHOME_NAME.match(path.stem)
-            return replace(_assemble(enumerate(content["frames"]), hints), label=name and name["action"])
+            return replace(_read_list(content["frames"], hints), label=name and name["action"])
         if "people" in content or "keypoints" in content:
             return _assemble([(0, content)], hints)
     raise ValueError("not a known JSON form; expected a list of frames, each with `keypoints`")
@@ -54,7 +55,7 @@ def read_json_lines(path: Path, hints: Hints) -> Recording:
     for number, line in enumerate(path.read_bytes().splitlines(), 1):
         if line.strip():
             frames.append(_decode(line, number))
-    return _assemble(enumerate(frames), hints)
+    return _read_list(frames, hints)
 
 
 def read_openpose(path: Path) -> Recording:
@@ -134,6 +135,9 @@ def _person(content: Any) -> Frame | None:
         if "keypoints" not in content:
             raise ValueError(f"expected `keypoints`, found {reprlib.repr(list(content))}")
         content = content["keypoints"]
+        if isinstance(content, dict) and "x" in content:  # Ultralytics: a list for each channel
+            rows = as_numbers(list(content.values()), "the keypoints").reshape(len(content), -1).T
+            content = [dict(zip(content, row, strict=True)) for row in rows.tolist()]
     joints = _list(content, "keypoints")
     if any(isinstance(joint, dict) for joint in joints):
         return _labelled_joints(joints)
@@ -191,6 +195,20 @@ def _check_alike(frame: Frame, first: Frame, other: str) -> None:
         raise ValueError(f"joint {name!r} stands where {other} has {usual!r}")
 
 
+def _read_list(entries: list[Any], hints: Hints) -> Recording:
+    """An entry is a frame. If entries give frame numbers, those that share one are its people."""
+    for key in _FRAME_KEYS:
+        numbers = [entry.get(key) if isinstance(entry, dict) else None for entry in entries]
+        if all(isinstance(it, int) for it in numbers) and len(set(numbers)) > 1:
+            indices, first, step = index_frames(as_numbers(numbers, f"`{key}`"))
+            groups: dict[int, list[Any]] = {}
+            for index, entry in zip(indices.tolist(), entries, strict=True):
+                groups.setdefault(first + index, []).append(entry)
+            frames = ((number, it if len(it) > 1 else it[0]) for number, it in groups.items())
+            return replace(_assemble(frames, hints), frame_step=step)
+    return _assemble(enumerate(entries), hints)
+
+
 def _assemble(contents: Iterable[tuple[int, Any]], hints: Hints) -> Recording:
     frames = {}
     for number, content in contents:
@@ -213,6 +231,8 @@ def _track(frames: Mapping[int, Frame | None], hints: Hints) -> Recording:
     poses = {n - start: mark_missing(it.poses, scored) if crowd else it.poses for n, it in seen.items()}
     with np.errstate(over="ignore"):
         points = track_people(poses, max(frames) - start + 1, first.poses.shape[-1] - scored)
+    if first.scored is None:  # bare lists may be an array with its first two axes the other way round
+        check_axes(points.shape, "in JSON, the outer list holds the frames")
     return Recording(points, scored, first.joints, first_frame=start)
 
 

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 from astm_fast.data import read_clip
 from astm_fast.layouts import LAYOUTS
-from tests.data.samples import COCO, long_csv, metres, pixels, table, wide_csv, write
+from tests.data.samples import COCO, long_csv, metres, pixels, table, walkers, wide_csv, write
 
 POINTS = pixels()
 WIDE = wide_csv(POINTS)
@@ -185,3 +185,42 @@ def test_a_label_must_be_the_same_in_every_row(read):
 def test_bad_files(read, text, message):
     with pytest.raises(ValueError, match=f"a.csv: .*{message}"):
         read(text)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"), [("timestamp", "{}.5"), ("image_name", "img{}.jpg"), ("frame", "img{}.jpg")]
+)
+def test_rows_that_share_a_time_or_an_image_are_people(tmp_path, column, cell):
+    points = walkers()
+    header = [column, *(f"{joint}_{axis}" for joint in COCO for axis in "xy")]
+    rows = [[cell.format(t), *points[m, t].ravel()] for t in range(12) for m in (0, 1)]
+    assert_array_equal(read_clip(write(tmp_path / "a.csv", table(header, rows))).points, points)
+
+
+@pytest.mark.parametrize(
+    ("times", "order"),
+    [
+        (np.arange(12) // 4, range(12)),
+        (np.arange(55, 67) % 60, range(12)),
+        (np.arange(12) / 30, range(11, -1, -1)),
+        (np.arange(12) / 30, np.random.default_rng(0).permutation(12)),
+    ],
+    ids=["coarse clock", "wrapping clock", "newest first", "sorted by another column"],
+)
+def test_one_person_by_time(tmp_path, times, order):
+    points = walkers()[0]
+    header = ["time", *(f"{axis}{joint}" for joint in range(17) for axis in "xy")]
+    wide = table(header, ([times[t], *points[t].ravel()] for t in order))
+    assert_array_equal(read_clip(write(tmp_path / "a.csv", wide)).points[0], points)
+    if len(set(times)) == 12:
+        long = table(
+            ["time", "joint", "x", "y"], ([times[t], j, *points[t, j]] for t in order for j in range(17))
+        )
+        assert_array_equal(read_clip(write(tmp_path / "b.csv", long)).points[0], points)
+
+
+@pytest.mark.parametrize("box", ["x1 y1 x2 y2", "xmin ymin xmax ymax"])
+def test_a_box_is_no_joint(tmp_path, box):
+    header = [*box.split(), *(f"kp{j}_{channel}" for j in range(17) for channel in ("x", "y", "conf"))]
+    text = table(header, ([1, 2, 3, 4, *pose.ravel()] for pose in pixels()))
+    assert_array_equal(read_clip(write(tmp_path / "a.csv", text)).points[0], pixels())

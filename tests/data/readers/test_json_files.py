@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from astm_fast.data import list_clips, read_clip
-from tests.data.samples import metres, pixels, pose_frames, write
+from tests.data.samples import metres, pixels, pose_frames, walkers, write
 
 
 @pytest.mark.parametrize(
@@ -111,3 +111,28 @@ def test_smarthome(tmp_path):
 def test_bad_files(tmp_path, content, message):
     with pytest.raises(ValueError, match=f"a.json: .*{message}"):
         read_clip(write(tmp_path / "a.json", content))
+
+
+def test_entries_that_share_a_frame_number_are_people(tmp_path):
+    points = walkers()
+    points[:, 3] = np.nan
+    entries = [
+        {"frame": 10 + 2 * t, "keypoints": points[m, t].tolist()} for m in (0, 1) for t in range(12) if t != 3
+    ]
+    clip = read_clip(write(tmp_path / "a.json", entries))
+    assert (clip.first_frame, clip.frame_step) == (10, 2)
+    assert_array_equal(clip.points, points)
+
+
+def test_lists_with_people_outermost_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="12 people in 2 frames; in JSON, the outer list holds the frames"):
+        read_clip(write(tmp_path / "a.json", walkers().tolist()))
+
+
+def test_keypoints_as_a_list_for_each_channel(tmp_path):
+    frames = [
+        [{"keypoints": dict(zip(("x", "y", "visible"), it.T.tolist(), strict=True))}] for it in pixels()
+    ]
+    clip = read_clip(write(tmp_path / "a.json", frames))
+    assert clip.scored
+    assert_array_equal(clip.points[0], pixels())
