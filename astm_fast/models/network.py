@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from astm_fast.models.bodies import body_weights, find_absent, share_absent, to_bodies
 from astm_fast.models.graph import GraphLike, resolve_graph
+from astm_fast.models.snapshot import Snapshot, all_modules, refreshed
 from astm_fast.nn import Graphs
 from astm_fast.nn.layer import is_watched
 from astm_fast.ops.run import Run, check_shapes, fork_side_stream, start_run
 
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints).
-_CACHED_ROWS = 6400
+_CACHED_ROWS = 12800
 # The clip lengths for which a frozen model keeps the feature of an absent person.
 _KEPT_LENGTHS = 64
 
@@ -72,6 +73,7 @@ class Network(Model):
     blocks: nn.ModuleList
     # Set by `freeze`: for each back end and precision, all that is derived from the parameters.
     _kept: dict[Hashable, dict[Hashable, Any]] | None = None
+    _snapshot: Snapshot | None = None
 
     def _add_head(self) -> None:
         self.drop_out = nn.Dropout(self.config["drop_out"])
@@ -101,6 +103,8 @@ class Network(Model):
     def _constants(self, run: Run) -> dict[Hashable, Any] | None:
         if self._kept is None or torch.compiler.is_compiling():
             return None
+        if self.head.weight.is_cuda and torch.cuda.is_current_stream_capturing():
+            return self._kept.get((run.backend, run.dtype))  # what a capture makes has no values yet
         return self._kept.setdefault((run.backend, run.dtype), {})
 
     def forward(self, x: Tensor) -> Tensor:
@@ -116,8 +120,10 @@ class Network(Model):
         if not run.fused or is_watched(self):
             return self._pooled(inputs, Run(run.backend, run.dtype, watched=True)).unflatten(0, slots).mean(1)
         tracked = torch.is_grad_enabled()
-        if not tracked and x.is_cpu and not torch.compiler.is_compiling() and not self._any_training():
-            return self._infer_in_cache(x, inputs, run).mean(1)
+        if not tracked and x.is_cpu and not torch.compiler.is_compiling():
+            constants = self._cpu_constants(run)
+            if constants is not None:
+                return self._infer_in_cache(x, inputs, Run(run.backend, run.dtype, None, constants)).mean(1)
         constants = None if tracked else self._constants(run)
         side = None if constants is not None else fork_side_stream(x)
         if side is not None:
@@ -130,20 +136,20 @@ class Network(Model):
         run = Run(run.backend, run.dtype, body_weights(absent), constants, side=side)
         return share_absent(run.present_only(self._pooled(inputs, run)).unflatten(0, slots), absent).mean(1)
 
-    def _any_training(self) -> bool:
-        """Whether any norm may take its statistics from the batch."""
+    def _cpu_constants(self, run: Run) -> dict[Hashable, Any] | None:
+        """The constants of inference, or `None` if any norm may take its statistics from the batch."""
         if self._kept is not None:
-            return False
-        return any(module.training or getattr(module, "running_mean", 0) is None for module in self.modules())
+            return self._constants(run)
+        modules = all_modules(self)
+        if any(module.training or module._buffers.get("running_mean", 0) is None for module in modules):
+            return None
+        snapshot = self._snapshot = refreshed(self._snapshot, modules)
+        return {} if snapshot is None else snapshot.constants.setdefault(run.backend, {})
 
     def _infer_in_cache(self, x: Tensor, inputs: Sequence[Tensor], run: Run) -> Tensor:
         """Pooled features `(N, M, C)`, a few bodies at a time, so that activations stay in cache."""
         clips, _, frames, joints, people = x.shape
-        size, constants = max(_CACHED_ROWS // (frames * joints), 1), self._constants(run)
-        kept = constants is not None
-        if not kept and clips * people > size:
-            constants = {}
-        run = Run(run.backend, run.dtype, None, constants)
+        size, kept = max(_CACHED_ROWS // (frames * joints), 1), self._kept is not None
         absent = find_absent(x) if people > 1 else None
         if absent is None or not absent.any():
             groups = zip(*(bodies.split(size) for bodies in inputs), strict=True)
@@ -182,9 +188,12 @@ class Network(Model):
     def train(self, mode: bool = True) -> "Network":
         if mode and self._kept is not None:
             raise RuntimeError("a frozen model cannot train; train the model that it was made from")
+        if mode:
+            self._snapshot = None
         return super().train(mode)
 
     def _forget(self) -> None:
+        self._snapshot = None
         if self._kept is not None:
             self._kept = {}
 
@@ -202,7 +211,7 @@ class Network(Model):
         return replica
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_kept": None if self._kept is None else {}}
+        return super().__getstate__() | {"_kept": None if self._kept is None else {}, "_snapshot": None}
 
 
 def _detecting_anomalies() -> bool:

@@ -6,6 +6,7 @@
 #include <array>
 #include <cstring>
 #include <type_traits>
+#include <vector>
 
 #include "cpu/kernels.h"
 
@@ -56,6 +57,14 @@ void bind_isa(py::module_& parent, const char* name, const Kernels& kernels) {
   bind(module, "adaptive_graph_backward", kernels.adaptive_graph_backward);
 }
 
+// Whether the blocks, one after the other, hold the same bytes as `copy`.
+bool same_bytes(const std::vector<Index>& blocks, const std::vector<Index>& sizes, Index copy) {
+  for (std::size_t i = 0; i < blocks.size(); copy += sizes[i++]) {
+    if (std::memcmp(received<const char*>(blocks[i]), received<const char*>(copy), sizes[i])) return false;
+  }
+  return true;
+}
+
 void bind_isas(py::module_& module) {
   module.attr("isas") = py::list();
   bind_isa(module, "baseline", kernels_baseline);
@@ -79,6 +88,7 @@ void bind_isas(py::module_& module) {
 
 PYBIND11_MODULE(_cpu, module) {
   astm::bind_isas(module);
+  module.def("same_bytes", astm::same_bytes, py::call_guard<py::gil_scoped_release>());
   astm::bind_pool(module);
   astm::bind_high_order_features(module);
 }

@@ -101,8 +101,9 @@ def test_copies_are_equal_and_apart(model, x, prepare, duplicate):
         lambda model: [tensor.data.mul_(1.1) for tensor in model.parameters()],
         lambda model: model.load_state_dict(tiny.tiny_model(seed=1).state_dict(), assign=True),
         lambda model: model.train()(2 * tiny.tiny_clips(model)),
+        lambda model: model.blocks[-1].temporal.norm.running_mean.numpy().fill(-3),
     ],
-    ids=["in place", "through .data", "assigned", "running statistics"],
+    ids=["in place", "through .data", "assigned", "running statistics", "through NumPy"],
 )
 @torch.no_grad()
 def test_weights_never_go_stale(model, update):
@@ -112,6 +113,31 @@ def test_weights_never_go_stale(model, update):
     after = model.eval()(x)
     assert not torch.allclose(after, before, atol=1e-2)
     close(after, tiny.baseline("astmnet", model)(x))
+
+
+@torch.no_grad()
+def test_settings_and_unregistered_weights_never_go_stale(model, x):
+    def check():
+        got = model(x)
+        with use_backend("reference"):
+            close(got, model(x))
+
+    norm = model.eval().blocks[-1].temporal.norm
+    check()
+    norm.eps = 1.0
+    check()
+    gain = norm.weight.detach().clone()
+    del norm.weight
+    for factor in (2, 3):
+        norm.weight = factor * gain
+        check()
+
+
+@torch.no_grad()
+def test_unchanged_weights_are_prepared_once(model, x, monkeypatch):
+    first = model.eval()(x)
+    monkeypatch.setattr("astm_fast.backends.cpu.norm_affine", None)
+    assert torch.equal(model(x), first)
 
 
 def test_a_frozen_model_is_a_snapshot_that_threads_can_share(model, plain):

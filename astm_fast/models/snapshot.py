@@ -1,0 +1,50 @@
+"""Lets a plain model on a CPU keep what it derives from its parameters, without ever using stale values.
+
+Version counters miss writes through `.data`, NumPy or a fused optimiser, so each call compares the bytes
+themselves. That takes a fraction of the time of deriving everything again.
+"""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from astm_fast.backends import cpu
+
+
+class Snapshot(NamedTuple):
+    """Where a model's tensors were, its norms' settings, a copy of the tensors, and the constants."""
+
+    addresses: list[int]
+    settings: list[Any]
+    values: Tensor
+    constants: dict[Hashable, Any]
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, in a third of the time."""
+    modules = [model]
+    for module in modules:
+        modules.extend(child for child in module._modules.values() if child is not None)
+    return modules
+
+
+def refreshed(snapshot: Snapshot | None, modules: list[nn.Module]) -> Snapshot | None:
+    """`snapshot` if nothing has changed since it was taken, else a new one, if changes can be seen at all."""
+    tensors = [
+        tensor
+        for module in modules
+        for tensor in (*module._parameters.values(), *module._buffers.values())
+        if tensor is not None
+    ]
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    settings = [module.__dict__.get("eps") for module in modules]
+    same_places = snapshot is not None and (snapshot.addresses, snapshot.settings) == (addresses, settings)
+    if snapshot is not None and same_places and cpu.same_bytes(tensors, snapshot.values):
+        return snapshot
+    unregistered = any(isinstance(value, Tensor) for module in modules for value in module.__dict__.values())
+    if unregistered or not all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
+        return None
+    values = torch.cat([tensor.detach().view(-1).view(torch.uint8) for tensor in tensors])
+    return Snapshot(addresses, settings, values, {})
