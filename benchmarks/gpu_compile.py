@@ -10,6 +10,7 @@ cores, and none may spill registers.
 import argparse
 import itertools
 import multiprocessing
+import os
 import re
 import subprocess
 import sys
@@ -21,6 +22,7 @@ import triton
 
 from benchmarks.gpu_calls import Call, Workload, compile_calls, record
 
+CORES = len(os.sched_getaffinity(0))
 SHARED_LIMIT = 99 * 1024
 TARGETS = (80, 89, 90)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -104,7 +106,7 @@ def main() -> int:
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--targets", type=int, nargs="+", default=TARGETS)
     parser.add_argument("--dtypes", nargs="+", type=lambda name: getattr(torch, name), default=DTYPES)
-    parser.add_argument("--jobs", type=int, default=None, help="processes (default: one for each core)")
+    parser.add_argument("--jobs", type=int, default=CORES, help="processes (default: one for each core)")
     options = parser.parse_args()
     if options.quick:
         _jobs.extend(_covering_jobs())

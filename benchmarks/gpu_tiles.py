@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 
 from astm_fast.kernels.tiles import Tile, table
 from benchmarks.gpu_calls import WORKLOADS, Call, Timer, compile_calls, record
-from benchmarks.gpu_compile import distinct, faults
+from benchmarks.gpu_compile import CORES, distinct, faults
 
 _jobs: list[tuple[str, Tile, list[Call], torch.dtype]] = []
 
@@ -146,7 +146,7 @@ def main() -> None:
                 _jobs.extend((key, tile, distinct(calls), WORKLOADS[name].dtype) for tile in tiles)
 
     usable: dict[str, dict[str, Tile]] = {key: {} for key in owners}
-    with multiprocessing.get_context("fork").Pool() as workers:  # before this process touches CUDA
+    with multiprocessing.get_context("fork").Pool(CORES) as workers:  # before this process touches CUDA
         capability = _capability()
         compiled = workers.imap(_compile, [(index, capability) for index in range(len(_jobs))], 2)
         for (key, tile, _, _), (identity, found) in zip(_jobs, compiled, strict=True):

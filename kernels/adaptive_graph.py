@@ -338,7 +338,7 @@ def adaptive_graph_backward(
     (body_count, frames, joints, width), segments, motion = e.shape, attention.shape[2], constants["MOTION"]
     pieces = cdiv(constants["D"], constants["SLICE"])
     out = scratch(e, body_count, pieces, frames, joints * width) if motion else de
-    part = cdiv(dsimilarity.numel() + dbase.numel() + dalpha.numel(), 4) * 4
+    part = cdiv(dsimilarity.numel() + dbase.numel() + dalpha.numel(), 16) * 16
     parts = scratch(e, body_count * segments, part, dtype=torch.float32)
     programs = attention.shape[:3].numel() * (pieces * pieces if motion else pieces)
     args = (

@@ -136,10 +136,10 @@ def _add_parts(
     first: tensor,
     second: tensor,
     third: tensor,
-    FIRST_END: constexpr,
-    SECOND_END: constexpr,
-    THIRD_END: constexpr,
-    WIDTH: constexpr,
+    first_end: tensor,
+    second_end: tensor,
+    third_end: tensor,
+    width: tensor,
     ROWS: constexpr,
     COLUMNS: constexpr,
     OVERLAP: constexpr,
@@ -148,13 +148,13 @@ def _add_parts(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, count, ROWS):
         rows = start + tl.arange(0, ROWS)
-        mask = (rows < count)[:, None] & (columns < WIDTH)[None, :]
-        total += tl.load(parts + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], mask, 0.0)
+        mask = (rows < count)[:, None] & (columns < width)[None, :]
+        total += tl.load(parts + rows.to(tl.int64)[:, None] * width + columns[None, :], mask, 0.0)
     sums = tl.sum(total, 0)
-    tl.store(first + columns, sums, columns < FIRST_END)
+    tl.store(first + columns, sums, columns < first_end)
     if second is not None:
-        tl.store(second + columns - FIRST_END, sums, (columns >= FIRST_END) & (columns < SECOND_END))
-        tl.store(third + columns - SECOND_END, sums, (columns >= SECOND_END) & (columns < THIRD_END))
+        tl.store(second + columns - first_end, sums, (columns >= first_end) & (columns < second_end))
+        tl.store(third + columns - second_end, sums, (columns >= second_end) & (columns < third_end))
 
 
 def add_parts(
@@ -169,11 +169,7 @@ def add_parts(
         cdiv(width, tile.columns),
         tile,
         parts.device,
-        *(parts, count, first, second, third),
-        FIRST_END=sizes[0],
-        SECOND_END=sizes[0] + sizes[1],
-        THIRD_END=sum(sizes),
-        WIDTH=width,
+        *(parts, count, first, second, third, sizes[0], sizes[0] + sizes[1], sum(sizes), width),
         ROWS=tile.rows,
         COLUMNS=tile.columns,
     )
