@@ -71,8 +71,7 @@ def candidates(key: str) -> list[Tile]:
             : 2 if width == 128 else 5
         ]
     depths = [16, 32] if exact else [64, 128, 256] if few else [32, 64]
-    variants = [1, 256] if "activated" in role or role.startswith("aggregate") else [256]
-    return _tiles(shapes, sorted({min(depth, width) for depth in depths}), [2, 3], variants)
+    return _tiles(shapes, sorted({min(depth, width) for depth in depths}), [2, 3])
 
 
 @contextlib.contextmanager

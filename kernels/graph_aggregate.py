@@ -38,7 +38,6 @@ def _graph_aggregate(
     ROWS: constexpr,
     COLUMNS: constexpr,
     DEPTH: constexpr,
-    FLAT: constexpr,
     PRECISION: constexpr,
     OVERLAP: constexpr,
 ) -> None:
@@ -65,35 +64,14 @@ def _graph_aggregate(
 
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     steps: constexpr = (C_IN + DEPTH - 1) // DEPTH
-    if steps == 1:
-        channels = tl.arange(0, DEPTH)
+    for step in range(K * steps):
+        k, channels = step // steps, (step % steps * DEPTH if steps > 1 else 0) + tl.arange(0, DEPTH)
+        links = tl.load(graph + k * segments * (SIDE * SIDE), diagonal, 0.0)
         values = tl.load(x + channels[None, :], ok[:, None] & (channels < C_IN)[None, :], 0.0)
-        for k in range(K):
-            links = tl.load(graph + k * segments * (SIDE * SIDE), diagonal, 0.0)
-            place = weight + (k * C + columns)[None, :] * C_IN + channels[:, None]
-            w = tl.load(place, (channels < C_IN)[:, None] & (columns < C)[None, :], 0.0)
-            mixed = tl.dot(tl.trans(links), values, input_precision=PRECISION)
-            total = tl.dot(mixed.to(w.dtype), w, total, input_precision=PRECISION)
-    elif FLAT:
-        for step in range(K * steps):
-            k = step // steps
-            channels = step % steps * DEPTH + tl.arange(0, DEPTH)
-            links = tl.load(graph + k * segments * (SIDE * SIDE), diagonal, 0.0)
-            values = tl.load(x + channels[None, :], ok[:, None] & (channels < C_IN)[None, :], 0.0)
-            place = weight + (k * C + columns)[None, :] * C_IN + channels[:, None]
-            w = tl.load(place, (channels < C_IN)[:, None] & (columns < C)[None, :], 0.0)
-            mixed = tl.dot(tl.trans(links), values, input_precision=PRECISION)
-            total = tl.dot(mixed.to(w.dtype), w, total, input_precision=PRECISION)
-    else:
-        for k in range(K):
-            links = tl.trans(tl.load(graph + k * segments * (SIDE * SIDE), diagonal, 0.0))
-            for step in range(steps):
-                channels = step * DEPTH + tl.arange(0, DEPTH)
-                values = tl.load(x + channels[None, :], ok[:, None] & (channels < C_IN)[None, :], 0.0)
-                place = weight + (k * C + columns)[None, :] * C_IN + channels[:, None]
-                w = tl.load(place, (channels < C_IN)[:, None] & (columns < C)[None, :], 0.0)
-                mixed = tl.dot(links, values, input_precision=PRECISION)
-                total = tl.dot(mixed.to(w.dtype), w, total, input_precision=PRECISION)
+        place = weight + (k * C + columns)[None, :] * C_IN + channels[:, None]
+        w = tl.load(place, (channels < C_IN)[:, None] & (columns < C)[None, :], 0.0)
+        mixed = tl.dot(tl.trans(links), values, input_precision=PRECISION)
+        total = tl.dot(mixed.to(w.dtype), w, total, input_precision=PRECISION)
     store_output(total, out, after, moments, tile, rows, tl.where(ok, copies, 0.0), columns, columns < C, C)
 
 
@@ -127,7 +105,6 @@ def graph_aggregate(
         ROWS=rows,
         COLUMNS=columns,
         DEPTH=fit(c_in, tile.depth),
-        FLAT=tile.programs == 1,
         PRECISION=precision(x),
     )
     return moments

@@ -212,7 +212,7 @@ def temporal_conv(
     source, taps = Source(x, *before), len(weight.value)
     role = _role(*weight.value.shape) + ("_activated" if taps == 1 and not source.is_plain() else "")
     tile = tile_for(role, x, max(weight.value.shape[1:]))
-    if taps > 1 or tile.programs == 1:
+    if taps > 1:
         source = materialise(source, bodies)
     extra = None, Source(out), None
     return _run(
@@ -237,7 +237,7 @@ def transposed_conv(
     assert dx.grad is not None
     source, taps = Source.of_gradient(grad), len(weight) * weight.shape[2] // dx.grad.shape[3]
     tile = tile_for(f"{role}_input", dx.grad, max(weight.shape[1:]))
-    if taps > 1 or tile.programs == 1:
+    if taps > 1:
         source = materialise(source, bodies)
     copies = [scratch(s.x, *s.x.shape) if keep and not s.is_plain() else None for s in (source, target)]
     extra = copies[0], target, copies[1]

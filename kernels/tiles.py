@@ -1,4 +1,4 @@
-"""The shipped tile table. Nothing is tuned at run time; `python -m benchmarks.gpu_tiles` writes the table."""
+"""The shipped tile table. Nothing is tuned at run time; `python -m benchmarks.gpu_tiles` retunes it."""
 
 import functools
 import json

@@ -39,5 +39,5 @@ def gather_moments(moments: Tensor, name: str) -> Tensor:
 
 
 def reduce_sums(sums: Tensor, name: str) -> None:
-    """Add up, in place, the terms that are linear in the sums. Parameter gradients stay each process's own."""
+    """Add up, in place, the terms that are linear in the sums. Parameter gradients stay local."""
     dist.all_reduce(sums[RAW_TERM:], group=find_group(name))

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from astm_fast.kernels import launch
 from astm_fast.kernels.activate import activate, activate_backward, add
-from astm_fast.kernels.adaptive_graph import adaptive_graph, adaptive_graph_backward
+from astm_fast.kernels.adaptive_graph import adaptive_graph
+from astm_fast.kernels.adaptive_graph_backward import adaptive_graph_backward
 from astm_fast.kernels.batch_norm import norm_affine
 from astm_fast.kernels.graph_aggregate import graph_aggregate, graph_aggregate_backward
 from astm_fast.kernels.temporal_branches import temporal_branches, temporal_branches_backward

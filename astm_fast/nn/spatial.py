@@ -91,7 +91,8 @@ class Spatial(Layer):
         graph = self.graph(uses[0], run)
         if run.graphs is not None:
             run.graphs.append(Graphs(self.static_graph(), self.adaptive_graph(x, run), self._unpadded(graph)))
-        bias = run.remember((self, "bias"), lambda: self.bias.sum(0)) if self.bias is not None else None
+        biases = self.bias
+        bias = None if biases is None else run.remember((self, "bias"), lambda: biases.sum(0))
         y = aggregate_norm(x, graph, self.weight, bias, self.norm, run)
         shortcut = uses[1] if self.shortcut is None else self.shortcut(uses[1], run)
         return add_relu(y, shortcut if self.residual else None, run)

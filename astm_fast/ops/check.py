@@ -114,7 +114,7 @@ _OPS: dict[str, _Op] = {
 
 def _outcome(op: _Op, backend: str, device: torch.device, dtype: torch.dtype) -> dict[str, list[Tensor]]:
     """What an op gives in training and in inference. Parameters are at least float32, as under autocast."""
-    found = {}
+    found: dict[str, list[Tensor]] = {}
     for training in (True, False):
         make = _Inputs(device, torch.promote_types(dtype, torch.float32), training)
         run = Run(backend, dtype)

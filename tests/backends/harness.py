@@ -19,7 +19,7 @@ def rebuild(value, change):
 
 
 class Case:
-    """Inputs are made in float64 for the oracle; `run` hands them to the kernels with skipped bodies as NaN."""
+    """Inputs are float64, for the oracle; `run` hands them to the kernels with skipped bodies as NaN."""
 
     def __init__(self, kernels, seed, weights):
         self.kernels, self.generator = kernels, torch.Generator().manual_seed(seed)
@@ -32,7 +32,7 @@ class Case:
         return torch.randn(shape, generator=self.generator).double()
 
     def values(self, *shape, scale=1.0):
-        """A tensor that travels in the kernels' dtype: anything with three or more dimensions."""
+        """A tensor that travels in the kernels' dtype: an activation, a graph or a weight."""
         return self.rounded(self.floats(*shape) * scale)
 
     def rounded(self, tensor):

@@ -1,7 +1,6 @@
 """Every primitive of every back end against the float64 oracle, into NaN-filled outputs with guard bands."""
 
 import pytest
-import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
