@@ -65,6 +65,7 @@ def launch(
             **constants,
             OVERLAP=overlap,
             launch_pdl=overlap,
+            enable_fp_fusion=True,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
