@@ -100,7 +100,9 @@ def same_bytes(tensors: Sequence[Tensor], copy: Tensor) -> bool:
     if _native is None or len(dense) < len(tensors) or sum(sizes) != copy.nbytes:
         return False
     address = extensions.pointer("copy", copy, torch.uint8, (copy.nbytes,), CPU)
-    return _native.same_bytes([tensor.data_ptr() for tensor in dense], sizes, address)
+    return _native.same_bytes(
+        [tensor.data_ptr() for tensor in dense], sizes, address, torch.get_num_threads()
+    )
 
 
 def _forward(kernel: Any, batch: Words, out: Tensor, shape: Words, measure: bool, *inputs: Any) -> Any:

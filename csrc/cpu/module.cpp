@@ -4,11 +4,13 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <atomic>
 #include <cstring>
 #include <type_traits>
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/runtime.h"
 
 namespace py = pybind11;
 
@@ -58,11 +60,17 @@ void bind_isa(py::module_& parent, const char* name, const Kernels& kernels) {
 }
 
 // Whether the blocks, one after the other, hold the same bytes as `copy`.
-bool same_bytes(const std::vector<Index>& blocks, const std::vector<Index>& sizes, Index copy) {
-  for (std::size_t i = 0; i < blocks.size(); copy += sizes[i++]) {
-    if (std::memcmp(received<const char*>(blocks[i]), received<const char*>(copy), sizes[i])) return false;
-  }
-  return true;
+bool same_bytes(const std::vector<Index>& blocks, const std::vector<Index>& sizes, Index copy,
+                Index threads) {
+  std::atomic<bool> same{true};
+  parallel(threads, [&](Index part) {
+    const char* expected = received<const char*>(copy);
+    for (std::size_t i = 0; i < blocks.size() && same; expected += sizes[i++]) {
+      const Index begin = sizes[i] * part / threads, size = sizes[i] * (part + 1) / threads - begin;
+      if (size && std::memcmp(received<const char*>(blocks[i]) + begin, expected + begin, size)) same = false;
+    }
+  });
+  return same;
 }
 
 void bind_isas(py::module_& module) {
