@@ -21,11 +21,15 @@ PAUSE = 0.03  # seconds, in which the last contender's idle threads stop spinnin
 
 
 def interleaved(runs: Mapping[str, Callable[[], object]], rounds: int, turn: float) -> dict[str, list[float]]:
-    """The seconds of each call. Contenders take turns of at least one call and `turn` seconds."""
+    """The seconds of each call. Contenders take turns of at least one call and `turn` seconds.
+
+    A turn opens with an untimed call, which wins back the caches and memory lost since the last turn.
+    """
     times: dict[str, list[float]] = {name: [] for name in runs}
     for _ in range(rounds):
         for name, run in runs.items():
             time.sleep(PAUSE)
+            run()
             spent = 0.0
             while spent <= turn:
                 start = time.perf_counter()
