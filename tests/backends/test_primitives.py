@@ -117,6 +117,16 @@ def test_temporal_conv(kernels, weights, shape):
     check_conv(Case(kernels, 0, weights), *shape)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    "shape",
+    [(1, 5, 32, 32, 9, 1, 0), (2, 3, 35, 44, 3, 1, 1), (7, 17, 32, 48, 15, 1, 2), (45, 25, 64, 36, 9, 1, 3)],
+)
+def test_long_convolutions_in_pairs_of_frames(cpu_kernels, shape, threads, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
+    check_conv(Case(cpu_kernels, 7, SKIPPING), *shape)
+
+
 @pytest.mark.parametrize(
     ("weights", "shape"),
     [

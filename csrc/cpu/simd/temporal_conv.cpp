@@ -20,6 +20,11 @@ Window whole_window(const Batch& batch, const Weight& weight, Index stride) {
   return {input, {ceil_div(batch.frames, stride), batch.joints, weight.c_out}, weight.taps, 1, stride};
 }
 
+// Below this width, adding frames up costs more than the multiplications that it saves.
+bool is_long(const Weight& weight, Index stride) {
+  return stride == 1 && weight.taps % 3 == 0 && min(weight.c_in, weight.c_out) >= 32;
+}
+
 }  // namespace
 
 void convolve(const Window& window, const Tile& tile, const float* x, const Activation& before,
@@ -80,6 +85,7 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
 void temporal_conv(Batch batch, const float* x, Activation before, Weight weight, Index stride, float* out,
                    float* moments) {
   const Window window = whole_window(batch, weight, stride);
+  if (is_long(weight, stride)) return long_conv(batch, window, x, before, weight, out, moments);
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
   const Panels panels = Panels::forward(shared, weight, batch.threads);
@@ -100,6 +106,7 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
 void temporal_conv_backward(Batch batch, Gradient grad, const float* x, Activation before, Weight weight,
                             Index stride, InputGradient dx, float* dweight) {
   const Window window = whole_window(batch, weight, stride);
+  if (is_long(weight, stride)) return long_conv_backward(batch, window, grad, x, before, weight, dx, dweight);
   const Index limit = stride * tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
   const Panels panels = dx.grad ? Panels::backward(shared, weight, batch.threads) : Panels{};

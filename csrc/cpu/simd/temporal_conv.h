@@ -40,4 +40,11 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
                        const Activation& before, const Panels& weight, Index first_tap, float* dx,
                        float* dweight);
 
+// The whole primitive and its backward, for stride 1 and a multiple of three taps.
+void long_conv(const Batch& batch, const Window& window, const float* x, const Activation& before,
+               const Weight& weight, float* out, float* moments);
+void long_conv_backward(const Batch& batch, const Window& window, const Gradient& grad, const float* x,
+                        const Activation& before, const Weight& weight, const InputGradient& dx,
+                        float* dweight);
+
 }  // namespace astm::ASTM_ISA

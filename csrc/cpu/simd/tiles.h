@@ -125,10 +125,13 @@ class Partials {
     return sum;
   }
 
-  void write(float* out) const {
-    const Index threads = size_ > 4096 ? parts_ : 1;
+  void write(float* out) const { write(out, size_); }
+
+  // The first `count` totals.
+  void write(float* out, Index count) const {
+    const Index threads = count > 4096 ? parts_ : 1;
     parallel(threads, [&](Index thread) {
-      const Span mine = share(size_, threads, thread);
+      const Span mine = share(count, threads, thread);
       each_vector(mine.size(), [&](auto sum, Index i) {
         for (Index part = 0; part < parts_; ++part) sum += load<decltype(sum)>(of(part) + mine.begin + i);
         store(out + mine.begin + i, sum);
