@@ -1,17 +1,20 @@
 """The CPU comparison's CSV files as Markdown tables and a chart."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from benchmarks.contenders import OURS
-from benchmarks.results import read_rows
+from benchmarks.results import RESULTS, read_rows
 from benchmarks.runtimes import ON_OUR_GRAPH
 
 Rows = dict[str, dict[str, str]]  # of one case, by contender
 
+MANUAL = RESULTS.parents[1] / "docs" / "performance.md"
+MARK = "<!-- written by benchmarks.cpu_comparison -->"
 HEADINGS = {
     "inference": "Inference, ms a clip",
     "training": "Training step, ms a clip",
@@ -73,7 +76,7 @@ def section_text(section: str, cases: dict[tuple[str, str], Rows]) -> str:
     notes += [every[0]["device"], f"threads: {max(int(row['threads']) for row in every)}"]
     notes += [f"FMA peak {row['fma_peak']} GFLOP/s" for row in every if row["fma_peak"]][:1]
     return "\n".join(
-        [f"## {HEADINGS[section]}", "", *markdown(lines), "", "; ".join([*notes, every[0]["versions"]])]
+        [f"### {HEADINGS[section]}", "", *markdown(lines), "", "; ".join([*notes, every[0]["versions"]])]
     )
 
 
@@ -104,16 +107,15 @@ def chart(cases: dict[tuple[str, str], Rows]) -> Figure:
 
 
 def write_report(folder: Path) -> Path:
+    """The project's own results go between the marks in its manual, and others into a page beside them."""
     sections = {name: cases for name in HEADINGS if (cases := cases_in(folder / f"{name}.csv"))}
-    parts = [
-        "# CPU comparison",
-        "Written by `python -m benchmarks.cpu_comparison`; see the [method](../../README.md).",
-    ]
+    page = MANUAL if folder.resolve() == (RESULTS / "cpu").resolve() else folder / "README.md"
+    parts = [section_text(name, cases) for name, cases in sections.items()]
     folder.mkdir(parents=True, exist_ok=True)
     if headline := sections.get("inference", {}) | sections.get("training", {}):
         chart(headline).savefig(folder / "chart.png", dpi=110)
-        parts.append("![Milliseconds a clip, for each contender](chart.png)")
-    parts += [section_text(name, cases) for name, cases in sections.items()]
-    path = folder / "README.md"
-    path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-    return path
+        link = Path(os.path.relpath(folder / "chart.png", page.parent)).as_posix()
+        parts.insert(0, f"![Milliseconds a clip, for each contender]({link})")
+    before, _, after = page.read_text(encoding="utf-8").split(MARK) if page == MANUAL else ("", "", "\n")
+    page.write_text(before + "\n\n".join([MARK, *parts, MARK]) + after, encoding="utf-8")
+    return page
