@@ -58,6 +58,8 @@ def launch(
     if not programs:
         return
     overlap = overlaps_launches(device)
+    # Left to itself, ptxas may spill a tensor-core kernel's values to reach a round number of registers.
+    registers = 255 if constants.get("PRECISION") == "tf32" else None
     elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
     with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
         kernel[(programs,)](
@@ -66,6 +68,7 @@ def launch(
             OVERLAP=overlap,
             launch_pdl=overlap,
             enable_fp_fusion=True,
+            maxnreg=registers,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
