@@ -86,7 +86,7 @@ def graph_aggregate(
 ) -> Tensor | None:
     count_rows(x)
     (body_count, frames, joints, c_in), channels = x.shape, out.shape[3]
-    tile = tile_for("aggregate" if measure else "aggregate_closed", out, channels)
+    tile = tile_for("aggregate" if measure else "aggregate_closed", x, channels)
     rows, columns = max(tile.rows, fit(joints)), fit(channels, tile.columns)
     tiles = body_count * cdiv(frames, rows // fit(joints))
     moments = new_parts(out, tiles, channels, measure)
