@@ -13,7 +13,7 @@ from astm_fast.models.graph import GraphLike, resolve_graph
 from astm_fast.models.snapshot import Snapshot, all_modules, refreshed
 from astm_fast.nn import Graphs
 from astm_fast.nn.layer import is_watched
-from astm_fast.ops.run import Run, check_shapes, fork_side_stream, start_run
+from astm_fast.ops.run import Run, check_shapes, start_run
 
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints).
 _CACHED_ROWS = 12800
@@ -125,15 +125,12 @@ class Network(Model):
             if constants is not None:
                 return self._infer_in_cache(x, inputs, Run(run.backend, run.dtype, None, constants)).mean(1)
         constants = None if tracked else self._constants(run)
-        side = None if constants is not None else fork_side_stream(x)
-        if side is not None:
-            constants = {}
         # Anomaly detection would take what skipped bodies leave in memory for a fault.
         if 1 in slots or (tracked and (x.requires_grad or _detecting_anomalies())):
-            run = Run(run.backend, run.dtype, None, constants, side=side)
+            run = Run(run.backend, run.dtype, None, constants)
             return self._pooled(inputs, run).unflatten(0, slots).mean(1)
         absent = find_absent(x)
-        run = Run(run.backend, run.dtype, body_weights(absent), constants, side=side)
+        run = Run(run.backend, run.dtype, body_weights(absent), constants)
         return share_absent(run.present_only(self._pooled(inputs, run)).unflatten(0, slots), absent).mean(1)
 
     def _cpu_constants(self, run: Run) -> dict[Hashable, Any] | None:

@@ -18,7 +18,7 @@ class Run(NamedTuple):
 
     `bodies` weighs each body (see `backends.interface`). `constants` keeps what is derived from parameters,
     for as long as those cannot change. `watched` makes each module return a finished tensor, for hooks.
-    `graphs` collects the graphs of the spatial modules. `side` is a stream on which constants are made.
+    `graphs` collects the graphs of the spatial modules.
     """
 
     backend: str
@@ -27,7 +27,6 @@ class Run(NamedTuple):
     constants: dict[Hashable, Any] | None = None
     watched: bool = False
     graphs: list[Any] | None = None
-    side: torch.cuda.Stream | None = None
 
     @property
     def fused(self) -> bool:
@@ -41,12 +40,7 @@ class Run(NamedTuple):
         if self.constants is None:
             return make()
         if key not in self.constants:
-            if self.side is None or torch.is_grad_enabled():
-                self.constants[key] = make()
-            else:
-                with torch.cuda.stream(self.side):
-                    self.constants[key] = make()
-                torch.cuda.current_stream(self.side.device).wait_stream(self.side)
+            self.constants[key] = make()
         return self.constants[key]
 
     def weight(self, parameter: Tensor, arrange: Callable[[Tensor], Tensor]) -> Weight:
@@ -56,10 +50,9 @@ class Run(NamedTuple):
             value = as_dense(arrange(parameter.detach()), self.dtype).flatten(0, -3)
             return Weight(value, None if self.constants is None else load_backend(self.backend).pack(value))
 
-        if self.constants is None or not isinstance(parameter, torch.nn.Parameter):
+        if not isinstance(parameter, torch.nn.Parameter):
             return make()  # a parametrisation gives a new tensor on every call
-        with torch.no_grad():
-            return self.remember(parameter, make)
+        return self.remember(parameter, make)
 
     def present_only(self, per_body: Tensor) -> Tensor:
         """A `(bodies, ...)` tensor with 0 where a skipped body may have left anything; its gradient too."""
@@ -88,16 +81,6 @@ def start_run(x: Tensor, parameter: Tensor, joints: int) -> Run:
     # The CPU kernels compute in float32, under autocast too.
     dtype = torch.get_autocast_dtype(x.device.type) if cast and x.is_cuda else parameter.dtype
     return Run(choose_backend(x.device, dtype, joints), dtype)
-
-
-def fork_side_stream(x: Tensor) -> torch.cuda.Stream | None:
-    """While a CUDA graph is captured, a branch of it, where small launches do not hold up the main one."""
-    if not x.is_cuda or torch.compiler.is_compiling() or not torch.cuda.is_current_stream_capturing():
-        return None
-    side, main = torch.cuda.Stream(x.device), torch.cuda.current_stream(x.device)
-    side.wait_stream(main)
-    main.wait_stream(side)
-    return side
 
 
 def check_shapes(**tensors: tuple[Tensor, str]) -> dict[str, int]:
