@@ -1,5 +1,6 @@
 """The device, and the little that training needs from several processes. Each works in one process too."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 import torch.distributed as dist
+
+# Imported once a group exists, as the first optimiser would do, this module holds on to the group for good.
+# Its threads then outlive the interpreter, and can abort a process that has finished its work.
+import torch.distributed.nn
 from torch import Tensor
 
 T = TypeVar("T")
@@ -56,6 +61,7 @@ def process_group(device: torch.device) -> Iterator[None]:
         try:
             yield
         finally:
+            gc.collect()  # DistributedDataParallel holds the group too
             dist.destroy_process_group()
 
 

@@ -1,12 +1,14 @@
 """DistributedDataParallel with shared norms, and DataParallel."""
 
 import copy
+import gc
 import os
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # before any group exists; astm_fast/training/distributed.py says why
 from torch import nn
 
 from astm_fast import use_backend
@@ -19,11 +21,17 @@ SETTINGS = [(name, backend) for name in ("astmnet", "mb-agcn") for backend in ("
 
 
 def one_process(rank, folder):
-    """Each process takes its uneven share of the batch, and checks that it ends where one process would."""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=len(SHARES))
-    share = SHARES[rank]
+    check_share(SHARES[rank])
+    gc.collect()
+    dist.destroy_process_group()
+    (folder / f"done{rank}").touch()
+
+
+def check_share(share):
+    """Each process takes its uneven share of the batch, and checks that it ends where one process would."""
     for name, backend in SETTINGS:
         model = tiny.tiny_model(name)
         x, labels = tiny.smooth_clips(name, model), torch.arange(CLIPS)
@@ -44,8 +52,6 @@ def one_process(rank, folder):
                 for gradient in got["gradients"].values() if parallel is own else ():
                     dist.all_reduce(gradient.div_(len(SHARES)))
                 tiny.assert_close(got, expected)
-    dist.destroy_process_group()
-    (folder / f"done{rank}").touch()
 
 
 def test_two_processes_equal_one(tmp_path):

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from astm_fast.training import Run, evaluate
+from astm_fast.training.distributed import process_group
 from astm_fast.training.runs import SYNTHETIC
 from tests.training.tiny import assert_same_weights, clips, curves, train
 
@@ -28,7 +29,13 @@ def odd_clips():
 
 
 def in_each_process(folder):
-    torch.distributed.init_process_group("gloo")
+    with process_group(torch.device("cpu")):
+        train_every_case(folder)
+    threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    assert not any("gloo" in name for name in threads), "the group's threads can abort the process at exit"
+
+
+def train_every_case(folder):
     for name, settings in CASES.items():
         train(folder / name, odd_clips(), **settings)
     train(folder / "own norms", odd_clips(), sync_norms=False)
@@ -36,7 +43,6 @@ def in_each_process(folder):
         train(folder / "even", odd_clips())
     except ValueError as error:
         (folder / f"refused{os.environ['RANK']}").write_text(str(error))
-    torch.distributed.destroy_process_group()
 
 
 def torchrun(*arguments):
