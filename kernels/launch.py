@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
+from triton import knobs  # an ImportError before Triton 3.4, which sends a GPU to the reference
 
 from astm_fast.backends.interface import allows_tf32
 from astm_fast.kernels.tiles import Tile
 
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+INTERPRETED = bool(knobs.runtime.interpret)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
