@@ -23,7 +23,7 @@ class Snapshot(NamedTuple):
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    """As `model.modules()`, in a third of the time."""
+    """As `model.modules()`, without its generators and names."""
     modules = [model]
     for module in modules:
         modules.extend(child for child in module._modules.values() if child is not None)
