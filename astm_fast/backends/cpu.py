@@ -113,7 +113,7 @@ def _forward(kernel: Any, batch: Words, out: Tensor, shape: Words, measure: bool
 
 def pack(weight: Tensor) -> Tensor:
     words = weight_words(weight, None, weight.shape[-1])
-    packed = torch.empty(packed_shape(weight.shape), dtype=torch.float32, device=CPU)
+    packed = empty(packed_shape(weight.shape), torch.float32, CPU)
     _kernels.pack(words, torch.get_num_threads(), packed.data_ptr())
     return packed
 

@@ -3,6 +3,7 @@
 A struct travels as a tuple of machine words, in which an absent tensor is 0.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,7 +26,6 @@ Words = tuple[int, ...]
 
 CPU = torch.device("cpu")
 _FLOAT = torch.float32
-_PANEL = 16  # kPanel
 
 
 def given(name: str, tensor: Tensor | None, shape: Sequence[int]) -> int:
@@ -78,8 +78,10 @@ def input_gradient_words(dx: InputGradient, activation: Activation, shape: Seque
     )
 
 
-def packed_shape(shape: Sequence[int]) -> Words:
-    return shape[0], -(-shape[1] // _PANEL), shape[2] * _PANEL
+@functools.cache
+def packed_shape(shape: torch.Size) -> Words:
+    native: Any = extensions.load("_cpu")
+    return (native.baseline.packed_size((0, 0, *shape)),)  # the same on every instruction set
 
 
 def weight_words(value: Tensor, packed: Tensor | None, c_in: int) -> Words:

@@ -11,7 +11,7 @@ using Index = std::ptrdiff_t;
 
 constexpr Index kBranchTaps = 5;
 constexpr Index kBranchDilations[] = {1, 3};
-constexpr Index kPanel = 16;  // a packed weight is (taps, ceil(C_out / kPanel), C_in, kPanel)
+constexpr Index kPanel = 16;  // a weight's panels are (taps, ceil(C_out / kPanel), C_in, kPanel)
 
 enum AffineRow { kScale, kShift, kMean, kRstd, kInvCount };
 enum SumsRow { kDGain, kDBias, kGradTerm, kRawTerm, kConstantTerm };
@@ -60,6 +60,7 @@ struct Terms {
 void norm_affine(const float* moments, Index parts, Index channels, Norm norm, double momentum, double eps,
                  float* affine);
 
+using PackedSize = Index(Weight weight);
 using Pack = void(Weight weight, Index threads, float* packed);
 using Add = void(Batch batch, Index channels, Terms terms, float* out);
 using Activate = void(Batch batch, Index channels, const float* x, Activation activation, bool relu,
@@ -86,6 +87,7 @@ using AdaptiveGraphBackward = void(Batch batch, const float* dgraph, const float
 
 // What simd/ defines once for each instruction set.
 struct Kernels {
+  PackedSize* packed_size;
   Pack* pack;
   Add* add;
   Activate* activate;

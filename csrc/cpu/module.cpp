@@ -34,10 +34,10 @@ T received(const Passed<T>& passed) {
   return value;
 }
 
-template <class... Args>
-void bind(py::module_& module, const char* name, void (*kernel)(Args...)) {
+template <class Result, class... Args>
+void bind(py::module_& module, const char* name, Result (*kernel)(Args...)) {
   module.def(
-      name, [kernel](Passed<Args>... args) { kernel(received<Args>(args)...); },
+      name, [kernel](Passed<Args>... args) { return kernel(received<Args>(args)...); },
       py::call_guard<py::gil_scoped_release>());
 }
 
@@ -45,6 +45,7 @@ void bind_isa(py::module_& parent, const char* name, const Kernels& kernels) {
   parent.attr("isas").attr("append")(name);
   py::module_ module = parent.def_submodule(name);
   bind(module, "norm_affine", norm_affine);
+  bind(module, "packed_size", kernels.packed_size);
   bind(module, "pack", kernels.pack);
   bind(module, "add", kernels.add);
   bind(module, "activate", kernels.activate);

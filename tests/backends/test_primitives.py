@@ -127,6 +127,21 @@ def test_long_convolutions_in_pairs_of_frames(cpu_kernels, shape, threads, monke
     check_conv(Case(cpu_kernels, 7, SKIPPING), *shape)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("frames", "joints", "c_in", "c_out", "subsets"),
+    [(23, 25, 256, 256, 3), (31, 17, 96, 288, 2), (40, 13, 544, 480, 1)],
+)
+def test_wide_products_in_strassens_blocks(
+    cpu_kernels, frames, joints, c_in, c_out, subsets, threads, monkeypatch
+):
+    """Each thread has enough rows for the scheme, and the last tiles' rows are no multiple of four."""
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
+    case = Case(cpu_kernels, 8, SKIPPING)
+    check_conv(case, frames, joints, c_in, c_out, 1, 1, subsets)
+    check_aggregate(case, frames, joints, c_in, c_out, subsets, 4, subsets)
+
+
 @pytest.mark.parametrize(
     ("weights", "shape"),
     [

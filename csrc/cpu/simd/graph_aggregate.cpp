@@ -1,7 +1,6 @@
 // out = sum over k of (G_k' x) W_k'. A tile's joints are mixed by one subset's graph into scratch memory,
 // which then meets that subset's weight.
-#include "cpu/simd/product.h"
-#include "cpu/simd/rows.h"
+#include "cpu/simd/blocks.h"
 
 namespace astm::ASTM_ISA {
 namespace {
@@ -105,7 +104,8 @@ void graph_aggregate(Batch batch, const float* x, const float* graph, Index segm
   const Graphs graphs{graph, weight.taps, segments, batch.frames, batch.joints};
   const Slice input{batch.frames, batch.joints, c_in}, output{batch.frames, batch.joints, c_out};
   Scratch shared;
-  const Panels panels = Panels::forward(shared, weight, batch.threads);
+  const bool split = splits_forward(batch, weight);
+  const Panels panels = forward_blocks(shared, split, weight, batch.threads);
   parallel(batch.threads, [&](Index part) {
     Scratch scratch;
     const Out mixed = take_matrix(scratch, limit * batch.joints, c_in);
@@ -117,10 +117,15 @@ void graph_aggregate(Batch batch, const float* x, const float* graph, Index segm
       prefetch.add(region, after.residual);
       prefetch.add(input.region(next), x);
       prefetch.add(output.region(next), out);
+      Scratch of_tile;
+      const Blocks in_blocks(of_tile, split, Role::kInput, region.rows, c_in, mixed);
+      const Blocks out_blocks(of_tile, split, Role::kOutput, region.rows, c_out, region.of(out));
       for (Index k = 0; k < graphs.subsets; ++k) {
         graphs.mix(*tiles, k, input.region(*tiles).of(x), c_in, mixed);
-        multiply(left(mixed), panels.tap(k), into(region.of(out), k > 0), {region.rows, c_out, c_in});
+        in_blocks.spread(mixed);
+        multiply(in_blocks, panels, k, out_blocks, k > 0);
       }
+      out_blocks.gather(region.of(out));
       epilogue.finish(region, tiles->weight);
     }
   });
@@ -135,7 +140,8 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
   const Graphs graphs{graph, weight.taps, segments, batch.frames, joints};
   const Slice input{batch.frames, joints, c_in}, output{batch.frames, joints, c_out};
   Scratch shared;
-  const Panels panels = Panels::backward(shared, weight, batch.threads);
+  const bool split = splits_backward(batch, weight);
+  const Panels panels = backward_blocks(shared, split, weight, batch.threads);
   const Partials<float> dweights(shared, batch.threads, dweight ? weight.taps * c_out * c_in : 0);
   const GraphGradient dgraphs(shared, batch, graphs, dgraph);
   parallel(batch.threads, [&](Index part) {
@@ -145,7 +151,7 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
     const Out x_by_channel = take_matrix(scratch, limit * c_in, graphs.side);
     const Out piece_sum = take_matrix(scratch, joints, graphs.side);
     clear(x_by_channel.data, limit * c_in * x_by_channel.stride);
-    float* my_dweight = dweights.cleared(part);
+    const WeightGradient my_dweight(scratch, split, weight, dweights.of(part));
     dgraphs.begin(part);
     for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
       const Tile& tile = *tiles;
@@ -158,8 +164,13 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
       for (Index t = 0; t < tile.frames.size(); ++t) {
         transpose(region.of(x).from(t * joints), joints, c_in, x_by_channel.from(t * c_in));
       }
+      Scratch of_tile;
+      const Blocks dy_blocks(of_tile, split, Role::kOutput, region.rows, c_out, dy);
+      const Blocks q_blocks(of_tile, split, Role::kInput, region.rows, c_in, q);
+      dy_blocks.spread(dy);
       for (Index k = 0; k < graphs.subsets; ++k) {
-        multiply(left(dy), panels.tap(k), into(q), {region.rows, c_in, c_out});
+        multiply(dy_blocks, panels, k, q_blocks, false);
+        q_blocks.gather(q);
         graphs.each_piece(tile, [&](const Piece& piece) {
           multiply(left(graphs.of(tile.body, k, piece.segment)), right(q.from(piece.row), joints),
                    into(region.of(dx).from(piece.row), k > 0, joints), {joints, c_in, joints, piece.frames});
@@ -168,11 +179,10 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
           dgraphs.add(part, tile.body, k, piece, piece_sum);
         });
       }
-      for (Index k = 0; my_dweight && k < graphs.subsets; ++k) {
-        const Out mixed = q;
-        graphs.mix(tile, k, region.of(x), c_in, mixed);
-        multiply(transposed(dy), right(mixed), into({my_dweight + k * c_out * c_in, c_in}, true),
-                 {c_out, c_in, region.rows});
+      for (Index k = 0; dweight && k < graphs.subsets; ++k) {
+        graphs.mix(tile, k, region.of(x), c_in, q);  // q is free again
+        q_blocks.spread(q);
+        my_dweight.add(dy_blocks, q_blocks, k);
       }
     }
   });

@@ -61,7 +61,7 @@ class Factors {
   Factors() = default;
   Factors(Scratch& scratch, const Panels& taps, Index count, bool reversed, Index threads)
       : taps_(taps), sums_(taps), groups_(count / 3), reversed_(reversed) {
-    const Index size = taps.panels * taps.depth * kPanel;
+    const Index size = taps.distance;
     float* sums = take(scratch, 2 * groups_ * size);
     sums_.data = sums;
     parallel(threads, [&](Index part) {
@@ -165,13 +165,9 @@ void to_tap_gradients(float* gradients, Index groups, Index size) {
   }
 }
 
-Frames activated(Scratch& scratch, const Slice& input, Index body, Span span, const float* x,
-                 const Activation& before) {
-  const Region region = input.region(body, span);
-  if (!before.affine) return {region.of(x), span, input.joints, input.columns};
-  const Out rows = take_matrix(scratch, region.rows, input.columns);
-  apply_activation(x, before, true, region, rows);
-  return {rows, span, input.joints, input.columns};
+Frames input_frames(Scratch& scratch, const Slice& input, Index body, Span span, const float* x,
+                    const Activation& before) {
+  return {activated(scratch, x, before, input.region(body, span)), span, input.joints, input.columns};
 }
 
 }  // namespace
@@ -193,7 +189,7 @@ void long_conv(const Batch& batch, const Window& window, const float* x, const A
       prefetch.add(window.input.region(next.body, frames_of(next.frames, batch.frames)), x, before.residual);
       prefetch.add(region, out);
       Scratch scratch;
-      const Frames input = activated(scratch, window.input, pairs->body, window.sources(span), x, before);
+      const Frames input = input_frames(scratch, window.input, pairs->body, window.sources(span), x, before);
       convolve_pairs(input, factors, span, weight.c_out, region.of(out));
       epilogue.finish(region, pairs->weight);
     }
@@ -223,7 +219,7 @@ void long_conv_backward(const Batch& batch, const Window& window, const Gradient
       apply_gradient(grad, pairs->weight, read_by, rows);
       const Frames dy{rows, around, batch.joints, weight.c_out};
       if (dweight) {
-        const Frames input = activated(scratch, window.input, pairs->body, around, x, before);
+        const Frames input = input_frames(scratch, window.input, pairs->body, around, x, before);
         add_factor_gradients(dy, input, pairs->frames, groups, mine);
       }
       if (dx.grad) convolve_pairs(dy, factors, span, weight.c_in, region.of(dx.grad));

@@ -28,58 +28,87 @@ struct Pass {
 // Stands for the last one to three columns, which travel in one vector of four.
 constexpr int kRagged = 1;
 
-// `count` tiles, one below the other, in each matrix of the batch.
-template <int Lanes, int Width, int Rows>
-[[gnu::noinline]] void register_tiles(const Pass& pass, Index first_row, Index count, Index column) {
-  using V = Vector<Lanes == kRagged ? 4 : Lanes>;
-  const auto [a, b, c, extent, prefetch] = pass;
-  const Index lines = min(kMostLines, ceil_div(extent.depth * Rows * Width, kFmasPerLine));
-  const Index last = extent.columns - column - 1;
-  Index offsets[Width];
-  for (int j = 0; j < Width; ++j) {
-    const Index at = column + j * lanes_of<V>;
-    offsets[j] = at / kPanel * b.panel + at % kPanel;
+// How a column of tiles is cut: into tiles of nearly equal height, since a low one cannot keep the
+// multipliers busy. The `low` ones have a row less than the `high` ones.
+struct Heights {
+  Index height, high, low;
+
+  Heights(Index rows, Index most) {
+    const Index count = ceil_div(rows, most);
+    height = ceil_div(rows, count);
+    low = count * height - rows;
+    high = count - low;
   }
+};
+
+template <int Lanes, int Width, int Rows>
+[[gnu::always_inline]] inline void register_tile(const Pass& pass, const float* a, const float* b,
+                                                 const Index* offsets, Index last, float* c,
+                                                 bool accumulate) {
+  using V = Vector<Lanes == kRagged ? 4 : Lanes>;
+  for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * pass.c.row);
+  V sums[Rows][Width] = {};
+#pragma GCC unroll 4
+  for (Index k = 0; k < pass.extent.depth; ++k) {
+    V values[Width];
+#pragma GCC unroll 8
+    for (int j = 0; j < Width; ++j) {
+      const float* at = b + k * pass.b.step + offsets[j];
+      if constexpr (Lanes == kRagged) {
+        values[j] = V{at[0], at[min(1, last)], at[last]};
+      } else {
+        values[j] = load<V>(at);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < Rows; ++i) {
+      const V factor = splat<V>(a[k * pass.a.step + i * pass.a.row]);
+#pragma GCC unroll 8
+      for (int j = 0; j < Width; ++j) sums[i][j] += factor * values[j];
+    }
+  }
+#pragma GCC unroll 8
+  for (int i = 0; i < Rows; ++i) {
+#pragma GCC unroll 8
+    for (int j = 0; j < Width; ++j) {
+      float* at = c + i * pass.c.row + j * lanes_of<V>;
+      const V sum = sums[i][j];
+      if constexpr (Lanes == kRagged) {
+        for (int lane = 0; lane < 3 && lane <= last; ++lane)
+          at[lane] = (accumulate ? at[lane] : 0) + sum[lane];
+      } else {
+        store(at, accumulate ? load<V>(at) + sum : sum);
+      }
+    }
+  }
+}
+
+// The columns of tiles that cover `columns`, in each matrix of the batch.
+template <int Lanes, int Width, int Rows>
+[[gnu::noinline]] void register_tiles(const Pass& shared, Heights heights, Span columns) {
+  const Pass pass = shared;  // a copy, which no store can change
+  const auto& [a, b, c, extent, prefetch] = pass;
+  const Index lines = min(kMostLines, ceil_div(extent.depth * Rows * Width, kFmasPerLine));
   for (Index matrix = 0; matrix < extent.batch; ++matrix) {
     const bool accumulate = c.accumulate || (matrix > 0 && c.batch == 0);
-    for (Index row = first_row; row < first_row + count * Rows; row += Rows) {
-      const float* from_a = a.data + matrix * a.batch + row * a.row;
-      const float* from_b = b.data + matrix * b.batch;
-      float* to = c.data + matrix * c.batch + row * c.row + column;
-      if (prefetch) prefetch->fetch(lines);
-      for (int i = 0; i < Rows; ++i) __builtin_prefetch(to + i * c.row);
-      V sums[Rows][Width] = {};
-#pragma GCC unroll 4
-      for (Index k = 0; k < extent.depth; ++k) {
-        V values[Width];
-#pragma GCC unroll 8
-        for (int j = 0; j < Width; ++j) {
-          const float* at = from_b + k * b.step + offsets[j];
-          if constexpr (Lanes == kRagged) {
-            values[j] = V{at[0], at[min(1, last)], at[last]};
-          } else {
-            values[j] = load<V>(at);
-          }
-        }
-#pragma GCC unroll 8
-        for (int i = 0; i < Rows; ++i) {
-          const V factor = splat<V>(from_a[k * a.step + i * a.row]);
-#pragma GCC unroll 8
-          for (int j = 0; j < Width; ++j) sums[i][j] += factor * values[j];
-        }
+    for (Index column = columns.begin; column < columns.end;
+         column += Width * (Lanes == kRagged ? 4 : Lanes)) {
+      Index offsets[Width];
+      for (int j = 0; j < Width; ++j)
+        offsets[j] = place(column + j * Lanes, b.panel) - place(column, b.panel);
+      const float *from_a = a.data + matrix * a.batch,
+                  *from_b = b.data + matrix * b.batch + place(column, b.panel);
+      float* to = c.data + matrix * c.batch + column;
+      const Index last = columns.end - column - 1;
+      for (Index tile = 0; tile < heights.high; ++tile, from_a += Rows * a.row, to += Rows * c.row) {
+        if (prefetch) prefetch->fetch(lines);
+        register_tile<Lanes, Width, Rows>(pass, from_a, from_b, offsets, last, to, accumulate);
       }
-#pragma GCC unroll 8
-      for (int i = 0; i < Rows; ++i) {
-#pragma GCC unroll 8
-        for (int j = 0; j < Width; ++j) {
-          float* at = to + i * c.row + j * lanes_of<V>;
-          const V sum = sums[i][j];
-          if constexpr (Lanes == kRagged) {
-            for (int lane = 0; lane < 3 && lane <= last; ++lane)
-              at[lane] = (accumulate ? at[lane] : 0) + sum[lane];
-          } else {
-            store(at, accumulate ? load<V>(at) + sum : sum);
-          }
+      if constexpr (Rows > 1) {
+        for (Index tile = 0; tile < heights.low;
+             ++tile, from_a += (Rows - 1) * a.row, to += (Rows - 1) * c.row) {
+          if (prefetch) prefetch->fetch(lines);
+          register_tile<Lanes, Width, Rows - 1>(pass, from_a, from_b, offsets, last, to, accumulate);
         }
       }
     }
@@ -87,59 +116,34 @@ template <int Lanes, int Width, int Rows>
 }
 
 template <int Lanes, int Width, int Rows = tallest(Width)>
-void tiles_of_height(Index height, const Pass& pass, Index first_row, Index count, Index column) {
-  if (height == Rows) return register_tiles<Lanes, Width, Rows>(pass, first_row, count, column);
-  if constexpr (Rows > 1) tiles_of_height<Lanes, Width, Rows - 1>(height, pass, first_row, count, column);
+void tiles_of_height(const Pass& pass, Heights heights, Span columns) {
+  if (heights.height == Rows) return register_tiles<Lanes, Width, Rows>(pass, heights, columns);
+  if constexpr (Rows > 1) tiles_of_height<Lanes, Width, Rows - 1>(pass, heights, columns);
 }
 
-// Cuts the rows into tiles of nearly equal height, since a low tile cannot keep the multipliers busy.
 template <int Lanes, int Width>
-void column_of_tiles(Index width, const Pass& pass, Index column) {
+void tiles_of_width(Index width, const Pass& pass, Span columns) {
   if constexpr (Width > 1) {
-    if (width < Width) return column_of_tiles<Lanes, Width - 1>(width, pass, column);
+    if (width < Width) return tiles_of_width<Lanes, Width - 1>(width, pass, columns);
   }
-  const Index rows = pass.extent.rows, count = ceil_div(rows, tallest(Width));
-  const Index height = rows / count, taller = rows % count;
-  if (taller) tiles_of_height<Lanes, Width>(height + 1, pass, 0, taller, column);
-  tiles_of_height<Lanes, Width>(height, pass, taller * (height + 1), count - taller, column);
+  tiles_of_height<Lanes, Width>(pass, {pass.extent.rows, tallest(Width)}, columns);
 }
 
+// Tiles of the usual width as far as they go, then one that takes the remaining vectors, then narrower ones.
 template <int Lanes>
 void columns_from(Index column, const Pass& pass) {
-  constexpr int kMost = Lanes == kLanes ? kWidest : 1;
-  while (const Index vectors = (pass.extent.columns - column) / Lanes) {
-    const Index width = vectors <= kMost ? vectors : min(kMost, kUsualWidth);
-    column_of_tiles<Lanes, kMost>(width, pass, column);
-    column += width * Lanes;
-  }
+  constexpr Index kMost = Lanes == kLanes ? kWidest : 1, kUsual = min(kMost, kUsualWidth);
+  const Index vectors = (pass.extent.columns - column) / Lanes;
+  Index rest = vectors % kUsual;
+  if (rest > 0 && vectors > kUsual && rest + kUsual <= kMost) rest += kUsual;
+  const Index middle = column + (vectors - rest) * Lanes, end = column + vectors * Lanes;
+  if (column < middle) tiles_of_width<Lanes, kUsual>(kUsual, pass, {column, middle});
+  if (middle < end) tiles_of_width<Lanes, kMost>(rest, pass, {middle, end});
   if constexpr (Lanes > 4) {
-    columns_from<Lanes / 2>(column, pass);
-  } else if (column < pass.extent.columns) {
-    column_of_tiles<kRagged, 1>(1, pass, column);
+    columns_from<Lanes / 2>(end, pass);
+  } else if (end < pass.extent.columns) {
+    tiles_of_width<kRagged, 1>(1, pass, {end, pass.extent.columns});
   }
-}
-
-// Packs the taps as (C_in, C_out) if `forward`, else as (C_out, C_in).
-void pack_panels(const Weight& weight, bool forward, Index threads, float* packed) {
-  const Index columns = forward ? weight.c_out : weight.c_in, depth = forward ? weight.c_in : weight.c_out;
-  const Index panels = ceil_div(columns, kPanel), count = weight.taps * panels;
-  if (count * depth * kPanel < 8192) threads = 1;
-  parallel(threads, [&](Index part) {
-    const Span mine = share(count, threads, part);
-    for (Index index = mine.begin; index < mine.end; ++index) {
-      const In tap{weight.value + index / panels * columns * depth, weight.c_in};
-      const Out panel{packed + index * depth * kPanel, kPanel};
-      const Index column = index % panels * kPanel, width = min(kPanel, columns - column);
-      if (width < kPanel) clear(panel.data, depth * kPanel);
-      if (forward) {
-        transpose(tap.from(column), width, depth, panel);
-      } else {
-        each_strip(depth, width, [&](auto v, Index j, Index first, Index end) {
-          for (Index k = first; k < end; ++k) store(panel.at(k, j), load<decltype(v)>(tap.at(k, column + j)));
-        });
-      }
-    }
-  });
 }
 
 }  // namespace
@@ -188,21 +192,41 @@ void transpose(In from, Index rows, Index columns, Out to) {
   }
 }
 
-void pack(Weight weight, Index threads, float* packed) { pack_panels(weight, true, threads, packed); }
+void pack_panels(const Weight& weight, bool forward, Index threads, float* packed) {
+  const Index columns = forward ? weight.c_out : weight.c_in, depth = forward ? weight.c_in : weight.c_out;
+  const Index panels = ceil_div(columns, kPanel), count = weight.taps * panels;
+  if (count * depth * kPanel < 8192) threads = 1;
+  parallel(threads, [&](Index part) {
+    const Span mine = share(count, threads, part);
+    for (Index index = mine.begin; index < mine.end; ++index) {
+      const In tap{weight.value + index / panels * columns * depth, weight.c_in};
+      const Out panel{packed + index * depth * kPanel, kPanel};
+      const Index column = index % panels * kPanel, width = min(kPanel, columns - column);
+      if (width < kPanel) clear(panel.data, depth * kPanel);
+      if (forward) {
+        transpose(tap.from(column), width, depth, panel);
+      } else {
+        each_strip(depth, width, [&](auto v, Index j, Index first, Index end) {
+          for (Index k = first; k < end; ++k) store(panel.at(k, j), load<decltype(v)>(tap.at(k, column + j)));
+        });
+      }
+    }
+  });
+}
 
 Panels Panels::forward(Scratch& scratch, const Weight& weight, Index threads) {
-  const Index panels = ceil_div(weight.c_out, kPanel);
-  if (weight.packed) return {weight.packed, panels, weight.c_in};
-  float* packed = take(scratch, weight.taps * panels * weight.c_in * kPanel);
+  const Index distance = size(weight) / weight.taps;
+  if (weight.packed) return {weight.packed, weight.c_in, distance};
+  float* packed = take(scratch, size(weight));
   pack_panels(weight, true, threads, packed);
-  return {packed, panels, weight.c_in};
+  return {packed, weight.c_in, distance};
 }
 
 Panels Panels::backward(Scratch& scratch, const Weight& weight, Index threads) {
-  const Index panels = ceil_div(weight.c_in, kPanel);
-  float* packed = take(scratch, weight.taps * panels * weight.c_out * kPanel);
+  const Index distance = ceil_div(weight.c_in, kPanel) * weight.c_out * kPanel;
+  float* packed = take(scratch, weight.taps * distance);
   pack_panels(weight, false, threads, packed);
-  return {packed, panels, weight.c_out};
+  return {packed, weight.c_out, distance};
 }
 
 }  // namespace astm::ASTM_ISA

@@ -13,11 +13,13 @@ struct Left {
   Index row, step, batch;
 };
 
-// Read in vectors: (k, j) is at `k * step + j / kPanel * panel + j % kPanel`.
+// Read in vectors: (k, j) is at `k * step + place(j, panel)`.
 struct Right {
   const float* data;
   Index step, panel, batch;
 };
+
+inline Index place(std::size_t column, Index panel) { return column / kPanel * panel + column % kPanel; }
 
 // With `batch` 0, the products of a batch are summed.
 struct Result {
@@ -82,6 +84,9 @@ class Prefetch {
 // to(j, i) = from(i, j)
 void transpose(In from, Index rows, Index columns, Out to);
 
+// Packs the taps as (C_in, C_out) if `forward`, else as (C_out, C_in).
+void pack_panels(const Weight& weight, bool forward, Index threads, float* packed);
+
 // A weight's taps as right operands, in panels that are each contiguous.
 class Panels {
  public:
@@ -89,11 +94,15 @@ class Panels {
   static Panels forward(Scratch& scratch, const Weight& weight, Index threads);
   // Each tap as (C_out, C_in).
   static Panels backward(Scratch& scratch, const Weight& weight, Index threads);
+  // The floats in `forward`.
+  static Index size(const Weight& weight) {
+    return weight.taps * ceil_div(weight.c_out, kPanel) * weight.c_in * kPanel;
+  }
 
-  Right tap(Index index) const { return {data + index * panels * depth * kPanel, kPanel, depth * kPanel, 0}; }
+  Right tap(Index index) const { return {data + index * distance, kPanel, depth * kPanel, 0}; }
 
   const float* data;
-  Index panels, depth;
+  Index depth, distance;  // a panel's rows, and the floats from one tap to the next
 };
 
 }  // namespace astm::ASTM_ISA

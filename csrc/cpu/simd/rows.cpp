@@ -58,6 +58,13 @@ void apply_activation(const float* x, const Activation& activation, bool relu, c
   });
 }
 
+In activated(Scratch& scratch, const float* x, const Activation& activation, const Region& region) {
+  if (!activation.affine) return region.of(x);
+  const Out rows = take_matrix(scratch, region.rows, region.columns);
+  apply_activation(x, activation, true, region, rows);
+  return rows;
+}
+
 void apply_gradient(const Gradient& gradient, float weight, const Region& region, Out to) {
   const In grad = region.of(gradient.grad), raw = region.of(gradient.raw);
   if (!gradient.sums) return copy_rows(grad, region.rows, region.columns, to);

@@ -32,6 +32,9 @@ void clear_rows(Index rows, Index columns, Out to);
 // The region of `x` after the activation, which may be empty. `to` may be that region itself.
 void apply_activation(const float* x, const Activation& activation, bool relu, const Region& region, Out to);
 
+// The same with its ReLU, in scratch memory, or where it lies if the activation is empty.
+In activated(Scratch& scratch, const float* x, const Activation& activation, const Region& region);
+
 // The region of the gradient, in a body of this weight.
 void apply_gradient(const Gradient& gradient, float weight, const Region& region, Out to);
 

@@ -7,6 +7,7 @@
 namespace astm {
 namespace ASTM_ISA {
 
+PackedSize packed_size;
 Pack pack;
 Add add;
 Activate activate;
@@ -25,6 +26,7 @@ AdaptiveGraphBackward adaptive_graph_backward;
 using namespace ASTM_ISA;
 
 const Kernels ASTM_KERNELS(ASTM_ISA) = {
+    packed_size,
     pack,
     add,
     activate,

@@ -1,5 +1,7 @@
 #include "cpu/simd/temporal_conv.h"
 
+#include "cpu/simd/blocks.h"
+
 namespace astm::ASTM_ISA {
 namespace {
 
@@ -25,6 +27,39 @@ bool is_long(const Weight& weight, Index stride) {
   return stride == 1 && weight.taps % 3 == 0 && min(weight.c_in, weight.c_out) >= 32;
 }
 
+// `convolve` for a split weight.
+void project(const Window& window, const Tile& tile, const float* x, const Activation& before,
+             const Panels& weight, float* out) {
+  const Region from = window.input.region(tile), to = window.output.region(tile);
+  Scratch scratch;
+  const Blocks input(scratch, true, Role::kInput, from.rows, from.columns);
+  const Blocks output(scratch, true, Role::kOutput, to.rows, to.columns);
+  input.spread(activated(scratch, x, before, from));
+  multiply(input, weight, 0, output, false);
+  output.gather(to.of(out));
+}
+
+// `convolve_backward` for a split weight.
+void project_backward(const Window& window, const Tile& tile, const Gradient& grad, const float* x,
+                      const Activation& before, const Panels& weight, float* dx,
+                      const WeightGradient& dweight) {
+  const Region from = window.input.region(tile), to = window.output.region(tile);
+  Scratch scratch;
+  const Blocks input(scratch, true, Role::kInput, from.rows, from.columns);
+  const Blocks output(scratch, true, Role::kOutput, to.rows, to.columns);
+  const Out dy = take_matrix(scratch, to.rows, to.columns);
+  apply_gradient(grad, tile.weight, to, dy);
+  output.spread(dy);
+  if (dweight.sum) {
+    input.spread(activated(scratch, x, before, from));
+    dweight.add(output, input, 0);
+  }
+  if (dx) {
+    multiply(output, weight, 0, input, false);
+    input.gather(from.of(dx));
+  }
+}
+
 }  // namespace
 
 void convolve(const Window& window, const Tile& tile, const float* x, const Activation& before,
@@ -33,12 +68,7 @@ void convolve(const Window& window, const Tile& tile, const float* x, const Acti
   const Span sources = window.sources(tile.frames);
   const Region region = window.input.region(tile.body, sources);
   Scratch scratch;
-  In input = region.of(x);
-  if (before.affine) {
-    const Out activated = take_matrix(scratch, region.rows, c_in);
-    apply_activation(x, before, true, region, activated);
-    input = activated;
-  }
+  const In input = activated(scratch, x, before, region);
   for (Index turn = 0; turn < window.taps; ++turn) {
     const Index tap = tap_in_turn(window, turn);
     const Span frames = window.readers(sources, tap).within(tile.frames);
@@ -88,7 +118,8 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
   if (is_long(weight, stride)) return long_conv(batch, window, x, before, weight, out, moments);
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
-  const Panels panels = Panels::forward(shared, weight, batch.threads);
+  const bool split = stride == 1 && weight.taps == 1 && splits_forward(batch, weight);
+  const Panels panels = forward_blocks(shared, split, weight, batch.threads);
   parallel(batch.threads, [&](Index part) {
     Scratch scratch;
     Epilogue epilogue(scratch, part, weight.c_out, {}, out, moments);
@@ -97,7 +128,11 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
       Prefetch prefetch;
       prefetch.add(window.input.region(next.body, window.sources(next.frames)), x, before.residual);
       prefetch.add(window.output.region(next), out);
-      convolve(window, *tiles, x, before, panels, 0, out);
+      if (split) {
+        project(window, *tiles, x, before, panels, out);
+      } else {
+        convolve(window, *tiles, x, before, panels, 0, out);
+      }
       epilogue.finish(window.output.region(*tiles), tiles->weight);
     }
   });
@@ -109,12 +144,14 @@ void temporal_conv_backward(Batch batch, Gradient grad, const float* x, Activati
   if (is_long(weight, stride)) return long_conv_backward(batch, window, grad, x, before, weight, dx, dweight);
   const Index limit = stride * tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
-  const Panels panels = dx.grad ? Panels::backward(shared, weight, batch.threads) : Panels{};
+  const bool split = stride == 1 && weight.taps == 1 && splits_backward(batch, weight);
+  const Panels panels = dx.grad ? backward_blocks(shared, split, weight, batch.threads) : Panels{};
   const Partials<float> dweights(shared, batch.threads,
                                  dweight ? weight.taps * weight.c_out * weight.c_in : 0);
   const InputEpilogue epilogue(shared, batch.threads, weight.c_in, x, before, dx);
   parallel(batch.threads, [&](Index part) {
-    float* my_dweight = dweights.cleared(part);
+    Scratch scratch;
+    const WeightGradient my_dweight(scratch, split, weight, dweights.of(part));
     epilogue.begin(part);
     for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
       const Region region = window.input.region(*tiles);
@@ -122,7 +159,11 @@ void temporal_conv_backward(Batch batch, Gradient grad, const float* x, Activati
       Prefetch prefetch;
       prefetch.add(window.output.region(next.body, window.readers(next.frames)), grad.grad, grad.raw);
       prefetch.add(window.input.region(next), x, before.residual, dx.grad);
-      convolve_backward(window, *tiles, grad, x, before, panels, 0, dx.grad, my_dweight);
+      if (split) {
+        project_backward(window, *tiles, grad, x, before, panels, dx.grad, my_dweight);
+      } else {
+        convolve_backward(window, *tiles, grad, x, before, panels, 0, dx.grad, my_dweight.sum);
+      }
       epilogue.finish(part, region.of(dx.grad), true, region);
     }
   });

@@ -68,8 +68,14 @@ inline void add_to(double* to, V value) {
   if constexpr (lanes_of<V> == 1) {
     *to += value;
   } else {
-    using Doubles = Vector<lanes_of<V>, double>;
-    store(to, load<Doubles>(to) + __builtin_convertvector(value, Doubles));
+    // In halves: doubles that overflow a register would go through memory.
+    constexpr int kHalf = lanes_of<V> / 2;
+    using Doubles = Vector<kHalf, double>;
+    for (int first = 0; first < lanes_of<V>; first += kHalf) {
+      Doubles half;
+      for (int lane = 0; lane < kHalf; ++lane) half[lane] = value[first + lane];
+      store(to + first, load<Doubles>(to + first) + half);
+    }
   }
 }
 

@@ -1,0 +1,234 @@
+#include "cpu/simd/blocks.h"
+
+namespace astm::ASTM_ISA {
+namespace {
+
+constexpr Index kSide = 4, kBlocks = 49;
+
+// One level: for each of the seven products, the signs of the input's, weight's and output's quadrants.
+// clang-format off
+constexpr int kSigns[7][3][4] = {
+    {{ 1, 0, 0,  1}, { 1, 0, 0,  1}, { 1, 0, 0,  1}},
+    {{ 0, 0, 1,  1}, { 1, 0, 0,  0}, { 0, 0, 1, -1}},
+    {{ 1, 0, 0,  0}, { 0, 0, 1, -1}, { 0, 1, 0,  1}},
+    {{ 0, 0, 0,  1}, {-1, 1, 0,  0}, { 1, 0, 1,  0}},
+    {{ 1, 1, 0,  0}, { 0, 0, 0,  1}, {-1, 1, 0,  0}},
+    {{-1, 0, 1,  0}, { 1, 0, 1,  0}, { 0, 0, 0,  1}},
+    {{ 0, 1, 0, -1}, { 0, 1, 0,  1}, { 1, 0, 0,  0}},
+};
+// clang-format on
+
+constexpr int sign_of(Role role, int product, int row, int column) {
+  return role == Role::kTransposedWeight ? kSigns[product][int(Role::kWeight)][2 * column + row]
+                                         : kSigns[product][int(role)][2 * row + column];
+}
+
+// Converts between a vector of each of the parts and one of each block. `block` walks through the blocks.
+template <Role R, bool Spread, int Side, class V>
+[[gnu::always_inline]] inline void convert_vectors(V (&parts)[Side][Side], float*& block, Index distance) {
+  if constexpr (Side == 1) {
+    if constexpr (Spread) {
+      store(block, parts[0][0]);
+    } else {
+      parts[0][0] = load<V>(block);
+    }
+    block += distance;
+  } else {
+    constexpr int kHalf = Side / 2;
+    // Sums start from -0, since the compiler may drop an addition of that, but not one of +0.
+#pragma GCC unroll 16
+    for (int i = 0; i < (Spread ? 0 : Side * Side); ++i) parts[i / Side][i % Side] = -V{};
+#pragma GCC unroll 7
+    for (int product = 0; product < 7; ++product) {
+      V sums[kHalf][kHalf];
+#pragma GCC unroll 4
+      for (int i = 0; i < kHalf * kHalf; ++i) sums[i / kHalf][i % kHalf] = -V{};
+      if constexpr (!Spread) convert_vectors<R, Spread>(sums, block, distance);
+#pragma GCC unroll 16
+      for (int i = 0; i < Side * Side; ++i) {
+        const int row = i / Side, column = i % Side, sign = sign_of(R, product, row / kHalf, column / kHalf);
+        V &part = parts[row][column], &sum = sums[row % kHalf][column % kHalf];
+        V &to = Spread ? sum : part, &from = Spread ? part : sum;
+        if (sign != 0) to = sign > 0 ? to + from : to - from;
+      }
+      if constexpr (Spread) convert_vectors<R, Spread>(sums, block, distance);
+    }
+  }
+}
+
+// The same for four whole rows of the matrix, which make one row of each block. `panel` is as in Right.
+template <Role R, bool Spread>
+void convert_rows(float* const (&rows)[kSide], Index columns, float* block_row, Index panel, Index distance) {
+  each_vector(columns, [&](auto v, Index column) {
+    using V = decltype(v);
+    V parts[kSide][kSide];
+    const auto at = [&](int i) { return rows[i / kSide] + i % kSide * columns + column; };
+    float* block = block_row + place(column, panel);
+#pragma GCC unroll 16
+    for (int i = 0; i < (Spread ? kSide * kSide : 0); ++i) parts[i / kSide][i % kSide] = load<V>(at(i));
+    convert_vectors<R, Spread>(parts, block, distance);
+#pragma GCC unroll 16
+    for (int i = 0; i < (Spread ? 0 : kSide * kSide); ++i) store(at(i), parts[i / kSide][i % kSide]);
+  });
+}
+
+// An odd number of cache lines, so that the blocks' rows do not compete for the same sets.
+Index block_distance(Index size) { return (ceil_div(size, 16) | 1) * 16; }
+
+// The panels of a weight's blocks, with 49 taps for each of its own.
+Panels block_panels(const Weight& weight, bool forward, const float* data) {
+  const Index depth = (forward ? weight.c_in : weight.c_out) / kSide;
+  const Index panels = ceil_div((forward ? weight.c_out : weight.c_in) / kSide, kPanel);
+  return {data, depth, block_distance(panels * depth * kPanel)};
+}
+
+Index block_panels_size(const Weight& weight, bool forward) {
+  return weight.taps * kBlocks * block_panels(weight, forward, nullptr).distance;
+}
+
+Panels spread_weight(const Weight& weight, bool forward, Index threads, float* to) {
+  const Panels panels = block_panels(weight, forward, to);
+  const Index depth = panels.depth, width = forward ? weight.c_out : weight.c_in;
+  const auto spread =
+      forward ? convert_rows<Role::kTransposedWeight, true> : convert_rows<Role::kWeight, true>;
+  constexpr Index kStrip = 8;  // divides the depth
+  parallel(threads, [&](Index part) {
+    Scratch scratch;
+    const Out turned = take_matrix(scratch, kSide * kStrip, width);
+    const Span mine = share(weight.taps * depth / kStrip, threads, part);
+    for (Index index = mine.begin * kStrip; index < mine.end * kStrip; index += kStrip) {
+      const Index tap = index / depth, first = index % depth;
+      const Out matrix{const_cast<float*>(weight.value) + tap * weight.c_out * weight.c_in, weight.c_in};
+      for (Index i = 0; forward && i < kSide; ++i) {
+        transpose(matrix.from(0, i * depth + first), width, kStrip, turned.from(i * kStrip));
+      }
+      for (Index row = 0; row < kStrip; ++row) {
+        const auto at = [&](Index i) {
+          return forward ? turned.at(i * kStrip + row) : matrix.at(i * depth + first + row);
+        };
+        spread({at(0), at(1), at(2), at(3)}, width / kSide,
+               to + tap * kBlocks * panels.distance + (first + row) * kPanel, depth * kPanel,
+               panels.distance);
+      }
+    }
+  });
+  return panels;
+}
+
+// The multiplications for each value that is spread or gathered, from which the scheme is the faster way.
+// Backward has two products for the same sums.
+constexpr Index kForwardFrom = 112, kBackwardFrom = 64;
+
+bool is_wide(const Weight& weight, Index least) {
+  constexpr Index kMostTaps = 4;  // more are a long convolution's
+  const Index depth = weight.taps * weight.c_in;
+  return weight.c_in % 32 == 0 && weight.c_out % 32 == 0 && weight.taps <= kMostTaps &&
+         depth * weight.c_out >= least * (depth + weight.c_out);
+}
+
+bool is_worth_splitting(const Batch& batch, const Weight& weight, Index least) {
+  constexpr Index kRowsOfBody = 96, kRowsToRepayPacking = 512;
+  const Index rows = batch.frames * batch.joints, rows_of_thread = batch.bodies * rows / batch.threads;
+  // Wider vectors speed up the products, but not the sums, which wait for the cache.
+  return is_wide(weight, least * ceil_div(kLanes, 8)) && min(rows, rows_of_thread) >= kRowsOfBody &&
+         (weight.packed || rows_of_thread >= kRowsToRepayPacking);
+}
+
+}  // namespace
+
+bool splits_forward(const Batch& batch, const Weight& weight) {
+  return is_worth_splitting(batch, weight, kForwardFrom);
+}
+
+bool splits_backward(const Batch& batch, const Weight& weight) {
+  return is_worth_splitting(batch, weight, kBackwardFrom);
+}
+
+Blocks::Blocks(Scratch& scratch, bool split, Role role, Index rows, Index columns, Out whole)
+    : count(split ? kBlocks : 1),
+      rows(split ? ceil_div(rows, kSide) : rows),
+      columns(split ? columns / kSide : columns),
+      role_(role),
+      first_(whole),
+      matrix_rows_(rows) {
+  if (!split) return;
+  distance_ = block_distance(this->rows * this->columns);
+  first_ = {take(scratch, kBlocks * distance_), this->columns};
+  spare_row_ = take(scratch, columns);
+}
+
+template <bool Spread>
+void Blocks::convert(Out matrix) const {
+  if (count == 1) return;
+  clear(spare_row_, kSide * columns);
+  const auto convert_four =
+      role_ == Role::kInput ? convert_rows<Role::kInput, Spread> : convert_rows<Role::kOutput, Spread>;
+  const auto at = [&](Index row) { return row < matrix_rows_ ? matrix.at(row) : spare_row_; };
+  for (Index row = 0; row < matrix_rows_; row += kSide) {
+    convert_four({at(row), at(row + 1), at(row + 2), at(row + 3)}, columns, first_.at(row / kSide), kPanel,
+                 distance_);
+  }
+}
+
+void Blocks::spread(In matrix) const { convert<true>({const_cast<float*>(matrix.data), matrix.stride}); }
+
+void Blocks::gather(Out matrix) const { convert<false>(matrix); }
+
+// A packed weight holds its own panels and then, if it is wide, those of its blocks.
+Index packed_size(Weight weight) {
+  return Panels::size(weight) + (is_wide(weight, kForwardFrom) ? block_panels_size(weight, true) : 0);
+}
+
+void pack(Weight weight, Index threads, float* packed) {
+  pack_panels(weight, true, threads, packed);
+  if (is_wide(weight, kForwardFrom)) spread_weight(weight, true, threads, packed + Panels::size(weight));
+}
+
+Panels forward_blocks(Scratch& scratch, bool split, const Weight& weight, Index threads) {
+  if (!split) return Panels::forward(scratch, weight, threads);
+  if (weight.packed) return block_panels(weight, true, weight.packed + Panels::size(weight));
+  return spread_weight(weight, true, threads, take(scratch, block_panels_size(weight, true)));
+}
+
+Panels backward_blocks(Scratch& scratch, bool split, const Weight& weight, Index threads) {
+  if (!split) return Panels::backward(scratch, weight, threads);
+  return spread_weight(weight, false, threads, take(scratch, block_panels_size(weight, false)));
+}
+
+void multiply(const Blocks& a, const Panels& weight, Index tap, const Blocks& c, bool accumulate) {
+  for (Index block = 0; block < a.count; ++block) {
+    multiply(left(a[block]), weight.tap(tap * a.count + block), into(c[block], accumulate),
+             {a.rows, c.columns, a.columns});
+  }
+}
+
+WeightGradient::WeightGradient(Scratch& scratch, bool split, const Weight& weight, float* sum)
+    : sum(sum), weight_(weight), blocks_(sum), distance_(weight.c_out * weight.c_in) {
+  if (!sum) return;
+  if (split) distance_ = block_distance(distance_ / (kSide * kSide));
+  const Index size = weight.taps * (split ? kBlocks : 1) * distance_;
+  if (split) blocks_ = take(scratch, size);
+  clear(blocks_, size);
+}
+
+WeightGradient::~WeightGradient() {
+  const Index rows = weight_.c_out / kSide, columns = weight_.c_in / kSide;
+  for (Index tap = 0; blocks_ != sum && tap < weight_.taps; ++tap) {
+    const Out matrix{sum + tap * weight_.c_out * weight_.c_in, weight_.c_in};
+    for (Index row = 0; row < rows; ++row) {
+      const auto at = [&](Index i) { return matrix.at(i * rows + row); };
+      convert_rows<Role::kWeight, false>({at(0), at(1), at(2), at(3)}, columns,
+                                         blocks_ + tap * kBlocks * distance_ + row * columns, kPanel,
+                                         distance_);
+    }
+  }
+}
+
+void WeightGradient::add(const Blocks& dy, const Blocks& x, Index tap) const {
+  for (Index block = 0; block < x.count; ++block) {
+    const Out to{blocks_ + (tap * x.count + block) * distance_, x.columns};
+    multiply(transposed(dy[block]), right(x[block]), into(to, true), {dy.columns, x.columns, x.rows});
+  }
+}
+
+}  // namespace astm::ASTM_ISA
