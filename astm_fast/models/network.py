@@ -1,6 +1,7 @@
 """What all models share: their interface, and the way from clips to pooled features."""
 
 import copy
+import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
@@ -10,14 +11,15 @@ from torch import Tensor, nn
 
 from astm_fast.models.bodies import body_weights, find_absent, share_absent, to_bodies
 from astm_fast.models.graph import GraphLike, resolve_graph
+from astm_fast.models.replay import is_stock, replayed
 from astm_fast.models.snapshot import Snapshot, all_modules, refreshed
 from astm_fast.nn import Graphs
 from astm_fast.nn.layer import is_watched
-from astm_fast.ops.run import Run, check_shapes, start_run
+from astm_fast.ops.run import Run, autocasting, check_shapes, start_run
 
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints).
 _CACHED_ROWS = 12800
-# The clip lengths for which a frozen model keeps the feature of an absent person.
+# The clip lengths for which a model keeps the feature of an absent person.
 _KEPT_LENGTHS = 64
 
 
@@ -123,7 +125,7 @@ class Network(Model):
         if not tracked and x.is_cpu and not torch.compiler.is_compiling():
             constants = self._cpu_constants(run)
             if constants is not None:
-                return self._infer_in_cache(x, inputs, Run(run.backend, run.dtype, None, constants)).mean(1)
+                return self._infer_in_cache(x, inputs, run._replace(constants=constants)).mean(1)
         constants = None if tracked else self._constants(run)
         # Anomaly detection would take what skipped bodies leave in memory for a fault.
         if 1 in slots or (tracked and (x.requires_grad or _detecting_anomalies())):
@@ -146,7 +148,9 @@ class Network(Model):
     def _infer_in_cache(self, x: Tensor, inputs: Sequence[Tensor], run: Run) -> Tensor:
         """Pooled features `(N, M, C)`, a few bodies at a time, so that activations stay in cache."""
         clips, _, frames, joints, people = x.shape
-        size, kept = max(_CACHED_ROWS // (frames * joints), 1), self._kept is not None
+        lasting = run.backend == "cpu" and (self._kept is not None or self._snapshot is not None)
+        run = run._replace(repeatable=lasting and run.remember("stock", lambda: is_stock(self)))
+        size, kept = max(_CACHED_ROWS // (frames * joints), 1), self._kept is not None or run.repeatable
         absent = find_absent(x) if people > 1 else None
         if absent is None or not absent.any():
             groups = zip(*(bodies.split(size) for bodies in inputs), strict=True)
@@ -162,11 +166,12 @@ class Network(Model):
         features = features.unflatten(0, (clips, people))
         if not kept:
             return share_absent(features, absent)
-        shared: dict[int, Tensor] = run.remember("nobody", dict)
-        if (feature := shared.get(frames)) is None:
+        shared: dict[Hashable, Tensor] = run.remember("nobody", dict)
+        key = frames, autocasting(x.device), torch.get_num_threads()
+        if (feature := shared.get(key)) is None:
             if len(shared) >= _KEPT_LENGTHS:
                 shared.clear()
-            feature = shared[frames] = nobody()
+            feature = shared[key] = nobody()
         return torch.where(absent[..., None], feature, features)
 
     def graphs(self, x: Tensor) -> list[Graphs]:
@@ -215,7 +220,9 @@ def _detecting_anomalies() -> bool:
     return not torch.compiler.is_compiling() and torch.is_anomaly_enabled()
 
 
-def through(blocks: Iterable[nn.Module], x: Tensor, run: Run) -> Tensor:
+def through(blocks: nn.ModuleList, x: Tensor, run: Run) -> Tensor:
+    if run.repeatable:
+        return replayed(functools.partial(through, blocks), blocks, x, run._replace(repeatable=False))
     for block in blocks:
         x = block(x, run)
     return x
@@ -235,7 +242,7 @@ M = TypeVar("M", bound=nn.Module)
 def freeze(model: M) -> M:
     """A copy for inference that derives all it can from the parameters once, and is safe to share by threads.
 
-    Its parameters change only through `load_state_dict` and `.to()`.
+    Its parameters change only through `load_state_dict` and `.to()`, and its modules not at all.
     """
     frozen = copy.deepcopy(model).eval().requires_grad_(False)
     for module in frozen.modules():

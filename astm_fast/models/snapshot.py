@@ -4,6 +4,7 @@ Version counters miss writes through `.data`, NumPy or a fused optimiser, so eac
 themselves. That takes a fraction of the time of deriving everything again.
 """
 
+import operator
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from astm_fast.backends import cpu
 
 
 class Snapshot(NamedTuple):
-    """Where a model's tensors were, its norms' settings, a copy of the tensors, and the constants."""
+    """Where a model's tensors were, its modules' attributes, a copy of the tensors, and the constants."""
 
     addresses: list[int]
     settings: list[Any]
@@ -39,11 +40,18 @@ def refreshed(snapshot: Snapshot | None, modules: list[nn.Module]) -> Snapshot |
         if tensor is not None
     ]
     addresses = [tensor.data_ptr() for tensor in tensors]
-    settings = [module.__dict__.get("eps") for module in modules]
-    same_places = snapshot is not None and (snapshot.addresses, snapshot.settings) == (addresses, settings)
-    if snapshot is not None and same_places and cpu.same_bytes(tensors, snapshot.values):
+    settings: list[Any] = [value for name, value in vars(modules[0]).items() if name != "_snapshot"]
+    for module in modules[1:]:
+        settings += module, *vars(module).values(), *module._forward_hooks, *module._forward_pre_hooks
+    if (
+        snapshot is not None
+        and snapshot.addresses == addresses
+        and len(snapshot.settings) == len(settings)
+        and all(map(operator.is_, snapshot.settings, settings))
+        and cpu.same_bytes(tensors, snapshot.values)
+    ):
         return snapshot
-    unregistered = any(isinstance(value, Tensor) for module in modules for value in module.__dict__.values())
+    unregistered = any(isinstance(value, Tensor) for value in settings)
     if unregistered or not all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
         return None
     values = torch.cat([tensor.detach().view(-1).view(torch.uint8) for tensor in tensors])

@@ -18,7 +18,8 @@ class Run(NamedTuple):
 
     `bodies` weighs each body (see `backends.interface`). `constants` keeps what is derived from parameters,
     for as long as those cannot change. `watched` makes each module return a finished tensor, for hooks.
-    `graphs` collects the graphs of the spatial modules.
+    `graphs` collects the graphs of the spatial modules. `repeatable` says that, while the constants last, the
+    same input takes the same steps to the same result.
     """
 
     backend: str
@@ -27,6 +28,7 @@ class Run(NamedTuple):
     constants: dict[Hashable, Any] | None = None
     watched: bool = False
     graphs: list[Any] | None = None
+    repeatable: bool = False
 
     @property
     def fused(self) -> bool:

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/kernels.h"
+#include "cpu/program.h"
 #include "cpu/runtime.h"
 
 namespace py = pybind11;
@@ -37,7 +38,11 @@ T received(const Passed<T>& passed) {
 template <class Result, class... Args>
 void bind(py::module_& module, const char* name, Result (*kernel)(Args...)) {
   module.def(
-      name, [kernel](Passed<Args>... args) { return kernel(received<Args>(args)...); },
+      name,
+      [kernel](Passed<Args>... args) {
+        if (Program::recording) Program::recording->add(kernel, received<Args>(args)...);
+        return kernel(received<Args>(args)...);
+      },
       py::call_guard<py::gil_scoped_release>());
 }
 
@@ -74,6 +79,14 @@ bool same_bytes(const std::vector<Index>& blocks, const std::vector<Index>& size
   return same;
 }
 
+void bind_program(py::module_& module) {
+  py::class_<Program>(module, "Program", py::module_local())
+      .def(py::init())
+      .def("relocate", &Program::relocate)
+      .def("run", &Program::run, py::call_guard<py::gil_scoped_release>());
+  module.def("record_into", [](Program* program) { Program::recording = program; });
+}
+
 void bind_isas(py::module_& module) {
   module.attr("isas") = py::list();
   bind_isa(module, "baseline", kernels_baseline);
@@ -98,6 +111,7 @@ void bind_isas(py::module_& module) {
 PYBIND11_MODULE(_cpu, module) {
   astm::bind_isas(module);
   module.def("same_bytes", astm::same_bytes, py::call_guard<py::gil_scoped_release>());
+  astm::bind_program(module);
   astm::bind_pool(module);
   astm::bind_high_order_features(module);
 }

@@ -1,0 +1,112 @@
+"""A back end that runs the CPU kernels and records their calls, so that they can run again without Python.
+
+Between kernels that have swept the caches, Python takes a tenth of a large model's time for one clip, and
+half of a small one's.
+"""
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from astm_fast.backends import cpu, extensions
+
+NAME = "recording"
+_LINE = 16  # floats in a cache line
+
+
+class Program(NamedTuple):
+    """Kernel calls on a workspace of `size` floats, which starts with the input, and on `fixed` tensors."""
+
+    calls: Any
+    size: int
+    result: slice
+    shape: torch.Size
+    fixed: list[Tensor]
+    addresses: list[int]
+
+    def is_valid(self) -> bool:
+        """Whether the fixed tensors are still where they were. `share_memory_`, for one, moves them."""
+        return [tensor.data_ptr() for tensor in self.fixed] == self.addresses
+
+    def __call__(self, x: Tensor) -> Tensor:
+        workspace = cpu.empty((self.size,), x.dtype, x.device)
+        workspace[: x.numel()].view(x.shape).copy_(x)
+        self.calls.run(workspace.data_ptr())
+        return workspace[self.result].view(self.shape)
+
+
+class _Tensors:
+    """The tensors that kernels touch in one recording."""
+
+    def __init__(self) -> None:
+        self.own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        # Tensors that shared an address in the recording can share one in the workspace.
+        self.sizes: dict[int, int] = {}
+        self.others: list[weakref.ref[Tensor]] = []
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        address = tensor.data_ptr()
+        self.own[address], self.sizes[address] = tensor, max(self.sizes.get(address, 0), tensor.numel())
+        return tensor
+
+    def is_own(self, tensor: Tensor) -> bool:
+        return self.own.get(tensor.data_ptr()) is tensor
+
+
+_thread = threading.local()
+
+
+def _leaves(values: Sequence[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, tuple | list):
+            yield from _leaves(value)
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return _thread.tensors.adopt(cpu.empty(shape, dtype, device))
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    """The CPU back end's primitive of this name."""
+    primitive = getattr(cpu, name)
+
+    def watched(*args: Any) -> Any:
+        tensors: _Tensors = _thread.tensors
+        tensors.others += [weakref.ref(tensor) for tensor in _leaves(args) if not tensors.is_own(tensor)]
+        return primitive(*args)
+
+    return watched
+
+
+def record(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Program | None]:
+    """`function(x)`, which runs on this back end, and a program that does the same to inputs of this shape.
+
+    There is no program if a kernel read a passing result of PyTorch's, or if no kernel wrote the result.
+    """
+    native: Any = extensions.load("_cpu")
+    calls, tensors = native.Program(), _Tensors()
+    _thread.tensors = tensors
+    tensors.adopt(x)
+    try:
+        native.record_into(calls)
+        out = function(x)
+    finally:
+        native.record_into(None)
+        del _thread.tensors
+    fixed = [tensor.detach() for other in tensors.others if (tensor := other()) is not None]
+    if len(fixed) < len(tensors.others) or not tensors.is_own(out):
+        return out, None
+    starts, size = {}, 0
+    for address, floats in tensors.sizes.items():
+        starts[address] = size
+        size += (floats // _LINE + 6 | 1) * _LINE  # an odd number of lines, so that sets do not collide
+    calls.relocate({address: start * x.element_size() for address, start in starts.items()})
+    first = starts[out.data_ptr()]
+    addresses = [tensor.data_ptr() for tensor in fixed]
+    return out, Program(calls, size, slice(first, first + out.numel()), out.shape, fixed, addresses)

@@ -1,0 +1,41 @@
+"""Inference on a CPU: from the second call with a shape on, blocks run as one recorded program."""
+
+from collections.abc import Callable, Hashable
+
+import torch
+from torch import Tensor, nn
+
+from astm_fast.backends import cpu, recording
+from astm_fast.ops.run import Run
+
+_KEPT_SHAPES = 64
+
+
+def is_stock(model: nn.Module) -> bool:
+    """Whether all of the model's code is this library's or PyTorch's, so that it has no hidden state."""
+    return all(
+        type(module).__module__.startswith(("astm_fast.", "torch.nn.modules."))
+        and not any(callable(value) for value in vars(module).values())
+        and (module is model or not (module._forward_hooks or module._forward_pre_hooks))
+        for module in model.modules()
+    )
+
+
+def replayed(function: Callable[[Tensor, Run], Tensor], blocks: nn.Module, x: Tensor, run: Run) -> Tensor:
+    """`function(x, run)`, which runs `blocks` with the constants of `run`."""
+    programs: dict[Hashable, recording.Program | None] = run.remember((blocks, "programs"), dict)
+    seen: set[Hashable] = run.remember((blocks, "shapes"), set)
+    key = x.shape, torch.get_num_threads(), cpu.active_isa()
+    program = programs.get(key)
+    if program is not None and program.is_valid():
+        return program(x)
+    # The first call derives the constants, which a program must only read.
+    if key in seen and (program is not None or key not in programs):
+        out, programs[key] = recording.record(lambda x: function(x, run._replace(backend=recording.NAME)), x)
+        return out
+    out = function(x, run)
+    if len(seen) >= _KEPT_SHAPES:
+        seen.clear()
+        programs.clear()
+    seen.add(key)
+    return out

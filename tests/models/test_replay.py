@@ -1,0 +1,114 @@
+"""Recorded inference on the CPU gives what the layers give, and ends when they change."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+from astm_fast import list_models, use_backend
+from astm_fast.models import freeze
+from astm_fast.nn import ASGM, Block
+from tests.models import tiny
+
+pytestmark = pytest.mark.usefixtures("on_kernels")
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def check(model, seeds=range(4), **shape):
+    """Enough calls to derive the constants, to record and to replay."""
+    for seed in seeds:
+        x = tiny.tiny_clips(model, seed=seed, **shape)
+        got = model(x)
+        with use_backend("reference"):
+            torch.testing.assert_close(got, model(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("prepare", [nn.Module.eval, freeze])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [*((name, {}) for name in list_models()), ("astmnet", {"graph_fusion": "summed"})],
+)
+def test_every_model_at_alternating_shapes(name, options, prepare):
+    model = prepare(tiny.tiny_model(name, **options))
+    for seed in range(4):
+        check(model, [seed])
+        check(model, [seed], clips=1, frames=12)
+
+
+@pytest.mark.parametrize("prepare", [nn.Module.eval, freeze])
+def test_a_replay_enters_no_block_and_repeats_bit_for_bit(prepare, monkeypatch):
+    model = prepare(tiny.tiny_model())
+    x = tiny.tiny_clips(model)
+    first = model(x)
+    check(model)
+    monkeypatch.setattr(Block, "compute", None)
+    assert torch.equal(model(x), first)
+
+
+def test_an_absent_person_is_computed_once_for_all_calls(monkeypatch):
+    model, bodies = tiny.tiny_model().eval(), []
+    x = tiny.tiny_clips(model, clips=1, absent=[(0, 1)])
+    first, compute = model(x), Block.compute
+    monkeypatch.setattr(Block, "compute", lambda self, x, run: bodies.append(len(x)) or compute(self, x, run))
+    assert torch.equal(model(x), first)
+    assert bodies == [1] * len(model.blocks)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.blocks[1].spatial.weight.data.mul_(2),
+        lambda model: model.input_norm.bias.data[-1:].add_(3),
+        lambda model: setattr(model.blocks[1].spatial, "segments", 1),
+        lambda model: setattr(model.blocks[1], "residual", False),
+        lambda model: model.blocks.__delitem__(1),
+        lambda model: model.input_norm.register_forward_hook(lambda module, args, out: out + 1),
+        lambda model: model.blocks[0].register_forward_hook(lambda module, args, out: out + 1),
+    ],
+)
+def test_a_change_ends_what_was_kept(change):
+    model = tiny.tiny_model().eval()
+    check(model)
+    before = model(tiny.tiny_clips(model))
+    change(model)
+    assert not torch.allclose(model(tiny.tiny_clips(model)), before, atol=1e-5)
+    check(model)
+
+
+def test_code_of_ones_own_runs_on_every_call():
+    model, calls = tiny.tiny_model().eval(), []
+
+    class Counted(ASGM):
+        def graph(self, x, run):
+            calls.append(len(x))
+            return super().graph(x, run)
+
+    model.blocks[1].spatial.__class__ = Counted
+    for _ in range(4):
+        model(tiny.tiny_clips(model))
+    assert calls == [7] * 4  # six people, and one for both absent ones
+
+
+def test_tensors_may_move_under_a_frozen_model():
+    model = freeze(tiny.tiny_model())
+    check(model)
+    for tensor in model.state_dict().values():
+        tensor.share_memory_()
+    litter = [torch.full((size,), torch.nan) for size in (3, 3, 3, 64, 192) * 50]  # over the freed memory
+    check(model)
+    del litter
+
+
+def test_threads_share_programs():
+    model = freeze(tiny.tiny_model())
+    batches = [tiny.tiny_clips(model, frames=3 + seed % 2, seed=seed) for seed in range(40)]
+    with use_backend("reference"):
+        expected = [model(x) for x in batches]
+    with ThreadPoolExecutor(4) as pool:
+        torch.testing.assert_close(list(pool.map(model, batches)), expected, atol=1e-4, rtol=1e-4)
