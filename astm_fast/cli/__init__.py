@@ -4,6 +4,8 @@ Each command is the function of the same name in a module of this package. A com
 inside its body, so that `--help` does not wait for torch.
 """
 
+import atexit
+import gc
 import importlib
 import warnings
 from typing import Annotated, Any
@@ -79,4 +81,5 @@ for _name in COMMANDS:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # a last collection would spend 0.2 s on PyTorch's objects
     app(prog_name="astm-fast")

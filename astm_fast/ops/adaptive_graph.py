@@ -8,7 +8,7 @@ from torch import Tensor
 
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation, Gradient, Similarity, Weight
-from astm_fast.ops.graph_aggregate import split_segments
+from astm_fast.ops.graph_aggregate import join, split_segments
 from astm_fast.ops.run import Run, as_dense, autocasting, check_shapes, refuse_double_backward, start_run
 from astm_fast.ops.temporal_conv import project, worth_recomputing
 
@@ -57,10 +57,12 @@ def attention_reference(x: Tensor, embedding: Tensor, similarity: Similarity, se
     power = 1.0 if similarity.metric is None else 0.5
     # Both are (B, T, K, V, d). Within a segment, a joint's frames and channels make one vector.
     scores = [
-        u.movedim(1, 3).flatten(3) @ v.movedim(1, 3).flatten(3).mT * (similarity.scale / u.shape[1] ** power)
+        u.permute(0, 3, 1, 4, 2, 5).flatten(4)
+        @ v.permute(0, 3, 1, 4, 2, 5).flatten(4).mT
+        * (similarity.scale / u.shape[2] ** power)
         for u, v in zip(split_segments(left, segments), split_segments(right, segments), strict=True)
     ]
-    return torch.stack(scores, 2).softmax(3)
+    return join(scores, 2).softmax(3)
 
 
 def _as_one_tap(embedding: Tensor) -> Tensor:

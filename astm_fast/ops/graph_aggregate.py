@@ -33,17 +33,26 @@ def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
     return settle(aggregate_norm(run.take(x), pad_graph(graph, run), weight, None, None, run), run)
 
 
-def split_segments(x: Tensor, segments: int) -> tuple[Tensor, ...]:
+def split_segments(x: Tensor, segments: int) -> list[Tensor]:
+    """`(B, T, ...)` in parts `(B, s, L, ...)`: one for all segments if they are equal, else one for each."""
     frames = x.shape[1]
     count = min(segments, frames)
-    return x.split([(i + 1) * frames // count - i * frames // count for i in range(count)], 1)
+    if frames % count == 0:
+        return [x.unflatten(1, (count, frames // count))]
+    return list(x[:, None].split([(i + 1) * frames // count - i * frames // count for i in range(count)], 2))
+
+
+def join(parts: list[Tensor], axis: int) -> Tensor:
+    """`torch.cat`, without its copy of a single part."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
 
 
 def graph_aggregate_reference(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
     # Plain products, because ONNX runtimes are slow at `einsum`. Row (v, k) holds `graph[k, :, v]`.
-    rows = graph.permute(0, 2, 4, 1, 3).flatten(2, 3).split(1, 1)
-    mixed = [segment @ frames for segment, frames in zip(rows, split_segments(x, len(rows)), strict=True)]
-    by_joint = torch.cat(mixed, 1).unflatten(2, (x.shape[2], graph.shape[1])).flatten(3)
+    parts = split_segments(x, graph.shape[2])
+    rows = graph.permute(0, 2, 4, 1, 3).flatten(2, 3)[:, :, None].chunk(len(parts), 1)
+    mixed = join([(segment @ frames).flatten(1, 2) for segment, frames in zip(rows, parts, strict=True)], 1)
+    by_joint = mixed.reshape(*x.shape[:3], graph.shape[1] * x.shape[3])
     return F.linear(by_joint, weight.transpose(0, 1).flatten(1))
 
 
