@@ -22,6 +22,7 @@ from benchmarks.cpu_report import write_report
 from benchmarks.measuring import fma_peak, interleaved, peak_memory
 from benchmarks.results import RESULTS, append_row, hardware, one_line, versions
 from benchmarks.runtimes import ON_OUR_GRAPH, RUNTIMES, RuntimeStep
+from benchmarks.single_ops import OpStep, op_cases
 from benchmarks.workloads import NTU_SHARE, Case
 
 Row = dict[str, Any]
@@ -77,7 +78,7 @@ class OnThreads(Step):
             torch.set_num_threads(usual)
 
 
-Contender = Step | RuntimeStep | Function
+Contender = Step | RuntimeStep | Function | OpStep
 
 
 class Comparison:
@@ -187,6 +188,13 @@ class Comparison:
                 makers[name] = functools.partial(Function, bound, case.clips()[0])
             yield from self.race(case, makers)
 
+    def ops(self) -> Iterator[Row]:
+        for case in op_cases():
+            backends = {REFERENCE: REFERENCE, "ours": "cpu"}
+            yield from self.race(
+                case, {name: functools.partial(OpStep, case, b) for name, b in backends.items()}
+            )
+
     def wide(self) -> Iterator[Row]:
         """Shapes that the kernels were not tuned on, each a change from four short clips of a small model."""
         changes: list[dict[str, Any]] = [
@@ -195,8 +203,9 @@ class Comparison:
             *({"batch": batch, "frames": 13, "widths": (32, 64)} for batch in (1, 25, 256)),
             {"widths": (48, 48, 96, 96)},
             {"dims": 2, "joints": 17},
-            {"preset": "light", "batch": 1},
             *({"model": model} for model in models.list_models()),
+            *({"model": model, "preset": "paper", "batch": 1} for model in models.list_models()),
+            {"preset": "light", "batch": 1},
         ]
         for change in changes:
             for name in ("infer-4", "train-4"):
@@ -205,7 +214,7 @@ class Comparison:
                 )
 
 
-SECTIONS = ("inference", "training", "memory", "threads", "agcn", "features", "wide")
+SECTIONS = ("inference", "training", "memory", "threads", "agcn", "features", "ops", "wide")
 
 
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:

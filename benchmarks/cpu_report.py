@@ -22,8 +22,11 @@ HEADINGS = {
     "threads": "Threads, ms a clip",
     "agcn": "AGCN and MB-AGCN, ms a clip",
     "features": "High-order features, ms a clip",
+    "ops": "Each op alone, ms a body",
     "wide": "Untuned shapes, ms a clip",
 }
+# These have an inference and a training case for each shape and batch, which share a line.
+PAIRED = ("agcn", "ops", "wide")
 OUR_COLOUR, OUR_GRAPH_COLOUR, PEER_COLOUR = "#0072b2", "#9ecae1", "#a0a0a0"
 
 
@@ -62,8 +65,18 @@ def markdown(lines: list[dict[str, str]]) -> Iterator[str]:
         yield f"| {' | '.join(cells)} |"
 
 
-def section_text(section: str, cases: dict[tuple[str, str], Rows]) -> str:
-    one_shape = len({shape for shape, _ in cases}) == 1
+def paired_lines(cases: dict[tuple[str, str], Rows]) -> list[dict[str, str]]:
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    for (shape, case), rows in cases.items():
+        step, batch = case.split("-")
+        line = lines.setdefault((shape, batch), {"shape": shape, "batch": batch})
+        peer, values = next(iter(rows)), figures(rows)
+        line[step] = number(values["ours"]) if "ours" in values else "failed"
+        line[f"{step}, gain on {peer}"] = summary("", rows).get("gain", "")
+    return list(lines.values())
+
+
+def full_lines(section: str, cases: dict[tuple[str, str], Rows], one_shape: bool) -> list[dict[str, str]]:
     lines = []
     for (shape, case), rows in cases.items():
         values = figures(rows)
@@ -71,6 +84,12 @@ def section_text(section: str, cases: dict[tuple[str, str], Rows]) -> str:
         lines.append(
             ({} if one_shape else {"shape": shape}) | {"case": case} | cells | summary(section, rows)
         )
+    return lines
+
+
+def section_text(section: str, cases: dict[tuple[str, str], Rows]) -> str:
+    one_shape = len({shape for shape, _ in cases}) == 1
+    lines = paired_lines(cases) if section in PAIRED else full_lines(section, cases, one_shape)
     every = [row for rows in cases.values() for row in rows.values()]
     notes = [every[0]["shape"]] * one_shape
     notes += [every[0]["device"], f"threads: {max(int(row['threads']) for row in every)}"]

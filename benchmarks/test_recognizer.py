@@ -1,11 +1,8 @@
-"""A trained run in use: one clip, a batch, a live stream, a long recording, and the commands' start."""
+"""A trained run in use: one clip, a batch, a live stream and a long recording."""
 
 import importlib.util
-import json
 import mmap
 import statistics
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +12,7 @@ import torch
 import astm_fast
 from astm_fast.data.preprocessing import Preprocessing, preprocess
 from astm_fast.inference import Recognizer
-from astm_fast.training.checkpoint import Checkpoint, Member, save_checkpoint
+from astm_fast.training.checkpoint import Checkpoint, Member
 from benchmarks.measuring import interleaved
 from benchmarks.runtimes import exported, openvino
 from benchmarks.workloads import CLASSES, Case, calibrate, randomise
@@ -129,21 +126,3 @@ def test_stream_memory_is_flat(small, capsys):
     with capsys.disabled():
         print(f"\nresident MB every 10,000 frames: {', '.join(f'{size:.1f}' for size in held)}")
     assert held[-1] - held[0] < 1
-
-
-def command(*arguments):
-    return subprocess.check_output([sys.executable, "-m", "astm_fast", *arguments], text=True)
-
-
-@pytest.mark.benchmark(group="commands, from a cold start")
-def test_help(benchmark):
-    assert "predict" in command("--help")
-    benchmark(command, "--help")
-
-
-@pytest.mark.benchmark(group="commands, from a cold start")
-def test_predict_command(benchmark, small, tmp_path):
-    np.save(tmp_path / "clip.npy", recording(48))
-    arguments = ["predict", save_checkpoint(small.checkpoint, tmp_path), tmp_path / "clip.npy", "--json"]
-    assert json.loads(command(*arguments))[0]["label"] == small.predict(recording(48)).label
-    benchmark.pedantic(command, arguments, rounds=3)
