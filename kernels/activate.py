@@ -101,7 +101,7 @@ def materialise(source: Source, bodies: Tensor | None) -> Source:
 
 @triton.jit(do_not_specialize=["count", "body_rows"])
 def _activate_backward(
-    grad: tensor,
+    terms: tl.tuple,
     source: tl.tuple,
     dx: tensor,
     parts: tensor,
@@ -109,6 +109,7 @@ def _activate_backward(
     count: tensor,
     body_rows: tensor,
     RELU: constexpr,
+    TERMS: constexpr,
     STEPS: constexpr,
     C: constexpr,
     ROWS: constexpr,
@@ -120,43 +121,35 @@ def _activate_backward(
     total, with_x, with_residual = zeros, zeros, zeros
     for step in range(STEPS):
         offsets, mask, _ = _locate(tile * STEPS + step, columns, bodies, count, body_rows, C, ROWS)
-        back = through_activation(load_floats(grad, offsets, mask), source, offsets, mask, columns, RELU, C)
+        grad = load_floats(terms[0], offsets, mask)
+        for index in tl.static_range(1, TERMS):
+            grad += load_floats(terms[index], offsets, mask)
+        back = through_activation(grad, source, offsets, mask, columns, RELU, C)
         tl.store(dx + offsets, back[0], mask)
         total, with_x, with_residual = total + back[0], with_x + back[1], with_residual + back[2]
     store_sums(parts, tile, source, total, with_x, with_residual, columns, columns < C, C)
 
 
 def activate_backward(
-    grad: Tensor, x: Tensor, activation: Activation, relu: bool, bodies: Tensor | None, dx: InputGradient
+    terms: Sequence[Tensor],
+    x: Tensor,
+    activation: Activation,
+    relu: bool,
+    bodies: Tensor | None,
+    dx: InputGradient,
 ) -> None:
     tiles, programs, counts, sizes = _cut(x, _BACKWARD_STEPS)
     source, parts = Source(x, *activation), new_parts(x, tiles, x.shape[3])
-    args = grad, source, dx.grad, parts, bodies, *counts
-    launch(_activate_backward, programs, Tile(), x.device, *args, RELU=relu, STEPS=_BACKWARD_STEPS, **sizes)
+    args = tuple(terms), source, dx.grad, parts, bodies, *counts
+    launch(
+        _activate_backward,
+        programs,
+        Tile(),
+        x.device,
+        *args,
+        RELU=relu,
+        TERMS=len(terms),
+        STEPS=_BACKWARD_STEPS,
+        **sizes,
+    )
     norm_sums(parts, source, dx)
-
-
-@triton.jit(do_not_specialize=["count", "body_rows"])
-def _add(
-    terms: tl.tuple,
-    out: tensor,
-    bodies: tensor,
-    count: tensor,
-    body_rows: tensor,
-    TERMS: constexpr,
-    C: constexpr,
-    ROWS: constexpr,
-    COLUMNS: constexpr,
-    OVERLAP: constexpr,
-) -> None:
-    tile, columns = _share(begin(OVERLAP), C, COLUMNS)
-    offsets, mask, _ = _locate(tile, columns, bodies, count, body_rows, C, ROWS)
-    total = load_floats(terms[0], offsets, mask)
-    for index in tl.static_range(1, TERMS):
-        total += load_floats(terms[index], offsets, mask)
-    tl.store(out + offsets, total, mask)
-
-
-def add(terms: Sequence[Tensor], bodies: Tensor | None, out: Tensor) -> None:
-    _, programs, counts, sizes = _cut(out)
-    launch(_add, programs, Tile(), out.device, tuple(terms), out, bodies, *counts, TERMS=len(terms), **sizes)

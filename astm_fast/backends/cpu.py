@@ -128,14 +128,6 @@ def norm_affine(moments: Tensor | None, norm: Norm, affine: Tensor) -> None:
     _kernels.norm_affine(merged, parts, channels, words, norm.momentum, norm.eps, out)
 
 
-def add(terms: Sequence[Tensor], bodies: Tensor | None, out: Tensor) -> None:
-    if not 2 <= len(terms) <= 4:
-        raise ValueError(f"expected 2 to 4 terms, not {len(terms)}")
-    shape = out.shape
-    words = [given("term", term, shape) for term in terms] + [0] * (4 - len(terms))
-    _kernels.add(batch_words(shape, bodies), shape[3], words, given("out", out, shape))
-
-
 def activate(x: Tensor, activation: Activation, relu: bool, bodies: Tensor | None, out: Tensor) -> None:
     shape = x.shape
     _kernels.activate(
@@ -149,13 +141,20 @@ def activate(x: Tensor, activation: Activation, relu: bool, bodies: Tensor | Non
 
 
 def activate_backward(
-    grad: Tensor, x: Tensor, activation: Activation, relu: bool, bodies: Tensor | None, dx: InputGradient
+    terms: Sequence[Tensor],
+    x: Tensor,
+    activation: Activation,
+    relu: bool,
+    bodies: Tensor | None,
+    dx: InputGradient,
 ) -> None:
+    if not 1 <= len(terms) <= 4:
+        raise ValueError(f"expected 1 to 4 terms, not {len(terms)}")
     shape = x.shape
     _kernels.activate_backward(
         batch_words(shape, bodies),
         shape[3],
-        given("grad", grad, shape),
+        [given("grad", term, shape) for term in terms] + [0] * (4 - len(terms)),
         given("x", x, shape),
         activation_words(activation, shape, required=True),
         relu,

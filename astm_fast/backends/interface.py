@@ -137,9 +137,6 @@ class Backend(Protocol):
     def norm_affine(self, moments: Tensor | None, norm: Norm, affine: Tensor) -> None:
         """Merge the moments, or take the running statistics if there are none."""
 
-    def add(self, terms: Sequence[Tensor], bodies: Tensor | None, out: Tensor) -> None:
-        """The sum of two to four activations."""
-
     def activate(
         self, x: Tensor, activation: Activation, relu: bool, bodies: Tensor | None, out: Tensor
     ) -> None:
@@ -147,14 +144,14 @@ class Backend(Protocol):
 
     def activate_backward(
         self,
-        grad: Tensor,
+        terms: Sequence[Tensor],
         x: Tensor,
         activation: Activation,
         relu: bool,
         bodies: Tensor | None,
         dx: InputGradient,
     ) -> None:
-        """Backward of `activate`."""
+        """Backward of `activate`. The gradient is the sum of one to four `terms`, one for each use."""
 
     def temporal_conv(
         self,

@@ -71,13 +71,6 @@ def shared_sums(backend: Backend, sums: Tensor, group: str) -> Tensor:
 
 
 @primitive
-def add(backend: Backend, terms: list[Tensor], bodies: Tensor | None) -> Tensor:
-    out = _like(backend, terms[0])
-    backend.add(terms, bodies, out)
-    return out
-
-
-@primitive
 def activate(
     backend: Backend, x: Tensor, activation: Activation, relu: bool, bodies: Tensor | None
 ) -> Tensor:
@@ -88,11 +81,16 @@ def activate(
 
 @primitive
 def activate_backward(
-    backend: Backend, grad: Tensor, x: Tensor, activation: Activation, relu: bool, bodies: Tensor | None
+    backend: Backend,
+    terms: list[Tensor],
+    x: Tensor,
+    activation: Activation,
+    relu: bool,
+    bodies: Tensor | None,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Returns the fields of an `InputGradient`."""
     dx = _input_gradient(backend, x, activation)
-    backend.activate_backward(grad, x, activation, relu, bodies, dx)
+    backend.activate_backward(terms, x, activation, relu, bodies, dx)
     return dx
 
 

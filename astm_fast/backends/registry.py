@@ -78,7 +78,8 @@ def primitive(function: Callable[Concatenate[Backend, P], R]) -> Callable[Concat
             for kind in kinds.values()
         ]
         out: Any = cast(Any, function)(backend, *args)
-        return out if results == 1 else tuple(flat[0].new_empty(()) if t is None else t for t in out)
+        like = next(value for value in flat if isinstance(value, Tensor))
+        return out if results == 1 else tuple(like.new_empty(()) if t is None else t for t in out)
 
     name = _LIBRARY.define(_schema(function, kinds, results))
     _LIBRARY.impl(name, lambda backend, *flat: run(load_backend(backend), flat), "CompositeExplicitAutograd")

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from astm_fast.kernels import launch
-from astm_fast.kernels.activate import activate, activate_backward, add
+from astm_fast.kernels.activate import activate, activate_backward
 from astm_fast.kernels.adaptive_graph import adaptive_graph
 from astm_fast.kernels.adaptive_graph_backward import adaptive_graph_backward
 from astm_fast.kernels.batch_norm import norm_affine
@@ -20,7 +20,6 @@ __all__ = [
     "activate_backward",
     "adaptive_graph",
     "adaptive_graph_backward",
-    "add",
     "empty",
     "graph_aggregate",
     "graph_aggregate_backward",

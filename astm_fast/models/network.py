@@ -13,8 +13,9 @@ from astm_fast.models.bodies import body_weights, find_absent, share_absent, to_
 from astm_fast.models.graph import GraphLike, resolve_graph
 from astm_fast.models.replay import is_stock, replayed
 from astm_fast.models.snapshot import Snapshot, all_modules, refreshed
-from astm_fast.nn import Graphs
+from astm_fast.nn import Block, Graphs
 from astm_fast.nn.layer import is_watched
+from astm_fast.ops.activate import Value, settle
 from astm_fast.ops.run import Run, autocasting, check_shapes, start_run
 
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints).
@@ -223,9 +224,12 @@ def _detecting_anomalies() -> bool:
 def through(blocks: nn.ModuleList, x: Tensor, run: Run) -> Tensor:
     if run.repeatable:
         return replayed(functools.partial(through, blocks), blocks, x, run._replace(repeatable=False))
+    value: Value = x
     for block in blocks:
-        x = block(x, run)
-    return x
+        # A wrapper around a block, such as a checkpoint's, must get and give a tensor.
+        plain = type(block) is Block and "forward" not in block.__dict__
+        value = block(value, run, True) if plain else block(settle(value, run), run)
+    return settle(value, run)
 
 
 def block_shapes(in_channels: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:

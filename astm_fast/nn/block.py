@@ -1,12 +1,10 @@
 """One block of any of the models."""
 
-from torch import Tensor
-
 from astm_fast.nn.layer import Layer
 from astm_fast.nn.shortcuts import Projection, SqueezeExcite
 from astm_fast.nn.spatial import Spatial
 from astm_fast.nn.temporal import TMGM, TemporalConv
-from astm_fast.ops.activate import add_relu, fork, settle
+from astm_fast.ops.activate import Value, add_relu, fork, settle
 from astm_fast.ops.run import Run
 
 
@@ -38,11 +36,13 @@ class Block(Layer):
             )
         self.attention = SqueezeExcite(out_channels) if residual and channel_attention else None
 
-    def compute(self, x: Tensor, run: Run) -> Tensor:
+    def compute(self, x: Value, run: Run, chained: bool = False) -> Value:
+        """A `chained` block may leave its last activation to the next block."""
         x, shortcut, *aliases = fork(x, 4, run)
         y = self.temporal(self.spatial(x, run, *aliases), run)
         if self.shortcut is not None:
             shortcut = self.shortcut(shortcut, run)
         if self.attention is not None:
             shortcut = self.attention(shortcut, run)
-        return settle(add_relu(y, shortcut if self.residual else None, run), run)
+        out = add_relu(y, shortcut if self.residual else None, run)
+        return out if chained else settle(out, run)

@@ -37,6 +37,8 @@ Value = Tensor | Pending | Deferred
 
 
 class Activate(torch.autograd.Function):
+    """Returns its result once for each use, so that backward adds their gradients as it loads them."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -45,22 +47,27 @@ class Activate(torch.autograd.Function):
         residual: Tensor | None,
         residual_affine: Tensor | None,
         relu: bool,
+        uses: int,
         run: Run,
-    ) -> Tensor:
+    ) -> tuple[Tensor, ...]:
         ctx.relu, ctx.backend = relu, run.backend
+        if uses > 1:
+            ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, run.bodies, affine, residual, residual_affine)
-        return primitives.activate(
+        out = primitives.activate(
             run.backend, x, Activation(affine, residual, residual_affine), relu, run.bodies
         )
+        return out, *(out.view_as(out) for _ in range(uses - 1))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
         x, bodies, *activation = ctx.saved_tensors
+        terms = [grad.contiguous() for grad in grads if grad is not None] or [torch.zeros_like(x)]
         dx, sums, residual_sums = primitives.activate_backward(
-            ctx.backend, grad.contiguous(), x, Activation(*activation), ctx.relu, bodies
+            ctx.backend, terms, x, Activation(*activation), ctx.relu, bodies
         )
-        return dx, sums, residual_gradient(dx, activation[1]), residual_sums, None, None
+        return dx, sums, residual_gradient(dx, activation[1]), residual_sums, None, None, None
 
 
 def residual_gradient(dx: Tensor | None, residual: Tensor | None) -> Tensor | None:
@@ -78,7 +85,7 @@ def settle(value: Value, run: Run) -> Tensor:
         value = Pending(value.launch(Activation()), value.affine)
     if not torch.is_grad_enabled():
         return primitives.activate(run.backend, value.raw, Activation(*value[1:4]), value.relu, run.bodies)
-    return Activate.apply(*value[:5], run)
+    return Activate.apply(*value[:5], 1, run)[0]
 
 
 def add_relu(main: Value, shortcut: Value | None, run: Run) -> Value:
@@ -95,25 +102,8 @@ def add_relu(main: Value, shortcut: Value | None, run: Run) -> Value:
     return Pending(main.raw, main.affine, residual, residual_affine, True, recipe)
 
 
-class Fork(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, count: int, run: Run) -> tuple[Tensor, ...]:
-        ctx.backend = run.backend
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(run.bodies)
-        return tuple(x.view_as(x) for _ in range(count))
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, None, None]:
-        terms = [grad.contiguous() for grad in grads if grad is not None]
-        if len(terms) > 1:
-            terms = [primitives.add(ctx.backend, terms, *ctx.saved_tensors)]
-        return terms[0] if terms else None, None, None
-
-
-def fork(x: Tensor, count: int, run: Run) -> Sequence[Tensor]:
-    """`x` once for each of its uses, so that their gradients are added in one pass instead of in pairs."""
-    tracked = run.fused and x.requires_grad and torch.is_grad_enabled()
-    if not tracked or run.watched or torch.compiler.is_compiling():
-        return (x,) * count
-    return Fork.apply(x, count, run)
+def fork(value: Value, uses: int, run: Run) -> Sequence[Tensor]:
+    """The value as a tensor for each of its uses."""
+    if isinstance(value, Pending) and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        return Activate.apply(*value[:5], uses, run)
+    return (settle(value, run),) * uses

@@ -85,7 +85,8 @@ def _agcn_graph(x: Tensor, make: _Inputs, run: Run) -> Value:
 
 
 def _aggregate(x: Tensor, make: _Inputs, run: Run) -> Value:
-    x, shortcut = fork(x, 2, run)
+    normed = conv_norm(x, make.tensor(_WIDTH, _WIDTH, scale=0.1), None, make.norm(), 1, run)
+    x, shortcut = fork(normed, 2, run)
     graph = pad_graph(make.tensor(_BODIES, _SUBSETS, 4, _JOINTS, _JOINTS, scale=0.2), run)
     weight = make.tensor(_SUBSETS, _WIDTH, _WIDTH, scale=0.1)
     return add_relu(aggregate_norm(x, graph, weight, None, make.norm(), run), shortcut, run)

@@ -39,7 +39,7 @@ class Run(NamedTuple):
         return as_dense(x, self.dtype) if self.fused else x
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        if self.constants is None:
+        if self.constants is None or torch.compiler.is_compiling():  # a block may be compiled on its own
             return make()
         if key not in self.constants:
             self.constants[key] = make()
@@ -50,7 +50,8 @@ class Run(NamedTuple):
 
         def make() -> Weight:
             value = as_dense(arrange(parameter.detach()), self.dtype).flatten(0, -3)
-            return Weight(value, None if self.constants is None else load_backend(self.backend).pack(value))
+            kept = self.constants is not None and not torch.compiler.is_compiling()
+            return Weight(value, load_backend(self.backend).pack(value) if kept else None)
 
         if not isinstance(parameter, torch.nn.Parameter):
             return make()  # a parametrisation gives a new tensor on every call

@@ -53,6 +53,7 @@ struct Norm {
   Index covered;
 };
 
+// Tensors to add up. The absent ones come last.
 struct Terms {
   const float* term[4];
 };
@@ -62,11 +63,10 @@ void norm_affine(const float* moments, Index parts, Index channels, Norm norm, d
 
 using PackedSize = Index(Weight weight);
 using Pack = void(Weight weight, Index threads, float* packed);
-using Add = void(Batch batch, Index channels, Terms terms, float* out);
 using Activate = void(Batch batch, Index channels, const float* x, Activation activation, bool relu,
                       float* out);
-using ActivateBackward = void(Batch batch, Index channels, const float* grad, const float* x,
-                              Activation activation, bool relu, InputGradient dx);
+using ActivateBackward = void(Batch batch, Index channels, Terms grad, const float* x, Activation activation,
+                              bool relu, InputGradient dx);
 using TemporalConv = void(Batch batch, const float* x, Activation before, Weight weight, Index stride,
                           float* out, float* moments);
 using TemporalConvBackward = void(Batch batch, Gradient grad, const float* x, Activation before,
@@ -89,7 +89,6 @@ using AdaptiveGraphBackward = void(Batch batch, const float* dgraph, const float
 struct Kernels {
   PackedSize* packed_size;
   Pack* pack;
-  Add* add;
   Activate* activate;
   ActivateBackward* activate_backward;
   TemporalConv* temporal_conv;

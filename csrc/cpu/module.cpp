@@ -52,7 +52,6 @@ void bind_isa(py::module_& parent, const char* name, const Kernels& kernels) {
   bind(module, "norm_affine", norm_affine);
   bind(module, "packed_size", kernels.packed_size);
   bind(module, "pack", kernels.pack);
-  bind(module, "add", kernels.add);
   bind(module, "activate", kernels.activate);
   bind(module, "activate_backward", kernels.activate_backward);
   bind(module, "temporal_conv", kernels.temporal_conv);

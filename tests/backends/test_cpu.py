@@ -214,8 +214,8 @@ def test_guard_refuses_what_would_crash_the_other_primitives():
         primitives.running_affine("cpu", Norm(ones(6), ones(6)), 6)
     with pytest.raises(ValueError, match="gain must have shape"):
         primitives.running_affine("cpu", Norm(ones(7), ones(7), None, ones(7), ones(7)), 6)
-    with pytest.raises(ValueError, match="2 to 4 terms"):
-        primitives.add("cpu", [x] * 5, None)
+    with pytest.raises(ValueError, match="1 to 4 terms"):
+        primitives.activate_backward("cpu", [x] * 5, x, Activation(ones(5, 6)), True, None)
 
 
 def pooled(size):

@@ -183,24 +183,21 @@ def test_adaptive_graph(kernels, weights, shape):
     check_graph(Case(kernels, 3, weights), *shape)
 
 
-@pytest.mark.parametrize(("channels", "parts", "relu"), [(12, 1, False), (64, 2, True), (300, 3, True)])
-def test_activate(kernels, channels, parts, relu):
+@pytest.mark.parametrize(
+    ("channels", "parts", "relu", "uses"),
+    [(12, 1, False, 1), (3, 1, True, 2), (64, 2, True, 4), (300, 3, True, 3)],
+)
+def test_activate(kernels, channels, parts, relu, uses):
     case = Case(kernels, 4, SKIPPING)
-    x, grad = case.rows(5, 7, channels), case.rows(5, 7, channels)
+    x, *terms = (case.rows(5, 7, channels) for _ in range(1 + uses))
+    grad = sum(terms)
     activation = case.activation(x, parts)
     summed = oracle.before_relu(x, *activation)
     case.close(
         case.run(primitives.activate, x, activation, relu, case.bodies), summed.relu() if relu else summed
     )
-    got = case.run(primitives.activate_backward, grad, x, activation, relu, case.bodies)
+    got = case.run(primitives.activate_backward, terms, x, activation, relu, case.bodies)
     check_input_gradient(case, got, grad * (summed > 0) if relu else grad, x, activation)
-
-
-@pytest.mark.parametrize("count", [2, 3, 4])
-def test_add(kernels, count):
-    case = Case(kernels, 5, SKIPPING)
-    terms = [case.rows(5, 7, 3) for _ in range(count)]
-    case.close(case.run(primitives.add, terms, case.bodies), sum(terms))
 
 
 def test_running_affine(kernels):

@@ -39,7 +39,7 @@ def test_skipped_bodies_are_really_left_out():
     compute = model.blocks[1].compute
     model.blocks[1].compute = lambda *args: outputs.append(compute(*args)) or outputs[-1]
     model(tiny.tiny_clips(model, absent=PATTERNS["a whole slot"]))
-    unwritten = outputs[0].isnan().flatten(1).all(1)
+    unwritten = outputs[0].raw.isnan().flatten(1).all(1)
     assert unwritten.tolist() == [False, False, False, True, False, True, False, True]
 
 

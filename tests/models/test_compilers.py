@@ -36,6 +36,17 @@ def test_a_compiled_training_step(name):
     assert "astm_fast.graph_aggregate_backward" in code[1]
 
 
+def test_a_block_compiled_on_its_own():
+    model = tiny.tiny_model()
+    x, plain = tiny.smooth_clips("astmnet", model), copy.deepcopy(model)
+    torch.compiler.reset()
+    model.blocks[1].compile(fullgraph=True, backend="aot_eager")
+    tiny.assert_close(tiny.outcome(model, x), tiny.outcome(plain, x))
+    with torch.no_grad():
+        for _ in range(3):
+            torch.testing.assert_close(model.eval()(x), plain.eval()(x), rtol=1e-4, atol=1e-4)
+
+
 @torch.no_grad()
 def test_a_compiled_frozen_model_at_changing_sizes():
     model, code = freeze(tiny.tiny_model(widths=WIDTHS[:1])), []

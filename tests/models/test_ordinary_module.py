@@ -263,6 +263,12 @@ def test_activation_checkpointing_of_layers(model, x, kinds, reentrant):
     close({key: parameter.grad for key, parameter in parameters.items()}, expected)
 
 
+def test_a_block_with_a_replaced_forward_gets_and_gives_tensors(model, plain, x):
+    forward = model.blocks[1].forward
+    model.blocks[1].forward = lambda x, run: 1.0 * forward(1.0 * x, run)
+    assert_same_step(model, plain, x)
+
+
 def test_activation_checkpointing_of_the_model(model, x):
     expected = tiny.outcome(copy.deepcopy(model), x)
     got = tiny.outcome(model, x, lambda x: checkpoint(model, x, use_reentrant=False))

@@ -55,7 +55,9 @@ def test_an_absent_person_is_computed_once_for_all_calls(monkeypatch):
     model, bodies = tiny.tiny_model().eval(), []
     x = tiny.tiny_clips(model, clips=1, absent=[(0, 1)])
     first, compute = model(x), Block.compute
-    monkeypatch.setattr(Block, "compute", lambda self, x, run: bodies.append(len(x)) or compute(self, x, run))
+    monkeypatch.setattr(
+        Block, "compute", lambda self, x, *rest: bodies.append(len(x)) or compute(self, x, *rest)
+    )
     assert torch.equal(model(x), first)
     assert bodies == [1] * len(model.blocks)
 

@@ -9,7 +9,6 @@ namespace ASTM_ISA {
 
 PackedSize packed_size;
 Pack pack;
-Add add;
 Activate activate;
 ActivateBackward activate_backward;
 TemporalConv temporal_conv;
@@ -26,19 +25,12 @@ AdaptiveGraphBackward adaptive_graph_backward;
 using namespace ASTM_ISA;
 
 const Kernels ASTM_KERNELS(ASTM_ISA) = {
-    packed_size,
-    pack,
-    add,
-    activate,
-    activate_backward,
-    temporal_conv,
-    temporal_conv_backward,
-    temporal_branches,
-    temporal_branches_backward,
-    graph_aggregate,
-    graph_aggregate_backward,
-    adaptive_graph,
-    adaptive_graph_backward,
+    packed_size,       pack,
+    activate,          activate_backward,
+    temporal_conv,     temporal_conv_backward,
+    temporal_branches, temporal_branches_backward,
+    graph_aggregate,   graph_aggregate_backward,
+    adaptive_graph,    adaptive_graph_backward,
 };
 
 }  // namespace astm
