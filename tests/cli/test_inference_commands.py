@@ -140,3 +140,10 @@ def test_show_and_predict_take_the_skeleton_that_training_would(run, tmp_path):
     assert "cannot map layout star" in run_command("predict", run, "clips/a.npy", code=1).stderr
     assert "layout star" in run_command("show", "clips/deeper/b.npy").stdout
     assert "layout kinect20" in run_command("show", "clips/a.npy", "--layout", "kinect20").stdout
+
+
+def test_a_command_that_succeeds_exits_with_nothing_on_stderr(run, tmp_path):
+    np.save(tmp_path / "clip.npy", body(8))
+    command = [sys.executable, "-m", "astm_fast", "predict", str(run), str(tmp_path / "clip.npy")]
+    result = subprocess.run(command, cwd=__file__.rpartition("tests")[0], text=True, capture_output=True)
+    assert (result.returncode, result.stderr) == (0, "")
