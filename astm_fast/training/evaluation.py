@@ -17,12 +17,13 @@ from astm_fast.data.clip import Clip
 from astm_fast.data.loading import load_clips
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.store import ClipStore
+from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.layouts import LayoutLike
 from astm_fast.models import freeze
 from astm_fast.training.checkpoint import Checkpoint, load_checkpoint, weighted_mean
 from astm_fast.training.distributed import choose_device, merge_over_processes, own_share
 from astm_fast.training.metrics import accuracy
-from astm_fast.training.runs import Data, Run, listed_digests, open_data
+from astm_fast.training.runs import SYNTHETIC, Data, Run, listed_digests, open_data
 
 SPLITS = ("test", "val", "train", "all")
 _BATCH_SIZE = {"cpu": 16, "cuda": 128}
@@ -173,6 +174,8 @@ class Evaluator:
         """Where other data leaves its layout or its third channel open, they are the model's."""
         if isinstance(data, ClipStore):
             return data
+        if str(data) == SYNTHETIC:
+            return synthetic_clips()
         source = self.run.record()["data"] if self.run.exists() else None
         if data is None or os.path.abspath(data) == source:
             return self._open_as_trained(data or self.run.source(), given)

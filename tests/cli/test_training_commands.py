@@ -103,3 +103,12 @@ def test_demo_does_not_replace_a_real_run(project, tmp_path, monkeypatch):
 def test_help_loads_no_heavy_library():
     code = "import sys, astm_fast.cli; print({'torch', 'numpy', 'matplotlib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_checkpoint_without_its_folder_is_scored_on_the_synthetic_clips(tmp_path):
+    tiny = ["--set", "widths=8", "--set", "frames=4", "--epochs", 1, "--device", "cpu", "--no-report"]
+    cli("train", ":synthetic:", "--out", tmp_path / "run", *tiny)
+    run = Run(tmp_path / "run")
+    alone = run.checkpoint.rename(tmp_path / "alone.safetensors")
+    summary = json.loads(cli("evaluate", alone, ":synthetic:", "--json", "--device", "cpu").stdout)
+    assert summary == run.scores()["test"]
