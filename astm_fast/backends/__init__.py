@@ -3,10 +3,19 @@
 from astm_fast.backends.selection import (
     BACKENDS,
     choose_backend,
+    kernels_of,
     requested_backend,
     use_backend,
     warn_once,
     why_not,
 )
 
-__all__ = ["BACKENDS", "choose_backend", "requested_backend", "use_backend", "warn_once", "why_not"]
+__all__ = [
+    "BACKENDS",
+    "choose_backend",
+    "kernels_of",
+    "requested_backend",
+    "use_backend",
+    "warn_once",
+    "why_not",
+]

@@ -43,6 +43,11 @@ def use_backend(name: str | None) -> Iterator[None]:
         _requested = previous
 
 
+def kernels_of(device: torch.device) -> str:
+    """The back end that the automatic choice tries first."""
+    return "triton" if device.type == "cuda" else "cpu"
+
+
 def warn_once(message: str) -> None:
     if message not in _warned:
         _warned.add(message)
@@ -82,7 +87,7 @@ def _why_untrusted(name: str, device: torch.device, dtype: torch.dtype) -> str |
 def _choose(requested: str | None, device: torch.device, dtype: torch.dtype, joints: int) -> str:
     if device.type == "meta" or torch.compiler.is_exporting() or torch.jit.is_tracing():
         return "reference"
-    name = requested or ("triton" if device.type == "cuda" else "cpu")
+    name = requested or kernels_of(device)
     reason = why_not(name, device, dtype, joints)
     if reason is None:
         return name

@@ -4,10 +4,7 @@ Each command is the function of the same name in a module of this package. A com
 inside its body, so that `--help` does not wait for torch.
 """
 
-import atexit
-import gc
 import importlib
-import sys
 import warnings
 from typing import Annotated, Any
 
@@ -81,12 +78,5 @@ for _name in COMMANDS:
     app.command()(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
 
 
-def _skip_last_collection() -> None:
-    """It spends 0.2 s on PyTorch's objects. But without it, Triton prints a page of leaks at exit."""
-    if "triton" not in sys.modules:
-        gc.freeze()
-
-
 def main() -> None:
-    atexit.register(_skip_last_collection)
     app(prog_name="astm-fast")

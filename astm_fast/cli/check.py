@@ -14,12 +14,13 @@ def check(
     """Compare every kernel with the float64 reference on this machine."""
     import torch
 
+    from astm_fast.backends import kernels_of
     from astm_fast.backends.registry import load_backend
     from astm_fast.ops.check import check_features, check_kernels
     from astm_fast.training.distributed import choose_device
 
     place = choose_device(device)
-    backend = "triton" if place.type == "cuda" else "cpu"
+    backend = kernels_of(place)
     dtypes = (torch.bfloat16, torch.float16, torch.float32) if backend == "triton" else (torch.float32,)
     if reason := load_backend(backend).why_not(place, dtypes[0], 25):
         raise ValueError(f"there are no kernels to check on {place}: {reason}")

@@ -19,10 +19,10 @@ def info() -> None:
     """Show what is built, and what will run on each device."""
     import torch
 
-    from astm_fast.backends import cpu, extensions, requested_backend, why_not
+    from astm_fast.backends import cpu, extensions, kernels_of, requested_backend, why_not
 
     def verdict(device: torch.device, dtype: torch.dtype) -> str:
-        name = requested_backend() or ("triton" if device.type == "cuda" else "cpu")
+        name = requested_backend() or kernels_of(device)
         if reason := why_not(name, device, dtype, joints=25):
             return f"{'an error' if requested_backend() else 'reference'}, because {reason}"
         return (

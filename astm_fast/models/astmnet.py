@@ -13,7 +13,7 @@ PAPER_WIDTHS = (64,) * 4 + (128,) * 3 + (256,) * 5
 
 
 class ASTMNet(Network):
-    """ASTM-Net, with the constructor arguments of ST-GCN, 2s-AGCN and CTR-GCN.
+    """ASTM-Net, with the argument names of 2s-AGCN and CTR-GCN.
 
     `graph` is a layout or its name, a list of parents, an array `(K, V, V)`, or the dotted path of a class
     whose instance, built from `graph_args`, has such an array as `.A`.

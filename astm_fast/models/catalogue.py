@@ -4,7 +4,6 @@ import copy
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from astm_fast.models.agcn import AGCN, AGCN_WIDTHS
 from astm_fast.models.astmnet import PAPER_WIDTHS, STGCN, ASTMNet
@@ -43,6 +42,8 @@ def create_model(name: str, preset: str | None = None, **arguments: Any) -> Mode
 
 def count_flops(model: Model, frames: int = 64) -> int:
     """The floating-point operations in the products of one clip's forward pass, with every slot filled."""
+    from torch.utils.flop_counter import FlopCounterMode  # imports Triton, which takes long
+
     shapes_only = copy.deepcopy(model).to("meta", torch.float32).eval()
     x = torch.empty(1, model.in_channels, frames, model.num_point, model.num_person, device="meta")
     with FlopCounterMode(display=False) as counter:
