@@ -87,7 +87,7 @@ def __getattr__(name: str) -> Callable[..., Any]:
 def record(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Program | None]:
     """`function(x)`, which runs on this back end, and a program that does the same to inputs of this shape.
 
-    There is no program if a kernel read a passing result of PyTorch's, or if no kernel wrote the result.
+    There is no program if a kernel read a result of PyTorch's from this call, or if none wrote the result.
     """
     native: Any = extensions.load("_cpu")
     calls, tensors = native.Program(), _Tensors()
@@ -100,7 +100,9 @@ def record(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Pro
         native.record_into(None)
         del _thread.tensors
     fixed = [tensor.detach() for other in tensors.others if (tensor := other()) is not None]
-    if len(fixed) < len(tensors.others) or not tensors.is_own(out):
+    addresses = [tensor.data_ptr() for tensor in fixed]
+    # A tensor that was made meanwhile may lie where an activation did, and would be taken for it.
+    if len(fixed) < len(tensors.others) or tensors.sizes.keys() & addresses or not tensors.is_own(out):
         return out, None
     starts, size = {}, 0
     for address, floats in tensors.sizes.items():
@@ -108,5 +110,4 @@ def record(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Pro
         size += (floats // _LINE + 6 | 1) * _LINE  # an odd number of lines, so that sets do not collide
     calls.relocate({address: start * x.element_size() for address, start in starts.items()})
     first = starts[out.data_ptr()]
-    addresses = [tensor.data_ptr() for tensor in fixed]
     return out, Program(calls, size, slice(first, first + out.numel()), out.shape, fixed, addresses)

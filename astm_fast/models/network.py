@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from astm_fast.backends import cpu
 from astm_fast.models.bodies import body_weights, find_absent, share_absent, to_bodies
 from astm_fast.models.graph import GraphLike, resolve_graph
 from astm_fast.models.replay import is_stock, replayed
@@ -168,7 +169,8 @@ class Network(Model):
         if not kept:
             return share_absent(features, absent)
         shared: dict[Hashable, Tensor] = run.remember("nobody", dict)
-        key = frames, autocasting(x.device), torch.get_num_threads()
+        precision = torch.get_autocast_dtype("cpu") if autocasting(x.device) else None
+        key = frames, precision, torch.get_num_threads(), cpu.active_isa()
         if (feature := shared.get(key)) is None:
             if len(shared) >= _KEPT_LENGTHS:
                 shared.clear()

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from astm_fast.backends import cpu, recording
+from astm_fast.models.snapshot import is_stock_class
 from astm_fast.ops.run import Run
 
 _KEPT_SHAPES = 64
@@ -14,7 +15,7 @@ _KEPT_SHAPES = 64
 def is_stock(model: nn.Module) -> bool:
     """Whether all of the model's code is this library's or PyTorch's, so that it has no hidden state."""
     return all(
-        type(module).__module__.startswith(("astm_fast.", "torch.nn.modules."))
+        is_stock_class(type(module))
         and not any(callable(value) for value in vars(module).values())
         and (module is model or not (module._forward_hooks or module._forward_pre_hooks))
         for module in model.modules()

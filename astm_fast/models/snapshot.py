@@ -31,6 +31,22 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
+def is_stock_class(kind: type) -> bool:
+    return kind.__module__.startswith(("astm_fast.", "torch.nn.modules."))
+
+
+def _settings(modules: list[nn.Module]) -> list[Any]:
+    """What the constants may depend on. Classes of the user's get no programs, and may count their calls."""
+    root, *others = modules
+    own = {name: value for name, value in vars(root).items() if name != "_snapshot"}
+    settings: list[Any] = [type(root), *(own.values() if is_stock_class(type(root)) else ())]
+    for module in others:
+        kind, attributes = type(module), vars(module)
+        settings += module, kind, *module._forward_hooks, *module._forward_pre_hooks
+        settings += attributes.values() if is_stock_class(kind) else [attributes.get("eps")]
+    return settings
+
+
 def refreshed(snapshot: Snapshot | None, modules: list[nn.Module]) -> Snapshot | None:
     """`snapshot` if nothing has changed since it was taken, else a new one, if changes can be seen at all."""
     tensors = [
@@ -40,9 +56,7 @@ def refreshed(snapshot: Snapshot | None, modules: list[nn.Module]) -> Snapshot |
         if tensor is not None
     ]
     addresses = [tensor.data_ptr() for tensor in tensors]
-    settings: list[Any] = [value for name, value in vars(modules[0]).items() if name != "_snapshot"]
-    for module in modules[1:]:
-        settings += module, *vars(module).values(), *module._forward_hooks, *module._forward_pre_hooks
+    settings = _settings(modules) + tensors  # constants are kept under the objects that they come from
     if (
         snapshot is not None
         and snapshot.addresses == addresses
@@ -51,7 +65,7 @@ def refreshed(snapshot: Snapshot | None, modules: list[nn.Module]) -> Snapshot |
         and cpu.same_bytes(tensors, snapshot.values)
     ):
         return snapshot
-    unregistered = any(isinstance(value, Tensor) for value in settings)
+    unregistered = any(isinstance(value, Tensor) for module in modules for value in vars(module).values())
     if unregistered or not all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
         return None
     values = torch.cat([tensor.detach().view(-1).view(torch.uint8) for tensor in tensors])

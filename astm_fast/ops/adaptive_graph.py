@@ -55,7 +55,7 @@ def attention_reference(x: Tensor, embedding: Tensor, similarity: Similarity, se
         left = torch.tanh(torch.cat([e[:, 1:], e[:, -1:]], 1) - e)
         right = left @ similarity.metric.mT
     power = 1.0 if similarity.metric is None else 0.5
-    # Both are (B, T, K, V, d). Within a segment, a joint's frames and channels make one vector.
+    # `left` and `right` are (B, T, K, V, d). Within a segment, a joint's frames and channels make one vector.
     scores = [
         u.permute(0, 3, 1, 4, 2, 5).flatten(4)
         @ v.permute(0, 3, 1, 4, 2, 5).flatten(4).mT

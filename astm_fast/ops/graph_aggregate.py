@@ -37,7 +37,7 @@ def split_segments(x: Tensor, segments: int) -> list[Tensor]:
     """`(B, T, ...)` in parts `(B, s, L, ...)`: one for all segments if they are equal, else one for each."""
     frames = x.shape[1]
     count = min(segments, frames)
-    if frames % count == 0:
+    if isinstance(frames, int) and frames % count == 0:  # a traced length may later be any other
         return [x.unflatten(1, (count, frames // count))]
     return list(x[:, None].split([(i + 1) * frames // count - i * frames // count for i in range(count)], 2))
 

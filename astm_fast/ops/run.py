@@ -42,7 +42,7 @@ class Run(NamedTuple):
         if self.constants is None or torch.compiler.is_compiling():  # a block may be compiled on its own
             return make()
         if key not in self.constants:
-            self.constants[key] = make()
+            self.constants.setdefault(key, make())  # of threads that race, the first one wins
         return self.constants[key]
 
     def weight(self, parameter: Tensor, arrange: Callable[[Tensor], Tensor]) -> Weight:

@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from astm_fast.backends import primitives
-from astm_fast.backends.interface import Activation, Norm, Similarity, Weight
+from astm_fast.backends.interface import Activation, Gradient, Norm, Similarity, Weight
 from astm_fast.backends.registry import load_backend
 from tests.backends import oracle
 from tests.backends.harness import Case
@@ -140,6 +140,21 @@ def test_wide_products_in_strassens_blocks(
     case = Case(cpu_kernels, 8, SKIPPING)
     check_conv(case, frames, joints, c_in, c_out, 1, 1, subsets)
     check_aggregate(case, frames, joints, c_in, c_out, subsets, 4, subsets)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_pruned_channels_of_a_wide_weight_stay_zero(cpu_kernels, packed, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: 1)
+    case = Case(cpu_kernels, 9, None)
+    x, rows, columns = case.rows(12, 25, 512), case.values(1, 512, 512), case.values(1, 512, 512)
+    rows[:, 3], columns[:, :, 5] = 0, 0
+    weight = Weight(rows, load_backend("cpu").pack(rows.float()) if packed else None)
+    out, _ = case.run(primitives.temporal_conv, x, Activation(), weight, 1, Norm(), None)
+    dx, *_ = case.run(
+        primitives.temporal_conv_backward, Gradient(x), x, Activation(), columns, 1, None, True, False
+    )
+    assert not out[..., 3].any() and not dx[..., 5].any()
+    case.close(out, oracle.temporal_conv(x, rows, 1))
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,14 @@ def test_a_compiled_training_step(name):
     assert "astm_fast.graph_aggregate_backward" in code[1]
 
 
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_a_trace_takes_other_lengths():
+    model = tiny.tiny_model(widths=WIDTHS).eval()
+    traced, x = torch.jit.trace(model, tiny.tiny_clips(model, frames=16)), tiny.tiny_clips(model, frames=13)
+    torch.testing.assert_close(traced(x), model(x), rtol=1e-4, atol=1e-4)
+
+
 def test_a_block_compiled_on_its_own():
     model = tiny.tiny_model()
     x, plain = tiny.smooth_clips("astmnet", model), copy.deepcopy(model)

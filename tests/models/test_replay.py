@@ -1,5 +1,6 @@
 """Recorded inference on the CPU gives what the layers give, and ends when they change."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,7 +8,9 @@ import torch
 from torch import nn
 
 from astm_fast import list_models, use_backend
-from astm_fast.models import freeze
+from astm_fast.backends import cpu, primitives, recording
+from astm_fast.backends.interface import Activation
+from astm_fast.models import ASTMNet, freeze
 from astm_fast.nn import ASGM, Block
 from tests.models import tiny
 
@@ -105,6 +108,51 @@ def test_tensors_may_move_under_a_frozen_model():
     litter = [torch.full((size,), torch.nan) for size in (3, 3, 3, 64, 192) * 50]  # over the freed memory
     check(model)
     del litter
+
+
+def test_other_tensors_at_the_same_addresses():
+    model = tiny.tiny_model(widths=(32, 32, 64)).eval()
+    x = tiny.tiny_clips(model)
+    torch.func.functional_call(model, model.state_dict(), x)
+    check(model)
+    model.blocks.load_state_dict(model.blocks.state_dict(), assign=True)
+    check(model)
+
+
+def test_a_constant_where_an_activation_lay_is_not_taken_for_it():
+    kept, affine = [], torch.ones(5, 64)
+
+    def function(x):
+        for _ in range(2):
+            x = primitives.activate(recording.NAME, x, Activation(affine), True, None)
+        kept.append(cpu.empty(x.shape, x.dtype, x.device).fill_(1))  # from the pool, as the first result was
+        return primitives.activate(recording.NAME, x, Activation(affine, kept[0]), True, None)
+
+    out, program = recording.record(function, torch.zeros(1, 64, 25, 64))
+    assert program is None and (out == 4).all()
+
+
+def test_a_subclass_may_count_its_calls_and_keeps_its_constants(monkeypatch):
+    class Counting(ASTMNet):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    model = tiny.tiny_model().eval()
+    model.__class__ = Counting
+    check(model)
+    monkeypatch.setattr(cpu, "pack", None)
+    check(model)
+
+
+def test_what_was_kept_belongs_to_its_instruction_set():
+    model = tiny.tiny_model().eval()
+    fresh, x = copy.deepcopy(model), tiny.tiny_clips(model)
+    check(model)
+    with cpu.use_isa("baseline"):
+        assert torch.equal(model(x), fresh(x))
 
 
 def test_threads_share_programs():

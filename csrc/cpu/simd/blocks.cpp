@@ -120,18 +120,50 @@ Panels spread_weight(const Weight& weight, bool forward, Index threads, float* t
 constexpr Index kForwardFrom = 112, kBackwardFrom = 64;
 
 bool is_wide(const Weight& weight, Index least) {
-  constexpr Index kMostTaps = 4;  // more are a long convolution's
+  constexpr Index kMostTaps = 4;  // enough for a graph's subsets; long convolutions have their own way
   const Index depth = weight.taps * weight.c_in;
   return weight.c_in % 32 == 0 && weight.c_out % 32 == 0 && weight.taps <= kMostTaps &&
          depth * weight.c_out >= least * (depth + weight.c_out);
 }
 
+// Whether no channel's weights, in or out, are far smaller than another's. Sums of channels would drown such
+// a one in rounding, and a pruned one would not stay 0.
+bool is_even(const Weight& weight) {
+  constexpr float kMostRatio = 64;  // of the channels' norms
+  const Index c_in = weight.c_in, c_out = weight.c_out;
+  Scratch scratch;
+  float *of_input = take(scratch, c_in + c_out), *of_output = of_input + c_in;
+  clear(of_input, c_in + c_out);
+  for (Index row = 0; row < weight.taps * c_out; ++row) {
+    Vector<kLanes> sum{};
+    for (Index c = 0; c < c_in; c += kLanes) {
+      const auto value = load<Vector<kLanes>>(weight.value + row * c_in + c);
+      add_to(of_input + c, value * value);
+      sum += value * value;
+    }
+    for (int lane = 0; lane < kLanes; ++lane) of_output[row % c_out] += sum[lane];
+  }
+  const auto are_even = [](const float* squares, Index count) {
+    float largest = 0;
+    for (Index i = 0; i < count; ++i) largest = maximum(largest, squares[i]);
+    Index even = 0;
+    for (Index i = 0; i < count; ++i) even += squares[i] * kMostRatio * kMostRatio > largest;
+    return even == count;
+  };
+  return are_even(of_input, c_in) && are_even(of_output, c_out);
+}
+
+// A packed weight holds its own panels. A wide one goes on with a cache line that starts with `is_even`, and
+// with the panels of its blocks.
+constexpr Index kFlagSize = 16;
+
 bool is_worth_splitting(const Batch& batch, const Weight& weight, Index least) {
   constexpr Index kRowsOfBody = 96, kRowsToRepayPacking = 512;
   const Index rows = batch.frames * batch.joints, rows_of_thread = batch.bodies * rows / batch.threads;
   // Wider vectors speed up the products, but not the sums, which wait for the cache.
-  return is_wide(weight, least * ceil_div(kLanes, 8)) && min(rows, rows_of_thread) >= kRowsOfBody &&
-         (weight.packed || rows_of_thread >= kRowsToRepayPacking);
+  if (!is_wide(weight, least * ceil_div(kLanes, 8)) || min(rows, rows_of_thread) < kRowsOfBody) return false;
+  if (weight.packed) return weight.packed[Panels::size(weight)] != 0;
+  return rows_of_thread >= kRowsToRepayPacking && is_even(weight);
 }
 
 }  // namespace
@@ -174,19 +206,22 @@ void Blocks::spread(In matrix) const { convert<true>({const_cast<float*>(matrix.
 
 void Blocks::gather(Out matrix) const { convert<false>(matrix); }
 
-// A packed weight holds its own panels and then, if it is wide, those of its blocks.
 Index packed_size(Weight weight) {
-  return Panels::size(weight) + (is_wide(weight, kForwardFrom) ? block_panels_size(weight, true) : 0);
+  const Index more = is_wide(weight, kForwardFrom) ? kFlagSize + block_panels_size(weight, true) : 0;
+  return Panels::size(weight) + more;
 }
 
 void pack(Weight weight, Index threads, float* packed) {
   pack_panels(weight, true, threads, packed);
-  if (is_wide(weight, kForwardFrom)) spread_weight(weight, true, threads, packed + Panels::size(weight));
+  if (!is_wide(weight, kForwardFrom)) return;
+  float* flag = packed + Panels::size(weight);
+  *flag = is_even(weight);
+  if (*flag != 0) spread_weight(weight, true, threads, flag + kFlagSize);
 }
 
 Panels forward_blocks(Scratch& scratch, bool split, const Weight& weight, Index threads) {
   if (!split) return Panels::forward(scratch, weight, threads);
-  if (weight.packed) return block_panels(weight, true, weight.packed + Panels::size(weight));
+  if (weight.packed) return block_panels(weight, true, weight.packed + Panels::size(weight) + kFlagSize);
   return spread_weight(weight, true, threads, take(scratch, block_panels_size(weight, true)));
 }
 

@@ -12,7 +12,8 @@ namespace astm::ASTM_ISA {
 // The three matrices of `output = input weight'`. A gradient has the role of its matrix.
 enum class Role { kInput, kWeight, kOutput, kTransposedWeight };
 
-// Whether a call gains more by the scheme than its sums cost.
+// Whether a call gains more by the scheme than its sums cost, and the weight suits it. Backward takes no
+// packed weight.
 bool splits_forward(const Batch& batch, const Weight& weight);
 bool splits_backward(const Batch& batch, const Weight& weight);
 
