@@ -33,10 +33,14 @@ class Program(NamedTuple):
         return [tensor.data_ptr() for tensor in self.fixed] == self.addresses
 
     def __call__(self, x: Tensor) -> Tensor:
-        workspace = cpu.empty((self.size,), x.dtype, x.device)
-        workspace[: x.numel()].view(x.shape).copy_(x)
-        self.calls.run(workspace.data_ptr())
-        return workspace[self.result].view(self.shape)
+        """`x` has the recorded shape, or a multiple of its bodies: then a thread takes each part."""
+        copies = len(x) // self.shape[0]
+        workspaces = cpu.empty((copies, self.size), x.dtype, x.device)
+        workspaces[:, : x.numel() // copies] = x.view(copies, -1)
+        self.calls.run(workspaces.data_ptr(), copies, self.size * x.element_size())
+        out = cpu.empty((len(x), *self.shape[1:]), x.dtype, x.device)
+        out.view(copies, -1).copy_(workspaces[:, self.result])
+        return out
 
 
 class _Tensors:
@@ -84,8 +88,8 @@ def __getattr__(name: str) -> Callable[..., Any]:
     return watched
 
 
-def record(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Program | None]:
-    """`function(x)`, which runs on this back end, and a program that does the same to inputs of this shape.
+def record(function: Callable[[Tensor], Tensor], x: Tensor) -> Program | None:
+    """A program that does to inputs of this shape what `function`, which runs on this back end, does to `x`.
 
     There is no program if a kernel read a result of PyTorch's from this call, or if none wrote the result.
     """
@@ -103,11 +107,11 @@ def record(function: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Pro
     addresses = [tensor.data_ptr() for tensor in fixed]
     # A tensor that was made meanwhile may lie where an activation did, and would be taken for it.
     if len(fixed) < len(tensors.others) or tensors.sizes.keys() & addresses or not tensors.is_own(out):
-        return out, None
+        return None
     starts, size = {}, 0
     for address, floats in tensors.sizes.items():
         starts[address] = size
         size += (floats // _LINE + 6 | 1) * _LINE  # an odd number of lines, so that sets do not collide
     calls.relocate({address: start * x.element_size() for address, start in starts.items()})
     first = starts[out.data_ptr()]
-    return out, Program(calls, size, slice(first, first + out.numel()), out.shape, fixed, addresses)
+    return Program(calls, size, slice(first, first + out.numel()), out.shape, fixed, addresses)

@@ -13,14 +13,15 @@ from astm_fast.backends import cpu
 from astm_fast.models.bodies import body_weights, find_absent, share_absent, to_bodies
 from astm_fast.models.graph import GraphLike, resolve_graph
 from astm_fast.models.replay import is_stock, replayed
-from astm_fast.models.snapshot import Snapshot, all_modules, refreshed
+from astm_fast.models.snapshot import Snapshot
 from astm_fast.nn import Block, Graphs
 from astm_fast.nn.layer import is_watched
 from astm_fast.ops.activate import Value, settle
 from astm_fast.ops.run import Run, autocasting, check_shapes, start_run
 
-# In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints).
-_CACHED_ROWS = 12800
+# In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints)
+# for each thread.
+_CACHED_ROWS = 3200
 # The clip lengths for which a model keeps the feature of an absent person.
 _KEPT_LENGTHS = 64
 
@@ -141,18 +142,23 @@ class Network(Model):
         """The constants of inference, or `None` if any norm may take its statistics from the batch."""
         if self._kept is not None:
             return self._constants(run)
-        modules = all_modules(self)
-        if any(module.training or module._buffers.get("running_mean", 0) is None for module in modules):
-            return None
-        snapshot = self._snapshot = refreshed(self._snapshot, modules)
-        return {} if snapshot is None else snapshot.constants.setdefault(run.backend, {})
+        snapshot = self._snapshot
+        if snapshot is None or not snapshot.is_current(self):
+            self._snapshot = None
+            if any(part.training or part._buffers.get("running_mean", 0) is None for part in self.modules()):
+                return None
+            if not Snapshot.sees_all_of(self):
+                return {}
+            snapshot = self._snapshot = Snapshot(self)
+        return snapshot.constants.setdefault(run.backend, {})
 
     def _infer_in_cache(self, x: Tensor, inputs: Sequence[Tensor], run: Run) -> Tensor:
         """Pooled features `(N, M, C)`, a few bodies at a time, so that activations stay in cache."""
         clips, _, frames, joints, people = x.shape
         lasting = run.backend == "cpu" and (self._kept is not None or self._snapshot is not None)
         run = run._replace(repeatable=lasting and run.remember("stock", lambda: is_stock(self)))
-        size, kept = max(_CACHED_ROWS // (frames * joints), 1), self._kept is not None or run.repeatable
+        size = max(_CACHED_ROWS // (frames * joints), 1) * torch.get_num_threads()
+        kept = self._kept is not None or run.repeatable
         absent = find_absent(x) if people > 1 else None
         if absent is None or not absent.any():
             groups = zip(*(bodies.split(size) for bodies in inputs), strict=True)
@@ -224,7 +230,7 @@ def _detecting_anomalies() -> bool:
 
 
 def through(blocks: nn.ModuleList, x: Tensor, run: Run) -> Tensor:
-    if run.repeatable:
+    if run.repeatable and len(x):
         return replayed(functools.partial(through, blocks), blocks, x, run._replace(repeatable=False))
     value: Value = x
     for block in blocks:

@@ -26,16 +26,19 @@ def replayed(function: Callable[[Tensor, Run], Tensor], blocks: nn.Module, x: Te
     """`function(x, run)`, which runs `blocks` with the constants of `run`."""
     programs: dict[Hashable, recording.Program | None] = run.remember((blocks, "programs"), dict)
     seen: set[Hashable] = run.remember((blocks, "shapes"), set)
-    key = x.shape, torch.get_num_threads(), cpu.active_isa()
+    threads = torch.get_num_threads()
+    key = x.shape, threads, cpu.active_isa()
     program = programs.get(key)
+    # The first call derives the constants, which a program must only read.
+    if key in seen and (key not in programs or (program is not None and not program.is_valid())):
+        # With bodies of their own, threads need not wait for each other after every kernel.
+        part = x if len(x) % threads else x[: len(x) // threads]
+        recorder = run._replace(backend=recording.NAME)
+        program = programs[key] = recording.record(lambda x: function(x, recorder), part)
     if program is not None and program.is_valid():
         return program(x)
-    # The first call derives the constants, which a program must only read.
-    if key in seen and (program is not None or key not in programs):
-        out, programs[key] = recording.record(lambda x: function(x, run._replace(backend=recording.NAME)), x)
-        return out
     out = function(x, run)
-    if len(seen) >= _KEPT_SHAPES:
+    if key not in seen and len(seen) >= _KEPT_SHAPES:
         seen.clear()
         programs.clear()
     seen.add(key)

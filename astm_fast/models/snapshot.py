@@ -4,69 +4,63 @@ Version counters miss writes through `.data`, NumPy or a fused optimiser, so eac
 themselves. That takes a fraction of the time of deriving everything again.
 """
 
+import itertools
 import operator
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from astm_fast.backends import cpu
 
-
-class Snapshot(NamedTuple):
-    """Where a model's tensors were, its modules' attributes, a copy of the tensors, and the constants."""
-
-    addresses: list[int]
-    settings: list[Any]
-    values: Tensor
-    constants: dict[Hashable, Any]
-
-
-def all_modules(model: nn.Module) -> list[nn.Module]:
-    """As `model.modules()`, without its generators and names."""
-    modules = [model]
-    for module in modules:
-        modules.extend(child for child in module._modules.values() if child is not None)
-    return modules
+_TABLES = operator.attrgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
 
 def is_stock_class(kind: type) -> bool:
     return kind.__module__.startswith(("astm_fast.", "torch.nn.modules."))
 
 
-def _settings(modules: list[nn.Module]) -> list[Any]:
-    """What the constants may depend on. Classes of the user's get no programs, and may count their calls."""
-    root, *others = modules
-    own = {name: value for name, value in vars(root).items() if name != "_snapshot"}
-    settings: list[Any] = [type(root), *(own.values() if is_stock_class(type(root)) else ())]
-    for module in others:
-        kind, attributes = type(module), vars(module)
-        settings += module, kind, *module._forward_hooks, *module._forward_pre_hooks
-        settings += attributes.values() if is_stock_class(kind) else [attributes.get("eps")]
-    return settings
+class Snapshot:
+    """A model's modules, attributes and tensors at one moment, and the `constants` that hold while they do.
 
+    Of a class of the user's, which may count its calls, only the mode and a norm's `eps` are attributes.
+    """
 
-def refreshed(snapshot: Snapshot | None, modules: list[nn.Module]) -> Snapshot | None:
-    """`snapshot` if nothing has changed since it was taken, else a new one, if changes can be seen at all."""
-    tensors = [
-        tensor
-        for module in modules
-        for tensor in (*module._parameters.values(), *module._buffers.values())
-        if tensor is not None
-    ]
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    settings = _settings(modules) + tensors  # constants are kept under the objects that they come from
-    if (
-        snapshot is not None
-        and snapshot.addresses == addresses
-        and len(snapshot.settings) == len(settings)
-        and all(map(operator.is_, snapshot.settings, settings))
-        and cpu.same_bytes(tensors, snapshot.values)
-    ):
-        return snapshot
-    unregistered = any(isinstance(value, Tensor) for module in modules for value in vars(module).values())
-    if unregistered or not all(tensor.is_cpu and tensor.is_contiguous() for tensor in tensors):
-        return None
-    values = torch.cat([tensor.detach().view(-1).view(torch.uint8) for tensor in tensors])
-    return Snapshot(addresses, settings, values, {})
+    def __init__(self, model: nn.Module) -> None:
+        # Neither the model nor its attributes' table is kept, so that it is freed without a collection.
+        _, *self._others = modules = list(model.modules())
+        self._custom = [module for module in self._others if not is_stock_class(type(module))]
+        self._tables = [table for module in modules for table in _TABLES(module)]
+        self._tables += [vars(module) for module in self._others if is_stock_class(type(module))]
+        self._objects = self._objects_of(model)
+        self._tensors = [*model.parameters(), *model.buffers()]
+        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
+        self._values = torch.cat([tensor.detach().view(-1).view(torch.uint8) for tensor in self._tensors])
+        self.constants: dict[Hashable, Any] = {}
+
+    @staticmethod
+    def sees_all_of(model: nn.Module) -> bool:
+        """Whether every change of the model's tensors would show."""
+        attributes = (value for module in model.modules() for value in vars(module).values())
+        return not any(isinstance(value, Tensor) for value in attributes) and all(
+            tensor.is_cpu and tensor.is_contiguous() for tensor in (*model.parameters(), *model.buffers())
+        )
+
+    def is_current(self, model: nn.Module) -> bool:
+        objects = self._objects_of(model)
+        return (
+            len(objects) == len(self._objects)
+            and all(map(operator.is_, objects, self._objects))
+            and [tensor.data_ptr() for tensor in self._tensors] == self._addresses
+            and cpu.same_bytes(self._tensors, self._values)
+        )
+
+    def _objects_of(self, model: nn.Module) -> list[Any]:
+        own = vars(model) | {"_snapshot": None} if is_stock_class(type(model)) else {"": model.training}
+        return [
+            *(type(model), *own.values(), *_TABLES(model)),
+            *map(type, self._others),
+            *itertools.chain.from_iterable(map(dict.values, self._tables)),
+            *(vars(module).get(name) for module in self._custom for name in ("training", "eps")),
+        ]

@@ -1,6 +1,7 @@
 // A recorded sequence of kernel calls, which runs again on other memory without a return to Python.
 #pragma once
 
+#include <cstddef>
 #include <cstring>
 #include <functional>
 #include <tuple>
@@ -8,7 +9,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "cpu/kernels.h"
+#include "cpu/runtime.h"
 
 namespace astm {
 
@@ -38,13 +39,18 @@ class Program {
     }
   }
 
-  void run(Index workspace) const {
-    std::vector<Index> words;
-    for (const Call& call : calls_) {
-      words = call.words;
-      for (const std::size_t index : call.offsets) words[index] += workspace;
-      call.kernel(words.data());
-    }
+  // One copy shares each call among the threads, as recorded. Several copies have a thread and a workspace
+  // each, `distance` bytes apart, and never wait for one another.
+  void run(Index workspace, Index copies, Index distance) const {
+    parallel(copies, [&](Index copy) {
+      std::vector<Index> words;
+      for (const Call& call : calls_) {
+        words = call.words;
+        for (const std::size_t index : call.offsets) words[index] += workspace + copy * distance;
+        for (const std::size_t index : call.threads) words[index] = copies > 1 ? 1 : words[index];
+        call.kernel(words.data());
+      }
+    });
   }
 
  private:
@@ -61,14 +67,15 @@ class Program {
 
   struct Call {
     std::function<void(const Index*)> kernel;
-    std::vector<Index> words;                          // of the arguments
-    std::vector<std::size_t> may_be_address, offsets;  // indices of words
+    std::vector<Index> words;                                   // of the arguments
+    std::vector<std::size_t> may_be_address, offsets, threads;  // indices of words
 
     template <class T>
     void append(T value) {
       const std::size_t first = words.size();
       words.resize(first + kWords<T>);
       std::memcpy(&words[first], &value, sizeof value);
+      if (std::is_same_v<T, Batch>) threads.push_back(first + offsetof(Batch, threads) / sizeof(Index));
       for (std::size_t i = first; !std::is_arithmetic_v<T> && i < words.size(); ++i)
         may_be_address.push_back(i);
     }

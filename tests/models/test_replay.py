@@ -44,12 +44,17 @@ def test_every_model_at_alternating_shapes(name, options, prepare):
         check(model, [seed], clips=1, frames=12)
 
 
-@pytest.mark.parametrize("prepare", [nn.Module.eval, freeze])
-def test_a_replay_enters_no_block_and_repeats_bit_for_bit(prepare, monkeypatch):
-    model = prepare(tiny.tiny_model())
-    x = tiny.tiny_clips(model)
+@pytest.mark.parametrize("threads", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("prepare", "name", "widths"), [(nn.Module.eval, "astmnet", (8, 160, 160)), (freeze, "agcn", (32, 32))]
+)
+def test_a_replay_enters_no_block_and_repeats_bit_for_bit(prepare, name, widths, threads, monkeypatch):
+    """Two and three threads have bodies of their own, and four share them."""
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
+    model = prepare(tiny.tiny_model(name, widths=widths))
+    x = tiny.tiny_clips(model, frames=33)
     first = model(x)
-    check(model)
+    check(model, frames=33)
     monkeypatch.setattr(Block, "compute", None)
     assert torch.equal(model(x), first)
 
@@ -62,7 +67,7 @@ def test_an_absent_person_is_computed_once_for_all_calls(monkeypatch):
         Block, "compute", lambda self, x, *rest: bodies.append(len(x)) or compute(self, x, *rest)
     )
     assert torch.equal(model(x), first)
-    assert bodies == [1] * len(model.blocks)
+    assert bodies == [1] * len(model.blocks)  # the recording
 
 
 @pytest.mark.parametrize(
@@ -128,8 +133,7 @@ def test_a_constant_where_an_activation_lay_is_not_taken_for_it():
         kept.append(cpu.empty(x.shape, x.dtype, x.device).fill_(1))  # from the pool, as the first result was
         return primitives.activate(recording.NAME, x, Activation(affine, kept[0]), True, None)
 
-    out, program = recording.record(function, torch.zeros(1, 64, 25, 64))
-    assert program is None and (out == 4).all()
+    assert recording.record(function, torch.zeros(1, 64, 25, 64)) is None
 
 
 def test_a_subclass_may_count_its_calls_and_keeps_its_constants(monkeypatch):

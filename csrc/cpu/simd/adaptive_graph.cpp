@@ -100,11 +100,10 @@ class Features {
       const In now = frame_of(e_, body, subset, t);
       const In next = frame_of(e_, body, subset, min(t + 1, embeddings_.frames - 1));
       each_joint(frames, t, [&](auto v, Index joint, Index c, Index at) {
-        store(to.data + at, load<decltype(v)>(next.at(joint, c)) - load<decltype(v)>(now.at(joint, c)));
+        v = load<decltype(v)>(next.at(joint, c)) - load<decltype(v)>(now.at(joint, c));
+        store(to.data + at, tanh(v));
       });
     }
-    each_vector(embeddings_.joints * to.stride,
-                [&](auto v, Index i) { store(to.data + i, tanh(load<decltype(v)>(to.data + i))); });
   }
 
   void fill_biased(Index body, Index group, Span frames, Out to) const {

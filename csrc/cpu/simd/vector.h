@@ -90,40 +90,34 @@ inline V maximum(V a, V b) {
   return a != a ? a : (a > b ? a : b);
 }
 
-// exp(x) = power * (1 + rest), with power a power of two. For |x| < 87, or NaN.
-template <class V>
-struct Exponential {
-  V power, rest;
-
-  explicit Exponential(V x) {
-    constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the biased exponent in the low bits
-    constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 0.6931471805599453 - kLn2High;
-    const V rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
-    const V r = x - n * kLn2High - n * kLn2Low;
-    const V tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    rest = r + r * r * (0.5f + r * (1.f / 6 + r * tail));
-    Vector<lanes_of<V>, std::uint32_t> bits;
-    __builtin_memcpy(&bits, &rounded, sizeof bits);
-    bits <<= 23;
-    __builtin_memcpy(&power, &bits, sizeof bits);
-  }
-};
-
-// For x <= 0. Tiny results are 0, so that no subnormal number slows down the products that they enter.
+// For x <= 0, or NaN. Tiny results are 0, so that no subnormal number slows down the products that they
+// enter.
 template <class V>
 inline V exp_of_negative(V x) {
-  const Exponential<V> e(x);
-  return x < -60.f ? V{} : e.power * e.rest + e.power;
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves the biased exponent in the low bits
+  constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 0.6931471805599453 - kLn2High;
+  const V rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
+  const V r = x - n * kLn2High - n * kLn2Low;
+  const V tail = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
+  const V rest = r + r * r * (0.5f + r * (1.f / 6 + r * tail));
+  Vector<lanes_of<V>, std::uint32_t> bits;
+  __builtin_memcpy(&bits, &rounded, sizeof bits);
+  bits <<= 23;
+  V power;
+  __builtin_memcpy(&power, &bits, sizeof bits);
+  return x < -60.f ? V{} : power * rest + power;
 }
 
+// A minimax fit on [-9, 9], beyond which tanh rounds to 1. Its relative error in float32 is below 4e-7.
 template <class V>
 inline V tanh(V x) {
-  const V limit = splat<V>(10);
-  x = x > limit ? limit : x;
-  x = x < -limit ? -limit : x;
-  const Exponential<V> e(x + x);
-  const V expm1 = e.power * e.rest + (e.power - 1.f);
-  return expm1 / (expm1 + 2.f);
+  const V limit = splat<V>(9);
+  x = limit < x ? limit : x;
+  x = -limit > x ? -limit : x;
+  const V s = x * x;
+  const V above = 1.f + s * (0.1338398f + s * (3.4989961e-3f + s * (2.0661266e-5f + s * 1.3419826e-8f)));
+  const V below = 1.f + s * (0.467173f + s * (2.5890207e-2f + s * (3.2910387e-4f + s * 7.804731e-7f)));
+  return x * above / below;
 }
 
 // Calls `f(V{}, column)` for whole vectors V, and for narrower ones down to float at the end.
