@@ -76,10 +76,10 @@ void convert_rows(float* const (&rows)[kSide], Index columns, float* block_row, 
 Index block_distance(Index size) { return (ceil_div(size, 16) | 1) * 16; }
 
 // The panels of a weight's blocks, with 49 taps for each of its own.
-Panels block_panels(const Weight& weight, bool forward, const float* data) {
+Panels block_panels(const Weight& weight, bool forward, const float* data, bool cold = false) {
   const Index depth = (forward ? weight.c_in : weight.c_out) / kSide;
   const Index panels = ceil_div((forward ? weight.c_out : weight.c_in) / kSide, kPanel);
-  return {data, depth, block_distance(panels * depth * kPanel)};
+  return {data, depth, block_distance(panels * depth * kPanel), cold};
 }
 
 Index block_panels_size(const Weight& weight, bool forward) {
@@ -221,7 +221,8 @@ void pack(Weight weight, Index threads, float* packed) {
 
 Panels forward_blocks(Scratch& scratch, bool split, const Weight& weight, Index threads) {
   if (!split) return Panels::forward(scratch, weight, threads);
-  if (weight.packed) return block_panels(weight, true, weight.packed + Panels::size(weight) + kFlagSize);
+  if (weight.packed)
+    return block_panels(weight, true, weight.packed + Panels::size(weight) + kFlagSize, true);
   return spread_weight(weight, true, threads, take(scratch, block_panels_size(weight, true)));
 }
 
@@ -232,6 +233,9 @@ Panels backward_blocks(Scratch& scratch, bool split, const Weight& weight, Index
 
 void multiply(const Blocks& a, const Panels& weight, Index tap, const Blocks& c, bool accumulate) {
   for (Index block = 0; block < a.count; ++block) {
+    Prefetch next;  // a block has too few rows to hide its weight's way from memory
+    if (weight.cold && block + 1 < a.count)
+      next.add_range(weight.tap(tap * a.count + block + 1).data, weight.distance);
     multiply(left(a[block]), weight.tap(tap * a.count + block), into(c[block], accumulate),
              {a.rows, c.columns, a.columns});
   }

@@ -11,8 +11,8 @@ constexpr int tallest(int width) { return min(8, (kRegisters - width - 1) / widt
 // The deepest pass whose column of b stays in L1.
 constexpr Index kDeepest = 256;
 
-// The pace of prefetching, before each register tile. A longer burst would stall the tile's own loads.
-constexpr Index kFmasPerLine = 384 / kLanes, kMostLines = 16;
+// The floats to prefetch for each step of a register tile. Bursts between tiles would stall the multipliers.
+constexpr Index kPace = kLanes / 2;
 
 thread_local Prefetch* current_prefetch = nullptr;
 
@@ -47,9 +47,11 @@ template <int Lanes, int Width, int Rows>
                                                  bool accumulate) {
   using V = Vector<Lanes == kRagged ? 4 : Lanes>;
   for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * pass.c.row);
+  const float* ahead = pass.prefetch ? pass.prefetch->claim(kPace * pass.extent.depth, b) : b;
   V sums[Rows][Width] = {};
 #pragma GCC unroll 4
   for (Index k = 0; k < pass.extent.depth; ++k) {
+    __builtin_prefetch(ahead + k * kPace, 0, 2);
     V values[Width];
 #pragma GCC unroll 8
     for (int j = 0; j < Width; ++j) {
@@ -88,27 +90,21 @@ template <int Lanes, int Width, int Rows>
 [[gnu::noinline]] void register_tiles(const Pass& shared, Heights heights, Span columns) {
   const Pass pass = shared;  // a copy, which no store can change
   const auto& [a, b, c, extent, prefetch] = pass;
-  const Index lines = min(kMostLines, ceil_div(extent.depth * Rows * Width, kFmasPerLine));
+  constexpr Index kColumns = Lanes == kRagged ? 4 : Width * Lanes;
   for (Index matrix = 0; matrix < extent.batch; ++matrix) {
     const bool accumulate = c.accumulate || (matrix > 0 && c.batch == 0);
-    for (Index column = columns.begin; column < columns.end;
-         column += Width * (Lanes == kRagged ? 4 : Lanes)) {
+    for (Index column = columns.begin; column < columns.end; column += kColumns) {
+      const Index first = place(column, b.panel), last = columns.end - column - 1;
       Index offsets[Width];
-      for (int j = 0; j < Width; ++j)
-        offsets[j] = place(column + j * Lanes, b.panel) - place(column, b.panel);
-      const float *from_a = a.data + matrix * a.batch,
-                  *from_b = b.data + matrix * b.batch + place(column, b.panel);
+      for (int j = 0; j < Width; ++j) offsets[j] = place(column + j * Lanes, b.panel) - first;
+      const float *from_a = a.data + matrix * a.batch, *from_b = b.data + matrix * b.batch + first;
       float* to = c.data + matrix * c.batch + column;
-      const Index last = columns.end - column - 1;
       for (Index tile = 0; tile < heights.high; ++tile, from_a += Rows * a.row, to += Rows * c.row) {
-        if (prefetch) prefetch->fetch(lines);
         register_tile<Lanes, Width, Rows>(pass, from_a, from_b, offsets, last, to, accumulate);
       }
-      if constexpr (Rows > 1) {
-        for (Index tile = 0; tile < heights.low;
-             ++tile, from_a += (Rows - 1) * a.row, to += (Rows - 1) * c.row) {
-          if (prefetch) prefetch->fetch(lines);
-          register_tile<Lanes, Width, Rows - 1>(pass, from_a, from_b, offsets, last, to, accumulate);
+      if constexpr (constexpr int kLow = Rows - 1; kLow > 0) {
+        for (Index tile = 0; tile < heights.low; ++tile, from_a += kLow * a.row, to += kLow * c.row) {
+          register_tile<Lanes, Width, kLow>(pass, from_a, from_b, offsets, last, to, accumulate);
         }
       }
     }
@@ -148,9 +144,9 @@ void columns_from(Index column, const Pass& pass) {
 
 }  // namespace
 
-Prefetch::Prefetch() { current_prefetch = this; }
+Prefetch::Prefetch() : outer_(current_prefetch) { current_prefetch = this; }
 
-Prefetch::~Prefetch() { current_prefetch = nullptr; }
+Prefetch::~Prefetch() { current_prefetch = outer_; }
 
 void multiply(Left a, Right b, Result c, Extent extent) {
   if (extent.rows == 0) return;

@@ -43,8 +43,8 @@ inline Result into(Out m, bool accumulate = false, Index batch_rows = 0) {
 // c = a b, or c += a b. Touches nothing beyond the extent, whatever its sizes.
 void multiply(Left a, Right b, Result c, Extent extent);
 
-// Memory that this thread needs next. While a Prefetch lives, the thread's products fetch it into the cache a
-// few lines at a time, so that the wait for memory hides behind their arithmetic.
+// Memory that this thread needs next. While a Prefetch lives, the thread's products fetch it into the cache
+// bit by bit, so that the wait for memory hides behind their arithmetic. The newest Prefetch goes first.
 class Prefetch {
  public:
   Prefetch();
@@ -57,26 +57,30 @@ class Prefetch {
     (add_range(region.of(tensors).data, region.rows * region.width), ...);
   }
 
-  void fetch(Index lines) {
-    if (next_ == count_) return;
-    Range& range = ranges_[next_];
-    const Index end = min(range.fetched + lines * kLine, range.size);
-    for (Index at = range.fetched; at < end; at += kLine) __builtin_prefetch(range.data + at, 0, 2);
-    range.fetched = end;
-    next_ += end == range.size;
+  void add_range(const float* data, Index size) {
+    if (data && count_ < kMostRanges) ranges_[count_++] = {data, size};
+  }
+
+  // The next `size` floats, which the caller will fetch, or `otherwise` if there are none. They may run
+  // past the end of their range.
+  const float* claim(Index size, const float* otherwise) {
+    Prefetch& active = next_ == count_ && outer_ ? *outer_ : *this;
+    if (active.next_ == active.count_) return otherwise;
+    Range& range = active.ranges_[active.next_];
+    const float* first = range.data;
+    range = {first + min(size, range.size), range.size - size};
+    active.next_ += range.size <= 0;
+    return first;
   }
 
  private:
-  static constexpr Index kLine = 16, kMostRanges = 8;
+  static constexpr Index kMostRanges = 8;
   struct Range {
     const float* data;
-    Index size, fetched;
+    Index size;
   };
 
-  void add_range(const float* data, Index size) {
-    if (data && count_ < kMostRanges) ranges_[count_++] = {data, size, 0};
-  }
-
+  Prefetch* outer_;
   Range ranges_[kMostRanges];
   Index count_ = 0, next_ = 0;
 };
@@ -103,6 +107,7 @@ class Panels {
 
   const float* data;
   Index depth, distance;  // a panel's rows, and the floats from one tap to the next
+  bool cold = false;      // packed before this call, so perhaps no longer in any cache
 };
 
 }  // namespace astm::ASTM_ISA
