@@ -9,7 +9,7 @@
 
 namespace astm::ASTM_ISA {
 
-// The three matrices of `output = input weight'`. A gradient has the role of its matrix.
+// The matrices of `output = input weight'`, and `weight'` itself. A gradient has the role of its matrix.
 enum class Role { kInput, kWeight, kOutput, kTransposedWeight };
 
 // Whether a call gains more by the scheme than its sums cost, and the weight suits it. Backward takes no
