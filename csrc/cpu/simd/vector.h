@@ -72,7 +72,7 @@ inline void add_to(double* to, V value) {
     constexpr int kHalf = lanes_of<V> / 2;
     using Doubles = Vector<kHalf, double>;
     for (int first = 0; first < lanes_of<V>; first += kHalf) {
-      Doubles half;
+      Doubles half{};
       for (int lane = 0; lane < kHalf; ++lane) half[lane] = value[first + lane];
       store(to + first, load<Doubles>(to + first) + half);
     }
