@@ -17,6 +17,8 @@ void bind_high_order_features(pybind11::module_& module) {
   bind("baseline", features::baseline::launch);
 #ifdef ASTM_HAS_AVX2
   bind("avx2", features::avx2::launch);
+#endif
+#ifdef ASTM_HAS_AVX512
   bind("avx512", features::avx512::launch);
 #endif
 #ifdef ASTM_HAS_NEON

@@ -117,7 +117,7 @@ Panels spread_weight(const Weight& weight, bool forward, Index threads, float* t
 
 // The multiplications for each value that is spread or gathered, from which the scheme is the faster way.
 // Backward has two products for the same sums.
-constexpr Index kForwardFrom = 112, kBackwardFrom = 64;
+constexpr Index kForwardFrom = 112, kBackwardFrom = 64, kWideVectorsFrom = 128;
 
 bool is_wide(const Weight& weight, Index least) {
   constexpr Index kMostTaps = 4;  // enough for a graph's subsets; long convolutions have their own way
@@ -161,7 +161,8 @@ bool is_worth_splitting(const Batch& batch, const Weight& weight, Index least) {
   constexpr Index kRowsOfBody = 96, kRowsToRepayPacking = 512;
   const Index rows = batch.frames * batch.joints, rows_of_thread = batch.bodies * rows / batch.threads;
   // Wider vectors speed up the products, but not the sums, which wait for the cache.
-  if (!is_wide(weight, least * ceil_div(kLanes, 8)) || min(rows, rows_of_thread) < kRowsOfBody) return false;
+  if (kLanes > 8) least = max(least, kWideVectorsFrom);
+  if (!is_wide(weight, least) || min(rows, rows_of_thread) < kRowsOfBody) return false;
   if (weight.packed) return weight.packed[Panels::size(weight)] != 0;
   return rows_of_thread >= kRowsToRepayPacking && is_even(weight);
 }

@@ -174,8 +174,9 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
         graphs.each_piece(tile, [&](const Piece& piece) {
           multiply(left(graphs.of(tile.body, k, piece.segment)), right(q.from(piece.row), joints),
                    into(region.of(dx).from(piece.row), k > 0, joints), {joints, c_in, joints, piece.frames});
-          multiply(left(q.from(piece.row), joints), right(x_by_channel.from(piece.row / joints * c_in), c_in),
-                   into(piece_sum), {joints, graphs.side, c_in, piece.frames});
+          multiply(left(q.from(piece.row), joints).summed(),
+                   right(x_by_channel.from(piece.row / joints * c_in), c_in).summed(), into(piece_sum),
+                   {joints, graphs.side, c_in, 1, piece.frames});
           dgraphs.add(part, tile.body, k, piece, piece_sum);
         });
       }

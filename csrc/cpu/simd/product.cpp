@@ -9,10 +9,13 @@ constexpr int kUsualWidth = kRegisters / 8, kWidest = kRegisters == 16 ? 3 : 4;
 constexpr int tallest(int width) { return min(8, (kRegisters - width - 1) / width); }
 
 // The deepest pass whose column of b stays in L1.
-constexpr Index kDeepest = 256;
+constexpr Index kDeepest = 320;
 
 // The floats to prefetch for each step of a register tile. Bursts between tiles would stall the multipliers.
 constexpr Index kPace = kLanes / 2;
+
+// The steps of a register tile in one turn of its loop. With the widest vectors one step is long enough.
+constexpr int kUnrolled = kLanes > 8 ? 1 : 4;
 
 thread_local Prefetch* current_prefetch = nullptr;
 
@@ -43,30 +46,33 @@ struct Heights {
 
 template <int Lanes, int Width, int Rows>
 [[gnu::always_inline]] inline void register_tile(const Pass& pass, const float* a, const float* b,
-                                                 const Index* offsets, Index last, float* c,
-                                                 bool accumulate) {
+                                                 const Index* offsets, Index last, float* c) {
+  const bool accumulate = pass.c.accumulate;
   using V = Vector<Lanes == kRagged ? 4 : Lanes>;
   for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * pass.c.row);
-  const float* ahead = pass.prefetch ? pass.prefetch->claim(kPace * pass.extent.depth, b) : b;
+  const Index depth = pass.extent.depth;
+  const float* ahead = pass.prefetch ? pass.prefetch->claim(kPace * depth * pass.extent.terms, b) : b;
   V sums[Rows][Width] = {};
-#pragma GCC unroll 4
-  for (Index k = 0; k < pass.extent.depth; ++k) {
-    __builtin_prefetch(ahead + k * kPace, 0, 2);
-    V values[Width];
+  for (Index term = 0; term < pass.extent.terms; ++term, a += pass.a.term, b += pass.b.term) {
+#pragma GCC unroll kUnrolled
+    for (Index k = 0; k < depth; ++k, ahead += kPace) {
+      __builtin_prefetch(ahead, 0, 2);
+      V values[Width];
 #pragma GCC unroll 8
-    for (int j = 0; j < Width; ++j) {
-      const float* at = b + k * pass.b.step + offsets[j];
-      if constexpr (Lanes == kRagged) {
-        values[j] = V{at[0], at[min(1, last)], at[last]};
-      } else {
-        values[j] = load<V>(at);
+      for (int j = 0; j < Width; ++j) {
+        const float* at = b + k * pass.b.step + offsets[j];
+        if constexpr (Lanes == kRagged) {
+          values[j] = V{at[0], at[min(1, last)], at[last]};
+        } else {
+          values[j] = load<V>(at);
+        }
       }
-    }
 #pragma GCC unroll 8
-    for (int i = 0; i < Rows; ++i) {
-      const V factor = splat<V>(a[k * pass.a.step + i * pass.a.row]);
+      for (int i = 0; i < Rows; ++i) {
+        const V factor = splat<V>(a[k * pass.a.step + i * pass.a.row]);
 #pragma GCC unroll 8
-      for (int j = 0; j < Width; ++j) sums[i][j] += factor * values[j];
+        for (int j = 0; j < Width; ++j) sums[i][j] += factor * values[j];
+      }
     }
   }
 #pragma GCC unroll 8
@@ -92,7 +98,6 @@ template <int Lanes, int Width, int Rows>
   const auto& [a, b, c, extent, prefetch] = pass;
   constexpr Index kColumns = Lanes == kRagged ? 4 : Width * Lanes;
   for (Index matrix = 0; matrix < extent.batch; ++matrix) {
-    const bool accumulate = c.accumulate || (matrix > 0 && c.batch == 0);
     for (Index column = columns.begin; column < columns.end; column += kColumns) {
       const Index first = place(column, b.panel), last = columns.end - column - 1;
       Index offsets[Width];
@@ -100,11 +105,11 @@ template <int Lanes, int Width, int Rows>
       const float *from_a = a.data + matrix * a.batch, *from_b = b.data + matrix * b.batch + first;
       float* to = c.data + matrix * c.batch + column;
       for (Index tile = 0; tile < heights.high; ++tile, from_a += Rows * a.row, to += Rows * c.row) {
-        register_tile<Lanes, Width, Rows>(pass, from_a, from_b, offsets, last, to, accumulate);
+        register_tile<Lanes, Width, Rows>(pass, from_a, from_b, offsets, last, to);
       }
       if constexpr (constexpr int kLow = Rows - 1; kLow > 0) {
         for (Index tile = 0; tile < heights.low; ++tile, from_a += kLow * a.row, to += kLow * c.row) {
-          register_tile<Lanes, Width, kLow>(pass, from_a, from_b, offsets, last, to, accumulate);
+          register_tile<Lanes, Width, kLow>(pass, from_a, from_b, offsets, last, to);
         }
       }
     }
@@ -150,17 +155,20 @@ Prefetch::~Prefetch() { current_prefetch = outer_; }
 
 void multiply(Left a, Right b, Result c, Extent extent) {
   if (extent.rows == 0) return;
-  const Index depth = extent.depth;
-  Index done = 0;
-  do {
-    extent.depth = depth - done <= kDeepest ? depth - done : even_piece(depth - done, kDeepest);
-    Pass pass{a, b, c, extent, current_prefetch};
-    pass.a.data += done * a.step;
-    pass.b.data += done * b.step;
-    columns_from<kLanes>(0, pass);
-    c.accumulate = true;
-    done += extent.depth;
-  } while (done < depth);
+  if (extent.depth * extent.terms <= kDeepest)
+    return columns_from<kLanes>(0, {a, b, c, extent, current_prefetch});
+  // A pass takes some whole terms, or a slice of one.
+  const Index depth = even_piece(extent.depth, kDeepest), terms = even_piece(extent.terms, kDeepest / depth);
+  for (Index term = 0; term < extent.terms; term += terms) {
+    for (Index k = 0; k < extent.depth; k += depth, c.accumulate = true) {
+      Pass pass{a, b, c, extent, current_prefetch};
+      pass.extent.depth = min(depth, extent.depth - k);
+      pass.extent.terms = min(terms, extent.terms - term);
+      pass.a.data += term * a.term + k * a.step;
+      pass.b.data += term * b.term + k * b.step;
+      columns_from<kLanes>(0, pass);
+    }
+  }
 }
 
 void transpose(In from, Index rows, Index columns, Out to) {

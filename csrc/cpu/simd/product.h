@@ -5,23 +5,28 @@
 
 namespace astm::ASTM_ISA {
 
-// `batch` is the distance from one matrix of a batch to the next.
+// A product may be a batch of products, and each of those a sum of terms. `batch` and `term` are the
+// distances from one matrix to the next.
 
 // Read one value at a time, so it may lie either way round: (i, k) is at `i * row + k * step`.
 struct Left {
   const float* data;
-  Index row, step, batch;
+  Index row, step, batch, term = 0;
+
+  // The batch as the terms of one sum.
+  Left summed() const { return {data, row, step, 0, batch}; }
 };
 
 // Read in vectors: (k, j) is at `k * step + place(j, panel)`.
 struct Right {
   const float* data;
-  Index step, panel, batch;
+  Index step, panel, batch, term = 0;
+
+  Right summed() const { return {data, step, panel, 0, batch}; }
 };
 
 inline Index place(std::size_t column, Index panel) { return column / kPanel * panel + column % kPanel; }
 
-// With `batch` 0, the products of a batch are summed.
 struct Result {
   float* data;
   Index row, batch;
@@ -29,7 +34,7 @@ struct Result {
 };
 
 struct Extent {
-  Index rows, columns, depth, batch = 1;
+  Index rows, columns, depth, batch = 1, terms = 1;
 };
 
 inline Left left(In m, Index batch_rows = 0) { return {m.data, m.stride, 1, batch_rows * m.stride}; }
@@ -103,7 +108,10 @@ class Panels {
     return weight.taps * ceil_div(weight.c_out, kPanel) * weight.c_in * kPanel;
   }
 
-  Right tap(Index index) const { return {data + index * distance, kPanel, depth * kPanel, 0}; }
+  // Further terms are the taps `apart` from each other.
+  Right tap(Index index, Index apart = 0) const {
+    return {data + index * distance, kPanel, depth * kPanel, 0, apart * distance};
+  }
 
   const float* data;
   Index depth, distance;  // a panel's rows, and the floats from one tap to the next

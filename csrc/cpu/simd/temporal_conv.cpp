@@ -5,17 +5,53 @@
 namespace astm::ASTM_ISA {
 namespace {
 
-// The frames of one tap's product. Without a stride they are one matrix, else a batch of one a frame.
-struct Run {
-  Index rows, batch;
+// Evenly spaced taps that bring something to a frame.
+struct Taps {
+  Index first = 0, count = 0, apart = 0;
 
-  Run(const Window& window, Span frames)
-      : rows(window.input.joints * (window.stride == 1 ? frames.size() : 1)),
-        batch(window.stride == 1 ? 1 : frames.size()) {}
+  bool operator==(const Taps& other) const { return first == other.first && count == other.count; }
 };
 
-// The middle tap comes first: it reaches every output frame, so it can overwrite where the others add.
-Index tap_in_turn(const Window& window, Index turn) { return (window.taps / 2 + turn) % window.taps; }
+// Consecutive frames of one body.
+template <class T>
+struct Held {
+  Strided<T> rows;
+  Span span;
+  Index columns;
+};
+
+// Writes each frame of `to` as the sum over the taps of `from`'s frame `source(frame, tap)`, if it holds that
+// one, times the tap's weight. When a frame moves on by `to_step`, its sources move on by `from_step`.
+template <class Source>
+void sum_taps(const Window& window, const Held<const float>& from, Index from_step, const Source& source,
+              const Panels& weight, Index first_tap, const Held<float>& to, Index to_step) {
+  const Index joints = window.input.joints;
+  const auto taps_of = [&](Index frame) {
+    Taps taps;
+    for (Index tap = 0; tap < window.taps; ++tap) {
+      const Index read = source(frame, tap);
+      if (read < from.span.begin || read >= from.span.end) continue;
+      if (taps.count == 0) taps.first = tap;
+      if (taps.count++ == 1) taps.apart = tap - taps.first;
+    }
+    return taps;
+  };
+  for (Index start = to.span.begin; start < min(to.span.begin + to_step, to.span.end); ++start) {
+    // Frames with the same taps share a product. Without a stride they are one matrix, else a batch.
+    for (Index frame = start, count; frame < to.span.end; frame += count * to_step) {
+      const Taps taps = taps_of(frame);
+      for (count = 1; frame + count * to_step < to.span.end && taps_of(frame + count * to_step) == taps;)
+        ++count;
+      const Index first = taps.count ? source(frame, taps.first) : from.span.begin;
+      Left a = left(from.rows.from((first - from.span.begin) * joints), from_step * joints);
+      a.term = (source(frame, taps.first + taps.apart) - first) * joints * a.row;
+      const Index batch = window.stride == 1 ? 1 : count;
+      multiply(a, weight.tap(first_tap + taps.first, taps.apart),
+               into(to.rows.from((frame - to.span.begin) * joints), false, to_step * joints),
+               {count / batch * joints, to.columns, from.columns, batch, taps.count});
+    }
+  }
+}
 
 Window whole_window(const Batch& batch, const Weight& weight, Index stride) {
   const Slice input{batch.frames, batch.joints, weight.c_in};
@@ -64,21 +100,12 @@ void project_backward(const Window& window, const Tile& tile, const Gradient& gr
 
 void convolve(const Window& window, const Tile& tile, const float* x, const Activation& before,
               const Panels& weight, Index first_tap, float* out) {
-  const Index joints = window.input.joints, c_in = window.input.columns, c_out = window.output.columns;
   const Span sources = window.sources(tile.frames);
-  const Region region = window.input.region(tile.body, sources);
   Scratch scratch;
-  const In input = activated(scratch, x, before, region);
-  for (Index turn = 0; turn < window.taps; ++turn) {
-    const Index tap = tap_in_turn(window, turn);
-    const Span frames = window.readers(sources, tap).within(tile.frames);
-    if (frames.size() <= 0) continue;
-    const Run run(window, frames);
-    const Index source = frames.begin * window.stride + window.shift(tap) - sources.begin;
-    multiply(left(input.from(source * joints), window.stride * joints), weight.tap(first_tap + tap),
-             into(window.output.region(tile.body, frames).of(out), turn > 0, joints),
-             {run.rows, c_out, c_in, run.batch});
-  }
+  const In input = activated(scratch, x, before, window.input.region(tile.body, sources));
+  const auto source = [&](Index frame, Index tap) { return frame * window.stride + window.shift(tap); };
+  sum_taps(window, {input, sources, window.input.columns}, window.stride, source, weight, first_tap,
+           {window.output.region(tile).of(out), tile.frames, window.output.columns}, 1);
 }
 
 void convolve_backward(const Window& window, const Tile& tile, const Gradient& grad, const float* x,
@@ -88,27 +115,28 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
   const Span readers = window.readers(tile.frames);
   const Region region = window.input.region(tile), read_by = window.output.region(tile.body, readers);
   Scratch scratch;
-  const Out input = take_matrix(scratch, region.rows, c_in), dy = take_matrix(scratch, read_by.rows, c_out);
+  const Out dy = take_matrix(scratch, read_by.rows, c_out);
   apply_gradient(grad, tile.weight, read_by, dy);
-  if (dweight) apply_activation(x, before, true, region, input);
-  if (dx && window.stride > 1) clear_rows(region.rows, c_in, region.of(dx));
-  for (Index turn = 0; turn < window.taps; ++turn) {
-    const Index tap = tap_in_turn(window, turn);
+  if (dx) {
+    const auto reader = [&](Index frame, Index tap) {
+      const Index centre = frame - window.shift(tap);
+      return centre % window.stride == 0 ? centre / window.stride : -1;
+    };
+    sum_taps(window, {dy, readers, c_out}, 1, reader, weight, first_tap, {region.of(dx), tile.frames, c_in},
+             window.stride);
+  }
+  if (!dweight) return;
+  const Out input = take_matrix(scratch, region.rows, c_in);
+  apply_activation(x, before, true, region, input);
+  for (Index tap = 0; tap < window.taps; ++tap) {
     const Span frames = window.readers(tile.frames, tap);
     if (frames.size() <= 0) continue;
-    const Run run(window, frames);
-    const In from = dy.from((frames.begin - readers.begin) * joints);
     const Index row = (frames.begin * window.stride + window.shift(tap) - tile.frames.begin) * joints;
-    if (dweight) {
-      multiply(transposed(from, joints), right(input.from(row), window.stride * joints),
-               into({dweight + (first_tap + tap) * c_out * c_in, c_in}, true),
-               {c_out, c_in, run.rows, run.batch});
-    }
-    if (dx) {
-      multiply(left(from, joints), weight.tap(first_tap + tap),
-               into(region.of(dx).from(row), turn > 0, window.stride * joints),
-               {run.rows, c_in, c_out, run.batch});
-    }
+    const Index terms = window.stride == 1 ? 1 : frames.size();
+    multiply(transposed(dy.from((frames.begin - readers.begin) * joints), joints).summed(),
+             right(input.from(row), window.stride * joints).summed(),
+             into({dweight + (first_tap + tap) * c_out * c_in, c_in}, true),
+             {c_out, c_in, frames.size() / terms * joints, 1, terms});
   }
 }
 

@@ -36,7 +36,7 @@ inline void clear_skipped(const Batch& batch, float* tensor, Index size) {
 
 // The most frames in a tile: a few tensors' tiles fit L2, and a weight serves many rows once it is there.
 inline Index tile_frames(Index joints, Index channels) {
-  constexpr Index kFloats = 16384, kFewestRows = 192;
+  constexpr Index kFloats = 16384, kFewestRows = kLanes > 8 ? 384 : 192;
   return ceil_div(max(kFloats / max(channels, 32), kFewestRows), max(joints, 1));
 }
 
