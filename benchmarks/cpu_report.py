@@ -70,7 +70,7 @@ def paired_lines(cases: dict[tuple[str, str], Rows]) -> list[dict[str, str]]:
     for (shape, case), rows in cases.items():
         step, batch = case.split("-")
         line = lines.setdefault((shape, batch), {"shape": shape, "batch": batch})
-        peer, values = next(iter(rows)), figures(rows)
+        peer, values = next(name for name in rows if name not in OURS), figures(rows)
         line[step] = number(values["ours"]) if "ours" in values else "failed"
         line[f"{step}, gain on {peer}"] = summary("", rows).get("gain", "")
     return list(lines.values())
