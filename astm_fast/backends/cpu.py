@@ -93,18 +93,6 @@ def release_memory() -> None:
         _native.release_memory()
 
 
-def same_bytes(tensors: Sequence[Tensor], copy: Tensor) -> bool:
-    """Whether these are contiguous CPU tensors that hold, one after the other, the bytes of `copy`."""
-    dense = [tensor for tensor in tensors if tensor.is_cpu and tensor.is_contiguous()]
-    sizes = [tensor.nbytes for tensor in dense]
-    if _native is None or len(dense) < len(tensors) or sum(sizes) != copy.nbytes:
-        return False
-    address = extensions.pointer("copy", copy, torch.uint8, (copy.nbytes,), CPU)
-    return _native.same_bytes(
-        [tensor.data_ptr() for tensor in dense], sizes, address, torch.get_num_threads()
-    )
-
-
 def _forward(kernel: Any, batch: Words, out: Tensor, shape: Words, measure: bool, *inputs: Any) -> Any:
     moments = empty((batch[-1], 3, shape[3]), torch.float32, CPU) if measure else None
     kernel(batch, *inputs, given("out", out, shape), 0 if moments is None else moments.data_ptr())

@@ -38,9 +38,7 @@ class Program(NamedTuple):
         workspaces = cpu.empty((copies, self.size), x.dtype, x.device)
         workspaces[:, : x.numel() // copies] = x.view(copies, -1)
         self.calls.run(workspaces.data_ptr(), copies, self.size * x.element_size())
-        out = cpu.empty((len(x), *self.shape[1:]), x.dtype, x.device)
-        out.view(copies, -1).copy_(workspaces[:, self.result])
-        return out
+        return workspaces[:, self.result].reshape(len(x), *self.shape[1:])
 
 
 class _Tensors:

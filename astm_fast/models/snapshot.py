@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from astm_fast.backends import cpu
+from astm_fast.backends import extensions
 
 _TABLES = operator.attrgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
@@ -33,10 +33,12 @@ class Snapshot:
         self._custom = [module for module in self._others if not is_stock_class(type(module))]
         self._tables = [table for module in modules for table in _TABLES(module)]
         self._tables += [vars(module) for module in self._others if is_stock_class(type(module))]
+        self._values = list(itertools.chain.from_iterable(map(dict.values, self._tables)))
         self._objects = self._objects_of(model)
         self._tensors = [*model.parameters(), *model.buffers()]
-        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
-        self._values = torch.cat([tensor.detach().view(-1).view(torch.uint8) for tensor in self._tensors])
+        self._blocks = self._blocks_now()
+        self._native: Any = extensions.load("_cpu")
+        self._bytes = self._native.MemoryCopy(self._blocks)
         self.constants: dict[Hashable, Any] = {}
 
     @staticmethod
@@ -52,15 +54,18 @@ class Snapshot:
         return (
             len(objects) == len(self._objects)
             and all(map(operator.is_, objects, self._objects))
-            and [tensor.data_ptr() for tensor in self._tensors] == self._addresses
-            and cpu.same_bytes(self._tensors, self._values)
+            and self._native.same_values(self._tables, self._values)
+            and self._blocks_now() == self._blocks
+            and self._bytes.is_current(torch.get_num_threads())
         )
+
+    def _blocks_now(self) -> list[tuple[int, int]]:
+        return [(tensor.data_ptr(), tensor.nbytes) for tensor in self._tensors if tensor.is_contiguous()]
 
     def _objects_of(self, model: nn.Module) -> list[Any]:
         own = vars(model) | {"_snapshot": None} if is_stock_class(type(model)) else {"": model.training}
         return [
             *(type(model), *own.values(), *_TABLES(model)),
             *map(type, self._others),
-            *itertools.chain.from_iterable(map(dict.values, self._tables)),
             *(vars(module).get(name) for module in self._custom for name in ("training", "eps")),
         ]

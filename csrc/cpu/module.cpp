@@ -4,14 +4,11 @@
 #include <pybind11/stl.h>
 
 #include <array>
-#include <atomic>
 #include <cstring>
 #include <type_traits>
-#include <vector>
 
 #include "cpu/kernels.h"
 #include "cpu/program.h"
-#include "cpu/runtime.h"
 
 namespace py = pybind11;
 
@@ -19,6 +16,7 @@ namespace astm {
 
 void bind_high_order_features(py::module_& module);
 void bind_pool(py::module_& module);
+void bind_watch(py::module_& module);
 
 namespace {
 
@@ -64,20 +62,6 @@ void bind_isa(py::module_& parent, const char* name, const Kernels& kernels) {
   bind(module, "adaptive_graph_backward", kernels.adaptive_graph_backward);
 }
 
-// Whether the blocks, one after the other, hold the same bytes as `copy`.
-bool same_bytes(const std::vector<Index>& blocks, const std::vector<Index>& sizes, Index copy,
-                Index threads) {
-  std::atomic<bool> same{true};
-  parallel(threads, [&](Index part) {
-    const char* expected = received<const char*>(copy);
-    for (std::size_t i = 0; i < blocks.size() && same; expected += sizes[i++]) {
-      const Index begin = sizes[i] * part / threads, size = sizes[i] * (part + 1) / threads - begin;
-      if (size && std::memcmp(received<const char*>(blocks[i]) + begin, expected + begin, size)) same = false;
-    }
-  });
-  return same;
-}
-
 void bind_program(py::module_& module) {
   py::class_<Program>(module, "Program", py::module_local())
       .def(py::init())
@@ -109,7 +93,7 @@ void bind_isas(py::module_& module) {
 
 PYBIND11_MODULE(_cpu, module) {
   astm::bind_isas(module);
-  module.def("same_bytes", astm::same_bytes, py::call_guard<py::gil_scoped_release>());
+  astm::bind_watch(module);
   astm::bind_program(module);
   astm::bind_pool(module);
   astm::bind_high_order_features(module);
