@@ -1,5 +1,9 @@
 #include "cpu/simd/product.h"
 
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
 namespace astm::ASTM_ISA {
 namespace {
 
@@ -19,7 +23,7 @@ constexpr int kUnrolled = kLanes > 8 ? 1 : 4;
 
 thread_local Prefetch* current_prefetch = nullptr;
 
-// One pass of a product, over a slice of its depth.
+// One pass of a product, over some of its terms or a slice of its depth.
 struct Pass {
   Left a;
   Right b;
@@ -28,8 +32,29 @@ struct Pass {
   Prefetch* prefetch;
 };
 
-// Stands for the last one to three columns, which travel in one vector of four.
-constexpr int kRagged = 1;
+// The first `count` lanes of a vector, for the last columns of a product. With masks any vector can be cut
+// short. Without them ever narrower vectors take over, and only the narrowest is.
+#ifdef __AVX512F__
+constexpr int kNarrowest = kLanes;
+
+inline Vector<16> load_some(const float* from, Index count) {
+  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+}
+
+inline void store_some(float* to, Index count, Vector<16> value, bool accumulate) {
+  _mm512_mask_storeu_ps(to, (1 << count) - 1, accumulate ? load_some(to, count) + value : value);
+}
+#else
+constexpr int kNarrowest = 4;
+
+inline Vector<4> load_some(const float* from, Index count) {
+  return Vector<4>{from[0], from[min(1, count - 1)], from[count - 1]};
+}
+
+inline void store_some(float* to, Index count, Vector<4> value, bool accumulate) {
+  for (int lane = 0; lane < 3 && lane < count; ++lane) to[lane] = (accumulate ? to[lane] : 0) + value[lane];
+}
+#endif
 
 // How a column of tiles is cut: into tiles of nearly equal height, since a low one cannot keep the
 // multipliers busy. The `low` ones have a row less than the `high` ones.
@@ -44,11 +69,12 @@ struct Heights {
   }
 };
 
-template <int Lanes, int Width, int Rows>
+// A `Ragged` tile's last vector has only `some` columns.
+template <int Lanes, int Width, bool Ragged, int Rows>
 [[gnu::always_inline]] inline void register_tile(const Pass& pass, const float* a, const float* b,
-                                                 const Index* offsets, Index last, float* c) {
-  const bool accumulate = pass.c.accumulate;
-  using V = Vector<Lanes == kRagged ? 4 : Lanes>;
+                                                 const Index* offsets, Index some, float* c) {
+  using V = Vector<Lanes>;
+  constexpr int kWhole = Width - Ragged;
   for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * pass.c.row);
   const Index depth = pass.extent.depth;
   const float* ahead = pass.prefetch ? pass.prefetch->claim(kPace * depth * pass.extent.terms, b) : b;
@@ -59,14 +85,8 @@ template <int Lanes, int Width, int Rows>
       __builtin_prefetch(ahead, 0, 2);
       V values[Width];
 #pragma GCC unroll 8
-      for (int j = 0; j < Width; ++j) {
-        const float* at = b + k * pass.b.step + offsets[j];
-        if constexpr (Lanes == kRagged) {
-          values[j] = V{at[0], at[min(1, last)], at[last]};
-        } else {
-          values[j] = load<V>(at);
-        }
-      }
+      for (int j = 0; j < kWhole; ++j) values[j] = load<V>(b + k * pass.b.step + offsets[j]);
+      if constexpr (Ragged) values[kWhole] = load_some(b + k * pass.b.step + offsets[kWhole], some);
 #pragma GCC unroll 8
       for (int i = 0; i < Rows; ++i) {
         const V factor = splat<V>(a[k * pass.a.step + i * pass.a.row]);
@@ -78,73 +98,70 @@ template <int Lanes, int Width, int Rows>
 #pragma GCC unroll 8
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 8
-    for (int j = 0; j < Width; ++j) {
-      float* at = c + i * pass.c.row + j * lanes_of<V>;
-      const V sum = sums[i][j];
-      if constexpr (Lanes == kRagged) {
-        for (int lane = 0; lane < 3 && lane <= last; ++lane)
-          at[lane] = (accumulate ? at[lane] : 0) + sum[lane];
-      } else {
-        store(at, accumulate ? load<V>(at) + sum : sum);
-      }
+    for (int j = 0; j < kWhole; ++j) {
+      float* at = c + i * pass.c.row + j * Lanes;
+      store(at, pass.c.accumulate ? load<V>(at) + sums[i][j] : sums[i][j]);
     }
+    if constexpr (Ragged)
+      store_some(c + i * pass.c.row + kWhole * Lanes, some, sums[i][kWhole], pass.c.accumulate);
   }
 }
 
 // The columns of tiles that cover `columns`, in each matrix of the batch.
-template <int Lanes, int Width, int Rows>
+template <int Lanes, int Width, bool Ragged, int Rows>
 [[gnu::noinline]] void register_tiles(const Pass& shared, Heights heights, Span columns) {
   const Pass pass = shared;  // a copy, which no store can change
   const auto& [a, b, c, extent, prefetch] = pass;
-  constexpr Index kColumns = Lanes == kRagged ? 4 : Width * Lanes;
+  const Index some = columns.end % Lanes;
   for (Index matrix = 0; matrix < extent.batch; ++matrix) {
-    for (Index column = columns.begin; column < columns.end; column += kColumns) {
-      const Index first = place(column, b.panel), last = columns.end - column - 1;
+    for (Index column = columns.begin; column < columns.end; column += Width * Lanes) {
+      const Index first = place(column, b.panel);
       Index offsets[Width];
       for (int j = 0; j < Width; ++j) offsets[j] = place(column + j * Lanes, b.panel) - first;
       const float *from_a = a.data + matrix * a.batch, *from_b = b.data + matrix * b.batch + first;
       float* to = c.data + matrix * c.batch + column;
       for (Index tile = 0; tile < heights.high; ++tile, from_a += Rows * a.row, to += Rows * c.row) {
-        register_tile<Lanes, Width, Rows>(pass, from_a, from_b, offsets, last, to);
+        register_tile<Lanes, Width, Ragged, Rows>(pass, from_a, from_b, offsets, some, to);
       }
       if constexpr (constexpr int kLow = Rows - 1; kLow > 0) {
         for (Index tile = 0; tile < heights.low; ++tile, from_a += kLow * a.row, to += kLow * c.row) {
-          register_tile<Lanes, Width, kLow>(pass, from_a, from_b, offsets, last, to);
+          register_tile<Lanes, Width, Ragged, kLow>(pass, from_a, from_b, offsets, some, to);
         }
       }
     }
   }
 }
 
-template <int Lanes, int Width, int Rows = tallest(Width)>
+template <int Lanes, int Width, bool Ragged, int Rows = tallest(Width)>
 void tiles_of_height(const Pass& pass, Heights heights, Span columns) {
-  if (heights.height == Rows) return register_tiles<Lanes, Width, Rows>(pass, heights, columns);
-  if constexpr (Rows > 1) tiles_of_height<Lanes, Width, Rows - 1>(pass, heights, columns);
+  if (heights.height == Rows) return register_tiles<Lanes, Width, Ragged, Rows>(pass, heights, columns);
+  if constexpr (Rows > 1) tiles_of_height<Lanes, Width, Ragged, Rows - 1>(pass, heights, columns);
 }
 
-template <int Lanes, int Width>
+template <int Lanes, int Width, bool Ragged = false>
 void tiles_of_width(Index width, const Pass& pass, Span columns) {
   if constexpr (Width > 1) {
-    if (width < Width) return tiles_of_width<Lanes, Width - 1>(width, pass, columns);
+    if (width < Width) return tiles_of_width<Lanes, Width - 1, Ragged>(width, pass, columns);
   }
-  tiles_of_height<Lanes, Width>(pass, {pass.extent.rows, tallest(Width)}, columns);
+  tiles_of_height<Lanes, Width, Ragged>(pass, {pass.extent.rows, tallest(Width)}, columns);
 }
 
 // Tiles of the usual width as far as they go, then one that takes the remaining vectors, then narrower ones.
 template <int Lanes>
 void columns_from(Index column, const Pass& pass) {
   constexpr Index kMost = Lanes == kLanes ? kWidest : 1, kUsual = min(kMost, kUsualWidth);
-  const Index vectors = (pass.extent.columns - column) / Lanes;
+  const bool ragged = Lanes == kNarrowest && pass.extent.columns % Lanes != 0;
+  const Index vectors = (pass.extent.columns - column) / Lanes + ragged;
   Index rest = vectors % kUsual;
   if (rest > 0 && vectors > kUsual && rest + kUsual <= kMost) rest += kUsual;
+  if (ragged && rest == 0) rest = kUsual;
   const Index middle = column + (vectors - rest) * Lanes, end = column + vectors * Lanes;
   if (column < middle) tiles_of_width<Lanes, kUsual>(kUsual, pass, {column, middle});
-  if (middle < end) tiles_of_width<Lanes, kMost>(rest, pass, {middle, end});
-  if constexpr (Lanes > 4) {
-    columns_from<Lanes / 2>(end, pass);
-  } else if (end < pass.extent.columns) {
-    tiles_of_width<kRagged, 1>(1, pass, {end, pass.extent.columns});
+  if constexpr (Lanes == kNarrowest) {
+    if (ragged) return tiles_of_width<Lanes, kMost, true>(rest, pass, {middle, pass.extent.columns});
   }
+  if (middle < end) tiles_of_width<Lanes, kMost>(rest, pass, {middle, end});
+  if constexpr (Lanes > kNarrowest) columns_from<Lanes / 2>(end, pass);
 }
 
 }  // namespace
