@@ -117,6 +117,20 @@ def test_temporal_conv(kernels, weights, shape):
     check_conv(Case(kernels, 0, weights), *shape)
 
 
+def test_every_cut_of_a_row_into_vectors(cpu_kernels):
+    for width in range(1, 84):
+        check_conv(Case(cpu_kernels, width, None), 2, 7, 84 - width, width, 3 - width % 2 * 2, 1, 1)
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3, 4, 6, 7])
+def test_taps_at_any_stride(cpu_kernels, stride):
+    """Some frames have no reader. A pass takes one, several or all of the taps, or part of one."""
+    for frames, c_in, taps in ((2, 5, 7), (19, 70, 5), (23, 330, 5)):
+        case = Case(cpu_kernels, stride, SKIPPING)
+        check_conv(case, frames, 3, c_in, c_in + 1, taps, stride, 2)
+        check_branches(case, frames, 3, 4 * min(c_in, 90), stride, 2)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize(
     "shape",

@@ -11,6 +11,7 @@ from astm_fast import list_models, use_backend
 from astm_fast.backends import cpu, primitives, recording
 from astm_fast.backends.interface import Activation
 from astm_fast.models import ASTMNet, freeze
+from astm_fast.models.snapshot import Snapshot
 from astm_fast.nn import ASGM, Block
 from tests.models import tiny
 
@@ -89,6 +90,20 @@ def test_a_change_ends_what_was_kept(change):
     change(model)
     assert not torch.allclose(model(tiny.tiny_clips(model)), before, atol=1e-5)
     check(model)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+def test_a_snapshot_sees_either_end_of_each_tensor(threads, monkeypatch):
+    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
+    model = tiny.tiny_model().eval()
+    snapshot = Snapshot(model)
+    for tensor in (*model.parameters(), *model.buffers()):
+        for end in (0, -1):
+            raw = tensor.detach().view(-1).view(torch.uint8).numpy()
+            raw[end] ^= 1
+            assert not snapshot.is_current(model)
+            raw[end] ^= 1
+    assert snapshot.is_current(model)
 
 
 def test_code_of_ones_own_runs_on_every_call():
