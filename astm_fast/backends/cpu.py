@@ -4,7 +4,7 @@
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +91,17 @@ def release_memory() -> None:
     """Return the pool's idle memory to the system now, not in a few seconds."""
     if _native:
         _native.release_memory()
+
+
+def same_items(tables: list[dict[Any, Any]], objects: list[Any]) -> bool:
+    """Whether the tables' keys and values, in turn, are these very objects."""
+    return _native.same_items(tables, objects)
+
+
+def watch_memory(blocks: list[tuple[int, int]]) -> Callable[[], bool]:
+    """A test of whether the blocks, each an address and a size, are unchanged. They must still exist."""
+    copy = _native.MemoryCopy(blocks)
+    return lambda: copy.is_current(torch.get_num_threads())
 
 
 def _forward(kernel: Any, batch: Words, out: Tensor, shape: Words, measure: bool, *inputs: Any) -> Any:

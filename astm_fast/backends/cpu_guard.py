@@ -32,9 +32,8 @@ def given(name: str, tensor: Tensor | None, shape: Sequence[int]) -> int:
     if tensor is None:
         raise ValueError(f"{name} is required")
     # A forward pass comes here hundreds of times, so the guard itself is called only to explain a refusal.
-    if tensor.dtype is _FLOAT and tensor.is_cpu and tensor.shape == shape and tensor.is_contiguous():
-        return tensor.data_ptr()
-    return extensions.pointer(name, tensor, _FLOAT, shape, CPU)
+    fits = tensor.dtype is _FLOAT and tensor.is_cpu and tensor.shape == shape and tensor.is_contiguous()
+    return (fits and tensor.data_ptr()) or extensions.pointer(name, tensor, _FLOAT, shape, CPU)
 
 
 def optional(name: str, tensor: Tensor | None, shape: Sequence[int]) -> int:

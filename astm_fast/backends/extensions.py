@@ -41,6 +41,11 @@ def pointer(
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(tensor.shape)}")
     if not tensor.is_contiguous():
         raise ValueError(f"{name} must be contiguous, but has strides {tensor.stride()}")
+    if tensor.numel() and not tensor.data_ptr():
+        raise ValueError(
+            f"{name} is a {type(tensor).__name__} without memory of its own, which the kernels cannot read; "
+            'use a plain tensor, or astm_fast.use_backend("reference")'
+        )
     return tensor.data_ptr()
 
 

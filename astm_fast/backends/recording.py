@@ -33,7 +33,10 @@ class Program(NamedTuple):
         return [tensor.data_ptr() for tensor in self.fixed] == self.addresses
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`x` has the recorded shape, or a multiple of its bodies: then a thread takes each part."""
+        """`x` has the recorded shape, or a multiple of its bodies: then a thread takes each part.
+
+        The result may be a strided view, which keeps the workspace alive.
+        """
         copies = len(x) // self.shape[0]
         workspaces = cpu.empty((copies, self.size), x.dtype, x.device)
         workspaces[:, : x.numel() // copies] = x.view(copies, -1)

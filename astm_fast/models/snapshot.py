@@ -4,21 +4,29 @@ Version counters miss writes through `.data`, NumPy or a fused optimiser, so eac
 themselves. That takes a fraction of the time of deriving everything again.
 """
 
-import itertools
 import operator
 from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from astm_fast.backends import extensions
+from astm_fast.backends import cpu
 
 _TABLES = operator.attrgetter("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
 
 def is_stock_class(kind: type) -> bool:
     return kind.__module__.startswith(("astm_fast.", "torch.nn.modules."))
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether its values are the bytes at its address. A quantised subclass has them elsewhere."""
+    return (
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and tensor.is_contiguous()
+        and (tensor.data_ptr() != 0 or tensor.numel() == 0)
+    )
 
 
 class Snapshot:
@@ -33,20 +41,21 @@ class Snapshot:
         self._custom = [module for module in self._others if not is_stock_class(type(module))]
         self._tables = [table for module in modules for table in _TABLES(module)]
         self._tables += [vars(module) for module in self._others if is_stock_class(type(module))]
-        self._values = list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+        self._items = [part for table in self._tables for item in dict.items(table) for part in item]
         self._objects = self._objects_of(model)
         self._tensors = [*model.parameters(), *model.buffers()]
         self._blocks = self._blocks_now()
-        self._native: Any = extensions.load("_cpu")
-        self._bytes = self._native.MemoryCopy(self._blocks)
+        self._same_bytes = cpu.watch_memory(self._blocks)
         self.constants: dict[Hashable, Any] = {}
 
     @staticmethod
     def sees_all_of(model: nn.Module) -> bool:
         """Whether every change of the model's tensors would show."""
         attributes = (value for module in model.modules() for value in vars(module).values())
-        return not any(isinstance(value, Tensor) for value in attributes) and all(
-            tensor.is_cpu and tensor.is_contiguous() for tensor in (*model.parameters(), *model.buffers())
+        return (
+            cpu.active_isa() is not None
+            and not any(isinstance(value, Tensor) for value in attributes)
+            and all(map(_is_plain, (*model.parameters(), *model.buffers())))
         )
 
     def is_current(self, model: nn.Module) -> bool:
@@ -54,9 +63,9 @@ class Snapshot:
         return (
             len(objects) == len(self._objects)
             and all(map(operator.is_, objects, self._objects))
-            and self._native.same_values(self._tables, self._values)
+            and cpu.same_items(self._tables, self._items)
             and self._blocks_now() == self._blocks
-            and self._bytes.is_current(torch.get_num_threads())
+            and self._same_bytes()
         )
 
     def _blocks_now(self) -> list[tuple[int, int]]:

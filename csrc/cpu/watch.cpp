@@ -15,18 +15,17 @@ namespace {
 
 namespace py = pybind11;
 
-// Whether the dictionaries' values, one after the other, are these very objects. It looks into none of them,
+// Whether the dictionaries' keys and values, in turn, are these very objects. It looks into none of them,
 // since they have seldom stayed in the cache.
-bool same_values(const py::list& tables, const py::list& objects) {
-  Py_ssize_t count = 0;
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(tables.ptr()); ++i) {
-    PyObject *table = PyList_GET_ITEM(tables.ptr(), i), *value = nullptr;
-    for (Py_ssize_t position = 0; PyDict_Next(table, &position, nullptr, &value); ++count) {
-      if (count == PyList_GET_SIZE(objects.ptr()) || PyList_GET_ITEM(objects.ptr(), count) != value)
-        return false;
+bool same_items(const py::list& tables, const py::list& objects) {
+  PyObject **next = PySequence_Fast_ITEMS(objects.ptr()), **const end = next + objects.size();
+  for (const py::handle table : tables) {
+    PyObject *key = nullptr, *value = nullptr;
+    for (Py_ssize_t position = 0; PyDict_Next(table.ptr(), &position, &key, &value); next += 2) {
+      if (end - next < 2 || next[0] != key || next[1] != value) return false;
     }
   }
-  return count == PyList_GET_SIZE(objects.ptr());
+  return next == end;
 }
 
 // Blocks of memory, each an address and a size, and the bytes that they held at first.
@@ -71,7 +70,7 @@ class MemoryCopy {
 }  // namespace
 
 void bind_watch(py::module_& module) {
-  module.def("same_values", same_values);
+  module.def("same_items", same_items);
   py::class_<MemoryCopy>(module, "MemoryCopy", py::module_local())
       .def(py::init<const std::vector<std::pair<Index, Index>>&>())
       .def("is_current", &MemoryCopy::is_current, py::call_guard<py::gil_scoped_release>());

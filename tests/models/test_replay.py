@@ -71,9 +71,15 @@ def test_an_absent_person_is_computed_once_for_all_calls(monkeypatch):
     assert bodies == [1] * len(model.blocks)  # the recording
 
 
+def swap_names(table):
+    """The values keep their order."""
+    table["bias"], table["weight"] = table.pop("weight"), table.pop("bias")
+
+
 @pytest.mark.parametrize(
     "change",
     [
+        lambda model: swap_names(model.blocks[0].temporal.norm._parameters),
         lambda model: model.blocks[1].spatial.weight.data.mul_(2),
         lambda model: model.input_norm.bias.data[-1:].add_(3),
         lambda model: setattr(model.blocks[1].spatial, "segments", 1),
@@ -104,6 +110,42 @@ def test_a_snapshot_sees_either_end_of_each_tensor(threads, monkeypatch):
             assert not snapshot.is_current(model)
             raw[end] ^= 1
     assert snapshot.is_current(model)
+
+
+class Wrapped(torch.Tensor):
+    """Keeps its values in another tensor, as a quantised one does."""
+
+    def __new__(cls, inner):
+        self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        self.inner = inner
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        out = function(*(getattr(arg, "inner", arg) for arg in args), **kwargs or {})
+        return cls(out) if function is torch.ops.aten.detach.default else out
+
+
+def test_a_head_may_keep_its_values_elsewhere():
+    model = tiny.tiny_model().eval()
+    model.head.weight = nn.Parameter(Wrapped(model.head.weight.data), requires_grad=False)
+    check(model)
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_kernels_refuse_a_tensor_without_memory(name):
+    model = tiny.tiny_model().eval()
+    norm = model.blocks[0].temporal.norm
+    setattr(norm, name, nn.Parameter(Wrapped(getattr(norm, name).data), requires_grad=False))
+    with pytest.raises(ValueError, match="Wrapped without memory of its own"):
+        model(tiny.tiny_clips(model))
+
+
+def test_no_snapshot_without_the_extension(monkeypatch):
+    model = tiny.tiny_model()
+    assert Snapshot.sees_all_of(model)
+    monkeypatch.setattr(cpu, "active_isa", lambda: None)
+    assert not Snapshot.sees_all_of(model)
 
 
 def test_code_of_ones_own_runs_on_every_call():

@@ -96,16 +96,17 @@ class Features {
   }
 
   void fill_motion(Index body, Index subset, Span frames, Out to) const {
-    const bool narrow = depth_ % kLanes != 0;  // then a second pass takes tanh in whole vectors
+    const bool ragged = depth_ % kLanes != 0;  // then a second pass takes tanh in whole vectors
     for (Index t = frames.begin; t < frames.end; ++t) {
       const In now = frame_of(e_, body, subset, t);
       const In next = frame_of(e_, body, subset, min(t + 1, embeddings_.frames - 1));
       each_joint(frames, t, [&](auto v, Index joint, Index c, Index at) {
         v = load<decltype(v)>(next.at(joint, c)) - load<decltype(v)>(now.at(joint, c));
-        store(to.data + at, narrow ? v : tanh(v));
+        store(to.data + at, ragged ? v : tanh(v));
       });
     }
-    each_vector(narrow ? embeddings_.joints * to.stride : 0,
+    if (!ragged) return;
+    each_vector(embeddings_.joints * to.stride,
                 [&](auto v, Index i) { store(to.data + i, tanh(load<decltype(v)>(to.data + i))); });
   }
 

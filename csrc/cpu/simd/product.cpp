@@ -146,7 +146,8 @@ void tiles_of_width(Index width, const Pass& pass, Span columns) {
   tiles_of_height<Lanes, Width, Ragged>(pass, {pass.extent.rows, tallest(Width)}, columns);
 }
 
-// Tiles of the usual width as far as they go, then one that takes the remaining vectors, then narrower ones.
+// Tiles of the usual width as far as they go, then one that takes the remaining vectors, then narrower
+// vectors down to kNarrowest.
 template <int Lanes>
 void columns_from(Index column, const Pass& pass) {
   constexpr Index kMost = Lanes == kLanes ? kWidest : 1, kUsual = min(kMost, kUsualWidth);
@@ -154,7 +155,7 @@ void columns_from(Index column, const Pass& pass) {
   const Index vectors = (pass.extent.columns - column) / Lanes + ragged;
   Index rest = vectors % kUsual;
   if (rest > 0 && vectors > kUsual && rest + kUsual <= kMost) rest += kUsual;
-  if (ragged && rest == 0) rest = kUsual;
+  if (ragged && rest == 0) rest = kUsual;  // only the last tile may be ragged
   const Index middle = column + (vectors - rest) * Lanes, end = column + vectors * Lanes;
   if (column < middle) tiles_of_width<Lanes, kUsual>(kUsual, pass, {column, middle});
   if constexpr (Lanes == kNarrowest) {

@@ -45,7 +45,7 @@ inline Result into(Out m, bool accumulate = false, Index batch_rows = 0) {
   return {m.data, m.stride, batch_rows * m.stride, accumulate};
 }
 
-// c = a b, or c += a b. Touches nothing beyond the extent, whatever its sizes.
+// c = a b, or c += a b. Touches nothing beyond the extent, whatever its sizes. A sum of no terms is 0.
 void multiply(Left a, Right b, Result c, Extent extent);
 
 // Memory that this thread needs next. While a Prefetch lives, the thread's products fetch it into the cache

@@ -5,7 +5,7 @@
 namespace astm::ASTM_ISA {
 namespace {
 
-// Evenly spaced taps that bring something to a frame.
+// The taps that bring something to a frame. The stride spaces them evenly, and alike for all frames.
 struct Taps {
   Index first = 0, count = 0, apart = 0;
 
@@ -40,8 +40,8 @@ void sum_taps(const Window& window, const Held<const float>& from, Index from_st
     // Frames with the same taps share a product. Without a stride they are one matrix, else a batch.
     for (Index frame = start, count; frame < to.span.end; frame += count * to_step) {
       const Taps taps = taps_of(frame);
-      for (count = 1; frame + count * to_step < to.span.end && taps_of(frame + count * to_step) == taps;)
-        ++count;
+      count = 1;
+      while (frame + count * to_step < to.span.end && taps_of(frame + count * to_step) == taps) ++count;
       const Index first = taps.count ? source(frame, taps.first) : from.span.begin;
       Left a = left(from.rows.from((first - from.span.begin) * joints), from_step * joints);
       a.term = (source(frame, taps.first + taps.apart) - first) * joints * a.row;
@@ -120,7 +120,7 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
   if (dx) {
     const auto reader = [&](Index frame, Index tap) {
       const Index centre = frame - window.shift(tap);
-      return centre % window.stride == 0 ? centre / window.stride : -1;
+      return centre % window.stride == 0 ? centre / window.stride : -1;  // none, if the stride skips it
     };
     sum_taps(window, {dy, readers, c_out}, 1, reader, weight, first_tap, {region.of(dx), tile.frames, c_in},
              window.stride);

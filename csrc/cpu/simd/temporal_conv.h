@@ -1,5 +1,5 @@
-// A convolution over frames, one tile at a time. Each tap is a product over the frames that it reaches, so
-// the padding costs nothing.
+// A convolution over frames, one tile at a time. Frames that the same taps reach share one product, so the
+// padding costs nothing.
 #pragma once
 
 #include "cpu/simd/product.h"
