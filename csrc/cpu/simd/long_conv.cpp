@@ -22,38 +22,27 @@ constexpr Index kProducts = 4;
 constexpr Sum kReads[kProducts] = {{0, 2, 1, -1}, {1, 2, 1, 1}, {1, 2, -1, 1}, {1, 3, 1, -1}};
 constexpr Sum kWrites[kProducts] = {{0, 1, 1, 0}, {0, 1, 1, 1}, {0, 1, 1, -1}, {0, 1, 0, -1}};
 
-// Consecutive frames of one body. All others count as 0.
-struct Frames {
-  In rows;
-  Span span;
-  Index joints, columns;
-
-  const float* at(Index frame, Index joint) const {
-    return span.begin <= frame && frame < span.end ? rows.at((frame - span.begin) * joints + joint) : nullptr;
-  }
-
-  // Writes the sum for the pairs, or for those that reach any of the frames, and returns which.
-  Span add_up(Sum sum, Span pairs, Out to, bool skip_zeros) const {
-    const auto is_zero = [&](Index pair) {
-      return !at(2 * pair + sum.first, 0) && !at(2 * pair + sum.second, 0);
-    };
-    while (skip_zeros && pairs.size() > 0 && is_zero(pairs.begin)) ++pairs.begin;
-    while (skip_zeros && pairs.size() > 0 && is_zero(pairs.end - 1)) --pairs.end;
-    for (Index pair = pairs.begin; pair < pairs.end; ++pair) {
-      for (Index joint = 0; joint < joints; ++joint) {
-        const float* a = sum.first_sign != 0 ? at(2 * pair + sum.first, joint) : nullptr;
-        const float* b = sum.second_sign != 0 ? at(2 * pair + sum.second, joint) : nullptr;
-        float* row = to.at((pair - pairs.begin) * joints + joint);
-        each_vector(columns, [&](auto v, Index i) {
-          if (a) v = sum.first_sign * load<decltype(v)>(a + i);
-          if (b) v += sum.second_sign * load<decltype(v)>(b + i);
-          store(row + i, v);
-        });
-      }
+// Writes the sum for the pairs, or for those that reach any of the frames, and returns which.
+Span add_up(const Frames& from, Sum sum, Span pairs, Out to, bool skip_zeros) {
+  const auto is_zero = [&](Index pair) {
+    return !from.at(2 * pair + sum.first, 0) && !from.at(2 * pair + sum.second, 0);
+  };
+  while (skip_zeros && pairs.size() > 0 && is_zero(pairs.begin)) ++pairs.begin;
+  while (skip_zeros && pairs.size() > 0 && is_zero(pairs.end - 1)) --pairs.end;
+  for (Index pair = pairs.begin; pair < pairs.end; ++pair) {
+    for (Index joint = 0; joint < from.joints; ++joint) {
+      const float* a = sum.first_sign != 0 ? from.at(2 * pair + sum.first, joint) : nullptr;
+      const float* b = sum.second_sign != 0 ? from.at(2 * pair + sum.second, joint) : nullptr;
+      float* row = to.at((pair - pairs.begin) * from.joints + joint);
+      each_vector(from.columns, [&](auto v, Index i) {
+        if (a) v = sum.first_sign * load<decltype(v)>(a + i);
+        if (b) v += sum.second_sign * load<decltype(v)>(b + i);
+        store(row + i, v);
+      });
     }
-    return pairs;
   }
-};
+  return pairs;
+}
 
 // The right operands of the products, made from packed taps. `reversed` takes the taps from last to first.
 class Factors {
@@ -112,7 +101,7 @@ void convolve_pairs(const Frames& x, const Factors& factors, Span span, Index co
     const Index product = (step + 1) % kProducts;
     for (Index turn = 0; turn < groups; ++turn) {
       const Index group = (groups / 2 + turn) % groups;
-      const Span some = x.add_up(reads(product, group, groups), pairs, summed, turn > 0);
+      const Span some = add_up(x, reads(product, group, groups), pairs, summed, turn > 0);
       multiply(left(summed), factors.of(group, product),
                into(result.from((some.begin - pairs.begin) * joints), turn > 0),
                {some.size() * joints, columns, x.columns});
@@ -138,9 +127,9 @@ void add_factor_gradients(const Frames& dy, const Frames& x, Span pairs, Index g
   const Out dresult = take_matrix(scratch, pairs.size() * joints, dy.columns);
   const Out summed = take_matrix(scratch, pairs.size() * joints, x.columns);
   for (Index product = 0; product < kProducts; ++product) {
-    dy.add_up(kWrites[product], pairs, dresult, false);
+    add_up(dy, kWrites[product], pairs, dresult, false);
     for (Index group = 0; group < groups; ++group) {
-      const Span some = x.add_up(reads(product, group, groups), pairs, summed, true);
+      const Span some = add_up(x, reads(product, group, groups), pairs, summed, true);
       if (some.size() == 0) continue;
       float* to = gradients + (group * kProducts + product) * dy.columns * x.columns;
       multiply(transposed(dresult.from((some.begin - pairs.begin) * joints)), right(summed),

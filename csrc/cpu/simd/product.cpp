@@ -12,7 +12,7 @@ namespace {
 constexpr int kUsualWidth = kRegisters / 8, kWidest = kRegisters == 16 ? 3 : 4;
 constexpr int tallest(int width) { return min(8, (kRegisters - width - 1) / width); }
 
-// The deepest pass whose column of b stays in L1.
+// The deepest pass whose column of b stays in L1 or, with AVX-512, in L2.
 constexpr Index kDeepest = 320;
 
 // The floats to prefetch for each step of a register tile. Bursts between tiles would stall the multipliers.

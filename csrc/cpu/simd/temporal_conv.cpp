@@ -12,43 +12,34 @@ struct Taps {
   bool operator==(const Taps& other) const { return first == other.first && count == other.count; }
 };
 
-// Consecutive frames of one body.
-template <class T>
-struct Held {
-  Strided<T> rows;
-  Span span;
-  Index columns;
-};
-
-// Writes each frame of `to` as the sum over the taps of `from`'s frame `source(frame, tap)`, if it holds that
-// one, times the tap's weight. When a frame moves on by `to_step`, its sources move on by `from_step`.
+// Writes the frames `span`, each as the sum over the taps of `from`'s frame `source(frame, tap)` times the
+// tap's weight. When a frame moves on by `to_step`, its sources move on by `from_step`.
 template <class Source>
-void sum_taps(const Window& window, const Held<const float>& from, Index from_step, const Source& source,
-              const Panels& weight, Index first_tap, const Held<float>& to, Index to_step) {
-  const Index joints = window.input.joints;
+void sum_taps(const Window& window, const Frames& from, Index from_step, const Source& source,
+              const Panels& weight, Index first_tap, Span span, Index columns, Out to, Index to_step) {
+  const Index joints = from.joints;
   const auto taps_of = [&](Index frame) {
     Taps taps;
     for (Index tap = 0; tap < window.taps; ++tap) {
-      const Index read = source(frame, tap);
-      if (read < from.span.begin || read >= from.span.end) continue;
+      if (!from.at(source(frame, tap), 0)) continue;
       if (taps.count == 0) taps.first = tap;
       if (taps.count++ == 1) taps.apart = tap - taps.first;
     }
     return taps;
   };
-  for (Index start = to.span.begin; start < min(to.span.begin + to_step, to.span.end); ++start) {
+  for (Index start = span.begin; start < min(span.begin + to_step, span.end); ++start) {
     // Frames with the same taps share a product. Without a stride they are one matrix, else a batch.
-    for (Index frame = start, count; frame < to.span.end; frame += count * to_step) {
+    for (Index frame = start, count; frame < span.end; frame += count * to_step) {
       const Taps taps = taps_of(frame);
       count = 1;
-      while (frame + count * to_step < to.span.end && taps_of(frame + count * to_step) == taps) ++count;
+      while (frame + count * to_step < span.end && taps_of(frame + count * to_step) == taps) ++count;
       const Index first = taps.count ? source(frame, taps.first) : from.span.begin;
       Left a = left(from.rows.from((first - from.span.begin) * joints), from_step * joints);
       a.term = (source(frame, taps.first + taps.apart) - first) * joints * a.row;
       const Index batch = window.stride == 1 ? 1 : count;
       multiply(a, weight.tap(first_tap + taps.first, taps.apart),
-               into(to.rows.from((frame - to.span.begin) * joints), false, to_step * joints),
-               {count / batch * joints, to.columns, from.columns, batch, taps.count});
+               into(to.from((frame - span.begin) * joints), false, to_step * joints),
+               {count / batch * joints, columns, from.columns, batch, taps.count});
     }
   }
 }
@@ -104,8 +95,8 @@ void convolve(const Window& window, const Tile& tile, const float* x, const Acti
   Scratch scratch;
   const In input = activated(scratch, x, before, window.input.region(tile.body, sources));
   const auto source = [&](Index frame, Index tap) { return frame * window.stride + window.shift(tap); };
-  sum_taps(window, {input, sources, window.input.columns}, window.stride, source, weight, first_tap,
-           {window.output.region(tile).of(out), tile.frames, window.output.columns}, 1);
+  sum_taps(window, {input, sources, window.input.joints, window.input.columns}, window.stride, source, weight,
+           first_tap, tile.frames, window.output.columns, window.output.region(tile).of(out), 1);
 }
 
 void convolve_backward(const Window& window, const Tile& tile, const Gradient& grad, const float* x,
@@ -122,8 +113,8 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
       const Index centre = frame - window.shift(tap);
       return centre % window.stride == 0 ? centre / window.stride : -1;  // none, if the stride skips it
     };
-    sum_taps(window, {dy, readers, c_out}, 1, reader, weight, first_tap, {region.of(dx), tile.frames, c_in},
-             window.stride);
+    sum_taps(window, {dy, readers, joints, c_out}, 1, reader, weight, first_tap, tile.frames, c_in,
+             region.of(dx), window.stride);
   }
   if (!dweight) return;
   const Out input = take_matrix(scratch, region.rows, c_in);

@@ -30,6 +30,17 @@ struct Window {
   Span readers(Span inputs) const { return {readers(inputs, taps - 1).begin, readers(inputs, 0).end}; }
 };
 
+// Consecutive frames of one body. All others count as 0.
+struct Frames {
+  In rows;
+  Span span;
+  Index joints, columns;
+
+  const float* at(Index frame, Index joint) const {
+    return span.begin <= frame && frame < span.end ? rows.at((frame - span.begin) * joints + joint) : nullptr;
+  }
+};
+
 // Writes a tile of output frames. The window's taps are those of `weight` from `first_tap` on.
 void convolve(const Window& window, const Tile& tile, const float* x, const Activation& before,
               const Panels& weight, Index first_tap, float* out);

@@ -1,6 +1,6 @@
 // How work is cut up. The frames of all present bodies form one sequence, each thread takes an equal part of
 // it, and walks through that part in tiles that fit its cache. The cut depends on nothing but the shapes,
-// the bodies' weights and the thread count, so sums always come out in the same order.
+// the bodies' weights, the thread count and the instruction set, so sums always come out in the same order.
 #pragma once
 
 #include "cpu/runtime.h"
