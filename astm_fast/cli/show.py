@@ -23,6 +23,7 @@ def show(
     from astm_fast.data import read_clip
     from astm_fast.data.readers.errors import naming
     from astm_fast.data.sources import layout_file_near
+    from astm_fast.files import write_atomically
     from astm_fast.report.skeletons import clip_gif
 
     if out is not None and out.suffix.lower() != ".gif":
@@ -34,6 +35,6 @@ def show(
     if out is None and target.exists():
         raise ValueError(f"{target} exists already; give --out, which may replace a file")
     target.parent.mkdir(parents=True, exist_ok=True)
-    target.write_bytes(gif)
+    write_atomically(target, gif)
     people, frames = clip.points.shape[:2]
     typer.echo(f"{target}: {frames} frames, {people} tracked, {clip.dims}D, layout {skeleton.name}")

@@ -1,6 +1,8 @@
 import csv
+import errno
 import io
 import json
+import os
 import subprocess
 import sys
 
@@ -133,6 +135,16 @@ def test_show():
     np.save("wide.npy", body(joints=25))
     assert "wide.npy: 25 joints could be ntu25 or body25" in run_command("show", "wide.npy", code=1).stderr
     assert "layout body25" in run_command("show", "wide.npy", "--layout", "body25").stdout
+
+
+def test_a_full_disk_does_not_cost_the_old_gif(tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    (tmp_path / "a.gif").write_text("old")
+    monkeypatch.setattr(os, "fsync", full)
+    assert "a.gif" in run_command("show", "clips/a.npy", "--out", "a.gif", code=1).stderr
+    assert (tmp_path / "a.gif").read_text() == "old"
 
 
 def test_show_and_predict_take_the_skeleton_that_training_would(run, tmp_path):
