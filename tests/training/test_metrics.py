@@ -5,10 +5,13 @@ from scipy import stats
 
 from astm_fast.training.metrics import (
     accuracy,
+    calibration_error,
+    class_scores,
     confusion_matrix,
     cross_entropy,
     paired_test,
     per_class_accuracy,
+    wilson_interval,
 )
 from astm_fast.training.sampling import epoch_order
 
@@ -21,6 +24,25 @@ def test_accuracies_worked_by_hand():
     np.testing.assert_equal(per_class_accuracy(logits, labels), [1, np.nan, np.nan, np.nan, 0, 0, np.nan])
     expected = torch.nn.functional.cross_entropy(torch.tensor(logits), torch.tensor(labels))
     assert cross_entropy(logits, labels) == pytest.approx(expected.item())
+
+
+def test_class_scores_worked_by_hand():
+    # The second class is never predicted, the third has no clips, and the fourth is both.
+    confusion = np.array([[3, 0, 1, 0], [2, 0, 0, 0], [0, 0, 0, 0], [0, 0, 0, 0]])
+    found = [(it["clips"], it["precision"], it["recall"], it["f1"]) for it in class_scores(confusion)]
+    assert found == [(4, 0.6, 0.75, 2 / 3), (2, None, 0, 0), (0, 0, None, 0), (0, None, None, None)]
+
+
+@pytest.mark.parametrize(("right", "clips"), [(0, 1), (8, 8), (7, 10), (418, 464)])
+def test_the_interval_is_scipys(right, clips):
+    expected = stats.binomtest(right, clips).proportion_ci(0.95, "wilson")
+    assert wilson_interval(right, clips) == pytest.approx(list(expected), abs=1e-6)
+
+
+def test_the_calibration_error_worked_by_hand():
+    logits = np.log([[0.75, 0.25]] * 4 + [[0.05, 0.95]] * 4)
+    assert calibration_error(logits, np.array([0, 0, 0, 1, 0, 0, 1, 1])) == pytest.approx((0 + 0.45) / 2)
+    assert calibration_error(np.array([[999.0, 0]]), np.array([1])) == 1
 
 
 def test_equal_scores_are_not_all_right():
