@@ -11,7 +11,8 @@ from astm_fast.cli.data_options import LayoutOption, ProtocolOption, ScoredOptio
 
 Split = Annotated[str, Option(help="test, val, train or all.")]
 Corrupt = Annotated[
-    str | None, Option(metavar="rnd|cfo|ni", help="Drop joints, hide the hands, or add noise.")
+    str | None,
+    Option(metavar="rnd|cfo|ni|legs", help="Drop joints, hide the hands, add noise, or hide the legs."),
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, with accuracies as fractions.")]
@@ -32,7 +33,7 @@ def evaluate(
     device: Device = "auto",
     as_json: AsJson = False,
 ) -> None:
-    """Score a run: top-1, top-5 and mean per-class accuracy."""
+    """Score a run: top-1 with its interval, top-5 and mean per-class accuracy."""
     from astm_fast.training import Evaluator, distributed
 
     names = [name.strip().lower() for name in members.split(",")] if members else None
@@ -66,9 +67,10 @@ def print_scores(summary: dict[str, Any], title: str) -> None:
     if summary["duplicates"] and summary["duplicate_free"]:
         rows["  without duplicates"] = summary["duplicate_free"]
     width = max(map(len, [title, *rows]))
-    typer.echo(f"{title:<{width}}   clips   top-1   top-5  mean class")
+    typer.echo(f"{title:<{width}}   clips   top-1   top-5  mean class    top-1, 95% interval")
     for name, row in rows.items():
         scores = f"{row['top1']:7.1%} {row['top5']:7.1%} {row['mean_class']:11.1%}"
-        typer.echo(f"{name:<{width}} {row['clips']:7} {scores}")
+        interval = "{:.1%} to {:.1%}".format(*row["interval"])
+        typer.echo(f"{name:<{width}} {row['clips']:7} {scores} {interval:>22}")
     if summary["duplicates"]:
-        typer.echo(f"{summary['duplicates']} of these clips are identical to a training clip.")
+        typer.echo(f"{summary['duplicates']} of these clips are copies of a training clip.")

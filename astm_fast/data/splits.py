@@ -3,7 +3,9 @@
 import hashlib
 import os
 import re
+import warnings
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from astm_fast.data.store import ClipStore, Indices
 
 TEST_SHARE = 0.2
 _SPLITS = ("train", "val", "test")
+_TESTS_ON_VAL = "tests_on_val"
 
 
 def split_store(
@@ -22,6 +25,41 @@ def split_store(
     if store.split_by != "data" and not (protocol or group):
         return store
     store = replace(store, protocol=protocol or store.protocol, group=group or store.group)
+    store = _split(store, seed)
+    if shared := _shared_groups(store):
+        warnings.warn(f"{shared}, so the test score does not hold for new ones", stacklevel=3)
+    return store
+
+
+def tests_on_val(store: ClipStore) -> bool:
+    """Whether the test split is what the data calls its validation split, for want of another."""
+    return bool(store.origin.get(_TESTS_ON_VAL))
+
+
+def require_separate_groups(store: ClipStore, name: object) -> None:
+    """Refuse data whose own folders or lists contradict its `group`. A protocol that was asked for stands."""
+    if store.split_by == "data" and (shared := _shared_groups(store)):
+        raise ValueError(
+            f"{name}: {shared}. Move each to one side, or put all class folders in one place for "
+            "--group to divide, or leave --group out"
+        )
+
+
+def _shared_groups(store: ClipStore) -> str | None:
+    if not store.group:
+        return None
+    groups = {name: set(_groups(store, clips, store.group)) for name, clips in store.splits.items()}
+    for first, second in combinations(groups, 2):
+        if shared := sorted(groups[first] & groups[second]):
+            second = "val" if tests_on_val(store) else second
+            return (
+                f"--group {store.group!r} finds {len(shared)} in both the {first} and the {second} split, "
+                f"such as {shared[0]!r}"
+            )
+    return None
+
+
+def _split(store: ClipStore, seed: int) -> ClipStore:
     everything = np.arange(len(store))
     if store.group:
         _groups(store, everything, store.group)
@@ -131,6 +169,7 @@ def _with_splits(store: ClipStore, splits: dict[str, np.ndarray], split_by: str)
     none = np.zeros(0, np.int64)
     splits = {"train": none, **splits}
     if "test" not in splits:
+        store = replace(store, origin=store.origin | {_TESTS_ON_VAL: "val" in splits})
         splits["test"] = splits.pop("val", none)
     return replace(
         store, splits={name: splits[name] for name in _SPLITS if name in splits}, split_by=split_by

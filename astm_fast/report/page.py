@@ -19,11 +19,11 @@ from matplotlib.figure import Figure
 from astm_fast import __version__
 from astm_fast.data import Clip
 from astm_fast.data.corruptions import CORRUPTIONS
+from astm_fast.files import write_atomically
 from astm_fast.inference import Recognizer
 from astm_fast.report import figures, graphs
 from astm_fast.report.skeletons import clip_svg
 from astm_fast.training import metrics
-from astm_fast.training.checkpoint import write_atomically
 from astm_fast.training.evaluation import Evaluator, Scores, score_clips
 from astm_fast.training.runs import Data, Run
 
@@ -48,7 +48,7 @@ def write_report(
     evaluator = Evaluator(run, data, split, device)
     checkpoint, scores = evaluator.checkpoint, evaluator.scores()
     confusion = metrics.confusion_matrix(scores.logits, scores.labels)
-    history = run.history()
+    summary, history = scores.summary(), run.history()
     with warnings.catch_warnings(), matplotlib.rc_context(_svg_settings()):
         # The browser draws the text, so it does not matter which fonts are installed here.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -61,9 +61,9 @@ def write_report(
             checkpoint=checkpoint,
             parameters=sum(p.numel() for member in checkpoint.members for p in member.model.parameters()),
             split=_SPLIT_NAMES[split],
-            summary=scores.summary(),
+            summary=summary,
             curves=_inline(figures.learning_curves(history)) if history else None,
-            accuracy=_inline(figures.class_accuracy(confusion, scores.classes)),
+            by_class=_worst_first(summary["per_class"]),
             without_clips=[scores.classes[i] for i in np.flatnonzero(confusion.sum(axis=1) == 0).tolist()],
             confusion=_confusion(confusion, scores.classes),
             clips=_confused_clips(evaluator, scores),
@@ -90,6 +90,10 @@ def _inline(figure: Figure) -> Markup:
     text = io.StringIO()
     figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return Markup(text.getvalue()[text.getvalue().index("<svg") :])
+
+
+def _worst_first(per_class: dict[str, dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
+    return sorted(((name, it) for name, it in per_class.items() if it["clips"]), key=lambda row: row[1]["f1"])
 
 
 def _confusion(confusion: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:

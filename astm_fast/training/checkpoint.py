@@ -5,6 +5,7 @@ resuming needs. Being one file, it is replaced in one step and can never be half
 import json
 import os
 import warnings
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,13 +18,15 @@ from torch import Tensor
 
 from astm_fast import __version__
 from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.files import write_atomically
 from astm_fast.layouts import Layout
 from astm_fast.models import Model, create_model
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 CHECKPOINT_FILE = "model.safetensors"
 _METADATA_KEY = "astm_fast"
 _ADJACENCY = "adjacency"
+_DAMAGED = "the file is damaged, so copy it again"
 
 
 @dataclass
@@ -47,7 +50,10 @@ class Progress:
 
 @dataclass
 class Checkpoint:
-    """A trained model or ensemble. `typical_frames` is the median length of its training clips."""
+    """A trained model or ensemble. `typical_frames` is the median length of its training clips.
+
+    `run_id` ties it to the folder that lists those clips.
+    """
 
     layout: Layout
     preprocessing: Preprocessing
@@ -55,6 +61,7 @@ class Checkpoint:
     typical_frames: int
     members: list[Member]
     progress: Progress | None = None
+    run_id: str | None = None
 
     def fuse(self, logits: Sequence[Tensor]) -> Tensor:
         """The run's logits from its members' logits for the same clips, in the members' order."""
@@ -65,21 +72,6 @@ def weighted_mean(logits: Sequence[Any], weights: Sequence[float]) -> Any:
     """Fuse arrays or tensors. A mean ranks classes as a sum does, and keeps probabilities on one scale."""
     total = sum(weights)
     return sum(scores * (weight / total) for scores, weight in zip(logits, weights, strict=True))
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """Leave either the old file or the whole new one, whenever the process, the disk or the power fails."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def checkpoint_path(run_or_file: str | os.PathLike[str]) -> Path:
@@ -112,6 +104,7 @@ def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str])
             for member in checkpoint.members
         ],
         "progress": progress.counters if progress else None,
+        "run_id": checkpoint.run_id,
     }
     groups = {f"members.{i}": member.model.state_dict() for i, member in enumerate(checkpoint.members)}
     for i, member in enumerate(checkpoint.members):
@@ -123,6 +116,7 @@ def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str])
         for group, state in groups.items()
         for key, tensor in state.items()
     }
+    description["checksum"] = _checksum(tensors)
     write_atomically(path, safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)}))
     return path
 
@@ -151,6 +145,10 @@ def load_checkpoint(run_or_file: str | os.PathLike[str], *, resuming: bool = Fal
 def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoint:
     if description["format_version"] > FORMAT_VERSION:
         raise ValueError(f"its format version is {description['format_version']}; upgrade astm-fast")
+    if description["format_version"] == 1:
+        description = _from_format_1(description, tensors)
+    elif description["checksum"] != _checksum(tensors):
+        raise ValueError(f"its weights do not match their checksum; {_DAMAGED}")
     layout = Layout.from_dict(description["layout"])
     members = [
         _build_member(entry, layout, _group(tensors, f"members.{i}."))
@@ -168,7 +166,32 @@ def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoin
         description["typical_frames"],
         members,
         Progress(counters, _group(tensors, "progress.")) if counters else None,
+        description["run_id"],
     )
+
+
+def _checksum(tensors: dict[str, Tensor]) -> int:
+    checksum = 0
+    for key in sorted(tensors):
+        checksum = zlib.crc32(tensors[key].reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def _from_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """Format 1 has no checksum, but an interrupted copy leaves zeros where training never does."""
+    for key, tensor in tensors.items():
+        if key.startswith("members.") and key.endswith("head.weight") and not tensor.any():
+            raise ValueError(f"{key} holds only zeros; {_DAMAGED}")
+    return description | {"run_id": None}
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether `path` is another program's safetensors file. A damaged file may well be ours."""
+    try:
+        with safe_open(path, "pt") as file:
+            return _METADATA_KEY not in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False
 
 
 def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

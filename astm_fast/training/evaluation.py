@@ -1,7 +1,6 @@
 """Scoring a run on labelled clips: each member, their fusion, and the clips that are not duplicates."""
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,14 +15,22 @@ from astm_fast.data.classes import class_key
 from astm_fast.data.clip import Clip
 from astm_fast.data.loading import load_clips
 from astm_fast.data.readers.errors import naming
+from astm_fast.data.splits import tests_on_val
 from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.layouts import LayoutLike
 from astm_fast.models import freeze
 from astm_fast.training.checkpoint import Checkpoint, load_checkpoint, weighted_mean
 from astm_fast.training.distributed import choose_device, merge_over_processes, own_share
-from astm_fast.training.metrics import accuracy
-from astm_fast.training.runs import SYNTHETIC, Data, Run, listed_digests, open_data
+from astm_fast.training.metrics import (
+    accuracy,
+    calibration_error,
+    class_scores,
+    confusion_matrix,
+    wilson_interval,
+)
+from astm_fast.training.runs import SYNTHETIC, Data, Run, open_data, seen_by
+from astm_fast.training.selection import Selector
 
 SPLITS = ("test", "val", "train", "all")
 _BATCH_SIZE = {"cpu": 16, "cuda": 128}
@@ -47,24 +54,29 @@ class Scores:
     duplicate: np.ndarray
 
     def summary(self) -> dict[str, Any]:
-        """Accuracies as fractions: of the fusion, then under `members` of each member."""
+        """Scores as fractions: of the fusion, then under `members` of each member."""
         members = zip(self.members.items(), self.weights, strict=True)
+        by_class = class_scores(confusion_matrix(self.logits, self.labels))
+        f1 = [scores["f1"] for scores in by_class if scores["f1"] is not None]
         return self._accuracy(self.logits) | {
             "duplicates": int(self.duplicate.sum()),
+            "macro_f1": sum(f1) / len(f1),
+            "calibration_error": round(calibration_error(self.logits, self.labels), 3),
+            "per_class": dict(zip(self.classes, by_class, strict=True)),
             "members": {
                 name: {"weight": weight} | self._accuracy(logits) for (name, logits), weight in members
             },
         }
 
     def _accuracy(self, logits: np.ndarray) -> dict[str, Any]:
-        def over(clips: np.ndarray) -> dict[str, Any] | None:
-            return (
-                {"clips": int(clips.sum())} | accuracy(logits[clips], self.labels[clips])
-                if clips.any()
-                else None
-            )
+        fresh = ~self.duplicate
+        duplicate_free = _accuracy(logits[fresh], self.labels[fresh]) if fresh.any() else None
+        return _accuracy(logits, self.labels) | {"duplicate_free": duplicate_free}
 
-        return {**(over(np.ones_like(self.duplicate)) or {}), "duplicate_free": over(~self.duplicate)}
+
+def _accuracy(logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    interval = wilson_interval(int((logits.argmax(1) == labels).sum()), len(labels))
+    return {"clips": len(labels)} | accuracy(logits, labels) | {"interval": interval}
 
 
 def score_model(
@@ -153,21 +165,27 @@ class Evaluator:
         self.run = Run(run)
         if data is None and not self.run.exists():
             raise ValueError(f"{run} is a checkpoint without its run's folder; name the data too")
-        self._listed = self.run.splits() if self.run.exists() else {}
-        self._seen = listed_digests(self.run, seen_before(split))
+        if self.run.exists():
+            self.run.require_own(self.checkpoint)
+        listed = self.run.splits() if self.run.exists() else {}
         given = {"protocol": protocol, "layout": layout, "scored": scored, "skip_bad": skip_bad}
         store = self._open(data, {key: value for key, value in given.items() if value is not None})
         with naming(data or run):
             self.store = _in_form(store, self.checkpoint)
-        self.indices = self._select(split, its_own=data is None, by_protocol=protocol is not None)
+        name = str(run if data is None else data)
+        if split == "val" and tests_on_val(self.store) and not (data is None and listed["val"]):
+            split = "test"  # both name the data's own validation clips
+        self._seen = seen_by(self.run).before(split)
+        selector = Selector(self.run, listed, self._seen, self.store, name)
+        self.indices = selector.select(split, its_own=data is None, by_protocol=protocol is not None)
         if not len(self.indices):
-            raise ValueError(
-                f"{run if data is None else data} has no {split} clips; --split all scores every clip"
-            )
+            raise ValueError(f"{name} has no {split} clips; --split all scores every clip")
 
     def scores(self, corruption: str | None = None, crops: int = 1, seed: int = 0) -> Scores:
+        copies = self.indices[self._seen.copies(self.store, self.indices)]
+        seen = self.store.digests[copies]
         return score_clips(
-            self.checkpoint, self.store, self.indices, self._seen, self.device, corruption, crops, seed
+            self.checkpoint, self.store, self.indices, seen, self.device, corruption, crops, seed
         )
 
     def _open(self, data: Data | None, given: dict[str, Any]) -> ClipStore:
@@ -190,38 +208,6 @@ class Evaluator:
         settings = self.run.settings()
         layout = self.checkpoint.layout.to_dict() if settings.layout else None
         return open_data(data, replace(settings, layout=layout), **given)
-
-    def _select(self, split: str, its_own: bool, by_protocol: bool) -> np.ndarray:
-        """A drawn split changes when clips are added, so the run's own goes by the ids that it listed."""
-        store = self.store
-        if split == "all":
-            return np.arange(len(store))
-        position = {clip: i for i, clip in enumerate(store.ids)}
-        listed = {clip for clips in self._listed.values() for clip in clips}
-        drawn = store.split_by in ("random", "group")
-        same = bool(listed) and (listed <= position.keys() if drawn else listed == position.keys())
-        if (its_own or same) and not by_protocol:
-            wanted = self._listed.get(split, {})
-            if gone := [clip for clip in wanted if clip not in position]:
-                raise ValueError(
-                    f"{self.run}: {len(gone)} of its {split} clips have left its data, such as {gone[0]!r}; "
-                    "name the data to score what is there now"
-                )
-            if drawn and not its_own and not np.isin(store.digests, self._seen).any():
-                warnings.warn(
-                    f"the data has other points under the run's clip names, so only those named as its "
-                    f"{split} clips are scored; if they are new recordings, --split all scores every clip",
-                    stacklevel=3,
-                )
-            return np.array([position[clip] for clip in wanted], np.int64)
-        if drawn and split == "test":
-            if not listed:
-                raise ValueError(
-                    f"{self.run} is a checkpoint without its run's folder, and the data has no test split, "
-                    "so training clips cannot be left out; if it holds none, --split all scores every clip"
-                )
-            return np.flatnonzero(~np.isin(store.digests, self._seen))
-        return store.splits.get(split, np.zeros(0, np.int64))
 
 
 def _with_members(checkpoint: Checkpoint, names: Sequence[str] | None) -> Checkpoint:

@@ -1,24 +1,29 @@
 """A run's folder: its settings, its record, its splits and its metrics. The checkpoint has its own module."""
 
 import csv
+import hashlib
 import io
 import json
 import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import filelock
 import numpy as np
+import safetensors.numpy
 
 from astm_fast.data.conversion import Progress
 from astm_fast.data.loading import load_clips
 from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
-from astm_fast.training.checkpoint import CHECKPOINT_FILE, write_atomically
-from astm_fast.training.settings import Settings, read_config
+from astm_fast.files import write_atomically
+from astm_fast.training.checkpoint import CHECKPOINT_FILE, Checkpoint, is_foreign
+from astm_fast.training.seen import SeenClips
+from astm_fast.training.settings import MACHINE_KEYS, Settings, read_config
 
 # In place of a path, this names the built-in synthetic clips.
 SYNTHETIC = ":synthetic:"
@@ -27,8 +32,11 @@ Data = str | os.PathLike[str] | ClipStore
 METRICS = ("member", "epoch", "learning_rate", "train_loss", "train_top1", "val_loss", "val_top1", "seconds")
 _RECORD, _SETTINGS, _SPLITS = "run.json", "settings.yaml", "splits.json"
 _METRICS, _SCORES, _TENSORBOARD = "metrics.csv", "scores.json", "tensorboard"
+_SEEN, _REPORT = "seen.safetensors", "report.html"
 # The record comes last: if clearing a folder is cut short, what is left is still known to be a run's.
-_CONTENTS = (CHECKPOINT_FILE, _SPLITS, _SETTINGS, _METRICS, _SCORES, _TENSORBOARD, "report.html", _RECORD)
+_FILES = (CHECKPOINT_FILE, _SPLITS, _SEEN, _SETTINGS, _METRICS, _SCORES, _REPORT, _RECORD)
+# A run that replaces another trains in the first of these subfolders, and moves out of the second.
+_REPLACEMENT, _MOVING_IN = ".replacement", ".moving-in"
 
 
 def open_data(data: Data, settings: Settings, progress: Progress | None = None, **more: Any) -> ClipStore:
@@ -51,14 +59,22 @@ def list_splits(store: ClipStore, splits: Mapping[str, np.ndarray]) -> dict[str,
 
 def listed_digests(folder: str | os.PathLike[str] | None, splits: Sequence[str]) -> np.ndarray:
     """The digests of a run's clips in `splits`, and of those of the runs that it was fine-tuned from."""
-    digests: list[int] = []
-    visited = set()
+    seen = seen_by(folder)
+    return seen.digests[np.where(seen.trained, "train" in splits, "val" in splits)]
+
+
+def seen_by(folder: str | os.PathLike[str] | None) -> SeenClips:
+    """The training and validation clips of a run, and of the runs that it was fine-tuned from."""
+    seen, visited = SeenClips.of_digests([], []), set()
     while folder and folder not in visited and (run := Run(folder)).started():
         visited.add(folder)
+        if not run.is_format_1():
+            return seen + run.seen()
         listed = run.splits()
-        digests += [int(digest, 16) for split in splits for _, digest in listed.get(split, {}).values()]
+        train, val = ([int(digest, 16) for _, digest in listed[split].values()] for split in ("train", "val"))
+        seen += SeenClips.of_digests(train, val)
         folder = run.settings().init
-    return np.array(digests, np.uint64)
+    return seen
 
 
 class Run:
@@ -89,6 +105,21 @@ class Run:
         """Whether there is something to resume. A run that was stopped early has only its description."""
         return self.exists() and (self.path / _SPLITS).is_file()
 
+    def is_format_1(self) -> bool:
+        """Whether the run began with checkpoint format 1, when the record had no id and no settings."""
+        return "id" not in self.record()
+
+    def replacement(self) -> "Run":
+        """Where a run that overwrites this one trains, so that this one stays whole until it has finished."""
+        return Run(self.path / _REPLACEMENT)
+
+    def latest(self) -> "Run":
+        """The run that resuming continues: this one, or its unfinished replacement."""
+        return self.replacement() if self.replacement().started() else self
+
+    def has_weights(self) -> bool:
+        return self.checkpoint.exists() or self.replacement().checkpoint.exists()
+
     def settings(self) -> Settings:
         return Settings(**read_config(self._file(_SETTINGS)))
 
@@ -99,6 +130,13 @@ class Run:
     def splits(self) -> dict[str, dict[str, list[Any]]]:
         """See `list_splits`."""
         return self._read_json(_SPLITS)
+
+    def seen(self) -> SeenClips:
+        """Its training and validation clips, and those of the runs that it was fine-tuned from."""
+        try:
+            return SeenClips(**safetensors.numpy.load(self._file(_SEEN).read_bytes()))
+        except (safetensors.SafetensorError, TypeError) as error:
+            raise ValueError(f"{self.path / _SEEN}: it is damaged: {error}") from None
 
     def scores(self) -> dict[str, Any]:
         """The summary of the finished run's scores on "val" and "test", where it has those."""
@@ -126,6 +164,7 @@ class Run:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep out a second training. The system drops the lock when its process dies."""
+        self._require_ours()
         created = not self.path.exists()
         self.path.mkdir(parents=True, exist_ok=True)
         lock = filelock.FileLock(self.path / ".lock")
@@ -134,6 +173,7 @@ class Run:
         except filelock.Timeout:
             raise ValueError(f"{self.path}: another process is training into this folder") from None
         try:
+            self._move_in()
             yield
         finally:
             lock.release()
@@ -142,29 +182,89 @@ class Run:
                 with suppress(OSError):
                     self.path.rmdir()
 
+    def _require_ours(self) -> None:
+        """Refuse a folder in which a run would replace someone else's file."""
+        names = [*_FILES, _TENSORBOARD]
+        if self.exists():
+            names = [CHECKPOINT_FILE] if is_foreign(self.checkpoint) else []
+        for name in names:
+            if os.path.lexists(self.path / name):
+                raise ValueError(
+                    f"{self.path} holds a {name} that is not a run's, and that a run would replace; "
+                    "choose another folder"
+                )
+
     def require_free(self) -> None:
-        """Refuse a folder in which a new run would replace something. A run that never saved is free."""
-        if self.checkpoint.exists():
+        """Refuse a folder that holds a run. A run that never saved is free."""
+        if self.has_weights():
             raise ValueError(
                 f"{self.path} already holds a run; continue it with --resume, replace it with --overwrite, "
                 "or choose another folder"
             )
-        for name in () if self.exists() else _CONTENTS:
-            if (self.path / name).exists():
+
+    def require_own(self, checkpoint: Checkpoint) -> None:
+        """Refuse another run's checkpoint, which has seen other clips than this folder lists."""
+        listed = {name for clips in self.splits().values() for name, _ in clips.values()}
+        if checkpoint.run_id != self.record().get("id") or not listed <= set(checkpoint.classes):
+            raise ValueError(
+                f"{self.checkpoint} comes from another run than the rest of its folder; put the run's own "
+                "back, or move this one out and use it as a file"
+            )
+
+    def require_unedited(self) -> None:
+        """Refuse a settings file that no longer says what the run began with."""
+        now = json.loads(json.dumps(asdict(self.settings())))
+        for key, value in self.record().get("settings", {}).items():
+            if now[key] != value:
                 raise ValueError(
-                    f"{self.path} holds a {name} that a run would replace; choose another folder"
+                    f"{self.path / _SETTINGS} has been edited: the run began with {key} {value!r}, not "
+                    f"{now[key]!r}. Undo that, or start a new run from its weights with --init"
                 )
 
-    def start(self, settings: Settings, record: dict[str, Any], splits: dict[str, Any]) -> None:
+    def start(
+        self, settings: Settings, record: dict[str, Any], splits: dict[str, Any], seen: SeenClips
+    ) -> None:
         """Clear an earlier run's files, and no others, and describe the new one."""
-        for path in (self.path / name for name in _CONTENTS):
-            if path.is_dir() and not path.is_symlink():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
-        self.write_record(record)
+        self.path.mkdir(exist_ok=True)
+        shutil.rmtree(self.replacement(), ignore_errors=True)
+        self._remove_curves()
+        for name in _FILES:
+            (self.path / name).unlink(missing_ok=True)
+        fixed = {key: value for key, value in asdict(settings).items() if key not in MACHINE_KEYS}
+        inputs = json.dumps([fixed, splits["train"], splits["val"]], sort_keys=True)
+        run_id = hashlib.sha256(inputs.encode()).hexdigest()[:16]
+        self.write_record(record | {"id": run_id, "settings": fixed})
         self._write(_SETTINGS, settings.to_yaml())
+        write_atomically(self.path / _SEEN, safetensors.numpy.save(vars(seen)))
         self._write(_SPLITS, json.dumps(splits) + "\n")
+
+    def adopt_replacement(self) -> None:
+        """Put the finished replacement in this run's place."""
+        self._remove_curves()
+        (self.path / _REPORT).unlink(missing_ok=True)
+        self.replacement().path.rename(self.path / _MOVING_IN)
+        self._move_in()
+
+    def _move_in(self) -> None:
+        """If this is cut short, whoever locks the folder next completes it."""
+        folder = self.path / _MOVING_IN
+        if not folder.exists():
+            return
+        for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+            target = self.path / file.relative_to(folder)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, target)
+        shutil.rmtree(folder)
+
+    def _remove_curves(self) -> None:
+        """Only the members' own: TensorBoard's folder may be shared with other projects."""
+        members = {row["member"] for row in self.history()}
+        for folder in self.tensorboard.glob("*/"):
+            if folder.name in members:
+                for events in folder.glob("events.out.tfevents.*"):
+                    events.unlink()
+                with suppress(OSError):
+                    folder.rmdir()
 
     def write_record(self, record: dict[str, Any]) -> None:
         self._write(_RECORD, json.dumps(record, indent=2) + "\n")

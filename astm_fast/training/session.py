@@ -1,6 +1,5 @@
 """`train`: from data and settings to a finished run, or on from where a run stopped."""
 
-import json
 import os
 import platform
 from contextlib import ExitStack, suppress
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from astm_fast import __version__
+from astm_fast.data.splits import require_separate_groups
 from astm_fast.data.store import ClipStore
 from astm_fast.models import count_flops
 from astm_fast.training import distributed
@@ -21,7 +21,8 @@ from astm_fast.training.checkpoint import Checkpoint, Progress, load_checkpoint,
 from astm_fast.training.loop import MemberLoop, Position
 from astm_fast.training.members import build_members, fit_weights, inherited_settings, start_from
 from astm_fast.training.monitor import Monitor
-from astm_fast.training.runs import SYNTHETIC, Data, Run, list_splits
+from astm_fast.training.runs import SYNTHETIC, Data, Run, list_splits, seen_by
+from astm_fast.training.seen import SeenClips
 from astm_fast.training.settings import MACHINE_KEYS, Settings, checked, read_config, resolve_settings
 from astm_fast.training.task import Task, make_task
 
@@ -44,37 +45,61 @@ def train(
     if resume and overwrite:
         raise ValueError("choose one of --resume and --overwrite")
     given = (read_config(config) if config else {}) | checked(settings)
-    run = Run(out)
-    started = resume and run.started()
-    device = distributed.choose_device(given.get("device", run.settings().device if started else None))
+    folder = Run(out)
+    started = resume and folder.latest().started()
+    device = distributed.choose_device(
+        given.get("device", folder.latest().settings().device if started else None)
+    )
     with ExitStack() as stack:
         stack.enter_context(distributed.process_group(device))
         stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
         stack.enter_context(torch.enable_grad())
-        main = distributed.is_main()
-        monitor = Monitor(run.tensorboard if main else None, quiet or not main)
 
         # Only the first process touches the run's folder, and it replaces nothing until all is checked.
-        distributed.on_main(lambda: stack.enter_context(run.locked()))
-        resume = distributed.on_main(lambda: resume and run.started())
+        distributed.on_main(lambda: stack.enter_context(folder.locked()))
+        resume = distributed.on_main(lambda: resume and folder.latest().started())
         if data is None and not resume:
             raise ValueError("name the data to train on; only a run that is being resumed knows its own")
-        choose = partial(_resumed, run, given) if resume else partial(_fresh, run, given, overwrite)
+        run = distributed.on_main(lambda: _working_run(folder, resume, overwrite))
+        main = distributed.is_main()
+        monitor = Monitor(run.tensorboard if main else None, quiet or not main)
+        choose = partial(_resumed, run, given) if resume else partial(_fresh, folder, given)
         data = distributed.on_main(run.source) if data is None else data
         task = make_task(data, distributed.on_main(choose), device, monitor)
-        checkpoint = distributed.on_main(lambda: _starting_point(run, data, task, resume, monitor))
+        saved = None
+        if resume:
+            saved = distributed.on_main(lambda: _saved_checkpoint(run))
+            splits = distributed.on_main(lambda: _listed_splits(run, data, task, saved))
+            task = replace(task, splits=splits, preprocessing=(saved or task).preprocessing)
+        checkpoint = distributed.on_main(lambda: _starting_point(run, data, task, resume, saved, monitor))
         try:
             _train_members(run, task, checkpoint, monitor)
         except FloatingPointError as error:
-            kept = "the last good checkpoint is kept" if run.checkpoint.exists() else "nothing was saved"
-            raise FloatingPointError(f"{error}; {kept}. A lower learning_rate usually helps") from None
+            raise FloatingPointError(
+                f"{error}; {_kept(folder, run)}. A lower learning_rate usually helps"
+            ) from None
         _finish(run, task, checkpoint)
-    return run
+        if run.path != folder.path:
+            distributed.on_main(folder.adopt_replacement)
+    return folder
 
 
-def _fresh(run: Run, given: dict[str, Any], overwrite: bool) -> Settings:
-    if not overwrite:
-        run.require_free()
+def _working_run(folder: Run, resume: bool, overwrite: bool) -> Run:
+    if resume:
+        return folder.latest()
+    if overwrite and folder.has_weights():
+        return folder.replacement()
+    folder.require_free()
+    return folder
+
+
+def _kept(folder: Run, run: Run) -> str:
+    if run.path != folder.path:
+        return "the earlier run is kept"
+    return "the last good checkpoint is kept" if run.checkpoint.exists() else "nothing was saved"
+
+
+def _fresh(run: Run, given: dict[str, Any]) -> Settings:
     if "init" not in given:
         return resolve_settings(given)
     if Run(given["init"]).path.resolve() == run.path.resolve():
@@ -86,6 +111,7 @@ def _fresh(run: Run, given: dict[str, Any], overwrite: bool) -> Settings:
 
 
 def _resumed(run: Run, given: dict[str, Any]) -> Settings:
+    run.require_unedited()
     saved = run.settings()
     for key, value in given.items():
         if key not in MACHINE_KEYS and value != getattr(saved, key):
@@ -96,15 +122,32 @@ def _resumed(run: Run, given: dict[str, Any]) -> Settings:
     return replace(saved, **given)
 
 
-def _starting_point(run: Run, data: Data, task: Task, resume: bool, monitor: Monitor) -> Checkpoint:
+def _saved_checkpoint(run: Run) -> Checkpoint | None:
+    if not run.checkpoint.exists():
+        return None
+    saved = load_checkpoint(run.checkpoint, resuming=True)
+    run.require_own(saved)
+    return saved
+
+
+def _listed_splits(run: Run, data: Data, task: Task, saved: Checkpoint | None) -> dict[str, np.ndarray]:
+    """The clips that the run began with, in their order, which decides the batches too."""
+    store, listed = task.store, run.splits()
+    position = {store.ids[i]: i for clips in task.splits.values() for i in clips}
+    changed = ValueError(f"{data} has changed since {run} began; --init starts a new run from its weights")
+    if position.keys() != {clip for clips in listed.values() for clip in clips}:
+        raise changed
+    splits = {name: np.array([position[clip] for clip in clips], np.int64) for name, clips in listed.items()}
+    if list_splits(store, splits) != listed or (saved and saved.layout != store.layout):
+        raise changed
+    return splits
+
+
+def _starting_point(
+    run: Run, data: Data, task: Task, resume: bool, saved: Checkpoint | None, monitor: Monitor
+) -> Checkpoint:
     """Every member, as far as it has been trained. Its `progress` is None if the run has finished."""
     settings, store = task.settings, task.store
-    splits = list_splits(store, task.splits)
-    saved = load_checkpoint(run.checkpoint, resuming=True) if resume and run.checkpoint.exists() else None
-    # As text, because the clips' order decides the batches too.
-    changed = resume and json.dumps(splits) != json.dumps(run.splits())
-    if changed or (saved and saved.layout != store.layout):
-        raise ValueError(f"{data} has changed since {run} began; --init starts a new run from its weights")
     if resume and (source := _source(data)):  # the data may have moved
         run.write_record(run.record() | {"data": source})
     if saved and not saved.progress:
@@ -125,7 +168,10 @@ def _starting_point(run: Run, data: Data, task: Task, resume: bool, monitor: Mon
     if saved:
         members[: len(saved.members)], checkpoint.progress = saved.members, saved.progress
     if not resume:
-        run.start(settings, _record(data, task), splits)
+        require_separate_groups(store, data)
+        seen = SeenClips.of(store, task.splits["train"], task.splits["val"]) + seen_by(settings.init)
+        run.start(settings, _record(data, task), list_splits(store, task.splits), seen)
+    checkpoint.run_id = run.record().get("id")
     return checkpoint
 
 
@@ -161,9 +207,15 @@ def _finish(run: Run, task: Task, checkpoint: Checkpoint) -> None:
             checkpoint.members = fit_weights(checkpoint.members, list(val.members.values()), val.labels)
         checkpoint.progress = None
         distributed.on_main(lambda: save_checkpoint(checkpoint, run.checkpoint))
-    splits = [split for split in ("val", "test") if len(task.splits[split])]
-    scores = {split: task.score(checkpoint, split).summary() for split in splits}
+    scores = {
+        split: _summary(run, task, checkpoint, split) for split in ("val", "test") if len(task.splits[split])
+    }
     distributed.on_main(lambda: run.write_scores(scores))
+
+
+def _summary(run: Run, task: Task, checkpoint: Checkpoint, split: str) -> dict[str, Any]:
+    copies = distributed.on_main(lambda: seen_by(run).before(split).copies(task.store, task.splits[split]))
+    return replace(task.score(checkpoint, split), duplicate=copies).summary()
 
 
 def _source(data: Data) -> str | None:

@@ -26,7 +26,13 @@ def test_the_page_is_whole_and_names_stay_text(tmp_path):
     labels = {html.unescape(text) for text in re.findall(r"<text[^>]*>([^<]*)</text>", page)}
     assert {name for name in NAMES if len(name) <= 30} <= labels
     assert {"validation", "segment 4", "RND", "CFO", "NI"} <= labels
-    assert f"<b>{evaluate(run, store)['top1']:.1%}</b>top-1" in page
+    summary = evaluate(run, store)
+    assert f"<b>{summary['top1']:.1%}</b>top-1" in page
+    assert "16 clips are too few" in page and "{:.1%} to {:.1%}".format(*summary["interval"]) in page
+    rows = re.findall(r"<bdi>([^<]*)</bdi><td>2<td>([\d.%]+)<td>[^<]+<td>([\d.%]+)", page)
+    assert {html.unescape(name): (f1, recall) for name, f1, recall in rows} == {
+        name: (f"{it['f1']:.1%}", f"{it['recall']:.1%}") for name, it in summary["per_class"].items()
+    }
     assert f"{evaluate(run, store, corrupt='ni')['top1']:.1%}" in labels
     assert page.count('class="skeleton"') >= 6
     with pytest.raises(ValueError, match="name the data"):

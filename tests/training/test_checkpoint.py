@@ -66,7 +66,7 @@ def edited(tmp_path, edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda whole, _: whole.update(format_version=2), "format version is 2; upgrade"),
+        (lambda whole, _: whole.update(format_version=3), "format version is 3; upgrade"),
         (lambda whole, _: whole.pop("classes"), "lacks 'classes'"),
         (lambda whole, _: whole.update(members=[]), "no member"),
         (lambda whole, _: whole["classes"].pop(), "2 class names"),
@@ -83,6 +83,24 @@ def test_a_wrong_description_is_refused(edit, message, tmp_path):
 def test_a_class_named_in_the_file_is_never_imported(tmp_path):
     path = edited(tmp_path, lambda _, config: config.update(graph="no_such_module.Graph"))
     assert load_checkpoint(path).members[0].model.layout.parents == (0, 0, 1, 1)
+
+
+@pytest.mark.parametrize(("version", "message"), [(1, "holds only zeros"), (2, "checksum")])
+def test_a_copy_whose_end_is_zeros_is_refused(version, message, tmp_path):
+    whole = VERSION_1 if version == 1 else save_checkpoint(load_checkpoint(VERSION_1), tmp_path)
+    content = whole.read_bytes()
+    (tmp_path / "copy").write_bytes(content[: len(content) * 3 // 4].ljust(len(content), b"\0"))
+    with pytest.raises(ValueError, match=f"copy: cannot open .*{message}.*damaged"):
+        load_checkpoint(tmp_path / "copy")
+
+
+def test_one_changed_bit_is_noticed(tmp_path):
+    path = save_checkpoint(load_checkpoint(VERSION_1), tmp_path)
+    content = bytearray(path.read_bytes())
+    content[-4] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(ValueError, match="checksum"):
+        load_checkpoint(path)
 
 
 def test_other_files_are_refused(tmp_path):

@@ -69,7 +69,7 @@ def test_duplicates_of_training_and_validation_clips_are_also_scored_apart(ensem
 
 
 def test_unknown_classes_are_refused(ensemble):
-    other = ClipStore.from_clips([replace(clips()[0], label="dance")], splits={"test": [0]})
+    other = ClipStore.from_clips([replace(clips(1)[0], label="dance")], splits={"test": [0]})
     with pytest.raises(ValueError, match="does not know, such as 'dance'"):
         scores(ensemble, other)
 

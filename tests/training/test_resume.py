@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -126,6 +127,25 @@ def test_other_settings_or_data_are_refused(unbroken):
         astm_fast.train(clips(), unbroken, resume=True, epochs=5)
     with pytest.raises(ValueError, match="has changed since"):
         astm_fast.train(clips(1), unbroken, resume=True)
+
+
+@pytest.mark.parametrize(("old", "new"), [("batch_size: 12", "batch_size: 24"), ("group: null", "group: a")])
+def test_an_edited_settings_file_is_refused(old, new, unbroken, tmp_path):
+    file = shutil.copytree(unbroken, tmp_path / "run") / "settings.yaml"
+    file.write_text(file.read_text().replace("checkpoint_minutes: 10", "checkpoint_minutes: 5"))
+    astm_fast.train(clips(), file.parent, resume=True, quiet=True)
+    file.write_text(file.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=rf"settings\.yaml has been edited: .* {old.split(':')[0]} "):
+        astm_fast.train(clips(), file.parent, resume=True, quiet=True)
+
+
+def test_another_runs_checkpoint_is_neither_resumed_nor_scored(unbroken, ensemble, tmp_path):
+    run = shutil.copytree(unbroken, tmp_path / "run")
+    shutil.copy(ensemble.checkpoint, run)
+    with pytest.raises(ValueError, match="comes from another run"):
+        astm_fast.train(clips(), run, resume=True)
+    with pytest.raises(ValueError, match="comes from another run"):
+        astm_fast.training.evaluate(run, clips())
 
 
 def test_a_run_finds_its_own_data_from_any_folder(tmp_path, monkeypatch):

@@ -1,0 +1,82 @@
+"""The clips that a run has seen, kept so that their copies are recognised in any other data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from astm_fast.data.store import ClipStore
+
+_SAMPLED_POINTS = 64
+_SIGNED_POINTS = 16
+# In standard deviations of a clip's points: wider than rounding to millimetres or to whole pixels, and
+# narrower than the difference between two takes of one action.
+_TOLERANCE = 0.05
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+
+def signature(points: np.ndarray) -> np.ndarray:
+    """A few numbers that one person's coordinates (T, V, D) keep through any export.
+
+    They are the count of points that are not missing, and the Mahalanobis distances of some points from
+    the mean, which no change of unit, origin, axes or aspect ratio affects.
+    """
+    present = points[~np.isnan(points[..., 0])]
+    if not len(present):
+        return np.full(1 + _SIGNED_POINTS, np.nan)
+    # Steps of the golden ratio spread the sample over both frames and joints.
+    places = np.arange(_SAMPLED_POINTS) * _GOLDEN_RATIO % 1
+    sample = present[(places * len(present)).astype(int)].astype(np.float64)
+    directions, spreads, _ = np.linalg.svd(sample - sample.mean(0), full_matrices=False)
+    whitened = directions[:, spreads > 1e-4 * spreads[0]] * _SAMPLED_POINTS**0.5
+    return np.append(len(present), np.linalg.norm(whitened[:_SIGNED_POINTS], axis=1))
+
+
+def _signatures(store: ClipStore, indices: np.ndarray) -> np.ndarray:
+    spans = zip(store.offsets[indices], store.frames[indices], strict=True)
+    points = np.asarray(store.points)[..., : store.dims]
+    rows = [signature(points[start : start + frames]) for start, frames in spans]
+    return np.array(rows, np.float32).reshape(-1, 1 + _SIGNED_POINTS)
+
+
+@dataclass(frozen=True)
+class SeenClips:
+    """A row for each clip. `trained` is false for a validation clip. An unknown signature is NaN."""
+
+    digests: np.ndarray
+    signatures: np.ndarray
+    trained: np.ndarray
+
+    @classmethod
+    def of(cls, store: ClipStore, train: np.ndarray, val: np.ndarray) -> "SeenClips":
+        indices = np.concatenate([train, val])
+        return cls(store.digests[indices], _signatures(store, indices), np.arange(len(indices)) < len(train))
+
+    @classmethod
+    def of_digests(cls, train: list[int], val: list[int]) -> "SeenClips":
+        """Clips whose points are not at hand. Only their exact copies are recognised."""
+        count = len(train) + len(val)
+        unknown = np.full((count, 1 + _SIGNED_POINTS), np.nan, np.float32)
+        return cls(np.array(train + val, np.uint64), unknown, np.arange(count) < len(train))
+
+    def __add__(self, other: "SeenClips") -> "SeenClips":
+        columns = zip(vars(self).values(), vars(other).values(), strict=True)
+        return SeenClips(*(np.concatenate(pair) for pair in columns))
+
+    def before(self, split: str) -> "SeenClips":
+        """Those that a clip of `split` must not repeat. Validation clips steer a run too, so they count."""
+        return (
+            SeenClips(*(column[self.trained] for column in vars(self).values())) if split == "val" else self
+        )
+
+    def copies(self, store: ClipStore, indices: np.ndarray) -> np.ndarray:
+        """For each clip at `indices`, whether it is the same recording as one of these."""
+        from scipy.spatial import KDTree  # slow to import
+
+        found = np.isin(store.digests[indices], self.digests)
+        ours = self.signatures[np.isfinite(self.signatures).all(1)]
+        if len(ours):
+            theirs = _signatures(store, indices)
+            signed = np.isfinite(theirs).all(1)
+            distances, _ = KDTree(ours).query(theirs[signed], p=np.inf, distance_upper_bound=_TOLERANCE)
+            found[signed] |= np.isfinite(distances)
+        return found

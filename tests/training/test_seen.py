@@ -1,0 +1,122 @@
+"""A clip that trained a run is never scored as a test clip, whatever has become of it since."""
+
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
+
+from astm_fast.data import ClipStore, load_clips
+from astm_fast.training import Evaluator, evaluate
+from astm_fast.training.seen import SeenClips
+from tests.training.tiny import clips, train, write_folder
+
+ALL, NONE = np.arange(48), np.arange(0)
+
+
+def exported(change):
+    return ClipStore.from_clips(
+        replace(clip, points=change(clip.points)) for clip in map(clips().__getitem__, ALL)
+    )
+
+
+def scored(run, data, **options):
+    evaluator = Evaluator(run, data, device="cpu", **options)
+    return [evaluator.store.ids[i] for i in evaluator.indices]
+
+
+def number(clip):
+    return int(clip.rpartition("/")[2].removeprefix("x"))
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    store = ClipStore.from_clips(
+        (replace(c, name=f"{c.label}/{i}") for i, c in enumerate(clips())), splits={}
+    )
+    return train(tmp_path_factory.mktemp("run"), store, epochs=1)
+
+
+@settings(max_examples=10, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 1000), st.integers(0, 5))
+def test_a_copy_is_found_in_any_unit_and_axes_and_nothing_else_is(seed, padding):
+    rng = np.random.default_rng(seed)
+    matrix = Rotation.random(random_state=seed).as_matrix() * rng.uniform(500, 2000, 3)
+    pad = [(0, 0), (padding, 9), (0, 0), (0, 0)]
+    copies = exported(lambda it: np.pad((it @ matrix + 70).round(), pad, constant_values=np.nan))
+    assert SeenClips.of(clips(), ALL[:30], NONE).copies(copies, ALL).tolist() == [True] * 30 + [False] * 18
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.parametrize(
+    ("change", "names"),
+    [
+        (lambda points: 1000 * points, str),
+        (lambda points: points.round(3), lambda i: f"x{i}"),
+        (lambda points: points[:, ::2], str),
+    ],
+    ids=["other unit", "rounded and renamed", "resampled"],
+)
+def test_a_re_export_that_lacks_a_file(change, names, run, tmp_path):
+    data = write_folder(tmp_path, exported(change), names)
+    test = set(map(number, run.splits()["test"]))
+    next(data.glob(f"*/{names(min(set(ALL) - test))}.npy")).unlink()
+    assert set(map(number, scored(run, data))) == test
+
+
+def test_a_re_export_that_gives_the_test_names_to_training_clips(run, tmp_path):
+    first = number(next(iter(run.splits()["test"])))
+    data = write_folder(tmp_path)
+    shutil.copy(*(next(data.glob(f"*/{i}.npy")) for i in ((first + 8) % 48, first)))
+    with pytest.warns(UserWarning, match="1 of the test clips trained the run"):
+        assert set(scored(run, data)) == set(list(run.splits()["test"])[1:])
+
+
+def test_a_test_folder_made_of_all_the_clips(run, tmp_path):
+    write_folder(tmp_path / "test", exported(lambda points: 1000 * points))
+    with pytest.warns(UserWarning, match="40 of the test clips trained the run"):
+        assert set(scored(run, tmp_path)) == {f"test/{clip}" for clip in run.splits()["test"]}
+    write_folder(tmp_path / "test", clips(1))
+    assert len(scored(run, tmp_path)) == 48  # new recordings, which only share the names
+
+
+def test_another_protocols_test_split(tmp_path):
+    names = [f"S001C00{1 + i // 16}P00{2 + i // 8 % 2}R001A00{1 + i % 8}" for i in ALL]
+    store = ClipStore.from_clips((replace(clips()[i], name=names[i]) for i in ALL), splits={})
+    run = train(tmp_path, store, epochs=1, protocol="xsub")
+    with pytest.warns(UserWarning, match="8 of the test clips trained the run"):
+        found = scored(run, load_clips(store, protocol="xview"), protocol="xview")
+    assert found == names[8:16]
+
+
+def test_fine_tuning_remembers_the_earlier_runs_clips_without_its_folder(run, tmp_path):
+    earlier = shutil.copytree(run, tmp_path / "earlier")
+    tuned = train(tmp_path / "tuned", clips(1), epochs=1, init=earlier)
+    shutil.rmtree(earlier)
+    assert set(scored(tuned, write_folder(tmp_path / "data"))) == set(run.splits()["test"])
+
+
+def own_split(folder, people):
+    for split, store in (("train", clips()), ("val", clips(1))):
+        write_folder(folder / split, store, lambda i, split=split: f"{people[split][i // 8 % 2]}_{i}")
+    return folder
+
+
+@pytest.mark.filterwarnings("ignore:--group")
+def test_folders_that_contradict_the_group_are_refused(tmp_path):
+    data = own_split(tmp_path / "data", {"train": ("ana", "ben"), "val": ("ben", "cai")})
+    with pytest.raises(ValueError, match="finds 1 in both the train and the val split, such as 'ben'"):
+        train(tmp_path / "run", data, group="/([a-z]+)_")
+    with pytest.warns(UserWarning, match="such as 'ben'"):
+        load_clips(data, group="/([a-z]+)_")
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_val_split_is_the_val_folder(tmp_path):
+    data = own_split(tmp_path / "data", {"train": ("ana", "ben"), "val": ("cai", "dee")})
+    run = train(tmp_path / "run", data, epochs=1, group="/([a-z]+)_", validation=0)
+    assert {clip.partition("/")[0] for clip in scored(run, None, split="val")} == {"val"}
+    assert evaluate(run, split="val") == evaluate(run) == run.scores()["test"]
