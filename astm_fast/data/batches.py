@@ -2,6 +2,7 @@
 
 import warnings
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +11,17 @@ from torch import Tensor
 from astm_fast.data.augmentation import Augmentation, Augmenter
 from astm_fast.data.corruptions import Corruptor
 from astm_fast.data.draws import Draws
-from astm_fast.data.preprocessing import FRAMES, OFFSET, STRIDE, Crop, Preprocessing, model_input, padded
+from astm_fast.data.preprocessing import (
+    FRAMES,
+    OFFSET,
+    STRIDE,
+    Crop,
+    Preprocessing,
+    model_input,
+    padded,
+    repair_batch,
+)
+from astm_fast.data.repaired_store import repaired
 from astm_fast.data.store import ClipStore
 from astm_fast.ops.high_order_features import Streams, stream_channels
 
@@ -22,8 +33,8 @@ class Batcher:
     """`batcher(indices, seed)` is the model input (N, C, T, V, M) of those clips of `store`, on `device`.
 
     With `augmentation` each clip gets a random crop, else test crop number `crop[0]` of `crop[1]`.
-    `corruption` ("rnd", "cfo" or "ni") is applied to every clip. `seed` is two int64 values, and a clip's
-    random numbers depend on nothing but those and its index.
+    `corruption` ("rnd", "cfo" or "ni") hits every raw clip before the repair, as a camera's faults would.
+    `seed` is two int64 values, and a clip's random numbers depend on nothing but those and its index.
 
     The clips are `resident` on a GPU if they take at most half of its free memory. A call with both tensors
     on that GPU then never waits for it, and can be captured in a CUDA graph after one warm-up call.
@@ -44,15 +55,20 @@ class Batcher:
         self.store, self.preprocessing, self.streams = store, preprocessing, streams
         self.channels = stream_channels(streams, preprocessing.dims, preprocessing.scored)
         self.device = torch.empty(0, device=device).device  # with its index
-        self._points = _place(store.points, self.device)
+        # The kernel trusts the windows, and so would the repair.
+        _check_bounds(store)
+        clips = store if corruption else repaired(store, preprocessing)
+        self._points = _place(clips.points, self.device)
         home = self._points.device
         self.resident = home == self.device
-        self._windows = _test_windows(store, preprocessing, crop).to(home)
-        self._longest = int(store.frames.max(initial=1))
+        self._windows = _test_windows(clips, preprocessing, crop).to(home)
+        self._longest = int(clips.frames.max(initial=1))
+        self._crop, self._most_people = crop, int(clips.people.max(initial=1))
 
         chances = augmentation.corruptions if augmentation else {}
-        chances |= {corruption: 1.0} if corruption else {}
-        kind = store.layout, preprocessing.dims, home
+        layout = store.layout if preprocessing.up is None else replace(store.layout, up=preprocessing.up)
+        kind = layout, preprocessing.dims, home
+        self._corrupt_raw = Corruptor({corruption: 1.0}, *kind) if corruption else None
         self._augment = Augmenter(augmentation, *kind) if augmentation else None
         self._corrupt = Corruptor(chances, *kind) if any(chances.values()) else None
 
@@ -63,8 +79,13 @@ class Batcher:
         if not points.is_cuda and len(indices):
             longest = int(windows[:, FRAMES].max())
 
-        if self._augment or self._corrupt:
+        if self._augment or self._corrupt or self._corrupt_raw:
             draws = Draws.of(indices.new_zeros(2) if seed is None else seed.to(indices), indices)
+        if self._corrupt_raw and len(indices):
+            raw = padded(points, windows, self._most_people, longest)
+            raw = self._corrupt_raw(raw, windows[:, FRAMES], draws)
+            clips, windows = repair_batch(raw, self.store.layout, self.preprocessing, self._crop)
+            points = clips.flatten(0, 2)
         if self._augment:
             transforms = self._augment(windows, draws)
         if self._corrupt:
@@ -95,13 +116,17 @@ def _place(points: np.ndarray, device: torch.device) -> Tensor:
     return tensor if resident is None else resident
 
 
-def _test_windows(store: ClipStore, preprocessing: Preprocessing, crop: Crop) -> Tensor:
-    """A row for each clip. The kernel trusts these, so they are checked against the points here."""
+def _check_bounds(store: ClipStore) -> None:
     offsets, people, frames = (np.asarray(a, np.int64) for a in (store.offsets, store.people, store.frames))
     room = (len(store.points) - offsets) // np.maximum(frames, 1)
     outside = (offsets < 0) | (people < 1) | (frames < 1) | (people > room)
     if outside.any():
         raise ValueError(f"clip {store.ids[outside.argmax()]} is empty or lies outside its store's points")
+
+
+def _test_windows(store: ClipStore, preprocessing: Preprocessing, crop: Crop) -> Tensor:
+    """A row for each clip."""
+    offsets, people, frames = (np.asarray(a, np.int64) for a in (store.offsets, store.people, store.frames))
     lengths, which = np.unique(frames, return_inverse=True)
     crops = np.array([preprocessing.window(length, crop) for length in lengths.tolist()], np.int64)
     columns = [offsets, frames, people, frames, *crops.reshape(-1, 2)[which].T, np.zeros_like(frames)]

@@ -73,7 +73,7 @@ def load_clips(
         store = _open_prepared(path, options)
     else:
         key = json.dumps([str(path.resolve()), options]).encode()
-        out = _cache_folder() / hashlib.sha256(key).hexdigest()[:20]
+        out = cache_folder() / hashlib.sha256(key).hexdigest()[:20]
         store = _refresh(scan(path), out, options, None, progress)
     _warn_of_omissions(store)
     with naming(path):
@@ -122,7 +122,7 @@ def prepare(
     return split
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     if chosen := os.environ.get("ASTM_FAST_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "astm_fast" / "stores"

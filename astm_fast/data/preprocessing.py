@@ -1,15 +1,16 @@
 """From raw points to model input. Training, prediction and export all come through here."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from astm_fast.data.clip import Clip, NobodyError
-from astm_fast.data.people import rank_people
+from astm_fast.data.measures import find_up
+from astm_fast.data.repair import REPAIRS, count_people, repair
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import Layout
 from astm_fast.ops.high_order_features import (
@@ -24,14 +25,17 @@ from astm_fast.ops.high_order_features import (
     stream_channels,
 )
 
-__all__ = ["Preprocessing", "preprocess", "preprocess_reference", "stream_channels"]
+__all__ = ["Preprocessing", "preprocess", "preprocess_reference", "repair_clip", "stream_channels"]
 
 # The columns of a table of windows, one row a clip, as in `Window` in csrc/high_order_features.h.
 OFFSET, STRIDE, PEOPLE, FRAMES, START, LENGTH, MIRRORED = range(7)
 BONES_PER_UNIT = 4
+# So many training clips are enough to measure the camera by.
+_SAMPLE = 300
 
 # Crop number k of n.
 Crop = tuple[int, int]
+Frames = TypeVar("Frames", int, Tensor)
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ class Preprocessing:
 
     At test time the middle `crop` of a clip is resized to `frames`. When several crops are averaged, each
     covers `multi_crop` of it. `smoothing` is a mean over three frames.
+
+    `repair` is "full"; or "gaps", which leaves a clean clip exactly as it is; or "off", which only drops the
+    empty frames at either end. `up` is the vertical axis of the training clips, if they show one.
     """
 
     frames: int = 64
@@ -49,6 +56,8 @@ class Preprocessing:
     smoothing: bool = False
     crop: float = 0.95
     multi_crop: float = 0.85
+    repair: str = "full"
+    up: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("frames", "num_person"):
@@ -59,16 +68,29 @@ class Preprocessing:
                 raise ValueError(f"{name} must be above 0 and at most 1, not {getattr(self, name)!r}")
         if self.dims not in (2, 3):
             raise ValueError(f"dims must be 2 or 3, not {self.dims!r}")
+        if self.repair not in REPAIRS:
+            raise ValueError(f"repair must be one of {', '.join(REPAIRS)}, not {self.repair!r}")
+        if self.up not in (None, 0, 1, 2):
+            raise ValueError(f"up must be an axis from 0 to 2, not {self.up!r}")
 
     @classmethod
     def for_store(cls, store: ClipStore, train: np.ndarray, **settings: Any) -> "Preprocessing":
         """Suit the clips of `store` whose indices are `train`. `settings` override any field."""
-        slots = _filled_slots(store.people[train], store.labels[train])
-        return cls(**{"num_person": slots, "dims": int(store.dims), "scored": bool(store.scored), **settings})
+        kind = cls(**{"dims": int(store.dims), "scored": bool(store.scored), **settings})
+        people = store.people[train].copy()
+        for i in np.flatnonzero(people > 1):  # fragments earn no slot
+            people[i] = count_people(store[train[i]].points[None], kind)[0]
+        sample = (store[i].points[None] for i in train[:: len(train) // _SAMPLE + 1])
+        bodies = [repair(points, store.layout, kind).points[0, 0, :, :, : kind.dims] for points in sample]
+        found: dict[str, Any] = {"num_person": _filled_slots(people, store.labels[train])}
+        if kind.repair != "gaps":  # a run of format 1 goes on as it began
+            found["up"] = find_up(bodies, store.layout)
+        return replace(kind, **found | settings)
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Preprocessing":
-        return cls(**fields)
+        """Undo `to_dict`. A checkpoint of format 1 has no `repair`, and learnt on clips as they were."""
+        return cls(**{"repair": "gaps", **fields})
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -78,12 +100,18 @@ class Preprocessing:
         """Of a raw point."""
         return self.dims + self.scored
 
-    def window(self, frames: int, crop: Crop = (0, 1)) -> tuple[int, int]:
+    def window(self, frames: Frames, crop: Crop = (0, 1)) -> tuple[Frames, Frames]:
         """The start and length of a test crop of a clip. Several are spread evenly from end to end."""
         number, count = crop
         if not 0 <= number < count:
             raise ValueError(f"crop must be (k, n) with 0 <= k < n, not {crop}")
-        length = max(round(frames * (self.crop if count == 1 else self.multi_crop)), 1)
+        share = self.crop if count == 1 else self.multi_crop
+        if isinstance(frames, Tensor):
+            # As a tensor, since an exporter would round a Python number to float32.
+            exact_share = torch.tensor(share, dtype=torch.float64, device=frames.device)
+            length = (frames.double() * exact_share).round().long().clamp(min=1)
+        else:
+            length = max(round(frames * share), 1)
         spare = frames - length
         return spare // 2 if count == 1 else spare * number // (count - 1), length
 
@@ -112,8 +140,29 @@ def _filled_slots(people: np.ndarray, labels: np.ndarray) -> int:
     return slots
 
 
+class RepairedClip(NamedTuple):
+    """`points` (M, T, V, C) in the order of the slots, and the people of the raw clip who found no slot."""
+
+    points: np.ndarray
+    left_out: tuple[int, ...]
+
+
+def repair_clip(clip: Clip, layout: Layout, preprocessing: Preprocessing) -> RepairedClip:
+    """Check and repair a clip whose joints are in `layout`'s order."""
+    name, point = clip.name or "the clip", (layout.num_joints, preprocessing.channels)
+    preprocessing.check(name, clip.dims, clip.scored)
+    if clip.points.shape[2:] != point:
+        raise ValueError(f"{name}: expected points (M, T, {point[0]}, {point[1]}), not {clip.points.shape}")
+    if clip.points.size:
+        repaired = repair(clip.points.astype(np.float32, copy=False)[None], layout, preprocessing)
+        if people := int(repaired.people[0]):
+            left_out = repaired.order[0, preprocessing.num_person : people]
+            return RepairedClip(repaired.points[0, :people], tuple(sorted(left_out.tolist())))
+    raise NobodyError(f"{name}: nobody is in it")
+
+
 def preprocess(
-    clips: Sequence[Clip],
+    clips: Sequence[Clip | RepairedClip],
     layout: Layout,
     preprocessing: Preprocessing,
     streams: Streams,
@@ -122,18 +171,12 @@ def preprocess(
 ) -> Tensor:
     """Model input (N, C, T, V, M) for clips whose joints are in `layout`'s order.
 
-    People fill the slots in the order of `rank_people`, as in a store; those beyond the slots are left out.
+    A clip that is needed several times, for other streams or crops, can be given as `repair_clip` left it.
     """
     point = (layout.num_joints, preprocessing.channels)
     rows, windows, offset = [np.empty((0, *point), np.float32)], [], 0
     for clip in clips:
-        name, points = clip.name or "the clip", clip.points
-        preprocessing.check(name, clip.dims, clip.scored)
-        if points.shape[2:] != point:
-            raise ValueError(f"{name}: expected points (M, T, {point[0]}, {point[1]}), not {points.shape}")
-        points = points[rank_people(points, clip.dims)[: preprocessing.num_person]]
-        if not len(points):
-            raise NobodyError(f"{name}: nobody is in it")
+        points = (clip if isinstance(clip, RepairedClip) else repair_clip(clip, layout, preprocessing)).points
         people, frames = points.shape[:2]
         rows.append(points.reshape(-1, *point))
         windows.append((offset, frames, people, frames, *preprocessing.window(frames, crop), 0))
@@ -147,13 +190,23 @@ def preprocess(
 def preprocess_reference(
     points: Tensor, layout: Layout, preprocessing: Preprocessing, streams: Streams, crop: Crop = (0, 1)
 ) -> Tensor:
-    """`preprocess` for clips of one length, (N, M, T, V, C), in operators that ONNX has."""
-    frames = int(points.shape[2])
-    points = _fill_slots(points, preprocessing)
-    window = (0, frames, preprocessing.num_person, frames, *preprocessing.window(frames, crop), 0)
-    windows = torch.tensor([window], device=points.device)
+    """`preprocess` for clips padded to one length, (N, M, T, V, C), in operators that ONNX has."""
+    points, windows = repair_batch(points, layout, preprocessing, crop)
     x = _resample(points, windows, None, layout, preprocessing)
     return high_order_features_reference(x, layout, streams, scored=preprocessing.scored)
+
+
+def repair_batch(
+    points: Tensor, layout: Layout, preprocessing: Preprocessing, crop: Crop = (0, 1)
+) -> tuple[Tensor, Tensor]:
+    """Raw clips padded with NaN, (N, M, T, V, C), as repaired ones (N, num_person, T, V, C) and windows."""
+    points, frames, _, _ = repair(points, layout, preprocessing)
+    slots, longest = preprocessing.num_person, points.shape[2]
+    empty = [torch.full_like(points[:, :1], torch.nan) for _ in range(points.shape[1], slots)]
+    zero = torch.zeros_like(frames)
+    offsets = torch.arange(points.shape[0], device=points.device) * (slots * longest)
+    columns = [offsets, zero + longest, zero + slots, frames, *preprocessing.window(frames, crop), zero]
+    return torch.cat([points, *empty], 1), torch.stack(columns, 1)
 
 
 def model_input(
@@ -194,24 +247,6 @@ def mean_bone_length(points: Tensor, layout: Layout) -> Tensor:
     roots = parents == torch.arange(layout.num_joints, device=points.device)
     bones = torch.where(roots[:, None], torch.nan, points - points.index_select(2, parents))
     return _mean(_norm(bones), (1, 2))
-
-
-def _fill_slots(points: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """(N, M, T, V, C) as (N, num_person, T, V, C), in the order of `rank_people`."""
-    people, slots = int(points.shape[1]), preprocessing.num_person
-    if people > 1:
-        steps = _norm((points[:, :, 1:] - points[:, :, :-1])[..., : preprocessing.dims])
-        travel = torch.where(steps.isnan(), 0, steps).sum((2, 3, 4))
-        seen = (~points[..., 0].isnan()).to(points.dtype).sum((2, 3))
-        merit = torch.where(travel > 0, travel, -1 / (1 + seen))
-        # A stable sort, spelt out.
-        person = torch.arange(people, device=points.device)
-        mine, theirs = merit[:, :, None], merit[:, None, :]
-        place = ((theirs > mine) | ((theirs == mine) & (person < person[:, None]))).long().sum(2)
-        order = ((place[:, None, :] == person[:slots, None]).long() * person).sum(2)
-        points = points.gather(1, order[:, :, None, None, None].expand(-1, -1, *points.shape[2:]))
-    empty = [torch.full_like(points[:, :1], torch.nan) for _ in range(people, slots)]
-    return torch.cat([points, *empty], 1) if empty else points
 
 
 def _resample(

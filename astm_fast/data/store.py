@@ -79,7 +79,7 @@ class ClipStore:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state["path"]:
-            state["points"] = _map_points(state["path"], state["points"])
+            state["points"] = map_points(state["path"], state["points"])
         self.__dict__.update(state)
 
     def duplicates(self, a: Indices | str, b: Indices | str) -> np.ndarray:
@@ -132,7 +132,7 @@ class ClipStore:
             index = json.loads((path / INDEX_FILE).read_bytes())
             if index["format_version"] > FORMAT_VERSION:
                 raise ValueError(f"its format version {index['format_version']} needs a newer astm-fast")
-            return cls._from_index(index, _map_points(path, tuple(index["shape"])), path)
+            return cls._from_index(index, map_points(path, tuple(index["shape"])), path)
         except (ValueError, KeyError, TypeError, AttributeError, OverflowError, FileNotFoundError) as error:
             cause = f"{INDEX_FILE} has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path}: cannot open this clip store: {cause}") from None
@@ -269,7 +269,7 @@ def is_store(path: Path) -> bool:
     return (path / INDEX_FILE).is_file()
 
 
-def _map_points(path: Path, shape: tuple[int, ...]) -> np.ndarray:
+def map_points(path: Path, shape: tuple[int, ...]) -> np.ndarray:
     size, expected = (path / POINTS_FILE).stat().st_size, 4 * np.prod(shape, dtype=np.float64)
     if size != expected:
         raise ValueError(f"{POINTS_FILE} has {size:,} bytes, not {expected:,.0f}; copy or prepare it again")

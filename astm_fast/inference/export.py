@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from astm_fast import __version__
 from astm_fast.data.limits import check_shape
 from astm_fast.data.preprocessing import preprocess_reference
+from astm_fast.files import write_atomically
 from astm_fast.inference.prediction import at_least_one
 from astm_fast.inference.recognizer import Recognizer
 from astm_fast.ops.high_order_features import parse_streams, stream_channels
-from astm_fast.training.checkpoint import write_atomically
 
 OPSET = 18
 # The most by which an exported probability may differ from the Recognizer's.

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from astm_fast.training.settings import Settings
 
-_PAPERS = {"batch_size": 32, "learning_rate": 0.1, "schedule": "step", "label_smoothing": 0.0}
+_PAPERS = {
+    "batch_size": 32,
+    "learning_rate": 0.1,
+    "schedule": "step",
+    "label_smoothing": 0.0,
+    "repair": "off",
+}
 
 # Each lists what it changes in the defaults of `Settings`.
 RECIPES: dict[str, dict[str, Any]] = {
@@ -19,6 +25,9 @@ RECIPES: dict[str, dict[str, Any]] = {
     | {"epochs": 40, "warmup": 0.0, "drops": (25 / 40, 35 / 40), "weight_decay": 1e-4}
     | {"weight_decay_growth": 2.0, "smoothing": True},
 }
+
+# What a run of checkpoint format 1 did, for the settings that its settings.yaml does not have.
+FORMAT_1_SETTINGS: dict[str, Any] = {"repair": "gaps"}
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ class Settings(ModelOptions, Augmentation):
 
     frames: int | None = None
     num_person: int | None = None
+    repair: str = Preprocessing.repair
     smoothing: bool = Preprocessing.smoothing
     crop: float = Preprocessing.crop
     multi_crop: float = Preprocessing.multi_crop

@@ -31,7 +31,9 @@ def ragged_store(**kind):
 def many_draws(clip, count=400, frames=None, **settings):
     """The `joint` stream (count, T, V, C) of as many copies of a one-person clip."""
     store = ClipStore.from_clips([clip] * count)
-    preprocessing = Preprocessing(frames or clip.points.shape[1], 1, clip.dims, clip.scored, crop=1)
+    preprocessing = Preprocessing(
+        frames or clip.points.shape[1], 1, clip.dims, clip.scored, crop=1, repair="off"
+    )
     return Batcher(store, preprocessing, "joint", **settings)(torch.arange(count), SEED)[..., 0].movedim(
         1, -1
     )

@@ -21,7 +21,7 @@ def walking(*hip_x):
 
 def joints(points, frames, **settings):
     """The `joint` stream as (M, T, V, C)."""
-    preprocessing = Preprocessing(frames, len(points), dims=2, **{"crop": 1, **settings})
+    preprocessing = Preprocessing(frames, len(points), dims=2, **{"crop": 1, "repair": "off", **settings})
     return preprocess([Clip(points, CHAIN)], CHAIN, preprocessing, "joint")[0].permute(3, 1, 2, 0).numpy()
 
 

@@ -28,7 +28,7 @@ def test_a_version_1_checkpoint_opens_whole_and_predicts_as_it_did():
     checkpoint = load_checkpoint(VERSION_1)
     assert (checkpoint.classes, checkpoint.typical_frames) == (["sit", "wave", "走る"], 9)
     assert checkpoint.layout.parents == (0, 0, 1, 1)
-    assert checkpoint.preprocessing == Preprocessing(6, 1, 3, False, True, 0.95, 0.85)
+    assert checkpoint.preprocessing == Preprocessing(6, 1, 3, False, True, 0.95, 0.85, repair="gaps")
     assert [(m.architecture, m.name, m.weight) for m in checkpoint.members] == [
         ("astmnet", "joint+joint_motion", 0.6),
         ("stgcn", "bone", 0.4),

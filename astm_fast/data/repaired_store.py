@@ -1,0 +1,81 @@
+"""A store's clips, each repaired once, so that no batch has to do it."""
+
+import hashlib
+import io
+import json
+import weakref
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from astm_fast import __version__
+from astm_fast.data.loading import cache_folder
+from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.repair import repair
+from astm_fast.data.store import POINTS_FILE, ClipStore, map_points
+
+# A memory-mapped store of more bytes than this is repaired into a file in the cache.
+MAX_IN_MEMORY = 256 << 20
+_SIZES_FILE = "sizes.npy"
+
+_kept: weakref.WeakKeyDictionary[ClipStore, dict[str, ClipStore]] = weakref.WeakKeyDictionary()
+
+
+def repaired(store: ClipStore, preprocessing: Preprocessing) -> ClipStore:
+    """`store` with its clips as `repair` leaves them. Their names, labels, digests and splits stay.
+
+    The result is kept for as long as `store` lives.
+    """
+    # What only the feature kernel reads makes no difference.
+    settings = replace(preprocessing, frames=1, smoothing=False, crop=1, multi_crop=1).to_dict()
+    key = json.dumps([settings, store.layout.to_dict(), __version__])
+    versions = _kept.setdefault(store, {})
+    if key not in versions:
+        if store.path and store.points.nbytes > MAX_IN_MEMORY:
+            versions[key] = _in_cache(store, preprocessing, key)
+        else:
+            versions[key] = _in_memory(store, preprocessing)
+    return versions[key]
+
+
+def _in_memory(store: ClipStore, preprocessing: Preprocessing) -> ClipStore:
+    buffer = io.BytesIO()
+    sizes = _write(store, preprocessing, buffer)
+    points = np.frombuffer(buffer.getbuffer(), "<f4").reshape(-1, *store.points.shape[1:])
+    return _with_points(store, points, sizes, None)
+
+
+def _in_cache(store: ClipStore, preprocessing: Preprocessing, key: str) -> ClipStore:
+    """Processes that train together, and later runs, share one file. Its sizes are written last."""
+    from filelock import FileLock
+
+    name = hashlib.sha256(key.encode() + store.digests.tobytes()).hexdigest()[:20]
+    folder = cache_folder() / f"repaired-{name}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if not (folder / _SIZES_FILE).is_file():
+            with (folder / POINTS_FILE).open("wb") as file:
+                np.save(folder / "partial.npy", _write(store, preprocessing, file))
+            (folder / "partial.npy").replace(folder / _SIZES_FILE)
+    sizes = np.load(folder / _SIZES_FILE)
+    rows = int(sizes.prod(axis=1).sum())
+    return _with_points(store, map_points(folder, (rows, *store.points.shape[1:])), sizes, folder)
+
+
+def _write(store: ClipStore, preprocessing: Preprocessing, file: BinaryIO) -> np.ndarray:
+    """Write one repaired clip after another, and return the people and frames of each."""
+    sizes = np.empty((len(store), 2), np.int64)
+    for index in range(len(store)):
+        clip = repair(store[index].points[None], store.layout, preprocessing)
+        points = clip.points[0, : max(clip.people[0], 1)]
+        file.write(points.astype("<f4").data)
+        sizes[index] = points.shape[:2]
+    return sizes
+
+
+def _with_points(store: ClipStore, points: np.ndarray, sizes: np.ndarray, path: Path | None) -> ClipStore:
+    people, frames = sizes.T
+    offsets = np.cumsum(people * frames) - people * frames
+    return replace(store, points=points, offsets=offsets, people=people, frames=frames, path=path)

@@ -1,0 +1,224 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+from astm_fast.data import Clip, ClipStore, load_clips, open_dataset, prepare, repaired_store
+from astm_fast.data.batches import Batcher
+from astm_fast.data.preprocessing import Preprocessing, repair_clip
+from astm_fast.data.repair import REPAIRS, repair
+from astm_fast.data.repaired_store import repaired
+from astm_fast.data.synthetic import synthetic_clips
+from astm_fast.layouts import get_layout
+from astm_fast.training.recipes import RECIPES
+from tests.data.feature_paths import KINECT, random_clip
+
+NAN = np.nan
+POSE = np.random.default_rng(0).uniform(1, 2, (20, 3))
+mended = pytest.mark.parametrize("kind", ["full", "gaps"])
+
+
+def gliding(frames=20, pace=0.01):
+    """One person, (1, T, 20, 3), whose joints each move evenly, at a speed of their own."""
+    return (POSE * (1 + pace * np.arange(frames)[:, None, None]))[None].astype(np.float32)
+
+
+def mend(points, kind="full", slots=1):
+    scored = points.shape[-1] == 4
+    preprocessing = Preprocessing(num_person=slots, scored=scored, repair=kind)
+    return repair_clip(Clip(points, KINECT, scored), KINECT, preprocessing)
+
+
+def padded(points, before, after, **how):
+    return np.pad(points, [(0, 0), (before, after), (0, 0), (0, 0)], **how)
+
+
+def with_confidence(points, confidence):
+    return np.concatenate([points, np.broadcast_to(confidence, points.shape[:3])[..., None]], -1)
+
+
+@mended
+@pytest.mark.parametrize("value", [NAN, 0, -1, 0.5])
+def test_padding_at_either_end_is_dropped(kind, value):
+    points = random_clip(2, 15, missing=0.1).points
+    found = mend(padded(points, 7, 280, constant_values=value), kind, 2)
+    assert_array_equal(found.points, mend(points, kind, 2).points)
+
+
+def test_padding_with_copies_of_the_end_frames_is_dropped():
+    points = random_clip(1, 15, missing=0.1).points
+    both = padded(padded(points, 15, 9, mode="edge"), 2, 3, constant_values=NAN)
+    assert_array_equal(mend(both).points, mend(points).points)
+    assert_array_equal(mend(points[:, :1].repeat(9, 1)).points, points[:, :1])
+
+
+@mended
+def test_each_joint_is_interpolated_over_its_own_gaps(kind):
+    points = gliding()
+    points[:, 4::3][:, :-2] = points[:, 5:13, 7] = points[:, 3, 2] = NAN
+    assert_allclose(mend(points, kind).points, mend(gliding(), kind).points, atol=1e-6)
+
+
+def test_a_joint_that_is_lost_for_good_stays_with_the_body():
+    walk = (POSE + np.arange(30)[:, None, None] * [0.5, 0, 0])[None].astype(np.float32)
+    points = walk.copy()
+    points[:, 10:, 13:16] = points[:, :25, 19] = points[:, :, 3] = walk[:, :, 3] = NAN
+    assert_allclose(mend(points, "gaps").points, walk, atol=1e-5)
+
+
+@pytest.mark.parametrize("frame", [0, 1, 9, 19])
+def test_a_jump_of_one_frame_is_removed_even_beside_a_gap(frame):
+    points = gliding()
+    points[:, 10:13] = NAN
+    points[:, frame, 6] += 50
+    assert np.abs(mend(points).points - gliding()).max() < 0.09  # four frames' movement
+
+
+def test_a_step_and_a_clip_of_a_few_key_frames_are_no_jumps():
+    points = gliding()
+    points[:, 10:] += 5
+    assert_array_equal(mend(points).points[:, 1:-1], points[:, 1:-1])
+    key_frames = random_clip(1, 4).points
+    assert_array_equal(mend(key_frames).points, key_frames)
+
+
+@mended
+@pytest.mark.parametrize("mark", [-1, -999, 9999])
+def test_a_sentinel_is_a_gap(kind, mark):
+    points = gliding()
+    points[:, 5:9, 6] = mark
+    assert_allclose(mend(points, kind).points, mend(gliding(), kind).points, atol=1e-6)
+
+
+@pytest.mark.parametrize("scale", [1, 2, 100, 255])
+def test_a_very_low_confidence_is_a_gap_on_any_scale(scale):
+    points = with_confidence(gliding(), 0.9 * scale)
+    points[:, 5:12, 14] = 7, 7.5, 8, 0.01 * scale
+    points[:, :, 2, 3] = 0.45 * scale
+    expected = with_confidence(mend(gliding()).points, np.where(np.arange(20) == 2, 0.5, 1))
+    assert_allclose(mend(points).points, expected, atol=1e-6)
+
+
+@mended
+@pytest.mark.parametrize("missing", [np.s_[:, 4:], np.s_[:, :, 4:]], ids=["few frames", "few joints"])
+def test_a_fragment_takes_no_slot(kind, missing):
+    fragment = 30 * random_clip(1, 20).points
+    fragment[missing] = NAN
+    people = np.concatenate([gliding(), gliding(pace=0.02) + 3])
+    found = mend(np.concatenate([fragment, people]), kind, 3)
+    assert_array_equal(found.points, mend(people, kind, 3).points)
+    assert mend(np.concatenate([fragment, people]), kind).left_out == (1,)
+
+
+def test_fragments_earn_no_slot_in_training():
+    fragment = gliding() + 3
+    fragment[:, 2:] = NAN
+    store = ClipStore.from_clips([Clip(np.concatenate([gliding(), fragment]), KINECT)] * 5)
+    assert Preprocessing.for_store(store, np.arange(5)).num_person == 1
+
+
+def test_neither_gaps_nor_jumps_decide_who_is_the_main_person():
+    actor, bystander = gliding(pace=0.02), gliding(pace=0.002) + 3
+    actor[:, 1::2] = NAN
+    bystander[:, 7] += 9
+    assert mend(np.concatenate([bystander, actor])).left_out == (0,)
+
+
+def test_someone_who_comes_late_is_absent_until_then():
+    late = gliding(pace=0.001)
+    late[:, :8] = NAN
+    found = mend(np.concatenate([gliding(), late]), slots=2).points
+    assert np.isnan(found[1]).all(axis=(1, 2)).tolist() == [True] * 8 + [False] * 12
+
+
+def test_gaps_leaves_a_clean_clip_alone_and_the_papers_recipes_a_gappy_one():
+    clean, gappy = random_clip(1, 12, scored=True).points, random_clip(1, 12, missing=0.3).points
+    assert_array_equal(mend(clean, "gaps").points, clean)
+    for name in ("paper1", "paper2"):
+        assert_array_equal(mend(gappy, RECIPES[name]["repair"]).points, gappy)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True)
+@given(
+    preprocessing=st.builds(
+        Preprocessing,
+        num_person=st.integers(1, 3),
+        dims=st.integers(2, 3),
+        scored=st.booleans(),
+        repair=st.sampled_from(REPAIRS),
+    ),
+    people=st.integers(1, 4),
+    lengths=st.lists(st.integers(1, 25), min_size=1, max_size=3),
+    missing=st.sampled_from([0, 0.1, 0.7, 0.97]),
+)
+def test_a_padded_batch_of_tensors_equals_its_clips_in_numpy(preprocessing, people, lengths, missing):
+    kind = {"dims": preprocessing.dims, "scored": preprocessing.scored, "missing": missing}
+    clips = [random_clip(people, frames, seed=i, **kind).points for i, frames in enumerate(lengths)]
+    batch = np.stack([padded(clip, 2, 25 - clip.shape[1], constant_values=NAN) for clip in clips])
+    found = repair(torch.from_numpy(batch), KINECT, preprocessing)
+    for i, clip in enumerate(clips):
+        expected = repair(clip[None], KINECT, preprocessing)
+        frames = expected.points.shape[2]
+        assert (found.frames[i], found.people[i]) == (frames, expected.people[0])
+        assert_allclose(found.points[i, :, :frames], expected.points[0], atol=1e-5)
+        assert found.points[i, :, frames:].isnan().all()
+
+
+@pytest.mark.parametrize(("corruption", "share"), [("rnd", 0.1), ("cfo", 0.1), ("ni", 0.5)])
+def test_a_corruption_hits_the_raw_clip_and_is_then_repaired(corruption, share):
+    store, errors = synthetic_clips(train=1, test=0), {}
+    for kind in ("full", "off"):
+        arguments = store, Preprocessing(32, repair=kind), "bone"
+        clean, hit = (Batcher(*arguments, corruption=it)(torch.arange(8)) for it in (None, corruption))
+        errors[kind] = (hit - clean).square().mean()
+    assert 0 < errors["full"] < share * errors["off"]
+
+
+def _write_clips(folder, clips):
+    for i, points in enumerate(clips):
+        (folder / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
+        np.save(folder / "ab"[i % 2] / f"{i}.npy", points)
+    return folder
+
+
+def test_a_large_store_is_repaired_once_into_a_mapped_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("ASTM_FAST_CACHE", str(tmp_path / "cache"))
+    clips = [padded(random_clip(1 + i % 2, 9 + i, missing=0.2, seed=i).points, 0, i) for i in range(6)]
+    prepare(_write_clips(tmp_path / "clips", clips), tmp_path / "store")
+    preprocessing = Preprocessing(num_person=2)
+    expected = repaired(load_clips(tmp_path / "store"), preprocessing)
+    assert sorted(expected.frames) == list(range(9, 15))
+
+    monkeypatch.setattr(repaired_store, "MAX_IN_MEMORY", 0)
+    first = repaired(load_clips(tmp_path / "store"), preprocessing)
+    assert np.isnan(
+        repaired(load_clips(tmp_path / "store"), replace(preprocessing, repair="off")).points
+    ).any()
+    monkeypatch.setattr(repaired_store, "repair", None)
+    second = repaired(load_clips(tmp_path / "store"), replace(preprocessing, frames=7))
+    for found in (first, second):
+        assert isinstance(found.points, np.memmap)
+        assert_array_equal(found.points, expected.points)
+        assert_array_equal(found.offsets, expected.offsets)
+
+
+@pytest.mark.parametrize(("axes", "up"), [([0, 1, 2], 1), ([0, 2, 1], 2), ([1, 0, 2], 0)])
+def test_up_comes_from_the_data_and_training_turns_about_it(axes, up):
+    clips = synthetic_clips(train=1, test=0)
+    store = ClipStore.from_clips([replace(clips[6], points=-clips[6].points[..., axes])] * 100)
+    data = open_dataset(store, frames=2, augment=True)
+    assert data.preprocessing.up == up
+    x = torch.stack([x for x, _ in data.__getitems__(list(range(100)))])[:, :, 0, :, 0]
+    spines = x[..., KINECT.neck[0]] - x[..., KINECT.hip[0]]
+    assert (spines[:, up].abs() / spines.norm(dim=1)).acos().mean() < 0.4
+
+
+def test_a_layout_of_ones_own_that_states_up_is_believed():
+    lying = synthetic_clips(train=1, test=0)[6].points[..., [1, 0, 2]]
+    for stated, up in (("z", 2), (None, 0)):
+        layout = get_layout(KINECT.to_dict() | {"up": stated})
+        assert Preprocessing.for_store(ClipStore.from_clips([Clip(lying, layout)]), np.arange(1)).up == up
