@@ -8,16 +8,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from astm_fast.data.limits import check_shape
+from astm_fast.data.missing import LEAST_CONFIDENCE, is_sentinel, relative_confidence
+from astm_fast.data.third_channel import looks_scored
 from astm_fast.layouts import LAYOUTS, Layout, LayoutLike, get_layout, joint_key
-
-# Layouts of estimators that work on images, where a third channel is often a confidence.
-_IMAGE_LAYOUTS = ("coco17", "openpose18", "body25", "mediapipe33")
-# Heat-map estimators overshoot 1 a little.
-_MAX_CONFIDENCE = 1.25
-# Estimators are surer than this of most joints.
-_USUAL_CONFIDENCE = 0.6
-# A person spans more pixels than this, and fewer metres.
-_PIXEL_SPAN = 10
 
 
 class NobodyError(ValueError):
@@ -79,7 +72,8 @@ class Clip:
     def to_form(self, layout: Layout, dims: int, scored: bool) -> Clip:
         """The clip as a model takes it: `to_layout`, with a confidence dropped or supplied.
 
-        Depth can go only if x and y are a picture's, as MediaPipe's are.
+        A joint of very low confidence goes with its confidence. Depth can go only if x and y are a
+        picture's, as MediaPipe's are.
         """
         clip = self.to_layout(layout)
         if (self.dims, self.scored) == (dims, scored):
@@ -91,6 +85,9 @@ class Clip:
         if scored:
             score = clip.points[..., -1:] if self.scored else 0 * points[..., :1] + 1
             points = np.concatenate([points, score], axis=-1)
+        elif self.scored:
+            sure = relative_confidence(clip.points[None, ..., -1])[0] >= LEAST_CONFIDENCE
+            points = np.where(sure[..., None], points, np.nan)
         return replace(clip, points=points, scored=scored)
 
 
@@ -167,33 +164,9 @@ def check_points_shape(shape: Sequence[int]) -> None:
 
 
 def mark_missing(points: np.ndarray, scored: bool) -> np.ndarray:
-    """Turn joints (..., C) with all-zero coordinates, no confidence or any NaN into NaN, in place."""
+    """Turn the joints (..., C) that bear any mark of being missing into NaN, in place."""
     _blank(points, _at_origin(points, points.shape[-1] - scored), scored)
     return points
-
-
-def looks_scored(points: np.ndarray, layout: Layout | None = None, default: bool | None = None) -> bool:
-    """Whether the last channel of a bare array is a confidence. Only three channels leave any doubt."""
-    if points.shape[-1] != 3:
-        return bool(points.shape[-1] == 4)
-    low, high = _range(points[..., 2])
-    if not (low >= 0 and 0 < high <= _MAX_CONFIDENCE):
-        return False
-    fitting = [layout] if layout else [it for it in LAYOUTS.values() if it.num_joints == points.shape[-2]]
-    low, high = _range(points[..., :2])
-    if high - low > _PIXEL_SPAN:
-        return True
-    if default is not None:
-        return default
-    if layout and layout.name not in LAYOUTS and np.nanmedian(points[..., 2]) > _USUAL_CONFIDENCE:
-        raise ValueError(
-            "its third channel could be z or a confidence; say which with --no-scored or --scored"
-        )
-    return bool(fitting) and all(it.name in _IMAGE_LAYOUTS for it in fitting)
-
-
-def _range(values: np.ndarray) -> tuple[float, float]:
-    return float(np.fmin.reduce(values, axis=None)), float(np.fmax.reduce(values, axis=None))
 
 
 def _at_origin(points: np.ndarray, dims: int) -> np.ndarray:
@@ -204,6 +177,7 @@ def _at_origin(points: np.ndarray, dims: int) -> np.ndarray:
 
 
 def _blank(points: np.ndarray, missing: np.ndarray, scored: bool) -> np.ndarray:
+    missing |= is_sentinel([points[..., axis] for axis in range(points.shape[-1] - scored)])
     for channel in range(points.shape[-1]):
         missing |= np.isnan(points[..., channel])
     if scored:

@@ -4,12 +4,20 @@ Points are NaN where they are missing. `dims` says how many of their channels ar
 """
 
 from collections.abc import Iterable, Mapping
+from itertools import compress
 
 import numpy as np
 
 from astm_fast.data.limits import check_shape
 
 Track = tuple[np.ndarray, np.ndarray]  # rising frame indices (F,), and the poses (F, V, C) in those frames
+
+# A fragment has less than these shares of the best-seen person's frames, or of their joints in a frame.
+FRAGMENT_FRAMES, FRAGMENT_JOINTS = 1 / 4, 1 / 3
+# A track of more frames than this is somebody, however long the recording.
+GHOST_FRAMES = 11
+# A pose this many body sizes from where someone was last seen may be someone else.
+GATE = 1.0
 
 
 def rank_people(points: np.ndarray, dims: int) -> np.ndarray:
@@ -29,9 +37,29 @@ def match_people(
     """Pair poses (P, V, C) with poses (Q, V, C), as (p, q), so that they move least in total.
 
     With a `gate`, a pose is not paired with one that is more than `gate` body sizes away. A body's size is
-    the diagonal of its bounding box. Poses with no joint at all are never paired.
+    the diagonal of its bounding box. Fragments of a few joints get only what whole poses leave, and only
+    nearby. Poses with no joint at all are never paired.
     """
-    rows, columns = (np.flatnonzero(_seen(poses)) for poses in (previous, current))
+    counts = [(~np.isnan(poses[..., 0])).sum(axis=-1) for poses in (previous, current)]
+    least = max(FRAGMENT_JOINTS * max(count.max(initial=0) for count in counts), 1)
+    rows, columns = (np.flatnonzero(count >= least) for count in counts)
+    pairs = _match(previous, current, rows, columns, dims, gate)
+    if all(len(pairs) < len(count) for count in counts) and any(count.min() < least for count in counts):
+        for p, q in pairs:
+            counts[0][p] = counts[1][q] = 0
+        rows, columns = map(np.flatnonzero, counts)
+        pairs += _match(previous, current, rows, columns, dims, gate or GATE)
+    return sorted(pairs)
+
+
+def _match(
+    previous: np.ndarray,
+    current: np.ndarray,
+    rows: np.ndarray,
+    columns: np.ndarray,
+    dims: int,
+    gate: float | None,
+) -> list[tuple[int, int]]:
     if not len(rows) or not len(columns):
         return []
     before, after = previous[rows, :, :dims], current[columns, :, :dims]
@@ -57,7 +85,7 @@ def match_people(
 def track_people(frames: Mapping[int, np.ndarray], length: int, dims: int) -> np.ndarray:
     """Follow people who have no identities. `frames` maps frame indices to poses (Q, V, C), in any order.
 
-    Returns (M, length, V, C), where M is the most people that one frame shows.
+    Returns (M, length, V, C), where M is the most people that one frame shows, and any stray fragments.
     """
     slots = max(map(len, frames.values()))
     points = _empty((slots, length, *next(iter(frames.values())).shape[1:]))
@@ -68,34 +96,89 @@ def track_people(frames: Mapping[int, np.ndarray], length: int, dims: int) -> np
     for frame in sorted(frames):
         poses = frames[frame][_seen(frames[frame])]
         slot_of = {q: p for p, q in match_people(last[:used], poses, dims)}
+        spare = (slot for slot in (*range(used, slots), *range(used)) if slot not in slot_of.values())
         for q, pose in enumerate(poses):
-            slot = slot_of.get(q, used)
+            slot = slot_of[q] if q in slot_of else next(spare)
             used = max(used, slot + 1)
             points[slot, frame] = last[slot] = pose
-    return points[: max(used, 1)]
+    tracks = [track for person in points[:used] for track in _cut_at_leaps(person, dims)]
+    return join_tracks(tracks, length, dims) if tracks else points[:1]
+
+
+def _cut_at_leaps(person: np.ndarray, dims: int) -> list[Track]:
+    """A slot's poses (T, V, C) as tracks, cut wherever it may have passed to someone else."""
+    frames = np.flatnonzero(_seen(person))
+    poses = person[frames, :, :dims]
+    leaps = np.linalg.norm(np.diff(np.nanmean(poses, axis=1), axis=0), axis=-1)
+    sizes = _size(poses)
+    cuts = np.flatnonzero(leaps > GATE * np.maximum(sizes[:-1], sizes[1:])) + 1
+    return [(part, person[part]) for part in np.split(frames, cuts)]
 
 
 def join_tracks(tracks: Iterable[Track], length: int, dims: int) -> np.ndarray:
     """Lay tracks out as (M, length, V, C). Tracks that share no frame become one person.
 
     Trackers give a new id to someone whom they lost for a moment, so a track continues the person who was
-    last seen nearest to where it starts.
+    seen nearest to where it starts. Fragments come last, so that they stand in nobody's way, and continue
+    only a person who is close by.
     """
-    people: list[np.ndarray] = []
-    taken: list[np.ndarray] = []
-    for frames, poses in sorted(tracks, key=lambda track: track[0][0]):
-        free = [slot for slot, used in enumerate(taken) if not used[frames].any()]
-        if len(free) > 1:
-            last = np.stack([people[slot][np.flatnonzero(taken[slot][: frames[0]])[-1]] for slot in free])
-            free = [free[p] for p, _ in match_people(last, poses[:1], dims)] or free
-        if not free:
-            check_shape((len(people) + 1, length, *poses.shape[1:]))
-            free = [len(people)]
-            people.append(_empty((1, length, *poses.shape[1:]))[0])
-            taken.append(np.zeros(length, bool))
-        people[free[0]][frames] = poses
-        taken[free[0]][frames] = True
-    return np.stack(people)
+    in_order = sorted(tracks, key=lambda track: track[0][0])
+    fragments = _are_fragments(in_order)
+    people, strays = _Slots(length, dims), _Slots(length, dims)
+    for track in compress(in_order, ~fragments):
+        if not people.extend(track):
+            people.add(track)
+    for track in compress(in_order, fragments):
+        if not people.extend(track, GATE) and not strays.extend(track):
+            strays.add(track)
+    check_shape((len(people.points) + len(strays.points), *people.points[0].shape))
+    return np.stack(people.points + strays.points)
+
+
+def _are_fragments(tracks: list[Track]) -> np.ndarray:
+    frames = np.array([len(frames) for frames, _ in tracks])
+    points = np.array([np.count_nonzero(~np.isnan(poses[..., 0])) for _, poses in tracks])
+    joints, best = points / frames, points.argmax()
+    brief = (frames <= GHOST_FRAMES) & (frames < FRAGMENT_FRAMES * frames[best])
+    return brief | (joints < FRAGMENT_JOINTS * joints[best])
+
+
+class _Slots:
+    """People who are being put together from tracks."""
+
+    def __init__(self, length: int, dims: int) -> None:
+        self.length, self.dims = length, dims
+        self.points: list[np.ndarray] = []
+        self.taken: list[np.ndarray] = []
+
+    def add(self, track: Track) -> None:
+        shape = (self.length, *track[1].shape[1:])
+        check_shape((len(self.points) + 1, *shape))
+        self.points.append(_empty((1, *shape))[0])
+        self.taken.append(np.zeros(self.length, bool))
+        self._write(-1, track)
+
+    def extend(self, track: Track, gate: float | None = None) -> bool:
+        """Give the track to the nearest person who is free in its frames, if there is one within `gate`."""
+        frames, poses = track
+        free = [slot for slot, taken in enumerate(self.taken) if not taken[frames].any()]
+        if len(free) > 1 or (free and gate):
+            last = np.stack([self._last_pose(slot, frames[0]) for slot in free])
+            nearest = [free[p] for p, _ in match_people(last, poses[:1], self.dims, gate)]
+            free = nearest if nearest or gate else free
+        if free:
+            self._write(free[0], track)
+        return bool(free)
+
+    def _last_pose(self, slot: int, frame: int) -> np.ndarray:
+        """The person's last pose before `frame`, or else their first."""
+        earlier = np.flatnonzero(self.taken[slot][:frame])
+        return self.points[slot][earlier[-1] if len(earlier) else self.taken[slot].argmax()]
+
+    def _write(self, slot: int, track: Track) -> None:
+        frames, poses = track
+        self.points[slot][frames] = poses
+        self.taken[slot][frames] = True
 
 
 def split_tracks(ids: Iterable[object], frames: np.ndarray, poses: np.ndarray) -> list[Track]:

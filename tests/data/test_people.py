@@ -1,7 +1,8 @@
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
-from astm_fast.data.people import join_tracks, match_people, rank_people
+from astm_fast.data.people import join_tracks, match_people, rank_people, track_people
 
 BODY = np.array([[0, 0], [0, 1]], np.float32)
 
@@ -34,3 +35,34 @@ def test_bodies_with_no_joint_in_common_match_by_their_centres():
 def test_a_new_track_continues_the_nearest_person():
     tracks = [(np.array([0]), bodies(0)), (np.array([0]), bodies(50)), (np.array([1]), bodies(51))]
     assert_array_equal(join_tracks(tracks, 2, 2)[:, :, 0, 0], [[0, np.nan], [50, 51]])
+
+
+WALK = np.random.default_rng(0).random((12, 2), np.float32) + np.float32(range(40))[:, None, None] / 20
+
+
+def fragment(pose):
+    return np.where(np.arange(12)[:, None] < 2, pose, np.nan)
+
+
+def test_a_fragment_on_top_of_someone_does_not_take_their_place():
+    assert match_people(WALK[:1], np.stack([fragment(WALK[0]), WALK[1]]), 2) == [(0, 1)]
+    assert match_people(WALK[:1], fragment(WALK[1])[None], 2) == [(0, 0)]
+    assert match_people(WALK[:1], fragment(WALK[1] + 9)[None], 2) == []
+
+
+@pytest.mark.parametrize("stray", [WALK[0] + 30, fragment(WALK[0] + 30)], ids=["few frames", "few joints"])
+def test_a_stray_that_appears_while_someone_is_missed_moves_them_to_no_other_slot(stray):
+    expected = WALK.copy()
+    expected[20:22] = np.nan
+    frames = {t: WALK[t : t + 1] for t in range(40)}
+    frames |= {20: stray[None], 21: stray[None], 22: np.stack([stray, WALK[22]])}
+    tracks = [(np.arange(20), WALK[:20]), (np.arange(20, 23), np.stack([stray] * 3))]
+    tracks.append((np.arange(22, 40), WALK[22:]))
+    for points in (track_people(frames, 40, 2), join_tracks(tracks, 40, 2)):
+        assert len(points) == 2
+        assert_array_equal(points[0], expected)
+
+
+def test_a_brief_track_continues_someone_who_is_close_by():
+    tracks = [(np.arange(2), WALK[:2]), (np.arange(2, 38), WALK[2:38]), (np.arange(38, 40), WALK[38:])]
+    assert_array_equal(join_tracks(tracks, 40, 2), WALK[None])

@@ -59,7 +59,7 @@ def as_clip(
 ) -> Clip:
     """A clip from a path, a `Clip`, or points (T, V, C) or (M, T, V, C), with the options of `read_clip`.
 
-    The points are copied, and all-zero coordinates and zero confidences become NaN. A `Clip` is taken as it
+    The points are copied, and zeros, sentinels and zero confidences become NaN. A `Clip` is taken as it
     is, and only gains a layout if it has none.
     """
     if isinstance(source, str | os.PathLike):

@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astm_fast.data.clip import NobodyError, Recording, check_points_shape, looks_scored
+from astm_fast.data.clip import NobodyError, Recording, check_points_shape
 from astm_fast.data.limits import MAX_CLIPS, check_count
 from astm_fast.data.readers import READERS
 from astm_fast.data.readers.arrays import as_name, is_data_set, open_npy, open_npz
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.pickles import PickledArray, as_list, load_pickle
+from astm_fast.data.third_channel import looks_scored
 from astm_fast.layouts import LAYOUTS
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")

@@ -11,7 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from astm_fast.data.clip import Hints, Recording, check_points_shape
-from astm_fast.data.limits import MAX_FRAMES, MAX_VALUES, check_count
+from astm_fast.data.limits import MAX_VALUES, check_count
 
 _POINTS_KEYS = ("points", "keypoints", "keypoint")
 _SCORE_WORDS = ("score", "conf", "visib")
@@ -129,17 +129,6 @@ def as_name(value: Any, what: str) -> str:
     if not isinstance(value, int | str):
         raise ValueError(f"{what} should be one whole number or name")
     return str(value)
-
-
-def index_frames(numbers: np.ndarray) -> tuple[np.ndarray, int, int]:
-    """A file's frame numbers as indices from 0, with the first number and the step between frames."""
-    distinct, frames = np.unique(numbers, return_inverse=True)
-    gaps = np.diff(distinct)
-    # A file with every fifth frame has no gaps. With few frames, a missing one is the likelier reading.
-    step = gaps.min() if len(gaps) > 2 or (gaps % 1).any() else 1
-    positions = np.append(0, np.round(gaps / step).cumsum())
-    check_count(positions[-1] + 1, MAX_FRAMES, "frames")
-    return positions.astype(np.int64)[frames], int(distinct[0]), max(int(step), 1)
 
 
 def check_axes(shape: tuple[int, ...], advice: str) -> None:

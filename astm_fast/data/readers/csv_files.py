@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -12,8 +11,8 @@ from astm_fast.data.classes import class_key
 from astm_fast.data.clip import Hints, NobodyError, Recording, mark_missing
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.people import join_tracks, split_tracks, track_people
-from astm_fast.data.readers.arrays import index_frames
 from astm_fast.data.readers.csv_table import Table
+from astm_fast.data.readers.timing import index_frames, index_times, parse_times
 from astm_fast.layouts import LAYOUTS, joint_key
 
 _JOINT_NUMBER = re.compile(r"(?i:joint|landmark|keypoint|point|kp|lm|[jlp])?[ _]?(\d{1,9})(?:\.0*)?")
@@ -92,17 +91,19 @@ def _are_people(keys: list[str], values: np.ndarray) -> bool:
 
 
 def _in_time_order(keys: list[str], merged: bool) -> np.ndarray:
-    """Each row's frame index; if `merged`, rows with one key share it.
+    """Each row's frame index; if `merged`, rows with one key share it. A pause in the times leaves a gap.
 
     Rows keep their order, since a clock may wrap, unless the times show that they were sorted another way.
     """
     order = {key: i for i, key in enumerate(dict.fromkeys(keys))}
     frames = np.array([order[key] for key in keys]) if merged else np.arange(len(keys))
-    with suppress(ValueError):
-        times = np.array([key.replace(",", ".") for key in (order if merged else keys)], np.float64)
-        if 4 * (np.diff(times) < 0).sum() > len(times):
-            return times.argsort(kind="stable").argsort()[frames]
-    return frames
+    times = parse_times(list(order) if merged else keys)
+    if times is None:
+        return frames
+    if 4 * (np.diff(times) < 0).sum() > len(times):
+        frames = times.argsort(kind="stable").argsort()[frames]
+        times = np.sort(times)
+    return index_times(times)[frames]
 
 
 def _named_frames(table: Table) -> bool:

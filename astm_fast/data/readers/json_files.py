@@ -15,14 +15,16 @@ from astm_fast.data.clip import Hints, NobodyError, Recording, check_points_shap
 from astm_fast.data.limits import MAX_FRAMES, check_count, check_file
 from astm_fast.data.people import track_people
 from astm_fast.data.protocols import NW_UCLA_CLASSES, SMARTHOME_NAME
-from astm_fast.data.readers.arrays import as_name, as_numbers, as_points, check_axes, index_frames
+from astm_fast.data.readers.arrays import as_name, as_numbers, as_points, check_axes
 from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.timing import index_frames, index_times, parse_times
 from astm_fast.layouts import LAYOUTS, joint_key
 
 OPENPOSE_FRAME = re.compile(r"(?:(.*)_)?(\d{12})_keypoints\.json", re.IGNORECASE)
 _OPENPOSE_JOINTS = {25: LAYOUTS["body25"].joints, 18: LAYOUTS["openpose18"].joints}
 _SCORE_KEYS = ("visibility", "score", "confidence", "conf", "visible")
-_FRAME_KEYS = ("frame", "frame_id", "frame_index", "frame_idx", "frame_number")
+FRAME_KEYS = ("frame", "frame_id", "frame_index", "frame_idx", "frame_number")
+TIME_KEYS = ("timestamp", "timestamp_ms", "time", "time_ms", "t")
 
 
 class Frame(NamedTuple):
@@ -196,8 +198,11 @@ def _check_alike(frame: Frame, first: Frame, other: str) -> None:
 
 
 def _read_list(entries: list[Any], hints: Hints) -> Recording:
-    """An entry is a frame. If entries give frame numbers, those that share one are its people."""
-    for key in _FRAME_KEYS:
+    """An entry is a frame. If entries give frame numbers, those that share one are its people.
+
+    Frames that the numbers, or else the times, pass over are left empty.
+    """
+    for key in FRAME_KEYS:
         numbers = [entry.get(key) if isinstance(entry, dict) else None for entry in entries]
         if all(isinstance(it, int) for it in numbers) and len(set(numbers)) > 1:
             indices, first, step = index_frames(as_numbers(numbers, f"`{key}`"))
@@ -206,6 +211,10 @@ def _read_list(entries: list[Any], hints: Hints) -> Recording:
                 groups.setdefault(first + index, []).append(entry)
             frames = ((number, it if len(it) > 1 else it[0]) for number, it in groups.items())
             return replace(_assemble(frames, hints), frame_step=step)
+    for key in TIME_KEYS:
+        times = parse_times([entry.get(key) if isinstance(entry, dict) else None for entry in entries])
+        if times is not None:
+            return _assemble(zip(index_times(times).tolist(), entries, strict=True), hints)
     return _assemble(enumerate(entries), hints)
 
 

@@ -12,14 +12,13 @@ import numpy as np
 
 from astm_fast.data.clip import Hints, NobodyError, Recording, mark_missing
 from astm_fast.data.limits import MAX_FRAMES, MAX_PEOPLE
-from astm_fast.data.people import join_tracks, rank_people, split_tracks
+from astm_fast.data.people import GHOST_FRAMES, join_tracks, rank_people, split_tracks
 from astm_fast.data.protocols import NTU_NAME
 from astm_fast.layouts import LAYOUTS
 
 _JOINTS, _BODY_FIELDS, _JOINT_FIELDS = 25, 10, 12
 _FIELDS_A_BODY = _BODY_FIELDS + 1 + _JOINTS * _JOINT_FIELDS
 _COORDINATES = _BODY_FIELDS + 1 + _JOINT_FIELDS * np.arange(_JOINTS)[:, None] + np.arange(3)
-_GHOST_FRAMES = 11
 _KEPT_PEOPLE = 2
 
 # A plain number is `d.dddd` in at most _WIDTH characters: what each is worth, in units of the last one.
@@ -106,7 +105,7 @@ def read_skeleton(path: Path, hints: Hints) -> Recording:
     tracks = split_tracks([fields[body] for body in bodies], np.array(frames), mark_missing(poses, False))
     if not tracks:
         raise NobodyError
-    points = join_tracks([it for it in tracks if len(it[0]) > _GHOST_FRAMES] or tracks, length, 3)
+    points = join_tracks([it for it in tracks if len(it[0]) > GHOST_FRAMES] or tracks, length, 3)
     name = NTU_NAME.search(path.stem)
     return Recording(
         points[rank_people(points, 3)[:_KEPT_PEOPLE]],

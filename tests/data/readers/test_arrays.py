@@ -40,6 +40,12 @@ def test_npz_with_confidences_apart(tmp_path):
         (pixels(), {"default_layout": "coco17", "default_scored": False}, 2, True),
         (pixels(joints=20) / (2000, 2000, 1), {}, 3, False),
         (pixels() * (1, 1, 100), {"scored": True}, 2, True),
+        (pixels() * (1, 1, 100), {}, 2, True),
+        (pixels() * (1, 1, 255), {"default_layout": "coco17", "default_scored": True}, 2, True),
+        (np.dstack([pixels()[..., :2], np.ceil(2 * pixels()[..., 2])]), {}, 2, True),
+        (pixels() * (1, 1, 5), {}, 3, False),
+        (pixels(joints=20) * (1, 1, 100), {}, 3, False),
+        (metres(joints=17) * (100, 100, 20), {}, 3, False),
         (pixels() * (1, 1, 0), {}, 3, False),
         (metres(joints=17), {}, 3, False),
         (metres() * 1000, {}, 3, False),
@@ -50,6 +56,39 @@ def test_npz_with_confidences_apart(tmp_path):
 def test_what_the_last_channel_is(points, options, dims, scored):
     clip = as_clip(points, **options)
     assert (clip.dims, clip.scored) == (dims, scored)
+
+
+@pytest.mark.parametrize("mark", [(-1, -1, -1), (-1, -1, 0), (-1, -1, 1), (5, 7, -1), (9999, 9999, 9999)])
+def test_a_sentinel_is_missing_and_does_not_turn_a_confidence_into_depth(mark):
+    points, expected = pixels(), pixels()
+    points[3, 5], expected[3, 5] = mark, np.nan
+    clip = as_clip(points)
+    assert clip.scored
+    assert_array_equal(clip.points[0], expected)
+
+
+def test_in_3d_a_sentinel_fills_every_coordinate():
+    points = metres()
+    points[1, 2], points[2, 3], points[3, 4] = -1, (-1, -1, 3), -1.5
+    assert np.argwhere(np.isnan(as_clip(points).points[0, ..., 0])).tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("top", [1, 90])
+def test_3d_points_scaled_like_confidences_are_known_by_their_bones(top):
+    layout, random = LAYOUTS["coco17"], np.random.default_rng(0)
+    bones = random.normal(size=(20, 17, 3))
+    points = bones / np.linalg.norm(bones, axis=-1, keepdims=True)
+    for joint, parent in enumerate(layout.parents[1:], 1):
+        points[:, joint] += points[:, parent]
+    assert not as_clip(top * (points - points.min()) / np.ptp(points), layout).scored
+
+
+@pytest.mark.parametrize("scale", [1, 100])
+def test_a_very_low_confidence_is_missing_for_a_model_that_takes_none(scale):
+    points, expected = pixels(), pixels()[..., :2]
+    points[2, 15, 2], expected[2, 15] = 0.01, np.nan
+    clip = as_clip(points * np.float32([1, 1, scale]))
+    assert_array_equal(clip.to_form(clip.layout, 2, False).points[0], expected)
 
 
 def test_marks_become_nan_in_a_copy():

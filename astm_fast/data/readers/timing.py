@@ -1,0 +1,62 @@
+"""Frame numbers and time stamps as evenly spaced frames, so that a dropped frame leaves a gap."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+import numpy as np
+
+from astm_fast.data.limits import MAX_FRAMES, check_count
+
+# Numbers that step by 2 and 3 are frames, of which some were kept. Steps of 33 and 34 are milliseconds.
+_MOST_SKIPPED = 3
+# A longer pause, in frames, is taken for a clock that was set, or a recorder that was stopped.
+_LONGEST_PAUSE = 300
+
+
+def index_frames(numbers: np.ndarray) -> tuple[np.ndarray, int, int]:
+    """A file's frame numbers as indices from 0, with the first number and the step between frames."""
+    distinct, frames = np.unique(numbers, return_inverse=True)
+    gaps = np.diff(distinct)
+    # A file with every fifth frame has no gaps. With few frames, a missing one is the likelier reading.
+    step = gaps.min() if len(gaps) > 2 or (gaps % 1).any() else 1
+    if 1 < step <= _MOST_SKIPPED and not (gaps % 1).any() and (gaps % step).any():
+        step = 1
+    positions = np.append(0, np.round(gaps / step).cumsum())
+    check_count(positions[-1] + 1, MAX_FRAMES, "frames")
+    return positions.astype(np.int64)[frames], int(distinct[0]), max(int(step), 1)
+
+
+def index_times(times: np.ndarray) -> np.ndarray:
+    """The frame index from 0 of each of a recording's times, which are in any unit.
+
+    The times never reorder or merge frames. They count only if they tell all frames apart.
+    """
+    gaps = np.diff(times)
+    if len(gaps) < 3 or not np.isfinite(gaps).all() or not gaps.all() or not (gaps > 0).any():
+        return np.arange(len(times))
+    forward = np.sort(gaps[gaps > 0])
+    # The usual gap where no frame was dropped. Jitter makes the smallest one too small.
+    usual = forward[forward < 1.75 * forward[(len(forward) - 1) // 4]]
+    period = usual[len(usual) // 2]
+    steps = np.round(gaps / period)
+    positions = np.append(0, np.where((steps < 1) | (steps > _LONGEST_PAUSE), 1, steps).cumsum())
+    check_count(positions[-1] + 1, MAX_FRAMES, "frames")
+    return positions.astype(np.int64)
+
+
+def parse_times(stamps: Sequence[object]) -> np.ndarray | None:
+    """Numbers, clock times or ISO dates as numbers, or None if any is something else, such as a name."""
+    for parse in (float, _clock_seconds, _date_seconds):
+        try:
+            return np.array([parse(str(stamp).replace(",", ".")) for stamp in stamps])
+        except (ValueError, OverflowError):
+            continue
+    return None
+
+
+def _clock_seconds(stamp: str) -> float:
+    return sum(float(part) * 60**place for place, part in enumerate(reversed(stamp.split(":"))))
+
+
+def _date_seconds(stamp: str) -> float:
+    return datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp()

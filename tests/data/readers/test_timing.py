@@ -1,0 +1,64 @@
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from astm_fast.data import read_clip
+from astm_fast.data.preprocessing import Preprocessing, repair_clip
+from astm_fast.data.readers.timing import index_frames, index_times
+from tests.data.samples import COCO, pixels, table, write
+
+# 30 frames a second, kept at 20.
+KEPT = np.arange(0, 31, 1.5).astype(int)
+POINTS = pixels(1)[..., :2] + np.float32(range(31))[:, None, None] * pixels(1, seed=1)[..., :2] / 100
+STAMPS = {
+    "number": ("frame", lambda t: 100 + t),
+    "seconds": ("time", lambda t: round(t / 30, 3)),
+    "milliseconds": ("timestamp_ms", lambda t: 1_700_000_000_000 + t * 100 // 3),
+    "clock": ("timestamp", lambda t: f"10:{59.5 + t / 30:06.3f}" if t < 15 else f"11:{t / 30 - 0.5:06.3f}"),
+    "date": ("timestamp", lambda t: f"2024-05-01T10:00:{t / 30:06.3f}Z"),
+}
+
+
+@pytest.mark.parametrize("stamp", STAMPS)
+@pytest.mark.parametrize("form", ["csv", "json"])
+def test_dropped_frames_are_interpolated_where_they_were(tmp_path, stamp, form):
+    key, value = STAMPS[stamp]
+    header = [key, *(f"{joint}_{axis}" for joint in COCO for axis in "xy")]
+    text = {
+        "csv": table(header, ([value(t), *POINTS[t].ravel()] for t in KEPT.tolist())),
+        "json": json.dumps([{key: value(t), "keypoints": POINTS[t].tolist()} for t in KEPT.tolist()]),
+    }
+    clip = read_clip(write(tmp_path / f"a.{form}", text[form]))
+    repaired = repair_clip(clip, clip.layout, Preprocessing(dims=2, repair="gaps"))
+    assert_allclose(repaired.points[0], POINTS, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "frames", "step"),
+    [
+        ([0, 2, 5, 7, 10], [0, 2, 5, 7, 10], 1),
+        ([5, 10, 15, 25], [0, 1, 2, 4], 5),
+        ([0, 33, 67, 133], [0, 1, 2, 4], 33),
+    ],
+    ids=["12 of 30 frames", "every fifth", "milliseconds"],
+)
+def test_frame_numbers(numbers, frames, step):
+    found = index_frames(np.array(numbers, float))
+    assert (found[0].tolist(), found[1:]) == (frames, (numbers[0], step))
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(st.integers(0, 1000), st.sampled_from([1e-3, 1, 1e7]), st.floats(0, 0.3))
+def test_jitter_is_no_gap_but_a_dropped_frame_is(seed, unit, dropped):
+    random = np.random.default_rng(seed)
+    frames = np.flatnonzero(random.random(100) >= dropped)
+    times = unit * (frames + random.uniform(-0.1, 0.1, len(frames)))
+    assert index_times(times).tolist() == (frames - frames[0]).tolist()
+
+
+def test_a_clock_that_was_set_leaves_no_gap():
+    assert index_times(np.array([0, 1, 2, 9e9, 9e9 + 1, 4, 5])).tolist() == list(range(7))
