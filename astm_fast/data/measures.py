@@ -1,9 +1,11 @@
 """What training clips say about the camera that took them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
+from astm_fast.data.repair import PIXELS_FROM, bone_extents
 from astm_fast.layouts import LAYOUTS, Layout
 
 # The clips' mean direction of the spine, a unit vector each, must reach this along an axis for it to be up.
@@ -28,3 +30,26 @@ def find_up(bodies: Sequence[np.ndarray], layout: Layout) -> int | None:
         return layout.up
     mean = np.abs(np.mean(directions, axis=0))
     return int(mean.argmax()) if mean.max() >= _UPRIGHT else layout.up
+
+
+def find_proportions(bodies: Sequence[np.ndarray], layout: Layout) -> dict[str, Any]:
+    """`Preprocessing.proportions` and `in_fractions`, if x and y of `bodies` are a picture's."""
+    if not bodies or (bodies[0].shape[-1] == 3 and layout != LAYOUTS["mediapipe33"]):
+        return {}
+    places = np.concatenate([body[..., :2].reshape(-1, 2) for body in bodies])
+    places = places[~np.isnan(places[:, 0])]
+    if not len(places):
+        return {}
+    # Estimators guess at joints outside the picture, most often at legs below it.
+    in_fractions = (places >= 0).all(axis=1).mean() > 0.9 and np.median(places.max(axis=1)) <= 1
+    if not in_fractions and np.median(np.abs(places)) < PIXELS_FROM:
+        return {}
+
+    sums, counts = np.zeros((2, 2, layout.num_joints))
+    for body in bodies:
+        extents = bone_extents(np.moveaxis(body, 2, 0)[:, None, None], layout)[:, 0]
+        if np.nansum(extents) > 0:
+            sums += np.nansum(extents, axis=1) / np.nanmean(extents)
+            counts += (~np.isnan(extents)).sum(axis=1)
+    proportions = (sums / np.maximum(counts, 1)).round(4)
+    return {"proportions": tuple(map(tuple, proportions.tolist())), "in_fractions": bool(in_fractions)}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from astm_fast.data.clip import Clip, NobodyError
-from astm_fast.data.measures import find_up
+from astm_fast.data.measures import find_proportions, find_up
 from astm_fast.data.repair import REPAIRS, count_people, repair
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import Layout
@@ -47,6 +47,9 @@ class Preprocessing:
 
     `repair` is "full"; or "gaps", which leaves a clean clip exactly as it is; or "off", which only drops the
     empty frames at either end. `up` is the vertical axis of the training clips, if they show one.
+
+    If the training clips are points in a picture, `proportions` holds the usual width of each joint's bone,
+    and then the usual heights. `in_fractions` says that their coordinates run from 0 to 1, not over pixels.
     """
 
     frames: int = 64
@@ -58,6 +61,8 @@ class Preprocessing:
     multi_crop: float = 0.85
     repair: str = "full"
     up: int | None = None
+    proportions: tuple[tuple[float, ...], ...] | None = None
+    in_fractions: bool = False
 
     def __post_init__(self) -> None:
         for name in ("frames", "num_person"):
@@ -72,6 +77,9 @@ class Preprocessing:
             raise ValueError(f"repair must be one of {', '.join(REPAIRS)}, not {self.repair!r}")
         if self.up not in (None, 0, 1, 2):
             raise ValueError(f"up must be an axis from 0 to 2, not {self.up!r}")
+        if self.proportions is not None:
+            widths, heights = self.proportions  # JSON has lists
+            object.__setattr__(self, "proportions", (tuple(map(float, widths)), tuple(map(float, heights))))
 
     @classmethod
     def for_store(cls, store: ClipStore, train: np.ndarray, **settings: Any) -> "Preprocessing":
@@ -85,6 +93,8 @@ class Preprocessing:
         found: dict[str, Any] = {"num_person": _filled_slots(people, store.labels[train])}
         if kind.repair != "gaps":  # a run of format 1 goes on as it began
             found["up"] = find_up(bodies, store.layout)
+        if kind.repair == "full":
+            found |= find_proportions(bodies, store.layout)
         return replace(kind, **found | settings)
 
     @classmethod

@@ -20,6 +20,7 @@ from astm_fast.data.array_ops import (
     take_people,
 )
 from astm_fast.data.missing import LEAST_CONFIDENCE, is_sentinel, relative_confidence
+from astm_fast.data.people import FRAGMENT_FRAMES, FRAGMENT_JOINTS
 
 if TYPE_CHECKING:
     from astm_fast.data.preprocessing import Preprocessing
@@ -27,10 +28,12 @@ if TYPE_CHECKING:
 
 REPAIRS = ("full", "gaps", "off")
 
-# A fragment has less than these shares of the best-seen person's frames, or of their joints in a frame.
-FRAGMENT_FRAMES, FRAGMENT_JOINTS = 1 / 4, 1 / 3
 # With fewer sightings of a joint than this, a jump cannot be told from a movement.
 _LEAST_FOR_JUMPS = 5
+# Fractions of a picture stay below this, even for joints outside it. Pixels do not.
+PIXELS_FROM = 10
+# Portrait against landscape is a factor of about 3. Far more is no matter of the picture's shape.
+_MOST_STRETCH = 8.0
 
 
 class Repaired(NamedTuple):
@@ -63,6 +66,8 @@ def repair(points: Array, layout: Layout, preprocessing: Preprocessing) -> Repai
         x = take_people(x, order[:, :slots])
     if order.shape[1] > slots:
         x, frames = _trim(x, repeats=False)
+    if full and preprocessing.proportions:
+        x = _restore_proportions(x, layout, preprocessing)
     return Repaired(permute(x, 1, 2, 3, 4, 0), frames, order, people)
 
 
@@ -86,15 +91,22 @@ def _real_points(x: Array, preprocessing: Preprocessing) -> Array:
     x = _keep(x, xp.isfinite(x).all(0))
     if preprocessing.repair == "off":
         return x
-    x = _keep(x, ~is_sentinel(list(x[:dims])))
-    if x.shape[-1] > 1:  # padding of any value puts all of a body's joints in one place
-        x = _keep(x, (x[:dims] != x[:dims, ..., :1]).any(0).any(-1)[..., None])
+    x = _drop_padding(_keep(x, ~is_sentinel(list(x[:dims]))), dims)
     if preprocessing.scored:
         confidence = relative_confidence(x[dims])
         if preprocessing.repair == "full":
             x = xp.concatenate([x[:dims], confidence[None]])
         x = _keep(x, confidence >= LEAST_CONFIDENCE)
     return _drop_fragments(x) if x.shape[2] > 1 else x
+
+
+def _drop_padding(x: Array, dims: int) -> Array:
+    """Padding of any value puts all of a body's joints in one place. A clip with nothing else is spared."""
+    spread = (x[:dims] != x[:dims, ..., :1]).any(0).any(3)
+    if surely(spread):
+        return x
+    has_bodies = (spread & _seen(x).any(3)).any(2).any(1)
+    return _keep(x, (spread | ~has_bodies[:, None, None])[..., None])
 
 
 def _drop_fragments(x: Array) -> Array:
@@ -209,3 +221,27 @@ def _rank_people(x: Array, dims: int) -> tuple[Array, Array]:
     mine, theirs = merit[:, :, None], merit[:, None, :]
     place = ((theirs > mine) | ((theirs == mine) & (person < person[:, None]))).sum(2)
     return xp.argsort(place, 1), (seen > 0).sum(1)
+
+
+def bone_extents(x: Array, layout: Layout) -> Array:
+    """The width and height (2, N, T, V) of each of the main person's bones."""
+    return abs(x[:2, :, 0] - x[:2, :, 0][..., list(layout.parents)])
+
+
+def _restore_proportions(x: Array, layout: Layout, preprocessing: Preprocessing) -> Array:
+    """Stretch y until the main person's bones are as tall, for their width, as in the training clips.
+
+    Coordinates from 0 to 1 divide x by the picture's width and y by its height, and no file says what those
+    were. After this step they make no difference.
+    """
+    xp = namespace(x)
+    extents = bone_extents(x, layout)
+    seen = _seen(extents)
+    found = xp.where(seen, extents, 0).sum((2, 3))
+    usual = (cast(seen.sum(1), x) * cast(preprocessing.proportions, x)[:, None]).sum(2)
+    width, height = found[0] * usual[1], found[1] * usual[0]
+    known = (width > 0) & (height > 0)
+    if not preprocessing.in_fractions:
+        known = known & ~(abs(x[:2]) >= PIXELS_FROM).any(0).any(3).any(2).any(1)
+    stretch = xp.where(known, width / xp.where(known, height, 1), 1).clip(1 / _MOST_STRETCH, _MOST_STRETCH)
+    return xp.concatenate([x[:1], x[1:2] * stretch[:, None, None, None], x[2:]])
