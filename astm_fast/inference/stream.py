@@ -13,7 +13,7 @@ import numpy as np
 from astm_fast.data import NobodyError
 from astm_fast.data.clip import Hints, Recording
 from astm_fast.data.limits import check_shape
-from astm_fast.data.people import match_people
+from astm_fast.data.people import GATE, match_people
 from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.json_files import Frame
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
 
 # Someone who is seen in less than this share of a window is not classified.
 LEAST_SEEN = 0.25
-# Without track ids, a pose this many body sizes from where someone was last seen is someone else.
-_GATE = 1.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -76,7 +74,8 @@ class Stream:
     ) -> None:
         if not 0 <= smoothing < 1:
             raise ValueError(f"smoothing must be at least 0 and below 1, not {smoothing!r}")
-        self._shape = (window, recognizer.layout.num_joints, recognizer.preprocessing.channels)
+        # Poses keep a confidence even if the model takes none: only a whole window tells which are low.
+        self._shape = (window, recognizer.layout.num_joints, recognizer.preprocessing.dims + 1)
         with naming("window"):
             check_shape((1, *self._shape))
         self.recognizer, self.window, self.hop = recognizer, window, hop
@@ -115,7 +114,7 @@ class Stream:
         }
 
     def _read(self, points: Any) -> np.ndarray:
-        """The frame's poses as the model takes them, (people, V, C), NaN where missing."""
+        """The poses on the model's joints and with a confidence, (people, V, C), NaN where missing."""
         if not isinstance(points, Frame):
             points = Frame(as_numbers([] if points is None else points, "the points"))
         poses = points.poses[None] if points.poses.ndim == 2 and points.poses.size else points.poses
@@ -125,7 +124,7 @@ class Stream:
             with suppress(NobodyError):
                 recording = Recording(poses[:, None], points.scored, points.joints, first_frame=self.frames)
                 clip = recording.to_clip("", self._hints)
-                taken = self.recognizer.read(clip).points[:, 0]
+                taken = clip.to_form(self.recognizer.layout, self._shape[2] - 1, True).points[:, 0]
                 if poses.shape[2] == 3 and self._hints.scored is None:  # one guess holds for the whole stream
                     self._hints = replace(self._hints, scored=clip.scored)
                 return taken
@@ -153,7 +152,7 @@ class Stream:
         found: dict[int, Hashable] = {}
         if present and known:
             last = np.stack([track.ring[track.last_seen % self.window] for track in self._tracks.values()])
-            pairs = match_people(last, poses, self.recognizer.preprocessing.dims, _GATE)
+            pairs = match_people(last, poses, self.recognizer.preprocessing.dims, GATE)
             found = {current: known[previous] for previous, current in pairs}
         if self._new_ids is not None:
             found |= {i: next(self._new_ids) for i in present if i not in found}
@@ -179,7 +178,8 @@ class Stream:
                 group[0].subject.latest = None
                 continue
             subjects.append(group[0].subject)
-            clips.append(Recording(points, model.preprocessing.scored).to_clip("", Hints(model.layout)))
+            clip = Recording(points, scored=True).to_clip("", Hints(model.layout))
+            clips.append(clip.to_form(model.layout, model.preprocessing.dims, model.preprocessing.scored))
         for subject, (_, raw) in zip(subjects, model.classify(clips), strict=True):
             earlier = subject.latest.probabilities if subject.latest else raw.probabilities
             smoothed = raw.probabilities + self.smoothing * (earlier - raw.probabilities)

@@ -178,3 +178,20 @@ def test_json_lines(one_slot, form, person):
 def test_a_bad_line_is_named(one_slot, line):
     with pytest.raises(ValueError, match="line 2"):
         list(follow(one_slot.stream(), [b"[]\n", line]))
+
+
+@pytest.mark.parametrize(("key", "period"), [("frame", 1), ("frame", 5), ("timestamp", 1 / 30)])
+def test_frames_that_the_lines_pass_over_are_gaps(one_slot, key, period):
+    points, kept = body(12), [0, 1, 2, 3, 5, 6, 9, 10, 11]
+    lines = [json.dumps({key: t * period, "keypoints": points[t].tolist()}).encode() for t in kept]
+    points[[4, 7, 8]] = np.nan
+    assert_same(list(follow(one_slot.stream(), lines))[-1][0].raw, one_slot.predict(points))
+
+
+def test_a_frame_of_very_low_confidence_is_a_gap_for_a_model_that_takes_none():
+    model, points = recognizer(layout="coco17", dims=2), body(12, 17, scored=True)
+    points[5:8, :, 2] = 0.01
+    stream = model.stream()
+    found = [stream.push(pose) for pose in points][-1][0].raw
+    points[5:8] = np.nan
+    assert_same(found, model.predict(points[..., :2]))
