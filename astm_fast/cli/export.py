@@ -11,18 +11,18 @@ def export(
     run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
     out: Annotated[Path, Option("--out", metavar="FILE", help="A .onnx file, or .pt2 for torch.export.")],
     frames: Annotated[
-        int | None, Option(help="The window's length; by default the training clips' typical one.")
+        int | None, Option(help="Fix the clips' length; by default the graph takes any.")
     ] = None,
-    people: Annotated[int | None, Option(help="People in a window; by default the model's slots.")] = None,
+    people: Annotated[int | None, Option(help="People in a clip; by default the model's slots.")] = None,
 ) -> None:
     """Write a run as one graph, from raw points to probabilities, and check it."""
     from astm_fast.inference import Recognizer
     from astm_fast.inference.export import export as write
-    from astm_fast.inference.export import window_shape
+    from astm_fast.inference.export import input_shape
 
     recognizer = Recognizer.load(run)
     typer.echo("Tracing the graph; a large model or ensemble takes minutes.", err=True)
     error = write(recognizer, out, frames, people)
-    shape = ", ".join(map(str, window_shape(recognizer, frames, people)))
-    typer.echo(f"{out}: points (batch, {shape}) -> probabilities (batch, {len(recognizer.classes)})")
+    shape = ", ".join(map(str, input_shape(recognizer, frames, people)))
+    typer.echo(f"{out}: points ({shape}) -> probabilities (batch, {len(recognizer.classes)})")
     typer.echo(f"Checked on generated clips: its probabilities are within {error:.1g} of the run's.")

@@ -8,6 +8,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from astm_fast import __version__
 from astm_fast.data.limits import check_shape
+from astm_fast.data.missing import is_sentinel
 from astm_fast.data.preprocessing import preprocess_reference
 from astm_fast.files import write_atomically
 from astm_fast.inference.prediction import at_least_one
@@ -25,6 +27,8 @@ from astm_fast.ops.high_order_features import parse_streams, stream_channels
 OPSET = 18
 # The most by which an exported probability may differ from the Recognizer's.
 TOLERANCE = 1e-3
+# Any length will do to trace a graph that takes them all.
+_EXAMPLE_FRAMES = 23
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 
 Runner = Callable[[np.ndarray], np.ndarray]
@@ -66,7 +70,7 @@ class Pipeline(nn.Module):
         always = (zero | coordinates[..., 0].isnan()).all(2, keepdim=True)
         surrounded = (coordinates < 0).flatten(3).any(3, keepdim=True)
         origin = torch.tensor(torso, device=points.device) & always & surrounded
-        missing = (zero & ~origin) | ~points.isfinite().all(-1)
+        missing = (zero & ~origin) | is_sentinel(coordinates.unbind(-1)) | ~points.isfinite().all(-1)
         return missing | (points[..., -1] <= 0) if preprocessing.scored else missing
 
 
@@ -74,22 +78,33 @@ class Pipeline(nn.Module):
 def export_program(
     recognizer: Recognizer, frames: int | None = None, people: int | None = None
 ) -> torch.export.ExportedProgram:
-    """Trace the `Pipeline` for any number of windows of `frames` frames and `people` people.
+    """Trace the `Pipeline` for any number of clips of `people` people, by default the model's slots.
 
-    The defaults are the training clips' typical length and the model's slots.
+    The clips may have any length, unless `frames` fixes it.
     """
-    example = torch.zeros(2, *window_shape(recognizer, frames, people))
+    example = torch.zeros(2, *_example_shape(recognizer, frames, people))
     pipeline = Pipeline(Recognizer(recognizer.checkpoint, "cpu"))
-    return torch.export.export(
-        pipeline, (example,), dynamic_shapes=[{0: torch.export.Dim("batch")}], strict=False
-    )
+    free = {axis: torch.export.Dim(name) for axis, name in _free_axes(frames).items()}
+    return torch.export.export(pipeline, (example,), dynamic_shapes=[free], strict=False)
 
 
-def window_shape(recognizer: Recognizer, frames: int | None, people: int | None) -> tuple[int, int, int, int]:
+def input_shape(recognizer: Recognizer, frames: int | None, people: int | None) -> list[int | str]:
+    """Of the graph's points, with a name for each axis that is free."""
+    sizes = (1, *_example_shape(recognizer, frames, people))
+    return [_free_axes(frames).get(axis, size) for axis, size in enumerate(sizes)]
+
+
+def _free_axes(frames: int | None) -> dict[int, str]:
+    return {0: "batch", 2: "frames"} if frames is None else {0: "batch"}
+
+
+def _example_shape(
+    recognizer: Recognizer, frames: int | None, people: int | None
+) -> tuple[int, int, int, int]:
     preprocessing = recognizer.preprocessing
     shape = (
         at_least_one("people", preprocessing.num_person if people is None else people),
-        at_least_one("frames", recognizer.typical_frames if frames is None else frames),
+        at_least_one("frames", _EXAMPLE_FRAMES if frames is None else frames),
         recognizer.layout.num_joints,
         preprocessing.channels,
     )
@@ -104,8 +119,11 @@ def export(
 
     Returns the largest difference between their probabilities.
     """
-    path, shape = Path(path), window_shape(recognizer, frames, people)
-    writers = {".onnx": _as_onnx, ".pt2": _as_pt2}
+    path, shape = Path(path), _example_shape(recognizer, frames, people)
+    writers: dict[str, Callable[..., tuple[bytes, Runner]]] = {
+        ".onnx": partial(_as_onnx, free_axes=_free_axes(frames)),
+        ".pt2": _as_pt2,
+    }
     if path.suffix.lower() not in writers:
         raise ValueError(f"{path}: the name must end in .onnx, or in .pt2 for torch.export")
     absent = [name for name in _ONNX_PACKAGES if importlib.util.find_spec(name) is None]
@@ -120,19 +138,29 @@ def export(
     }
     metadata = {key: json.dumps(value, ensure_ascii=False) for key, value in description.items()}
     with _quiet():
-        content, run = writers[path.suffix.lower()](export_program(recognizer, frames, people), metadata)
+        program = export_program(recognizer, frames, people)
+        content, run = writers[path.suffix.lower()](program, metadata)
 
     probes = _probes(shape, recognizer.preprocessing.scored)
-    clips = [recognizer.read(probe, scored=recognizer.preprocessing.scored) for probe in probes]
-    expected = np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
-    error = float(np.abs(np.vstack([run(probes[:1]), run(probes[1:])]) - expected).max())
+    batches = [probes[:1], probes[1:]]
+    if frames is None:
+        batches += [probes[:2, :, :1], np.concatenate([probes, probes[:, :, ::-1], 0 * probes], axis=2)]
+    error = float(np.max([_difference(recognizer, run, batch) for batch in batches]))
     if not error <= TOLERANCE:
         raise ValueError(f"{path} was not written: its probabilities are up to {error:.2g} from the run's")
     write_atomically(path, content)
     return error
 
 
-def _as_onnx(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> tuple[bytes, Runner]:
+def _difference(recognizer: Recognizer, run: Runner, batch: np.ndarray) -> float:
+    clips = [recognizer.read(points, scored=recognizer.preprocessing.scored) for points in batch]
+    expected = np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
+    return float(np.abs(run(np.ascontiguousarray(batch)) - expected).max())
+
+
+def _as_onnx(
+    program: torch.export.ExportedProgram, metadata: dict[str, str], free_axes: dict[int, str]
+) -> tuple[bytes, Runner]:
     import onnx
     import onnxruntime
 
@@ -141,7 +169,7 @@ def _as_onnx(program: torch.export.ExportedProgram, metadata: dict[str, str]) ->
         (),
         input_names=["points"],
         output_names=["probabilities"],
-        dynamic_shapes=[{0: "batch"}],
+        dynamic_shapes=[free_axes],
         opset_version=OPSET,
         dynamo=True,
         verbose=False,
@@ -169,7 +197,7 @@ def _as_pt2(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> 
 
 
 def _probes(shape: tuple[int, int, int, int], scored: bool) -> np.ndarray:
-    """Random bodies that drift, some with missing joints, an empty frame or absent people."""
+    """Random bodies that drift, some with missing joints, an empty frame, absent people or padding."""
     people, frames, joints, channels = shape
     rng = np.random.default_rng(0)
     drift = rng.normal(0, 0.01, (8, *shape)).cumsum(axis=2) * rng.uniform(0.5, 2, (8, people, 1, 1, 1))
@@ -181,6 +209,8 @@ def _probes(shape: tuple[int, int, int, int], scored: bool) -> np.ndarray:
     points[3, :, 1:2] = 0
     points[4, 1:] = 0
     points[5, :-1] = np.nan
+    points[6, :, frames // 2 + 1 :] = 0
+    points[7, :, 1::4, 2::5] = -1
     return points
 
 

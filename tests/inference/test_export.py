@@ -24,15 +24,28 @@ def _windows(recognizer, people):
     windows[5, ..., :dims] -= 3
     windows[5, :, 3:6, 0] = 0
     windows[6, :, 4:, 9, -1] = 0
+    windows[6, :, 3:5, 7] = -1
+    windows[6, :, 5:8, 11, -1] = 0.01
+    windows[6, 1:2, :-2] = np.nan
+    windows[1, :, [4, 6, 7]] = 0
     return windows
+
+
+def _predict(recognizer, windows):
+    clips = [recognizer.read(window, scored=recognizer.preprocessing.scored) for window in windows]
+    return np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
 
 
 def _assert_agrees(run, recognizer, people):
     windows = _windows(recognizer, people)
-    clips = [recognizer.read(window) for window in windows]
-    expected = np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
+    expected = _predict(recognizer, windows)
     np.testing.assert_allclose(run(windows), expected, atol=1e-4)
     np.testing.assert_allclose(run(windows[:1]), expected[:1], atol=1e-4)
+    padded = np.pad(windows, [(0, 0), (0, 0), (5, 283), (0, 0), (0, 0)])
+    np.testing.assert_allclose(run(padded), expected, atol=1e-4)
+    for frames in (1, 2, 3, 10):  # 95% of 10 frames is a tie for rounding
+        short = windows[:, :, -frames:].copy()
+        np.testing.assert_allclose(run(short), _predict(recognizer, short), atol=1e-4)
     windows[0] = 0
     assert np.isnan(run(windows)).all(1).tolist() == [True] + [False] * 6
 
@@ -42,6 +55,8 @@ def _assert_agrees(run, recognizer, people):
     [
         (1, {}),
         (1, {"num_person": 2}),
+        (2, {"repair": "gaps"}),
+        (2, {"repair": "off"}),
         (3, {"num_person": 2}),
         (2, {"layout": "coco17", "dims": 2, "scored": True, "streams": "bone6+joint,joint"}),
     ],
@@ -49,6 +64,22 @@ def _assert_agrees(run, recognizer, people):
 def test_the_pipeline_equals_the_recognizer(people, options):
     recognizer = tiny.recognizer(**options)
     _assert_agrees(lambda points: Pipeline(recognizer)(torch.from_numpy(points)).numpy(), recognizer, people)
+
+
+def _picture_model():
+    """It takes two people in 2D with a confidence, and restores their proportions."""
+    proportions = np.random.default_rng(0).uniform(0.5, 1, (2, 17)).tolist()
+    kind = {"layout": "coco17", "dims": 2, "scored": True, "proportions": proportions}
+    return tiny.recognizer(["stgcn"], "joint", shallow=["stgcn"], num_person=2, **kind)
+
+
+def test_onnx_repairs_points_from_a_picture(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    recognizer = _picture_model()
+    export(recognizer, tmp_path / "m.onnx", people=3)
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    _assert_agrees(lambda points: session.run(None, {"points": points})[0], recognizer, 3)
 
 
 def test_onnx_of_an_ensemble_of_every_model(tmp_path):
@@ -67,7 +98,7 @@ def test_onnx_of_an_ensemble_of_every_model(tmp_path):
     assert b"site-packages" not in path.read_bytes()
     session = onnxruntime.InferenceSession(path)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == CLASSES
-    assert [(it.name, it.shape) for it in session.get_inputs()] == [("points", ["batch", 2, 12, 20, 3])]
+    assert [(it.name, it.shape) for it in session.get_inputs()] == [("points", ["batch", 2, "frames", 20, 3])]
     _assert_agrees(lambda points: session.run(["probabilities"], {"points": points})[0], recognizer, 2)
 
 
@@ -80,6 +111,15 @@ def test_torch_export(tmp_path):
     assert "astm_fast" not in {getattr(node.target, "namespace", "") for node in program.graph.nodes}
     module = program.module()
     _assert_agrees(lambda points: module(torch.from_numpy(points)).numpy(), recognizer, 1)
+
+
+def test_a_fixed_length_takes_shorter_clips_padded(one_slot):
+    module = exporting.export_program(one_slot, frames=30).module()
+    padded = torch.from_numpy(np.pad(body(17), [(0, 13), (0, 0), (0, 0)]))[None, None]
+    np.testing.assert_allclose(
+        module(padded)[0].detach(), one_slot.predict(body(17)).probabilities, atol=1e-4
+    )
+    assert exporting.input_shape(one_slot, 30, None) == ["batch", 1, 30, 20, 3]
 
 
 @pytest.mark.parametrize("value", [0.2, np.nan])
