@@ -11,11 +11,16 @@ from astm_fast.data.clip import Clip
 from astm_fast.data.preprocessing import Preprocessing, preprocess
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import get_layout
+from astm_fast.training.recipes import default_streams
 
-STREAMS = "joint+joint_motion"
+STREAMS = default_streams("astmnet", "default")
 INDICES, SEED = torch.arange(16), torch.tensor([0, 0])
 # For each preset: the layout, the people, the input's frames, and the longest clip.
-WORKLOADS = {"small": ("kinect20", 1, 32, 100), "paper": ("ntu25", 2, 64, 300)}
+WORKLOADS = {
+    "shallow": ("kinect20", 1, 16, 100),
+    "small": ("kinect20", 1, 32, 100),
+    "paper": ("ntu25", 2, 64, 300),
+}
 AUGMENTATIONS = {"default": Augmentation(), "corrupted": Augmentation(rnd=0.3, cfo=0.3, ni=0.3)}
 
 

@@ -1,4 +1,4 @@
-// Turns clips into model input: smooth, centre, scale, crop, resize and rotate, then every requested stream.
+// Turns clips into model input: smooth, centre, scale, crop, resize and augment, then every requested stream.
 // The CPU and CUDA modules both compile this body. A team (one CPU thread, or one CUDA block) takes a clip
 // at a time, and supplies:
 //
@@ -24,10 +24,30 @@
 
 namespace astm::features {
 
-enum Stream { kJoint = 1, kBone, kJointMotion, kBoneMotion, kJoint9, kMotion9, kBone9, kBone6 };
+enum Stream {
+  kJoint = 1,
+  kBone,
+  kJointMotion,
+  kBoneMotion,
+  kJoint9,
+  kMotion9,
+  kBone9,
+  kBone6,
+  kPose,
+  kReach
+};
 
 // The rows of a joint table. A landmark is the midpoint of the joints in its row and the next.
-enum Relative { kParent = 0, kMirror = 1, kCentre = 2, kPart = 4, kHip = 6 };
+enum Relative {
+  kParent = 0,
+  kMirror = 1,
+  kCentre = 2,
+  kPart = 4,
+  kNeck = 6,
+  kHip = 8,
+  kTips = 10,
+  kRows = 15
+};
 
 // Frame t of person m is row `offset + m * stride + t` of the ragged points, for m < people and t < frames.
 // Frames `start` to `start + length - 1` are kept.
@@ -35,13 +55,24 @@ struct Window {
   int64_t offset, stride, people, frames, start, length, mirrored;
 };
 
+// What augmentation does to each clip, as in `Variation` in ops/high_order_features.py. All are null, or
+// none.
+struct Variation {
+  const float* transforms;   // (N, dims, dims)
+  const int64_t* positions;  // (N, T)
+  const bool* hidden;        // (N, V)
+  const float* stretches;    // (N, V)
+  const float* noise;        // (N)
+  const int64_t* keys;       // (N)
+};
+
 struct Params {
   const float* points;       // with windows (rows, V, C), else (N, C, T, V, M), to be taken as they are
   const Window* windows;     // (N) or null
-  const float* transforms;   // (N, dims, dims) or null
-  const int32_t* by_joint;   // (8, V)
-  const int32_t* by_column;  // (8, V * M)
-  float* scratch;            // (teams, 4 * C, T + 2 * kMargin, V, M)
+  Variation variation;       // only with windows
+  const int32_t* by_joint;   // (kRows, V)
+  const int32_t* by_column;  // (kRows, V * M)
+  float* scratch;            // (teams, kGroups * C, T + 2 * kMargin, V, M)
   float* out;                // (N, out_channels, T, V, M)
   int64_t clips;
   int channels, frames, joints, people, dims, out_channels, teams;
@@ -50,8 +81,9 @@ struct Params {
 };
 
 // Scratch planes repeat the first and the last frame, so that differences in time need no clamping.
-constexpr int kMargin = 2;
-constexpr float kBonesPerUnit = 4, kRightAngle = 1.57079633f;
+constexpr int kMargin = 2, kGroups = 5;
+constexpr float kBonesPerUnit = 4, kRightAngle = 1.57079633f, kNoisyShare = 0.2f;
+constexpr uint64_t kNoisePurpose = 6;
 
 template <class T>
 ASTM_CELL T clamp(T value, T low, T high) {
@@ -59,6 +91,14 @@ ASTM_CELL T clamp(T value, T low, T high) {
 }
 
 ASTM_CELL float or_zero(float value) { return value == value ? value : 0.0f; }
+
+// Number `counter` of `Draws.uniform` in data/draws.py, whose shifts keep the sign.
+ASTM_CELL float uniform(int64_t key, uint64_t purpose, uint64_t counter) {
+  uint64_t x = key + ((purpose << 40) + 1 + counter) * 0x9E3779B97F4A7C15;
+  x = (x ^ (static_cast<int64_t>(x) >> 30)) * 0xBF58476D1CE4E5B9;
+  x = (x ^ (static_cast<int64_t>(x) >> 27)) * 0x94D049BB133111EB;
+  return (static_cast<int32_t>(static_cast<int64_t>(x) >> 41) + ((1 << 22) + 0.5f)) / (1 << 23);
+}
 
 // acos(along / length), where `across` is the squared length on the other axes. The polynomial is
 // Abramowitz and Stegun's 4.4.46; 1 - |cosine| comes from `across`, which stays exact close to an axis.
@@ -90,6 +130,7 @@ class Clip {
         size_(params.frames * width_),
         plane_(size_ + 2 * kMargin * width_),
         scratch_(scratch),
+        hidden_(params.variation.hidden ? params.variation.hidden + index * params.joints : nullptr),
         out_(params.out + index * params.out_channels * size_) {}
 
   ASTM_BODY void run() {
@@ -99,12 +140,13 @@ class Clip {
       copy();
     }
     team_.sync();
+    if (p_.variation.stretches) stretch_and_shake();
     for (uint64_t rest = p_.streams; rest; rest >>= 4) write(static_cast<Stream>(rest & 15));
     team_.sync();
   }
 
  private:
-  // The points come first in the scratch, then their offsets from the parent, the centre and the part.
+  // The points come first in the scratch, then their offsets from the parent, centre, part and neck.
   ASTM_BODY float* planes(int group) const { return scratch_ + group * C * plane_; }
   ASTM_BODY const float* joints() const { return planes(0) + kMargin * width_; }
 
@@ -130,7 +172,9 @@ class Clip {
       return load(p_.points + ((window.offset + person * window.stride + frame) * p_.joints + joint) * C, 1);
     };
     Point<C> point = at(t);
-    if (p_.smoothing) {
+    if (hidden_ && hidden_[joint]) {
+      for (int c = 0; c < C; ++c) point.at[c] = NAN;
+    } else if (p_.smoothing) {
       const Point<C> before = at(t > 0 ? t - 1 : t), after = at(t + 1 < window.frames ? t + 1 : t);
       for (int c = 0; c < C; ++c) point.at[c] = (before.at[c] + point.at[c] + after.at[c]) / 3;
     }
@@ -183,9 +227,11 @@ class Clip {
   ASTM_BODY void resample(const Window window) {
     const Point<C> origin = find_origin(window);
     const float scale = 1 / (kBonesPerUnit * find_size(window, origin));
+    const float* transforms = p_.variation.transforms;
+    const int64_t* positions = p_.variation.positions;
     float matrix[D * D];
     for (int i = 0; i < D * D; ++i) {
-      matrix[i] = scale * (p_.transforms ? p_.transforms[index_ * D * D + i] : i % (D + 1) == 0);
+      matrix[i] = scale * (transforms ? transforms[index_ * D * D + i] : i % (D + 1) == 0);
     }
     const int64_t steps = p_.frames > 1 ? p_.frames - 1 : 1;
     float* x = planes(0);
@@ -197,7 +243,10 @@ class Clip {
           return;
         }
         // In integers, so that a frame that is hit exactly never needs its neighbour, which may be missing.
-        const int64_t position = clamp(row - kMargin, 0, p_.frames - 1) * (window.length - 1);
+        const int frame = clamp(row - kMargin, 0, p_.frames - 1);
+        const int64_t wanted =
+            positions ? positions[index_ * p_.frames + frame] : frame * (window.length - 1);
+        const int64_t position = clamp<int64_t>(wanted, 0, steps * (window.length - 1));
         const int64_t t = window.start + position / steps, rest = position % steps;
         const float weight = static_cast<float>(rest) / steps;
         const int joint = window.mirrored ? p_.by_joint[kMirror * p_.joints + j] : j;
@@ -214,6 +263,31 @@ class Clip {
         if (C > D) target[D * plane_] = a.at[C - 1];
       });
     }
+  }
+
+  // A joint moves by the growth of every bone between it and its root, and then perhaps by noise.
+  ASTM_BODY void stretch_and_shake() {
+    const float* bones = offsets(kParent) - kMargin * width_;
+    const float* stretches = p_.variation.stretches + index_ * p_.joints;
+    const int32_t* parents = p_.by_joint + kParent * p_.joints;
+    const float noise = p_.variation.noise[index_];
+    const int64_t key = p_.variation.keys[index_];
+    float* x = planes(0);
+    team_.each(p_.frames + 2 * kMargin, width_, [&](int row, int w) {
+      const int first = row * width_ + w % p_.people;
+      float shift[D] = {};
+      for (int j = w / p_.people; parents[j] != j; j = parents[j]) {
+        for (int c = 0; c < D; ++c)
+          shift[c] += stretches[j] * or_zero(bones[c * plane_ + first + j * p_.people]);
+      }
+      const uint64_t counter = (D + 1) * uint64_t(clamp(row - kMargin, 0, p_.frames - 1) * width_ + w);
+      if (noise > 0 && uniform(key, kNoisePurpose, counter + D) < kNoisyShare) {
+        for (int c = 0; c < D; ++c) shift[c] += noise * (2 * uniform(key, kNoisePurpose, counter + c) - 1);
+      }
+      for (int c = 0; c < D; ++c) x[c * plane_ + row * width_ + w] += shift[c];
+    });
+    team_.sync();
+    ready_ = 0;
   }
 
   // Each joint minus one of its relatives, computed when a stream first needs it.
@@ -264,6 +338,22 @@ class Clip {
   ASTM_BODY void lengths(const float* x) {
     const float *y = x + plane_, *z = x + (D - 1) * plane_;
     channel([=](int i) { return sqrtf(x[i] * x[i] + y[i] * y[i] + (D > 2 ? z[i] * z[i] : 0)); });
+  }
+
+  // Appends each joint's distance to its relative in that row of the table.
+  ASTM_BODY void distances(int relative) {
+    const int32_t* other = p_.by_column + relative * width_;
+    const float* x = joints();
+    team_.each(p_.frames, width_, [=, out = out_, width = width_, plane = plane_](int t, int w) {
+      const float* frame = x + t * width;
+      float squared = 0;
+      for (int c = 0; c < D; ++c, frame += plane) {
+        const float offset = frame[w] - frame[other[w]];
+        squared += offset * offset;
+      }
+      out[t * width + w] = or_zero(sqrtf(squared));
+    });
+    out_ += size_;
   }
 
   // A bone of no length gives 0 / 0, and so an angle of 0.
@@ -322,6 +412,13 @@ class Clip {
         lengths(offsets(kPart));
         lengths(offsets(kCentre));
         break;
+      case kPose:
+        vectors(offsets(kNeck));
+        break;
+      case kReach:
+        lengths(offsets(kNeck));
+        for (int tip = kTips; tip < kRows; ++tip) distances(tip);
+        break;
     }
     if (C > D) channel([score = joints() + D * plane_](int i) { return score[i]; });
   }
@@ -332,15 +429,16 @@ class Clip {
   const int width_, size_;  // the cells of a frame, and of a channel
   const int64_t plane_;     // the cells of a channel with its margins
   float* const scratch_;
-  float* out_;     // the next channel to write
-  int ready_ = 0;  // a bit for each group of planes that is filled
+  const bool* const hidden_;  // for each joint, or null
+  float* out_;                // the next channel to write
+  int ready_ = 0;             // a bit for each group of planes that is filled
 };
 
 // Everything that team number `rank` has to do.
 template <class Team>
 ASTM_BODY void run(const Params& p, const Team& team, int rank) {
   float* scratch =
-      p.scratch + int64_t{rank} * 4 * p.channels * (p.frames + 2 * kMargin) * p.joints * p.people;
+      p.scratch + int64_t{rank} * kGroups * p.channels * (p.frames + 2 * kMargin) * p.joints * p.people;
   for (int64_t index = rank; index < p.clips; index += p.teams) {
     if (p.dims == 2 && p.channels == 2) Clip<2, 2, Team>(p, team, index, scratch).run();
     if (p.dims == 2 && p.channels == 3) Clip<2, 3, Team>(p, team, index, scratch).run();

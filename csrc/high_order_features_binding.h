@@ -15,14 +15,17 @@ using Launcher = void(const Params&, int device, uintptr_t stream);
 inline void bind(pybind11::module_ module, Launcher* launch) {
   module.def(
       "high_order_features",
-      [launch](std::array<uintptr_t, 7> at, int64_t clips, std::array<int, 7> sizes, uint64_t streams,
-               bool smoothing, int device, uintptr_t stream) {
+      [launch](std::array<uintptr_t, 6> at, std::array<uintptr_t, 6> varied, int64_t clips,
+               std::array<int, 7> sizes, uint64_t streams, bool smoothing, int device, uintptr_t stream) {
         const auto [channels, frames, joints, people, dims, out_channels, teams] = sizes;
-        launch({reinterpret_cast<const float*>(at[0]), reinterpret_cast<const Window*>(at[1]),
-                reinterpret_cast<const float*>(at[2]), reinterpret_cast<const int32_t*>(at[3]),
-                reinterpret_cast<const int32_t*>(at[4]), reinterpret_cast<float*>(at[5]),
-                reinterpret_cast<float*>(at[6]), clips, channels, frames, joints, people, dims, out_channels,
-                teams, streams, smoothing},
+        const Variation variation{
+            reinterpret_cast<const float*>(varied[0]), reinterpret_cast<const int64_t*>(varied[1]),
+            reinterpret_cast<const bool*>(varied[2]),  reinterpret_cast<const float*>(varied[3]),
+            reinterpret_cast<const float*>(varied[4]), reinterpret_cast<const int64_t*>(varied[5])};
+        launch({reinterpret_cast<const float*>(at[0]), reinterpret_cast<const Window*>(at[1]), variation,
+                reinterpret_cast<const int32_t*>(at[2]), reinterpret_cast<const int32_t*>(at[3]),
+                reinterpret_cast<float*>(at[4]), reinterpret_cast<float*>(at[5]), clips, channels, frames,
+                joints, people, dims, out_channels, teams, streams, smoothing},
                device, stream);
       },
       pybind11::call_guard<pybind11::gil_scoped_release>());

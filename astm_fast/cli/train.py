@@ -30,11 +30,11 @@ def train(
     data: Annotated[Path | None, Argument(help="A folder, a file or a store of labelled clips.")] = None,
     out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = Path("run"),
     model: Annotated[str | None, _setting("astmnet (default), stgcn, agcn, ems-agcn or mb-agcn.")] = None,
-    preset: Annotated[str | None, _setting("paper (default), light, or small for a CPU.")] = None,
+    preset: Annotated[str | None, _setting("shallow, small, light or paper; else chosen.")] = None,
     streams: Annotated[str | None, _setting("A model for each of joint,bone,...; + stacks streams.")] = None,
     fusion_weights: Annotated[str | None, _setting("paper (default), fitted, or numbers.")] = None,
-    recipe: Annotated[str | None, _setting("default, paper1 or paper2.")] = None,
-    epochs: Annotated[int | None, _setting("Passes over the training clips.")] = None,
+    recipe: Annotated[str | None, _setting("default, best (an ensemble), paper1 or paper2.")] = None,
+    epochs: Annotated[int | None, _setting("Passes over the training clips; else chosen.")] = None,
     batch_size: Annotated[int | None, _setting("Clips in a step, over all processes.")] = None,
     learning_rate: Annotated[
         float | None, _setting("The peak rate.", None, "--learning-rate", "--lr")
@@ -57,7 +57,7 @@ def train(
     overwrite: Overwrite = False,
     report: Report = True,
 ) -> None:
-    """Train a model, or one for each stream, and score it."""
+    """Train a model and score it. Its size and the steps follow from the data, unless you give them."""
     from astm_fast.training.settings import Settings, parse_assignments
 
     flags = {
@@ -74,7 +74,7 @@ def train_and_report(data: Path | str | None, out: Path, report: bool, **argumen
     try:
         run = training.train(data, out, **arguments)
     except KeyboardInterrupt:
-        if is_main() and training.Run(out).started():
+        if is_main() and training.Run(out).latest().started():
             typer.echo(f"Stopped. To go on: astm-fast train --out {shlex.quote(str(out))} --resume", err=True)
         raise typer.Exit(130) from None
     if not is_main():

@@ -33,7 +33,7 @@ class Batcher:
     """`batcher(indices, seed)` is the model input (N, C, T, V, M) of those clips of `store`, on `device`.
 
     With `augmentation` each clip gets a random crop, else test crop number `crop[0]` of `crop[1]`.
-    `corruption` ("rnd", "cfo" or "ni") hits every raw clip before the repair, as a camera's faults would.
+    `corruption` (see `corruptions_for`) hits every raw clip before the repair, as a camera's faults would.
     `seed` is two int64 values, and a clip's random numbers depend on nothing but those and its index.
 
     The clips are `resident` on a GPU if they take at most half of its free memory. A call with both tensors
@@ -69,11 +69,11 @@ class Batcher:
         layout = store.layout if preprocessing.up is None else replace(store.layout, up=preprocessing.up)
         kind = layout, preprocessing.dims, home
         self._corrupt_raw = Corruptor({corruption: 1.0}, *kind) if corruption else None
-        self._augment = Augmenter(augmentation, *kind) if augmentation else None
+        self._augment = Augmenter(augmentation, *kind, preprocessing.frames) if augmentation else None
         self._corrupt = Corruptor(chances, *kind) if any(chances.values()) else None
 
     def __call__(self, indices: Tensor, seed: Tensor | None = None) -> Tensor:
-        points, transforms, longest = self._points, None, self._longest
+        points, variation, longest = self._points, None, self._longest
         indices = indices.to(points.device, torch.int64)
         windows = self._windows.index_select(0, indices)
         if not points.is_cuda and len(indices):
@@ -87,7 +87,7 @@ class Batcher:
             clips, windows = repair_batch(raw, self.store.layout, self.preprocessing, self._crop)
             points = clips.flatten(0, 2)
         if self._augment:
-            transforms = self._augment(windows, draws)
+            variation = self._augment(windows, draws)
         if self._corrupt:
             people = self.preprocessing.num_person
             clips = self._corrupt(padded(points, windows, people, longest), windows[:, FRAMES], draws)
@@ -96,7 +96,7 @@ class Batcher:
             windows[:, STRIDE].fill_(longest)
 
         batch = model_input(
-            points, windows, transforms, longest, self.store.layout, self.preprocessing, self.streams
+            points, windows, variation, longest, self.store.layout, self.preprocessing, self.streams
         )
         if self.device.type == "cuda" and not self.resident:
             return batch.pin_memory().to(self.device, non_blocking=True)

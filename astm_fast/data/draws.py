@@ -9,6 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+# The purposes of draws. csrc/high_order_features.h repeats the last one, and `uniform`.
+AUGMENTATION, CORRUPTION, DROPPED, OCCLUDED, NOISY, NOISE, KERNEL_NOISE = range(7)
+
 # SplitMix64's increment and multipliers, as the signed integers that torch takes. Products wrap around.
 _STEP, _FIRST, _SECOND = (
     constant - 2**64 for constant in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)

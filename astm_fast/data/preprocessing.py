@@ -12,12 +12,14 @@ from astm_fast.data.clip import Clip, NobodyError
 from astm_fast.data.measures import find_proportions, find_up
 from astm_fast.data.repair import REPAIRS, count_people, repair
 from astm_fast.data.store import ClipStore
+from astm_fast.data.variation import hide, stretch_and_shake
 from astm_fast.layouts import Layout
 from astm_fast.ops.high_order_features import (
     HIP,
     MIRROR,
     PARENT,
     Streams,
+    Variation,
     high_order_features_reference,
     joint_table,
     launch,
@@ -222,7 +224,7 @@ def repair_batch(
 def model_input(
     points: Tensor,
     windows: Tensor,
-    transforms: Tensor | None,
+    variation: Variation | None,
     longest: int,
     layout: Layout,
     preprocessing: Preprocessing,
@@ -230,15 +232,15 @@ def model_input(
 ) -> Tensor:
     """Model input from ragged `points` (rows, V, C), through the kernel where it is built.
 
-    `windows` (N, 7) must lie within `points` and have at most `longest` frames; `transforms` is (N, D, D).
+    `windows` (N, 7) must lie within `points` and have at most `longest` frames.
     """
     p = preprocessing
     module = native_module(points)
     if module is None:
-        x = _resample(padded(points, windows, p.num_person, longest), windows, transforms, layout, p)
+        x = _resample(padded(points, windows, p.num_person, longest), windows, variation, layout, p)
         return high_order_features_reference(x, layout, streams, scored=p.scored)
     shape = (windows.shape[0], p.channels, p.frames, layout.num_joints, p.num_person)
-    return launch(module, points, shape, layout, streams, p.scored, windows, transforms, p.smoothing)
+    return launch(module, points, shape, layout, streams, p.scored, windows, variation, p.smoothing)
 
 
 def padded(points: Tensor, windows: Tensor, people: int, frames: int) -> Tensor:
@@ -260,12 +262,14 @@ def mean_bone_length(points: Tensor, layout: Layout) -> Tensor:
 
 
 def _resample(
-    points: Tensor, windows: Tensor, transforms: Tensor | None, layout: Layout, preprocessing: Preprocessing
+    points: Tensor, windows: Tensor, variation: Variation | None, layout: Layout, preprocessing: Preprocessing
 ) -> Tensor:
-    """Smooth, centre, scale, crop, resize and turn (N, M, T, V, C) to (N, C, frames, V, M), keeping NaN."""
+    """Smooth, centre, scale, crop, resize and vary (N, M, T, V, C) to (N, C, frames, V, M), keeping NaN."""
     dims, device = preprocessing.dims, points.device
     column = windows[:, :, None].unbind(1)
     points = torch.where(points.isfinite().all(-1, keepdim=True), points, torch.nan)
+    if variation is not None:
+        points = hide(points, variation)
     if preprocessing.smoothing:
         t = torch.arange(points.shape[2], device=device)[None]
         before, after = (t - 1).clamp(min=0), torch.minimum(t + 1, column[FRAMES] - 1)
@@ -282,17 +286,19 @@ def _resample(
     # In integers, so that a frame that is hit exactly never needs its neighbour, which may be missing.
     steps = max(preprocessing.frames - 1, 1)
     position = torch.arange(preprocessing.frames, device=device) * (column[LENGTH] - 1)
+    position = position if variation is None else variation.positions
     t, rest = column[START] + position // steps, position % steps
     a, b = _frames(points, t), _frames(points, t + rest.clamp(max=1))
     points = a + (rest.to(a.dtype) / steps)[:, None, :, None, None] * (b - a)
 
-    if transforms is not None:
-        mirrored = points.index_select(3, joint_table(layout, 1, device)[MIRROR])
-        points = torch.where(column[MIRRORED][..., None, None, None] > 0, mirrored, points)
-        # Not a matrix product, which autocast and TF32 would round.
-        turned = (transforms[:, None, None, None] * points[..., None, :dims]).sum(-1)
-        points = torch.cat([turned, points[..., dims:]], -1)
-    return points.permute(0, 4, 2, 3, 1)
+    if variation is None:
+        return points.permute(0, 4, 2, 3, 1)
+    mirrored = points.index_select(3, joint_table(layout, 1, device)[MIRROR])
+    points = torch.where(column[MIRRORED][..., None, None, None] > 0, mirrored, points)
+    # Not a matrix product, which autocast and TF32 would round.
+    turned = (variation.transforms[:, None, None, None] * points[..., None, :dims]).sum(-1)
+    points = torch.cat([turned, points[..., dims:]], -1)
+    return stretch_and_shake(points.permute(0, 4, 2, 3, 1), variation, layout, dims)
 
 
 def _origin(main: Tensor, layout: Layout) -> Tensor:

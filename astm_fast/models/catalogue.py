@@ -10,9 +10,9 @@ from astm_fast.models.astmnet import PAPER_WIDTHS, STGCN, ASTMNet
 from astm_fast.models.high_order import EMSAGCN, MBAGCN
 from astm_fast.models.network import Model
 
-_SMALL = (32, 32, 64, 64, 128, 128)
-_ASTM_PRESETS = {"paper": PAPER_WIDTHS, "light": PAPER_WIDTHS[:10], "small": _SMALL}
-_AGCN_PRESETS = {"paper": AGCN_WIDTHS, "small": _SMALL}
+_OUR_PRESETS = {"small": (32, 32, 64, 64, 128, 128), "shallow": (64, 64, 128, 128)}
+_ASTM_PRESETS = {"paper": PAPER_WIDTHS, "light": PAPER_WIDTHS[:10], **_OUR_PRESETS}
+_AGCN_PRESETS = {"paper": AGCN_WIDTHS, **_OUR_PRESETS}
 
 MODELS: dict[str, type[Any]] = {
     "astmnet": ASTMNet,

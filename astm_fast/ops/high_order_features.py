@@ -5,12 +5,14 @@ import functools
 import math
 from collections.abc import Sequence
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from astm_fast.backends import cpu, extensions, requested_backend, warn_once
 from astm_fast.layouts import Layout, get_layout
+from astm_fast.layouts.parts import NUM_TIPS, tips
 
 # In the order of `Stream` in csrc/high_order_features.h. A stream has `per_axis * dims + lengths` channels.
 STREAMS = {
@@ -22,13 +24,38 @@ STREAMS = {
     "motion9": (3, 0),
     "bone9": (2, 3),
     "bone6": (1, 3),
+    "pose": (1, 0),
+    "reach": (0, 1 + NUM_TIPS),
 }
 MAX_STREAMS = 16
 
 # The rows of `joint_table`, as in `Relative` in csrc/high_order_features.h. A landmark takes two.
-PARENT, MIRROR, CENTRE, PART, HIP = 0, 1, 2, 4, 6
+PARENT, MIRROR, CENTRE, PART, NECK, HIP, TIPS = 0, 1, 2, 4, 6, 8, 10
+_ROWS = TIPS + NUM_TIPS
+# The kernel's scratch holds the points and four kinds of offset, with two more frames at each end.
+_SCRATCH_GROUPS, _MARGIN = 5, 2
 
 Streams = str | Sequence[str]
+
+
+class Variation(NamedTuple):
+    """What augmentation does to each of N clips, as in `Variation` in csrc/high_order_features.h.
+
+    Attributes:
+        transforms: (N, D, D), which multiply the centred points.
+        positions: (N, T) int64. Where in the crop each of the T frames is taken, in 1 / (T - 1) of a frame.
+        hidden: (N, V) bool. Joints that are missing in every frame, before centring and scaling.
+        stretches: (N, V). The share by which each joint's bone grows.
+        noise: (N,). How far a noisy joint may move along each axis, in the units of the model's input.
+        keys: (N,) int64. The keys of the `Draws` that pick the noisy joints, and their noise.
+    """
+
+    transforms: Tensor
+    positions: Tensor
+    hidden: Tensor
+    stretches: Tensor
+    noise: Tensor
+    keys: Tensor
 
 
 def parse_streams(streams: Streams) -> tuple[str, ...]:
@@ -106,6 +133,11 @@ def high_order_features_reference(
             count = seen.to(x.dtype).sum((2, 3), keepdim=True).clamp(min=1)
             mean = joint[0].sum((2, 3), keepdim=True) / count
             return [relative_to(CENTRE, CENTRE + 1), (joint[0] - mean, seen), relative_to(PART, PART + 1)]
+        if name == "pose":
+            return [relative_to(NECK, NECK + 1)]
+        if name == "reach":
+            offsets = [relative_to(NECK, NECK + 1), *(relative_to(tip, tip) for tip in range(TIPS, _ROWS))]
+            return [(_length(offset), known) for offset, known in offsets]
         bone = relative_to(PARENT, PARENT)
         if name in ("bone", "bone_motion"):
             return [bone if name == "bone" else motion(bone, 1)]
@@ -138,7 +170,7 @@ def _traced() -> bool:
 
 
 def joint_table(layout: Layout, people: int, device: torch.device) -> Tensor:
-    """For each column `joint * people + person`, the columns of its relatives: (8, V * people) int32."""
+    """For each column `joint * people + person`, the columns of its relatives: (15, V * people) int32."""
     return (_joint_table if _traced() else _kept_joint_table)(layout, people, device)
 
 
@@ -146,11 +178,12 @@ def _joint_table(layout: Layout, people: int, device: torch.device) -> Tensor:
     mirror = list(range(layout.num_joints))
     for left, right in layout.pairs:
         mirror[left], mirror[right] = right, left
+    shared = (*layout.neck, *layout.hip, *tips(layout))
     rows = [
-        (parent, mirrored, *layout.centre, *(layout.neck if upper else layout.hip), *layout.hip)
+        (parent, mirrored, *layout.centre, *(layout.neck if upper else layout.hip), *shared)
         for parent, mirrored, upper in zip(layout.parents, mirror, layout.upper, strict=True)
     ]
-    columns = [[row[i] * people + person for row in rows for person in range(people)] for i in range(8)]
+    columns = [[row[i] * people + person for row in rows for person in range(people)] for i in range(_ROWS)]
     return torch.tensor(columns, dtype=torch.int32, device=device)
 
 
@@ -215,12 +248,12 @@ def launch(
     streams: Streams,
     scored: bool,
     windows: Tensor | None = None,
-    transforms: Tensor | None = None,
+    variation: Variation | None = None,
     smoothing: bool = False,
 ) -> Tensor:
     """Run the kernel on `points` of `shape` (N, C, T, V, M), or on ragged clips that it brings to that shape.
 
-    Ragged `points` are (rows, V, C); `windows` and `transforms` are those of `data.preprocessing`.
+    Ragged `points` are (rows, V, C); `windows` are those of `data.preprocessing`.
     """
     clips, channels, frames, joints, people = shape
     device, dims, on_gpu = points.device, channels - scored, points.is_cuda
@@ -229,25 +262,34 @@ def launch(
     out = cpu.empty((clips, out_channels, frames, joints, people), torch.float32, device)
     if not out.numel():
         return out
-    plane = (frames + 4) * joints * people
+    plane = (frames + 2 * _MARGIN) * joints * people
     if plane >= 2**31:
         raise ValueError(f"one clip of {frames} frames, {joints} joints and {people} people is too large")
     teams = min(clips, 1024 if on_gpu else torch.get_num_threads())
-    scratch = cpu.empty((teams, 4 * channels, plane), torch.float32, device)
+    scratch = cpu.empty((teams, _SCRATCH_GROUPS * channels, plane), torch.float32, device)
     by_joint, by_column = joint_table(layout, 1, device), joint_table(layout, people, device)
 
     guard, f32 = extensions.pointer, torch.float32
     pointers = (
         guard("points", points, f32, shape if windows is None else (len(points), joints, channels), device),
         guard("windows", windows, torch.int64, (clips, 7), device),
-        guard("transforms", transforms, f32, (clips, dims, dims), device),
-        guard("the joint table", by_joint, torch.int32, (8, joints), device),
-        guard("the column table", by_column, torch.int32, (8, joints * people), device),
+        guard("the joint table", by_joint, torch.int32, (_ROWS, joints), device),
+        guard("the column table", by_column, torch.int32, (_ROWS, joints * people), device),
         scratch.data_ptr(),
         out.data_ptr(),
     )
+    varied = (0,) * len(Variation._fields)
+    if variation is not None:
+        varied = (
+            guard("transforms", variation.transforms, f32, (clips, dims, dims), device),
+            guard("positions", variation.positions, torch.int64, (clips, frames), device),
+            guard("hidden", variation.hidden, torch.bool, (clips, joints), device),
+            guard("stretches", variation.stretches, f32, (clips, joints), device),
+            guard("noise", variation.noise, f32, (clips,), device),
+            guard("keys", variation.keys, torch.int64, (clips,), device),
+        )
     sizes = (channels, frames, joints, people, dims, out_channels, teams)
     with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
         queue = (device.index, torch.cuda.current_stream(device).cuda_stream) if on_gpu else (0, 0)
-        module.high_order_features(pointers, clips, sizes, codes, smoothing, *queue)
+        module.high_order_features(pointers, varied, clips, sizes, codes, smoothing, *queue)
     return out

@@ -13,7 +13,7 @@ from astm_fast.nn import synchronize_norms
 from astm_fast.training import distributed
 from astm_fast.training.checkpoint import Member
 from astm_fast.training.evaluation import in_order, score_model
-from astm_fast.training.members import member_seed
+from astm_fast.training.members import member_seed, member_streams
 from astm_fast.training.metrics import accuracy, cross_entropy
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.recipes import Schedule
@@ -23,6 +23,10 @@ from astm_fast.training.task import Task
 
 # Reading the losses waits for the device, so a GPU is left to run ahead for this many steps.
 _STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 50}
+# Short epochs are saved and printed several at a time: about this often in a run, and at least this often.
+_REPORTS, _MOST_STEPS_UNREPORTED = 25, 250
+# The time left is first printed after this many steps, not counting those that compile kernels.
+_STEPS_TO_TIME = 30
 
 
 @dataclass
@@ -56,7 +60,7 @@ class MemberLoop:
         self.model = member.model.to(task.device).train()
         batcher = task.batcher(member.streams, augmented=True)
         seed = member_seed(settings.seed, member.name)
-        self.feed = Feed(batcher, task.splits["train"], settings.batch_size, settings.balanced, seed)
+        self.feed = Feed(batcher, task.splits["train"], task.batch_size, settings.balanced, seed)
         self.validation_batcher = task.batcher(member.streams, augmented=False)
         self.schedule = Schedule(settings, self.feed.steps_per_epoch)
         self.step = TrainingStep(
@@ -72,6 +76,10 @@ class MemberLoop:
             share=self.feed.own_size * distributed.world_size() / self.feed.batch_size,
         )
         self._saved_at = self._clock = time.monotonic()
+        names = list(member_streams(settings))
+        self._later_members = len(names) - 1 - names.index(member.name)
+        # The step and the time of the first read, by which the kernels have been compiled.
+        self._timed_from: tuple[int, float] | None = None
 
     def run(self, state: dict[str, Tensor] | None = None) -> None:
         if state:
@@ -81,7 +89,7 @@ class MemberLoop:
         steps = self.feed.steps_per_epoch
         name, position = self.member.name, self.position
         with self.monitor.curves(name, position.history), self.monitor.bar(name, position.step) as advance:
-            for epoch in range(position.step // steps, self.task.settings.epochs):
+            for epoch in range(position.step // steps, self.schedule.epochs):
                 self.feed.start_epoch(epoch)
                 self.step.set_weight_decay(self.schedule.weight_decay(epoch))
                 self._train_until((epoch + 1) * steps, advance)
@@ -122,9 +130,25 @@ class MemberLoop:
                 self.step()
             self._read_log(stop)
             advance(stop, self.schedule.steps)
+            self._announce_time()
             if stop < end and time.monotonic() - self._saved_at >= 60 * settings.checkpoint_minutes:
                 self._require_finite()
                 self._save()
+
+    def _announce_time(self) -> None:
+        self._timed_from = self._timed_from or (self.position.step, time.monotonic())
+        if self.position.step - self._timed_from[0] >= _STEPS_TO_TIME:
+            self.monitor.announce_time(self._steps_left(), self._seconds_left())
+
+    def _steps_left(self) -> int:
+        """In the whole run."""
+        return self.schedule.steps * (1 + self._later_members) - self.position.step
+
+    def _seconds_left(self) -> float | None:
+        if self._timed_from is None or self._timed_from[0] == self.position.step:
+            return None
+        step, then = self._timed_from
+        return self._steps_left() * (time.monotonic() - then) / (self.position.step - step)
 
     def _seed_dropout(self, step: int) -> None:
         device = self.task.device
@@ -145,8 +169,11 @@ class MemberLoop:
             position.top1 += top1
 
     def _finish_epoch(self, epoch: int) -> None:
-        self._require_finite()
-        position, steps = self.position, self.feed.steps_per_epoch
+        position, steps, epochs = self.position, self.feed.steps_per_epoch, self.schedule.epochs
+        every = max(min(epochs // _REPORTS, _MOST_STEPS_UNREPORTED // steps), 1)
+        reported = (epoch + 1) % every == 0 or epoch + 1 == epochs
+        if reported:
+            self._require_finite()
         row = {
             "member": self.member.name,
             "epoch": epoch + 1,
@@ -158,8 +185,10 @@ class MemberLoop:
         self._count_time()
         position.history.append(row | {"seconds": round(position.seconds, 3)})
         position.loss = position.top1 = position.seconds = 0.0
-        self._save()
-        self.monitor.epoch(position.history[-1], self.task.settings.epochs)
+        self.monitor.plot(position.history[-1])
+        if reported:
+            self._save()
+            self.monitor.epoch(position.history[-1], epochs, self._seconds_left())
 
     def _validate(self) -> dict[str, float | None]:
         store, clips = self.task.store, self.task.splits["val"]
@@ -178,10 +207,18 @@ class MemberLoop:
         self.position.seconds += self._clock - then
 
     def _require_finite(self) -> None:
-        """A step can have a finite loss and still leave non-finite weights."""
+        """A step can have a finite loss and still leave weights that are not finite, or that overflow."""
         tensors = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
         if not torch.cat([tensor.flatten() for tensor in tensors]).isfinite().all():
             raise self._diverged("the weights are not finite")
+        with torch.no_grad():
+            logits = self.model.eval()(
+                self.validation_batcher(torch.from_numpy(self.task.splits["train"][:4]))
+            )
+        self.model.train()
+        # Far below float32's limit, so that other clips cannot overflow either.
+        if distributed.sum_over_processes((~(logits.abs() < 1e12)).sum()):
+            raise self._diverged("the model's scores overflow")
 
     def _save(self) -> None:
         self._count_time()

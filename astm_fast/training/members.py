@@ -13,9 +13,9 @@ from astm_fast.layouts import Layout
 from astm_fast.models import create_model
 from astm_fast.ops.high_order_features import parse_streams, stream_channels
 from astm_fast.training.checkpoint import Checkpoint, Member
+from astm_fast.training.recipes import default_streams
 from astm_fast.training.settings import ModelOptions, Settings
 
-_DEFAULT_STREAMS = {"ems-agcn": "joint9,bone9,motion9", "mb-agcn": "joint9+bone6"}
 # Paper 1's 0.6 / 0.6 / 0.4 / 0.4 and paper 2's 1 / 1 / 0.5, on one scale. Any other member weighs 0.6.
 _PAPER_WEIGHTS = {"joint_motion": 0.4, "bone_motion": 0.4, "motion9": 0.3}
 _FULL_WEIGHT = 0.6
@@ -28,17 +28,24 @@ def member_seed(seed: int, name: str) -> int:
     return int(np.random.SeedSequence([seed, zlib.crc32(name.encode())]).generate_state(1)[0])
 
 
+def member_streams(settings: Settings) -> dict[str, str]:
+    """Each member's streams by its name, in the order of training. Repeats are named "joint#2" and so on."""
+    listed = settings.streams or default_streams(settings.model, settings.recipe)
+    entries = ["+".join(parse_streams(entry)) for entry in listed.split(",")]
+    if len(set(entries)) < len(entries):
+        raise ValueError(f"streams {listed!r} lists a member twice; `ensemble` trains several on each entry")
+    suffixes = ["", *(f"#{number}" for number in range(2, settings.ensemble + 1))]
+    return {entry + suffix: entry for suffix in suffixes for entry in entries}
+
+
 def build_members(
     settings: Settings, layout: Layout, preprocessing: Preprocessing, classes: int
 ) -> list[Member]:
-    """One untrained member for each comma-separated entry of `streams`."""
-    listed = settings.streams or _DEFAULT_STREAMS.get(settings.model, "joint+joint_motion")
-    names = ["+".join(parse_streams(entry)) for entry in listed.split(",")]
-    if len(set(names)) < len(names):
-        raise ValueError(f"streams {listed!r} lists a member twice")
+    """`ensemble` untrained members for each comma-separated entry of `streams`."""
+    names = member_streams(settings)
     weights = settings.fusion_weights
     if isinstance(weights, str):
-        weights = tuple(_PAPER_WEIGHTS.get(name, _FULL_WEIGHT) for name in names)
+        weights = tuple(_PAPER_WEIGHTS.get(streams, _FULL_WEIGHT) for streams in names.values())
     if len(weights) != len(names) or min(weights) < 0 or not any(weights):
         raise ValueError(
             f"fusion_weights must be {len(names)} numbers, none negative and not all 0: {weights}"
@@ -48,8 +55,8 @@ def build_members(
     architecture = "agcn" if settings.model == "ems-agcn" else settings.model
     options = settings.part(ModelOptions)
     members = []
-    for name, weight in zip(names, weights, strict=True):
-        arguments = options | _input_arguments(architecture, name, preprocessing)
+    for (name, streams), weight in zip(names.items(), weights, strict=True):
+        arguments = options | _input_arguments(architecture, streams, preprocessing)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(member_seed(settings.seed, name))
             try:
@@ -60,7 +67,7 @@ def build_members(
                 if foreign := [key for key in options if repr(key) in str(error)]:
                     raise ValueError(f"the setting {foreign[0]} does not apply to {settings.model}") from None
                 raise
-        members.append(Member(name, model, name, weight, architecture))
+        members.append(Member(name, model, streams, weight, architecture))
     return members
 
 
@@ -78,7 +85,10 @@ def inherited_settings(source: Checkpoint) -> dict[str, Any]:
     """What a fine-tuning run takes over from the run that it starts from."""
     first = source.members[0]
     kept = {key: getattr(source.preprocessing, key) for key in ("frames", "smoothing", "crop", "multi_crop")}
-    streams = ",".join(member.streams for member in source.members)
+    entries = dict.fromkeys(member.streams for member in source.members)
+    if (repeats := len(source.members) // len(entries)) > 1:
+        kept["ensemble"] = repeats
+    streams = ",".join(entries)
     return kept | _options(first) | {"model": first.architecture, "streams": streams}
 
 
@@ -92,10 +102,11 @@ def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
     Those are the head if the classes differ, and whatever has another shape because the data has other
     joints, people or channels.
     """
-    donors = {member.streams: member for member in source.members}
+    donors = {member.streams: member for member in reversed(source.members)}
+    namesakes = {(member.name, member.streams): member for member in source.members}
     fresh = set()
     for member in target.members:
-        donor = donors.get(member.streams)
+        donor = namesakes.get((member.name, member.streams), donors.get(member.streams))
         if donor is None:
             raise ValueError(f"{where} has no member on {member.streams!r}, only on {', '.join(donors)}")
         ours, theirs = ({"model": m.architecture} | _options(m) for m in (member, donor))

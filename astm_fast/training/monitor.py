@@ -1,4 +1,4 @@
-"""What a run shows while it trains: a progress bar, a line for each epoch, and TensorBoard's curves."""
+"""What a run shows while it trains: a progress bar, its scores, the time left, and TensorBoard's curves."""
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +26,7 @@ class Monitor:
         self.tensorboard = tensorboard
         self.console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._writer: Any = None
+        self._announced = False
 
     def say(self, text: str) -> None:
         self.console.print(text)
@@ -47,13 +48,20 @@ class Monitor:
         with bar if self.console.is_terminal else nullcontext():
             yield advance
 
-    def epoch(self, row: Mapping[str, Any], epochs: int) -> None:
+    def announce_time(self, steps: int, seconds: float | None) -> None:
+        """Say once in a run how much of it is left."""
+        if seconds and not self._announced:
+            self._announced = True
+            self.say(f"{steps:,} steps to go, in about {_duration(seconds)}")
+
+    def epoch(self, row: Mapping[str, Any], epochs: int, seconds_left: float | None) -> None:
         line = f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}"
         for side in ("train", "val"):
             if row[f"{side}_loss"] is not None:
                 line += f"   {side} loss {row[f'{side}_loss']:.3f}, top-1 {row[f'{side}_top1']:6.1%}"
-        self.say(f"{line}   {row['seconds']:.1f} s")
-        self._plot(row)
+        if seconds_left:
+            line += f"   {_duration(seconds_left)} left"
+        self.say(line)
 
     @contextmanager
     def curves(self, name: str, history: Sequence[Mapping[str, Any]]) -> Iterator[None]:
@@ -68,10 +76,16 @@ class Monitor:
         with SummaryWriter(str(self.tensorboard / name), flush_secs=10) as self._writer:
             for row in history:
                 if row["member"] == name:
-                    self._plot(row)
+                    self.plot(row)
             yield
 
-    def _plot(self, row: Mapping[str, Any]) -> None:
+    def plot(self, row: Mapping[str, Any]) -> None:
         for key, tag in _CURVES.items():
             if self._writer and row[key] is not None:
                 self._writer.add_scalar(tag, row[key], row["epoch"])
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -7,17 +7,33 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from astm_fast.training.settings import Settings
 
-_PAPERS = {
+# Each optimiser's own rate and decay, which would wreck the other one.
+OPTIMIZERS = {
+    "adamw": {"learning_rate": 3e-3, "weight_decay": 0.05},
+    "sgd": {"learning_rate": 0.05, "weight_decay": 5e-4},
+}
+
+# Cropping, turning and scaling alone.
+_PLAIN_AUGMENTATION = {
+    "scale": 0.1,
+    "mirror": 0.0,
+    **dict.fromkeys(["shear", "stretch", "warp", "noise", "hide_legs", "hide_face", "hide_joints"], 0.0),
+}
+_PAPERS = _PLAIN_AUGMENTATION | {
+    "preset": "paper",
+    "validation": 0.1,
+    "repair": "off",
+    "optimizer": "sgd",
     "batch_size": 32,
     "learning_rate": 0.1,
     "schedule": "step",
     "label_smoothing": 0.0,
-    "repair": "off",
 }
 
 # Each lists what it changes in the defaults of `Settings`.
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
+    "best": {"ensemble": 5},
     # ASTM-Net's paper.
     "paper1": _PAPERS | {"epochs": 80, "warmup": 10 / 80, "drops": (40 / 80, 60 / 80), "weight_decay": 4e-4},
     # EMS-AGCN's and MB-AGCN's paper.
@@ -26,8 +42,21 @@ RECIPES: dict[str, dict[str, Any]] = {
     | {"weight_decay_growth": 2.0, "smoothing": True},
 }
 
-# What a run of checkpoint format 1 did, for the settings that its settings.yaml does not have.
-FORMAT_1_SETTINGS: dict[str, Any] = {"repair": "gaps"}
+_OWN_STREAMS = {"ems-agcn": "joint9,bone9,motion9", "mb-agcn": "joint9+bone6"}
+
+
+def default_streams(model: str, recipe: str) -> str:
+    """EMS-AGCN and MB-AGCN are defined by their streams. For the other models, the recipe decides."""
+    of_the_recipe = (
+        "joint+joint_motion" if recipe.startswith("paper") else "joint+joint_motion+bone+pose+reach"
+    )
+    return _OWN_STREAMS.get(model, of_the_recipe)
+
+
+def from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a run of format 1, with the keys that it lacks or left open as they were meant then."""
+    streams = default_streams(saved.get("model", "astmnet"), "paper1")
+    return _PLAIN_AUGMENTATION | {"preset": "paper", "repair": "gaps", "streams": streams} | saved
 
 
 @dataclass(frozen=True)
@@ -38,8 +67,13 @@ class Schedule:
     steps_per_epoch: int
 
     @property
+    def epochs(self) -> int:
+        assert self.settings.epochs is not None, "`make_plan` chooses them"
+        return self.settings.epochs
+
+    @property
     def steps(self) -> int:
-        return self.settings.epochs * self.steps_per_epoch
+        return self.epochs * self.steps_per_epoch
 
     def rate(self, step: int) -> float:
         peak, warmup = self.settings.learning_rate, round(self.settings.warmup * self.steps)
@@ -55,4 +89,4 @@ class Schedule:
     def _drops_before(self, epoch: int) -> int:
         if self.settings.schedule != "step":
             return 0
-        return sum(epoch >= max(round(share * self.settings.epochs), 1) for share in self.settings.drops)
+        return sum(epoch >= max(round(share * self.epochs), 1) for share in self.settings.drops)

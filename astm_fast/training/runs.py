@@ -22,7 +22,7 @@ from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.files import write_atomically
 from astm_fast.training.checkpoint import CHECKPOINT_FILE, Checkpoint, is_foreign
-from astm_fast.training.recipes import FORMAT_1_SETTINGS
+from astm_fast.training.recipes import from_format_1
 from astm_fast.training.seen import SeenClips
 from astm_fast.training.settings import MACHINE_KEYS, Settings, read_config
 
@@ -123,7 +123,7 @@ class Run:
 
     def settings(self) -> Settings:
         saved = read_config(self._file(_SETTINGS))
-        return Settings(**FORMAT_1_SETTINGS | saved) if self.is_format_1() else Settings(**saved)
+        return Settings(**from_format_1(saved) if self.is_format_1() else saved)
 
     def record(self) -> dict[str, Any]:
         """The data's path (`data`, `synthetic`), and the `device` and `versions` that the run began with."""

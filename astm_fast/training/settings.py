@@ -16,7 +16,7 @@ import yaml
 from astm_fast.data.augmentation import Augmentation
 from astm_fast.data.preprocessing import Preprocessing
 from astm_fast.layouts import get_layout
-from astm_fast.training.recipes import RECIPES
+from astm_fast.training.recipes import OPTIMIZERS, RECIPES, default_streams
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +39,16 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(ModelOptions, Augmentation):
-    """All that decides a run, as one flat list of keys. docs/training.md describes each."""
+    """All that decides a run, as one flat list of keys. docs/training.md describes each.
+
+    Where `preset`, `frames`, `epochs`, `batch_size`, `validation` or `mirror` is None, `training.plan`
+    chooses it from the data.
+    """
 
     model: str = "astmnet"
     preset: str | None = None
     streams: str | None = None
+    ensemble: int = 1
     fusion_weights: Literal["paper", "fitted"] | tuple[float, ...] = "paper"
     init: str | None = None
 
@@ -53,7 +58,7 @@ class Settings(ModelOptions, Augmentation):
     ignore: str | None = None
     scored: bool | None = None
     skip_bad: bool = False
-    validation: float = 0.1
+    validation: float | None = None
     split_seed: int = 0
 
     frames: int | None = None
@@ -62,14 +67,15 @@ class Settings(ModelOptions, Augmentation):
     smoothing: bool = Preprocessing.smoothing
     crop: float = Preprocessing.crop
     multi_crop: float = Preprocessing.multi_crop
+    mirror: float | None = None  # type: ignore[assignment]
 
     recipe: str = "default"
-    epochs: int = 40
-    batch_size: int = 16
-    optimizer: Literal["sgd", "adamw"] = "sgd"
-    learning_rate: float = 0.05
+    epochs: int | None = None
+    batch_size: int | None = None
+    optimizer: Literal["sgd", "adamw"] = "adamw"
+    learning_rate: float = OPTIMIZERS["adamw"]["learning_rate"]
     momentum: float = 0.9
-    weight_decay: float = 5e-4
+    weight_decay: float = OPTIMIZERS["adamw"]["weight_decay"]
     schedule: Literal["cosine", "step"] = "cosine"
     warmup: float = 0.08
     drops: tuple[float, ...] = (0.5, 0.75)
@@ -107,15 +113,14 @@ class Settings(ModelOptions, Augmentation):
 
 
 _RULES = (
-    ("epochs batch_size frames num_person learning_rate weight_decay_growth", "above 0", lambda x: x > 0),
+    ("ensemble epochs batch_size frames num_person", "above 0", lambda x: x > 0),
+    ("learning_rate weight_decay_growth", "above 0", lambda x: x > 0),
     ("weight_decay checkpoint_minutes", "0 or more", lambda x: x >= 0),
     ("seed split_seed", "from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32),
     ("validation momentum label_smoothing drop_out", "at least 0 and below 1", lambda x: 0 <= x < 1),
     ("warmup drops", "given as a share of the whole run, at least 0 and below 1", lambda x: 0 <= x < 1),
 )
 _TYPES = get_type_hints(Settings)
-# SGD's rate and decay would wreck AdamW, so naming it brings its own.
-_ADAMW = {"learning_rate": 2e-3, "weight_decay": 0.05}
 # These say where and how a run is computed, so they may change when it resumes.
 MACHINE_KEYS = ("device", "cuda_graph", "checkpoint_minutes")
 
@@ -126,9 +131,11 @@ def resolve_settings(given: Mapping[str, Any], inherited: Mapping[str, Any] | No
     recipe = given.get("recipe", "default")
     if recipe not in RECIPES:
         raise ValueError(f"unknown recipe {recipe!r}; expected one of {', '.join(RECIPES)}")
-    values: dict[str, Any] = RECIPES[recipe] | (_ADAMW if given.get("optimizer") == "adamw" else {})
+    values: dict[str, Any] = {"model": Settings.model, "optimizer": Settings.optimizer} | RECIPES[recipe]
+    if given.get("optimizer", values["optimizer"]) != values["optimizer"]:
+        values |= OPTIMIZERS[given["optimizer"]]
     values |= checked(inherited or {}) | given
-    values.setdefault("frames", 32 if values.get("preset") == "small" else Preprocessing.frames)
+    values.setdefault("streams", default_streams(values["model"], recipe))
     return Settings(**values)
 
 

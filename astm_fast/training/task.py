@@ -1,7 +1,7 @@
 """What all members of a run share: the clips and their splits, the preprocessing, and the machine."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,13 @@ import torch
 from astm_fast.data.augmentation import Augmentation
 from astm_fast.data.batches import Batcher
 from astm_fast.data.preprocessing import Preprocessing
-from astm_fast.data.splits import hold_out
+from astm_fast.data.splits import hold_out, tests_on_val
 from astm_fast.data.store import ClipStore
 from astm_fast.training import distributed
 from astm_fast.training.checkpoint import Checkpoint
 from astm_fast.training.evaluation import Scores, score_clips, seen_before
 from astm_fast.training.monitor import Monitor
+from astm_fast.training.plan import make_plan, validation_share
 from astm_fast.training.runs import Data, listed_digests, open_data
 from astm_fast.training.settings import Settings
 
@@ -24,13 +25,14 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 @dataclass(frozen=True)
 class Task:
-    """`splits` has "train", "val" and "test"."""
+    """`splits` has "train", "val" and "test". `choices` says which of the `settings` were left to us."""
 
     settings: Settings
     store: ClipStore
     splits: dict[str, np.ndarray]
     preprocessing: Preprocessing
     device: torch.device
+    choices: tuple[str, ...] = ()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -39,6 +41,11 @@ class Task:
         if self.device.type != "cuda":
             return torch.float32
         return torch.bfloat16 if torch.cuda.get_device_capability(self.device) >= (8, 0) else torch.float16
+
+    @property
+    def batch_size(self) -> int:
+        assert self.settings.batch_size is not None, "`make_plan` chooses it"
+        return min(self.settings.batch_size, len(self.splits["train"]))
 
     def batcher(self, streams: str, augmented: bool) -> Batcher:
         augmentation = Augmentation(**self.settings.part(Augmentation)) if augmented else None
@@ -72,6 +79,8 @@ class Task:
         if distributed.world_size() > 1:
             line += "; processes: {processes}"
         monitor.say(line.format(**self.machine()))
+        if self.choices:
+            monitor.say(f"Chosen for these clips: {', '.join(self.choices)}")
 
     def _seen(self, split: str) -> np.ndarray:
         names = seen_before(split)
@@ -80,7 +89,7 @@ class Task:
 
 
 def make_task(data: Data, settings: Settings, device: torch.device, monitor: Monitor) -> Task:
-    """Read the clips, set the validation clips aside, and refuse what could not train."""
+    """Read the clips, split them, settle the open settings, and refuse what could not train."""
     with monitor.bar("reading clips") as progress:
         if distributed.world_size() > 1:  # the first process prepares them, and the others find them ready
             distributed.on_main(lambda: len(open_data(data, settings, progress)))
@@ -95,13 +104,21 @@ def make_task(data: Data, settings: Settings, device: torch.device, monitor: Mon
             f"{data}: --group {store.group!r} leaves no test clips, because each group holds all of some "
             f"class; it should match the person in a name such as {store.ids[0]!r}"
         )
+    share = 0.0 if len(val) else validation_share(settings, len(train), tests_on_val(store))
     if not len(val):
-        train, val = hold_out(store, train, settings.validation, seed=settings.split_seed)
+        train, val = hold_out(store, train, share, seed=settings.split_seed)
     if settings.fusion_weights == "fitted" and not len(val):
         raise ValueError("fusion weights are fitted on validation clips, and there are none")
-    if (size := min(settings.batch_size, len(train))) < distributed.world_size():
-        raise ValueError(f"a batch of {size} clips cannot be shared by {distributed.world_size()} processes")
+    if settings.validation is None:
+        settings = replace(settings, validation=share)
     preprocessing = Preprocessing.for_store(store, train, **settings.part(Preprocessing))
-    task = Task(settings, store, {"train": train, "val": val, "test": test}, preprocessing, device)
+    settings, choices = distributed.on_main(lambda: make_plan(settings, store, train, preprocessing, device))
+    preprocessing = replace(preprocessing, **settings.part(Preprocessing))
+    splits = {"train": train, "val": val, "test": test}
+    task = Task(settings, store, splits, preprocessing, device, choices)
+    if task.batch_size < distributed.world_size():
+        raise ValueError(
+            f"a batch of {task.batch_size} clips cannot be shared by {distributed.world_size()} processes"
+        )
     task.batcher("joint", augmented=True)  # refuses an augmentation that does not suit the clips
     return task

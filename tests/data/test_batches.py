@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import astm_fast
-from astm_fast.data.augmentation import Augmentation
+from astm_fast.data.augmentation import NO_AUGMENTATION, Augmentation
 from astm_fast.data.batches import Batcher
 from astm_fast.data.clip import Clip
 from astm_fast.data.corruptions import Corruptor
@@ -17,7 +17,7 @@ from tests.data.feature_paths import KINECT, on_each_kernel, on_each_path, rando
 
 SEED = torch.tensor([3, 5])
 EVERYTHING = Augmentation(mirror=0.5, rnd=0.3, cfo=0.5, ni=0.5)
-NOTHING = Augmentation(min_crop=1, rotation=0, yaw=0, scale=0)
+NOTHING = NO_AUGMENTATION
 STREAMS = "joint+bone_motion+joint9"
 
 
@@ -101,7 +101,7 @@ def test_random_crops_keep_70_to_100_percent_anywhere_in_the_clip():
 def test_rotation_suits_the_data_and_keeps_the_shape(up, dims, widest):
     clip = still(1, layout=replace(KINECT, up=up), dims=dims, scored=True)
     plain = many_draws(clip, 1)[0, 0]
-    turned = many_draws(clip, augmentation=Augmentation())[:, 0]
+    turned = many_draws(clip, augmentation=replace(NOTHING, rotation=0.3, yaw=1.05, scale=0.1))[:, 0]
     assert (turned[..., dims] == plain[:, dims]).all(), "the confidence is left alone"
     matrices = torch.linalg.lstsq(plain[None, :, :dims].expand(400, -1, -1), turned[..., :dims]).solution.mT
     scales = torch.linalg.svdvals(matrices)

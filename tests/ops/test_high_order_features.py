@@ -76,6 +76,9 @@ def test_values_worked_out_by_hand_in_3d(device):
         ("bone9", 0, HAND): [3, 4, 0, *bone6],
         ("bone6", 0, 0): [1, RIGHT, math.pi, RIGHT, 0, 1],  # along an axis
         ("bone6", 0, 1): [0, 0, 0, 0, 1, 0],  # the root's bone has no length
+        ("pose", 1, HAND): [4, 4, 0],
+        # To the neck, the foot and the hand. With only two tips, one repeats.
+        ("reach", 0, 0): [2, math.sqrt(8), *[math.sqrt(45)] * 4],
     }
     for key, values in expected.items():
         assert channels(x, *key, device) == pytest.approx(values, abs=1e-6), key
@@ -100,12 +103,13 @@ def test_only_the_channels_that_need_a_missing_joint_are_zero(device):
     x = tiny_clip(3)
     x[0, 1, 0, 2, 0] = torch.nan  # one coordinate of the neck, in the first frame
     mean = [18 / 14, 19 / 14, 6 / 14]
-    assert channels(x, EVERY_STREAM, 0, 2, device) == [0] * 45
+    assert channels(x, EVERY_STREAM, 0, 2, device) == [0] * 54
     assert channels(x, "bone9", 0, HAND, device) == pytest.approx([0] * 8 + [math.sqrt(34)])
     assert channels(x, "joint9", 0, HAND, device) == pytest.approx(
         [3, 5, 0, 3 - mean[0], 6 - mean[1], -mean[2], 0, 0, 0]
     )
     assert channels(x, "joint_motion+bone_motion", 0, HAND, device) == [1, 0, 0, 0, 0, 0]
+    assert channels(x, "pose+reach", 0, HAND, device) == pytest.approx([0] * 4 + [math.sqrt(77)] + [0] * 4)
     assert channels(x, "bone_motion", 1, HAND, device) == [7, 0, 0]
 
 
@@ -155,9 +159,10 @@ def test_gradients_come_from_the_reference_and_stay_finite():
 
 
 def test_compiles_as_one_graph():
-    x = random_points((2, 3, 4, 5, 1))
+    x, layout = random_points((2, 3, 4, 17, 1)), get_layout("coco17")
     compiled = torch.compile(high_order_features, backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(x, TINY, "joint9+bone"), high_order_features(x, TINY, "joint9+bone"))
+    streams = "joint9+bone+reach"
+    torch.testing.assert_close(compiled(x, layout, streams), high_order_features(x, layout, streams))
 
 
 @pytest.mark.parametrize(

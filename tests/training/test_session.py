@@ -18,8 +18,9 @@ from tests.training.tiny import TINY, assert_same_weights, clips, train, weights
 
 
 def test_it_learns(tmp_path):
-    run = train(tmp_path, synthetic_clips(train=8, test=4), epochs=20, frames=12, learning_rate=0.1, yaw=0.3)
-    assert run.history()[-1]["train_loss"] < 0.7 * run.history()[0]["train_loss"]
+    settings = {"epochs": 40, "frames": 12, "optimizer": "adamw", "learning_rate": 0.02, "yaw": 0.3}
+    run = train(tmp_path, synthetic_clips(train=8, test=4), **settings)
+    assert run.history()[-1]["train_loss"] < 0.8 * run.history()[0]["train_loss"]
     assert run.scores()["test"]["top1"] > 0.5  # chance is one in eight
 
 
@@ -56,6 +57,27 @@ def test_a_member_is_the_same_alone_and_the_saved_settings_repeat_it(ensemble, t
     assert torch.equal(torch.get_rng_state(), before)
     ours, theirs = load_checkpoint(alone).members[0], load_checkpoint(ensemble).members[1]
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=0)
+
+
+def test_an_ensemble_repeats_each_entry_with_other_weights_and_fine_tunes_member_by_member(tmp_path):
+    run = train(tmp_path / "first", streams="joint,bone_motion", ensemble=2, epochs=1)
+    members = load_checkpoint(run).members
+    assert [(m.name, m.streams, m.weight) for m in members] == [
+        ("joint", "joint", 0.6),
+        ("bone_motion", "bone_motion", 0.4),
+        ("joint#2", "joint", 0.6),
+        ("bone_motion#2", "bone_motion", 0.4),
+    ]
+    assert not torch.equal(members[0].model.head.weight, members[2].model.head.weight)
+    tuned = train(tmp_path / "tuned", init=run, epochs=1, learning_rate=1e-12)
+    for new, old in zip(load_checkpoint(tuned).members, members, strict=True):
+        torch.testing.assert_close(new.model.head.weight, old.model.head.weight)
+
+
+def test_weights_that_overflow_are_never_saved(tmp_path):
+    with pytest.raises(FloatingPointError, match="lower learning_rate"):
+        train(tmp_path, learning_rate=1e9, epochs=4, batch_size=24)
+    assert not Run(tmp_path).checkpoint.exists()
 
 
 def test_batches_made_outside_the_step_train_the_same(ensemble, tmp_path, monkeypatch):

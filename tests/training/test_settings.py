@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from astm_fast.data.augmentation import Augmentation
 from astm_fast.layouts import get_layout
 from astm_fast.training.recipes import RECIPES, Schedule
 from astm_fast.training.settings import Settings, parse_assignments, read_config, resolve_settings
@@ -14,12 +15,21 @@ def test_given_settings_go_on_top_of_the_recipe():
     assert (settings.epochs, settings.batch_size, settings.learning_rate) == (8, 32, 0.1)
 
 
-def test_the_small_preset_takes_32_frames_and_the_others_64():
-    assert [resolve_settings({"preset": name}).frames for name in ("small", "paper", None)] == [32, 64, 64]
+@pytest.mark.parametrize("recipe", ["paper1", "paper2"])
+def test_the_papers_recipes_have_none_of_our_additions(recipe):
+    settings = resolve_settings({"recipe": recipe})
+    assert (settings.preset, settings.streams, settings.optimizer) == ("paper", "joint+joint_motion", "sgd")
+    used = {key: value for key, value in settings.part(Augmentation).items() if value}
+    assert used == {"min_crop": 0.7, "rotation": 0.3, "yaw": 1.05, "scale": 0.1}
+    assert settings.mirror == 0
 
 
-def test_adamw_brings_its_own_rate_unless_one_is_given():
-    assert resolve_settings({"optimizer": "AdamW", "recipe": "paper1"}).learning_rate == 2e-3
+def test_another_optimiser_brings_its_own_rate_unless_one_is_given():
+    assert (
+        resolve_settings({"optimizer": "AdamW", "recipe": "paper1"}).learning_rate == Settings.learning_rate
+    )
+    assert resolve_settings({"optimizer": "sgd", "recipe": "paper1"}).learning_rate == 0.1
+    assert resolve_settings({"optimizer": "sgd"}).learning_rate == 0.05
     assert resolve_settings({"optimizer": "adamw", "learning_rate": 0.9}).learning_rate == 0.9
 
 
@@ -71,6 +81,7 @@ def test_a_bad_file_is_named_with_the_cause(text, message, tmp_path):
     "given",
     [
         {"epochs": 0},
+        {"ensemble": 0},
         {"seed": -1},
         {"validation": 10},
         {"warmup": 5},

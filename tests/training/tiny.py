@@ -10,7 +10,9 @@ import astm_fast
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.training import Run
 
-TINY = {"widths": (8, 16), "frames": 6, "epochs": 2, "batch_size": 12, "device": "cpu"}
+TINY = {"widths": (8, 16), "frames": 6, "epochs": 2, "batch_size": 12, "device": "cpu", "validation": 0.1}
+# Tests compare weights up to rounding, which AdamW magnifies where a gradient is almost 0.
+TINY["optimizer"] = "sgd"
 
 
 @functools.cache

@@ -1,0 +1,81 @@
+"""The settings that a run chooses for itself, where neither the user nor the recipe gives them.
+
+Every choice follows from the training clips and the kind of device, never from a stopwatch, so the same
+command trains the same model on a busy machine. A run stores its choices, and resumes with them.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.repaired_store import repaired
+from astm_fast.data.sides import why_not_mirror
+from astm_fast.data.store import ClipStore
+from astm_fast.models import PRESETS
+from astm_fast.training.settings import Settings
+
+# From this many training clips on, a data set can spare some for validation, and can feed a deep model.
+LARGE = 5_000
+_VALIDATION = 0.05
+# A run sees this many clips times the root of their number: more data takes more steps, but fewer epochs.
+_SIGHTINGS = 2_400
+_FEWEST_EPOCHS = {"cpu": 30, "cuda": 60}
+# 16 frames serve clips of up to this many; longer ones would lose their quick movements.
+_SHORT_CLIP = 64
+_PRESET_FRAMES: dict[str | None, int] = {"small": 32, "light": 64, "paper": 64}
+
+
+class Plan(NamedTuple):
+    """`settings` with nothing left open, and a phrase for each choice that was made."""
+
+    settings: Settings
+    choices: tuple[str, ...]
+
+
+def validation_share(settings: Settings, clips: int, tests_on_val: bool) -> float:
+    """The share of that many training clips to hold out.
+
+    Where the data's own validation clips serve as its test split, no others are called "val" unasked.
+    """
+    if settings.validation is not None:
+        return settings.validation
+    if settings.fusion_weights == "fitted":
+        return 0.1
+    return _VALIDATION if clips >= LARGE and not tests_on_val else 0.0
+
+
+def make_plan(
+    settings: Settings,
+    store: ClipStore,
+    train: np.ndarray,
+    preprocessing: Preprocessing,
+    device: torch.device,
+) -> Plan:
+    """Fill in what `settings` leave open, for the clips of `store` at the indices `train`."""
+    deep = device.type == "cuda" and len(train) >= LARGE
+    chosen: dict[str, Any] = {}
+    if settings.preset is None and settings.widths is None:
+        chosen["preset"] = _deep_preset(settings.model) if deep else "shallow"
+    if settings.frames is None:
+        short = len(train) < LARGE and np.median(repaired(store, preprocessing).frames[train]) <= _SHORT_CLIP
+        preset = chosen.get("preset", settings.preset)
+        chosen["frames"] = _PRESET_FRAMES.get(preset, 16 if short else 32)
+    if settings.batch_size is None:
+        chosen["batch_size"] = 64 if deep else 16
+    if settings.epochs is None:
+        chosen["epochs"] = max(round(_SIGHTINGS / math.sqrt(len(train))), _FEWEST_EPOCHS[device.type])
+    choices = [f"{key} {value}" for key, value in chosen.items()]
+
+    if settings.mirror is None:
+        reason = why_not_mirror(store, train, preprocessing)
+        chosen["mirror"] = 0.0 if reason else 0.5
+        choices.append(f"mirror {chosen['mirror']:g} ({reason or 'the clips face either way'})")
+    return Plan(replace(settings, **chosen), tuple(choices))
+
+
+def _deep_preset(model: str) -> str:
+    return "light" if "light" in PRESETS.get(model, ()) else "paper"

@@ -1,0 +1,89 @@
+"""What a run chooses for itself."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import astm_fast
+from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.store import ClipStore
+from astm_fast.training import TrainingStep, plan
+from astm_fast.training.settings import resolve_settings
+from tests.data.feature_paths import random_clip
+from tests.training.tiny import assert_same_weights, clips
+
+
+def planned(count, device="cpu", length=40, **given):
+    store = ClipStore.from_clips([random_clip(1, length)])
+    settings = resolve_settings({"mirror": 0} | given)
+    return plan.make_plan(settings, store, np.zeros(count, int), Preprocessing(), torch.device(device))
+
+
+def size(settings):
+    return settings.preset, settings.frames, settings.batch_size
+
+
+def test_more_clips_take_more_steps_and_fewer_epochs():
+    counts = [4, 70, 1000, 4000, 40_000]
+    epochs = [planned(count).settings.epochs for count in counts]
+    steps = [passes * math.ceil(count / 16) for passes, count in zip(epochs, counts, strict=True)]
+    assert epochs == sorted(epochs, reverse=True) and steps == sorted(steps)
+    assert steps[0] >= 1000 and epochs[-1] >= 30
+
+
+def test_only_large_data_on_a_gpu_gets_a_deep_model():
+    assert size(planned(1000).settings) == size(planned(1000, "cuda").settings) == ("shallow", 16, 16)
+    assert size(planned(1000, length=120).settings) == size(planned(40_000).settings) == ("shallow", 32, 16)
+    assert size(planned(40_000, "cuda").settings) == ("light", 64, 64)
+    assert size(planned(40_000, "cuda", model="agcn").settings) == ("paper", 64, 64)
+
+
+def test_what_is_given_stands_and_is_not_announced():
+    assert [planned(100, preset=name).settings.frames for name in ("small", "light", "paper")] == [32, 64, 64]
+    settings, choices = planned(100, widths=[8], frames=5, epochs=3, batch_size=7)
+    assert (*size(settings), settings.epochs, choices) == (None, 5, 7, 3, ())
+    settings, choices = planned(100, recipe="paper1")
+    assert (*size(settings), settings.epochs, choices) == ("paper", 64, 32, 80, ("frames 64",))
+
+
+@pytest.mark.parametrize(
+    ("given", "count", "tests_on_val", "share"),
+    [
+        ({}, 1000, False, 0),
+        ({}, 40_000, False, 0.05),
+        ({}, 40_000, True, 0),
+        ({"validation": 0.2}, 100, True, 0.2),
+        ({"fusion_weights": "fitted"}, 100, False, 0.1),
+    ],
+)
+def test_only_large_data_spares_clips_for_validation(given, count, tests_on_val, share):
+    assert plan.validation_share(resolve_settings(given), count, tests_on_val) == share
+
+
+def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(plan, "_SIGHTINGS", 52 * math.sqrt(32))
+    options = {"widths": [8], "device": "cpu"}
+    whole = astm_fast.train(clips(), tmp_path / "whole", **options)
+    output = capsys.readouterr().out
+    assert "32 train, 0 val" in output
+    assert "Chosen for these clips: frames 16, batch_size 16, epochs 52, mirror" in output
+    assert re.search(r"\d+ steps to go, in about \d+ s\n", output)
+    assert len(re.findall(r"epoch +\d+/52 ", output)) == 26 and len(whole.history()) == 52
+    settings = whole.settings()
+    assert (settings.epochs, settings.frames, settings.validation) == (52, 16, 0)
+
+    take_step = TrainingStep.__call__
+
+    def stop_midway(step):
+        if step.counter == 51:
+            raise KeyboardInterrupt
+        take_step(step)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TrainingStep, "__call__", stop_midway)
+        astm_fast.train(clips(), tmp_path / "broken", quiet=True, **options)
+    monkeypatch.setattr(plan, "_SIGHTINGS", 1)  # as if a later release chose otherwise
+    assert_same_weights(astm_fast.train(clips(), tmp_path / "broken", resume=True, quiet=True), whole)
