@@ -1,9 +1,9 @@
-"""The table of experiments on NW-UCLA, through the real commands.
+"""The accuracy tables of docs/models.md, through the real commands.
 
-    python -m benchmarks.experiments DATA --seeds 3 --jobs 4 [--only astmnet,streams] [--flags "--epochs 60"]
+    python -m benchmarks.experiments ROOT --jobs 2 [--only nw-ucla,best] [--flags "--epochs 60"]
 
-Each finished run is appended to the results file at once, and is not run again. Without DATA the script
-only prints the table of that file.
+ROOT has a folder for each data set, as benchmarks/README.md describes. Each finished run is appended to the
+results file at once, and is not run again. Without ROOT the script only prints the table of that file.
 """
 
 import argparse
@@ -19,6 +19,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from benchmarks.data_sets import folder_of
+
 Row = dict[str, Any]
 STREAMS = ("joint", "bone", "joint_motion", "bone_motion")
 
@@ -28,21 +30,26 @@ class Experiment(NamedTuple):
 
     title: str
     flags: str = ""
+    data: str = "nw_ucla"
+    seeds: int = 1
     evaluations: tuple[tuple[str, str], ...] = ()
 
 
 EXPERIMENTS = {
-    "astmnet": Experiment(
-        "ASTM-Net",
-        "",
-        tuple((f"ASTM-Net under {it.upper()}", f"--corrupt {it}") for it in ("rnd", "cfo", "ni")),
+    "nw-ucla": Experiment(
+        "NW-UCLA",
+        seeds=3,
+        evaluations=(
+            *((f"under {name.upper()}", f"--corrupt {name}") for name in ("rnd", "cfo", "ni")),
+            ("with nothing from the hips down", "--corrupt legs"),
+        ),
     ),
-    "streams": Experiment(
-        "ASTM-Net, four streams (ALLs)",
-        f"--streams {','.join(STREAMS)}",
-        (("ASTM-Net, joint and bone (NBs)", "--members joint,bone"),),
-    ),
-    "fp32": Experiment("ASTM-Net in fp32", "--precision fp32"),
+    "msr": Experiment("MSR Action3D", data="msr", seeds=3),
+    "jhmdb": Experiment("JHMDB", data="jhmdb", seeds=3),
+    "utkinect": Experiment("UTKinect's cut clips", data="utkinect", seeds=3),
+    "msr-few": Experiment("MSR Action3D, 5 clips a class", data="msr-few", seeds=3),
+    "jhmdb-few": Experiment("JHMDB split 1, 5 clips a class", data="jhmdb1-few", seeds=3),
+    "best": Experiment("NW-UCLA, an ensemble", "--recipe best"),
     "no-a": Experiment("ASTM-Net without A", "--set graph_parts=BC"),
     "no-b": Experiment("ASTM-Net without B", "--set graph_parts=AC"),
     "no-c": Experiment("ASTM-Net without C", "--set graph_parts=AB"),
@@ -50,6 +57,11 @@ EXPERIMENTS = {
     "agcn": Experiment("AGCN", "--model agcn"),
     "mb-agcn": Experiment("MB-AGCN", "--model mb-agcn"),
     "ems-agcn": Experiment("EMS-AGCN", "--model ems-agcn"),
+    "streams": Experiment(
+        "ASTM-Net, four streams (ALLs)",
+        f"--streams {','.join(STREAMS)}",
+        evaluations=(("ASTM-Net, joint and bone (NBs)", "--members joint,bone"),),
+    ),
 }
 
 
@@ -64,31 +76,31 @@ def astm_fast(*arguments: object, threads: int) -> str:
 
 
 def train_flags(name: str, extra: str) -> str:
-    return " ".join(filter(None, ["--preset small", extra, EXPERIMENTS[name].flags]))
+    return " ".join(filter(None, [extra, EXPERIMENTS[name].flags]))
 
 
-def run_experiment(name: str, seed: int, options: argparse.Namespace) -> list[Row]:
+def run_experiment(name: str, seed: int, data: Path, options: argparse.Namespace) -> list[Row]:
     experiment, flags = EXPERIMENTS[name], train_flags(name, options.flags)
     threads = max((os.cpu_count() or 1) // options.jobs, 1)
     # A folder for each set of flags, with a run for each seed: what `astm-fast compare` takes.
     run = options.runs / f"{name}-{hashlib.sha256(flags.encode()).hexdigest()[:6]}" / f"seed{seed}"
     began = time.monotonic()
     common = ["--out", run, "--seed", seed, "--resume", "--no-report"]
-    astm_fast("train", options.data, *shlex.split(flags), *common, threads=threads)
+    astm_fast("train", data, *shlex.split(flags), *common, threads=threads)
     seconds = round(time.monotonic() - began, 1)
     scores, record = (json.loads((run / file).read_text()) for file in ("scores.json", "run.json"))
     shared = {"experiment": name, "seed": seed, "train": flags, "seconds": seconds, "jobs": options.jobs}
     shared |= {key: record[key] for key in ("device", "dtype", "threads", "versions")}
 
-    def row(title: str, evaluate: str, test: Row, val: Row | None = None) -> Row:
+    def row(title: str, evaluate: str, test: Row) -> Row:
         top1 = {"top1": test["top1"], "duplicate_free": test["duplicate_free"]["top1"]}
-        return {"title": title, "evaluate": evaluate, **top1, "val_top1": val and val["top1"], **shared}
+        return {"title": title, "evaluate": evaluate, **top1, **shared}
 
-    test, val = scores["test"], scores.get("val")
-    rows = [row(experiment.title, "", test, val)]
+    test = scores["test"]
+    rows = [row(experiment.title, "", test)]
     for member, own in test["members"].items() if len(test["members"]) > 1 else ():
         title = f"{experiment.title.partition(',')[0]}, {member}"
-        rows.append(row(title, f"--members {member}", own, val and val["members"][member]))
+        rows.append(row(title, f"--members {member}", own))
     for title, evaluate in experiment.evaluations:
         output = astm_fast("evaluate", run, "--json", *shlex.split(evaluate), threads=threads)
         rows.append(row(title, evaluate, json.loads(output)))
@@ -100,9 +112,9 @@ def read_rows(path: Path) -> list[Row]:
 
 
 def _percent(rows: list[Row], key: str) -> str:
-    values = [100 * row[key] for row in rows if row[key] is not None]
+    values = [100 * row[key] for row in rows]
     spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.1f}{spread}" if values else ""
+    return f"{statistics.mean(values):.1f}{spread}"
 
 
 def table(rows: list[Row]) -> str:
@@ -113,17 +125,18 @@ def table(rows: list[Row]) -> str:
             tuple(row[key] for key in ("title", "train", "evaluate", "device", "dtype")), []
         ).append(row)
     lines = [
-        "| experiment | `train` | `evaluate` | seeds | top-1 | duplicate-free | validation | run on |",
+        "| experiment | `train` | `evaluate` | seeds | top-1 | duplicate-free | seconds | run on |",
         "|---|---|---|--:|--:|--:|--:|---|",
     ]
     for (title, train, evaluate, device, dtype), group in groups.items():
-        scores = [_percent(group, key) for key in ("top1", "duplicate_free", "val_top1")]
+        scores = [_percent(group, key) for key in ("top1", "duplicate_free")]
         cells = [
             title,
-            f"`{train}`",
+            train and f"`{train}`",
             evaluate and f"`{evaluate}`",
             str(len(group)),
             *scores,
+            f"{max(row['seconds'] for row in group):.0f}",
             f"{device}, {dtype}",
         ]
         lines.append(f"| {' | '.join(cells)} |")
@@ -134,8 +147,8 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("data", nargs="?", type=Path, help="a folder of NW-UCLA's JSON files")
-    parser.add_argument("--seeds", type=int, default=3, help="run seeds 0 to this, less one")
+    parser.add_argument("root", nargs="?", type=Path, help="a folder of data sets")
+    parser.add_argument("--seeds", type=int, help="so many seeds, in place of each experiment's own number")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once")
     parser.add_argument("--only", default=",".join(EXPERIMENTS), help="a subset of %(default)s")
     parser.add_argument("--flags", default="", help="further flags for every `train`")
@@ -148,10 +161,14 @@ def main(arguments: list[str] | None = None) -> int:
     if unknown := set(names) - EXPERIMENTS.keys():
         parser.error(f"unknown experiments {sorted(unknown)}; choose from {', '.join(EXPERIMENTS)}")
 
-    done = {(row["train"], row["seed"]) for row in read_rows(options.results)}
-    # Seed by seed, so that a session that is cut short still has every experiment once.
-    wanted = [(name, seed) for seed in range(options.seeds) for name in names] if options.data else []
-    waiting = [(name, seed) for name, seed in wanted if (train_flags(name, options.flags), seed) not in done]
+    done = {(row["experiment"], row["train"], row["seed"]) for row in read_rows(options.results)}
+    wanted = [(name, seed) for name in names for seed in range(options.seeds or EXPERIMENTS[name].seeds)]
+    # Seed by seed, so that a sweep that is cut short still has every experiment once.
+    waiting = [
+        (name, seed, folder_of(EXPERIMENTS[name].data, seed, options.root, options.runs / "data"))
+        for name, seed in sorted(wanted, key=lambda job: job[1])
+        if options.root and (name, train_flags(name, options.flags), seed) not in done
+    ]
     options.results.parent.mkdir(parents=True, exist_ok=True)
     failures = 0
     pool = ThreadPoolExecutor(options.jobs)
