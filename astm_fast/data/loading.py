@@ -1,7 +1,6 @@
 """From a data path to a `ClipStore`: `prepare` converts, and `load_clips` does so when it must."""
 
 import contextlib
-import hashlib
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from astm_fast import __version__
+from astm_fast.data.cache import cached_store
 from astm_fast.data.clip import Hints
 from astm_fast.data.conversion import Progress, convert, is_ignored
 from astm_fast.data.limits import check_file
@@ -72,9 +72,8 @@ def load_clips(
     if is_store(path):
         store = _open_prepared(path, options)
     else:
-        key = json.dumps([str(path.resolve()), options]).encode()
-        out = cache_folder() / hashlib.sha256(key).hexdigest()[:20]
-        store = _refresh(scan(path), out, options, None, progress)
+        found = scan(path)
+        store = cached_store(found, options, lambda out, chosen: _refresh(found, out, chosen, None, progress))
     _warn_of_omissions(store)
     with naming(path):
         return split_store(store, protocol, group, seed)
@@ -120,12 +119,6 @@ def prepare(
         index = json.loads((out / INDEX_FILE).read_bytes()) | {"protocol": protocol, "group": group}
         _write_index(out, index).replace(out / INDEX_FILE)
     return split
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("ASTM_FAST_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "astm_fast" / "stores"
 
 
 def _options(
@@ -195,6 +188,8 @@ def _refresh(
             (out / INDEX_FILE).unlink(missing_ok=True)
             points.replace(out / POINTS_FILE)
             written.replace(out / INDEX_FILE)
+        except OSError as error:  # a full disk names no file
+            raise OSError(error.errno, error.strerror, error.filename or str(out)) from error
         finally:
             points.unlink(missing_ok=True)
         return ClipStore.open(out)

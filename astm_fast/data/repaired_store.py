@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
+from filelock import FileLock
 
 from astm_fast import __version__
-from astm_fast.data.loading import cache_folder
+from astm_fast.data.cache import repaired_folder
 from astm_fast.data.preprocessing import Preprocessing
 from astm_fast.data.repair import repair
 from astm_fast.data.store import POINTS_FILE, ClipStore, map_points
@@ -34,7 +35,8 @@ def repaired(store: ClipStore, preprocessing: Preprocessing) -> ClipStore:
     versions = _kept.setdefault(store, {})
     if key not in versions:
         if store.path and store.points.nbytes > MAX_IN_MEMORY:
-            versions[key] = _in_cache(store, preprocessing, key)
+            clips = hashlib.sha256(store.digests.tobytes()).hexdigest()  # it may be a part of the files' clips
+            versions[key] = _in_cache(store, preprocessing, repaired_folder(store.path, key + clips))
         else:
             versions[key] = _in_memory(store, preprocessing)
     return versions[key]
@@ -47,13 +49,8 @@ def _in_memory(store: ClipStore, preprocessing: Preprocessing) -> ClipStore:
     return _with_points(store, points, sizes, None)
 
 
-def _in_cache(store: ClipStore, preprocessing: Preprocessing, key: str) -> ClipStore:
+def _in_cache(store: ClipStore, preprocessing: Preprocessing, folder: Path) -> ClipStore:
     """Processes that train together, and later runs, share one file. Its sizes are written last."""
-    from filelock import FileLock
-
-    name = hashlib.sha256(key.encode() + store.digests.tobytes()).hexdigest()[:20]
-    folder = cache_folder() / f"repaired-{name}"
-    folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if not (folder / _SIZES_FILE).is_file():
             with (folder / POINTS_FILE).open("wb") as file:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -205,6 +206,10 @@ def test_a_large_store_is_repaired_once_into_a_mapped_file(tmp_path, monkeypatch
         assert isinstance(found.points, np.memmap)
         assert_array_equal(found.points, expected.points)
         assert_array_equal(found.offsets, expected.offsets)
+
+    shutil.rmtree(tmp_path / "store")
+    load_clips(tmp_path / "clips")
+    assert not list((tmp_path / "cache").glob("repaired-*"))
 
 
 @pytest.mark.parametrize(("axes", "up"), [([0, 1, 2], 1), ([0, 2, 1], 2), ([1, 0, 2], 0)])
