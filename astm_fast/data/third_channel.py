@@ -50,7 +50,14 @@ def looks_scored(points: np.ndarray, layout: Layout | None = None, default: bool
         )
     if not fitting or any(it.name not in _IMAGE_LAYOUTS for it in fitting):
         return False
-    return not _rigid_in_3d(points, fitting[0])
+    return not _fills_unit_cube(points) and not _rigid_in_3d(points, fitting[0])
+
+
+def _fills_unit_cube(points: np.ndarray) -> bool:
+    """Whether each axis seems scaled to run from 0 to 1. People seldom reach all four edges of a picture."""
+    ranges = [_range(points[..., axis]) for axis in range(3)]
+    filled = all(0 <= low < 0.05 and 0.95 < high <= 1 for low, high in ranges)
+    return filled and bool(np.nanmedian(points[..., 2]) < _USUAL_CONFIDENCE)
 
 
 def _rigid_in_3d(points: np.ndarray, layout: Layout) -> bool:

@@ -1,6 +1,8 @@
 """Frame numbers and time stamps as evenly spaced frames, so that a dropped frame leaves a gap."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 
 import numpy as np
@@ -30,28 +32,33 @@ def index_times(times: np.ndarray) -> np.ndarray:
     """The frame index from 0 of each of a recording's times, which are in any unit.
 
     The times never reorder or merge frames. They count only if they tell all frames apart.
+    A frame whose time is NaN lies right between its neighbours.
     """
     gaps = np.diff(times)
-    if len(gaps) < 3 or not np.isfinite(gaps).all() or not gaps.all() or not (gaps > 0).any():
+    if len(gaps) < 3 or not gaps.all() or not (gaps > 0).any():
         return np.arange(len(times))
     forward = np.sort(gaps[gaps > 0])
     # The usual gap where no frame was dropped. Jitter makes the smallest one too small.
     usual = forward[forward < 1.75 * forward[(len(forward) - 1) // 4]]
     period = usual[len(usual) // 2]
     steps = np.round(gaps / period)
-    positions = np.append(0, np.where((steps < 1) | (steps > _LONGEST_PAUSE), 1, steps).cumsum())
+    positions = np.append(0, np.where((steps >= 1) & (steps <= _LONGEST_PAUSE), steps, 1).cumsum())
     check_count(positions[-1] + 1, MAX_FRAMES, "frames")
     return positions.astype(np.int64)
 
 
 def parse_times(stamps: Sequence[object]) -> np.ndarray | None:
-    """Numbers, clock times or ISO dates as numbers, or None if any is something else, such as a name."""
-    for parse in (float, _clock_seconds, _date_seconds):
-        try:
-            return np.array([parse(str(stamp).replace(",", ".")) for stamp in stamps])
-        except (ValueError, OverflowError):
-            continue
-    return None
+    """Numbers, clock times or ISO dates as numbers, and NaN for the rest; or None if half are NaN."""
+    times = np.array([_parse_time(stamp) for stamp in stamps])
+    return times if 2 * np.isfinite(times).sum() > len(times) else None
+
+
+def _parse_time(stamp: object) -> float:
+    for parse in (float, _clock_seconds, _date_seconds) if stamp is not None else ():
+        with suppress(ValueError, OverflowError):
+            time = parse(str(stamp).replace(",", "."))
+            return time if math.isfinite(time) else math.nan
+    return math.nan
 
 
 def _clock_seconds(stamp: str) -> float:

@@ -44,6 +44,7 @@ def test_npz_with_confidences_apart(tmp_path):
         (pixels() * (1, 1, 255), {"default_layout": "coco17", "default_scored": True}, 2, True),
         (np.dstack([pixels()[..., :2], np.ceil(2 * pixels()[..., 2])]), {}, 2, True),
         (pixels() * (1, 1, 5), {}, 3, False),
+        (np.random.default_rng(0).random((20, 17, 3)), {}, 3, False),
         (pixels(joints=20) * (1, 1, 100), {}, 3, False),
         (metres(joints=17) * (100, 100, 20), {}, 3, False),
         (pixels() * (1, 1, 0), {}, 3, False),

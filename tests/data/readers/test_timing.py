@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from astm_fast.data import read_clip
 from astm_fast.data.preprocessing import Preprocessing, repair_clip
-from astm_fast.data.readers.timing import index_frames, index_times
+from astm_fast.data.readers.timing import index_frames, index_times, parse_times
 from tests.data.samples import COCO, pixels, table, write
 
 # 30 frames a second, kept at 20.
@@ -62,3 +62,8 @@ def test_jitter_is_no_gap_but_a_dropped_frame_is(seed, unit, dropped):
 
 def test_a_clock_that_was_set_leaves_no_gap():
     assert index_times(np.array([0, 1, 2, 9e9, 9e9 + 1, 4, 5])).tolist() == list(range(7))
+
+
+def test_one_unreadable_time_spoils_no_other():
+    assert index_times(parse_times(["0", "n/a", "2", "3", "4", "7", "8"])).tolist() == [0, 1, 2, 3, 4, 7, 8]
+    assert parse_times(["a.jpg", "b.jpg", "3"]) is None
