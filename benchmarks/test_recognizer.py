@@ -56,6 +56,14 @@ def small():
 
 
 @pytest.mark.benchmark(group="one clip, small")
+def test_predict_with_gaps(benchmark, small):
+    points = recording(48)
+    points[1::3] = points[10:30, 7] = 0
+    np.testing.assert_allclose(small.predict(points).probabilities, reference(small, points), atol=1e-4)
+    benchmark(small.predict, points)
+
+
+@pytest.mark.benchmark(group="one clip, small")
 @pytest.mark.parametrize("frames", [48, 300, 3000])
 def test_predict(benchmark, small, frames):
     points = recording(frames)

@@ -63,6 +63,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         "Clips": f"{summary['clips']:,} in {len(summary['classes'])} classes",
         "Split": f"{', '.join(sizes)} ({split_by})",
         "Layout": f"{summary['layout']}: {summary['joints']} joints in {summary['dims']}D{confidence}",
+        "Vertical": summary["up"] or "unknown",
         "Frames": f"{frames['min']:,} to {frames['max']:,}, median {frames['median']:,g}",
         "People": ", ".join(f"{count} in {clips:,} clips" for count, clips in summary["people"].items()),
         "Missing": f"{summary['empty_frames']:.1%} of frames show nobody; "

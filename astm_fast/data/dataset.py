@@ -62,6 +62,7 @@ def open_dataset(
     streams: str = "joint",
     num_person: int | None = None,
     augment: bool | Augmentation = False,
+    repair: str = Preprocessing.repair,
     **options: Any,
 ) -> ClipDataset:
     """One split of the data, or all of it, preprocessed as `train` does. `options` go to `load_clips`.
@@ -74,7 +75,7 @@ def open_dataset(
     everything, train = np.arange(len(store)), store.splits["train"]
     slots = {} if num_person is None else {"num_person": num_person}
     preprocessing = Preprocessing.for_store(
-        store, train if len(train) else everything, frames=frames, **slots
+        store, train if len(train) else everything, frames=frames, repair=repair, **slots
     )
     augmentation = Augmentation() if augment is True else augment or None
     indices = everything if split is None else store.splits[split]

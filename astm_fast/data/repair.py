@@ -9,6 +9,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from astm_fast.data.array_ops import (
     Array,
     arange,
@@ -129,6 +131,8 @@ def _trim(x: Array, repeats: bool) -> tuple[Array, Array]:
     Returns the clips moved to frame 0, and their lengths (N). A clip with nobody keeps one frame.
     """
     xp, length = namespace(x), x.shape[3]
+    if xp is np and _moves_at_both_ends(x):
+        return x, np.full(x.shape[1], length)
     t = arange(length, x)
     may_start = may_end = _seen(x).any(3).any(1)
     if repeats:
@@ -137,15 +141,21 @@ def _trim(x: Array, repeats: bool) -> tuple[Array, Array]:
         changed = ~same.all(0).all(3).all(1)
         may_end = may_end & (changed | (t == 0))
         may_start = may_start & xp.concatenate([changed, may_start[:, -1:]], axis=1)[:, 1:]
-    if surely(may_start[:, 0] & may_end[:, -1]):
-        return x, xp.full(len(may_start), length)
     first = xp.amin(xp.where(may_start, t, length - 1), axis=1, keepdims=True)
     last = xp.maximum(first, xp.amax(xp.where(may_end, t, 0), axis=1, keepdims=True))
     frames = last + 1 - first
-    if xp.__name__ == "numpy":
+    if xp is np:  # where a shape may depend on the data
         t = t[: frames.max()]
     moved = take_frames(x, xp.minimum(first + t, last)[:, None, :, None])
     return _keep(moved, (t < frames)[:, None, :, None]), frames[:, 0]
+
+
+def _moves_at_both_ends(x: np.ndarray) -> bool:
+    """A quick look that spares most clips the search for padding."""
+    if x.shape[3] < 2:
+        return False
+    steps = x[0][:, :, [0, -1]] - x[0][:, :, [1, -2]]
+    return bool((abs(steps) > 0).any(axis=(1, 3)).all())
 
 
 class _Sightings:

@@ -35,7 +35,9 @@ def repaired(store: ClipStore, preprocessing: Preprocessing) -> ClipStore:
     versions = _kept.setdefault(store, {})
     if key not in versions:
         if store.path and store.points.nbytes > MAX_IN_MEMORY:
-            clips = hashlib.sha256(store.digests.tobytes()).hexdigest()  # it may be a part of the files' clips
+            clips = hashlib.sha256(
+                store.digests.tobytes()
+            ).hexdigest()  # it may be a part of the files' clips
             versions[key] = _in_cache(store, preprocessing, repaired_folder(store.path, key + clips))
         else:
             versions[key] = _in_memory(store, preprocessing)

@@ -4,7 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from astm_fast.data.measures import find_up
 from astm_fast.data.store import ClipStore
+
+_SAMPLE = 300
 
 
 def summarise(store: ClipStore) -> dict[str, Any]:
@@ -16,6 +19,9 @@ def summarise(store: ClipStore) -> dict[str, Any]:
         missing += absent[seen].sum(axis=0)
         poses += int(seen.sum())
         empty_frames += int(frames - seen.reshape(people, frames).any(axis=0).sum())
+
+    sample = range(0, len(store), len(store) // _SAMPLE + 1)
+    up = find_up([store[i].points[0, ..., : store.dims] for i in sample], store.layout)
 
     same: dict[int, list[str]] = {}
     for digest, name in zip(store.digests.tolist(), store.ids, strict=True):
@@ -35,6 +41,7 @@ def summarise(store: ClipStore) -> dict[str, Any]:
         "joints": store.layout.num_joints,
         "dims": store.dims,
         "scored": store.scored,
+        "up": None if up is None else "xyz"[up],
         "frames": {
             "min": int(store.frames.min()),
             "median": float(np.median(store.frames)),

@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from astm_fast.cli import app
+from astm_fast.data.synthetic import synthetic_clips
 from tests.data.samples import class_folders, metres, write
 
 
@@ -39,6 +40,12 @@ def test_prepare_then_inspect(tmp_path):
 
     text = run("inspect", tmp_path / "data").output
     assert all(part in text for part in ("[b]sit", "left_hand 44%", "1 test clips are identical"))
+
+
+def test_inspect_finds_the_vertical(tmp_path):
+    for i, label in enumerate("ab"):
+        write(tmp_path / label / "clip.npy", synthetic_clips(train=1, test=0)[6 + i].points[..., [0, 2, 1]])
+    assert "Vertical    z" in run("inspect", tmp_path).output
 
 
 def test_a_bad_file_is_one_line_and_a_failure(tmp_path):

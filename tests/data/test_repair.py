@@ -180,6 +180,14 @@ def test_a_corruption_hits_the_raw_clip_and_is_then_repaired(corruption, share):
     assert 0 < errors["full"] < share * errors["off"]
 
 
+def test_a_dataset_repairs_unless_told_not_to():
+    points = gliding()
+    points[:, 5:15] = NAN
+    store = ClipStore.from_clips([Clip(points, KINECT)])
+    assert open_dataset(store, frames=3)[0][0][:, 1].all()
+    assert not open_dataset(store, frames=3, repair="off")[0][0][:, 1].any()
+
+
 def _write_clips(folder, clips):
     for i, points in enumerate(clips):
         (folder / "ab"[i % 2]).mkdir(parents=True, exist_ok=True)
