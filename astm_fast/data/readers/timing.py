@@ -31,11 +31,11 @@ def index_frames(numbers: np.ndarray) -> tuple[np.ndarray, int, int]:
 def index_times(times: np.ndarray) -> np.ndarray:
     """The frame index from 0 of each of a recording's times, which are in any unit.
 
-    The times never reorder or merge frames. They count only if they tell all frames apart.
+    The times never reorder or merge frames. They count only if they mostly rise, and tell all frames apart.
     A frame whose time is NaN lies right between its neighbours.
     """
     gaps = np.diff(times)
-    if len(gaps) < 3 or not gaps.all() or not (gaps > 0).any():
+    if len(gaps) < 3 or not gaps.all() or (gaps > 0).sum() <= 3 * (gaps < 0).sum():
         return np.arange(len(times))
     forward = np.sort(gaps[gaps > 0])
     # The usual gap where no frame was dropped. Jitter makes the smallest one too small.

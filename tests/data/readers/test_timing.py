@@ -64,6 +64,10 @@ def test_a_clock_that_was_set_leaves_no_gap():
     assert index_times(np.array([0, 1, 2, 9e9, 9e9 + 1, 4, 5])).tolist() == list(range(7))
 
 
+def test_times_that_do_not_rise_are_no_clock():
+    assert index_times(np.array([20.0, 21, 19, 29, 20, 21, 18])).tolist() == list(range(7))
+
+
 def test_one_unreadable_time_spoils_no_other():
     assert index_times(parse_times(["0", "n/a", "2", "3", "4", "7", "8"])).tolist() == [0, 1, 2, 3, 4, 7, 8]
     assert parse_times(["a.jpg", "b.jpg", "3"]) is None
