@@ -1,5 +1,6 @@
 """`astm-fast show`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +22,7 @@ def show(
 ) -> None:
     """Draw a clip as a GIF, with its bones and joint numbers."""
     from astm_fast.data import read_clip
+    from astm_fast.data.measures import find_up
     from astm_fast.data.readers.errors import naming
     from astm_fast.data.sources import layout_file_near
     from astm_fast.files import write_atomically
@@ -30,7 +32,9 @@ def show(
         raise ValueError(f"{out}: the name must end in .gif")
     clip = read_clip(file, layout or layout_file_near(file.parent), scored=scored)
     with naming(file):
-        skeleton, gif = clip.require_layout(), clip_gif(clip, fps)
+        skeleton = clip.require_layout()
+        up = find_up(list(clip.points[..., : clip.dims]), skeleton)
+        gif = clip_gif(replace(clip, layout=replace(skeleton, up=up)), fps)
     target = out or Path(f"{clip.name or file.resolve().name}.gif")
     if out is None and target.exists():
         raise ValueError(f"{target} exists already; give --out, which may replace a file")

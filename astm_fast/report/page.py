@@ -5,6 +5,7 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from matplotlib.figure import Figure
 
 from astm_fast import __version__
 from astm_fast.data import Clip
-from astm_fast.data.corruptions import CORRUPTIONS
+from astm_fast.data.corruptions import corruptions_for
 from astm_fast.files import write_atomically
 from astm_fast.inference import Recognizer
 from astm_fast.report import figures, graphs
@@ -136,7 +137,7 @@ def _confused_clips(evaluator: Evaluator, scores: Scores) -> list[dict[str, Any]
     shown = _SHOWN_CLIPS if mistakes > _SHOWN_CLIPS // 2 else _SHOWN_CLIPS // 2
     return [
         {
-            "svg": Markup(clip_svg(_clip(evaluator, row))),
+            "svg": Markup(clip_svg(_for_drawing(_clip(evaluator, row), evaluator))),
             "id": scores.ids[row],
             "right": right,
             "truth": (scores.classes[scores.labels[row]], of_truth[row]),
@@ -150,13 +151,20 @@ def _clip(evaluator: Evaluator, row: int) -> Clip:
     return evaluator.store[evaluator.indices[row]]
 
 
+def _for_drawing(clip: Clip, evaluator: Evaluator) -> Clip:
+    """With the vertical axis that the training clips showed."""
+    up = evaluator.checkpoint.preprocessing.up
+    return clip if up is None else replace(clip, layout=replace(clip.require_layout(), up=up))
+
+
 def _robustness(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
     rows = np.sort(np.random.default_rng(0).permutation(len(scores.ids))[:_CORRUPTED_CLIPS])
     sample = (evaluator.checkpoint, evaluator.store, evaluator.indices[rows], np.zeros(0, np.uint64))
+    corruptions = corruptions_for(evaluator.store.layout)
     logits = {"clean": scores.logits[rows]}
-    logits |= {name.upper(): score_clips(*sample, evaluator.device, name).logits for name in CORRUPTIONS}
+    logits |= {name.upper(): score_clips(*sample, evaluator.device, name).logits for name in corruptions}
     top1 = {name: metrics.accuracy(values, scores.labels[rows])["top1"] for name, values in logits.items()}
-    return {"svg": _inline(figures.robustness(top1)), "clips": len(rows), "corruptions": CORRUPTIONS}
+    return {"svg": _inline(figures.robustness(top1)), "clips": len(rows), "corruptions": corruptions}
 
 
 def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
@@ -172,5 +180,9 @@ def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
         "blocks": len(blocks),
         "static": _inline(graphs.static_graphs(static.numpy(), clip.require_layout())),
         "adaptive": None if adaptive is None else _inline(graphs.adaptive_graphs(adaptive.numpy())),
-        "links": _inline(graphs.strongest_links(clip, (fused if adaptive is None else adaptive).numpy())),
+        "links": _inline(
+            graphs.strongest_links(
+                _for_drawing(clip, evaluator), (fused if adaptive is None else adaptive).numpy()
+            )
+        ),
     }
