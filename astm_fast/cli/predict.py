@@ -62,18 +62,14 @@ def predict(
     recognizer = Recognizer.load(run, device)
     reading: Any = {"layout": layout and get_layout(layout), "scored": scored}
     if live:
-        return _follow(recognizer.stream(window, hop, together=bool(together), **reading), top)
+        return _follow(recognizer.stream(window, hop, together=bool(together), unknown=True, **reading), top)
     faults: list[str] = []
     clips = _read_all(recognizer, files, reading, faults)
     rows: Iterable[Row]
     if timeline:
-        rows = (
-            {"file": clip.name} | asdict(segment)
-            for clip in clips
-            for segment in recognizer.timeline(clip, window, hop, together=together)
-        )
+        rows = (row for clip in clips for row in _segments(recognizer, clip, window, hop, together))
     else:
-        rows = ({"file": clip.name} | _describe(it, top) for clip, it in recognizer.classify(clips, crops))
+        rows = _classify(recognizer, clips, crops, top)
     printer: Callable[[Iterable[Row]], None] = (
         _print_json if as_json else _print_csv if as_csv else _print_text
     )
@@ -112,12 +108,30 @@ def _read_all(
                 faults.append(str(error))
 
 
+def _segments(
+    recognizer: "Recognizer", clip: "Clip", window: int | None, hop: int | None, together: bool | None
+) -> list[Row]:
+    segments = recognizer.timeline(clip, window, hop, together=together)
+    if not segments:
+        typer.echo(f"{clip.name}: unknown throughout, so it has no segments", err=True)
+    return [{"file": clip.name} | asdict(segment) for segment in segments]
+
+
+def _classify(recognizer: "Recognizer", clips: Iterable["Clip"], crops: int, top: int) -> Iterator[Row]:
+    for clip, prediction in recognizer.classify(clips, crops):
+        recognizer.warn_if_long(clip, prediction)
+        yield {"file": clip.name} | _describe(prediction, top)
+
+
 def _describe(prediction: "Prediction", top: int) -> Row:
     return {
-        "label": prediction.label,
+        "label": prediction.label if prediction.known else "unknown",
         "confidence": prediction.confidence,
         "top": [{"label": label, "probability": probability} for label, probability in prediction.top(top)],
         "left_out": list(prediction.left_out),
+        "known": prediction.known,
+        "familiarity": prediction.familiarity,
+        "oddity": prediction.oddity,
     }
 
 
@@ -143,6 +157,9 @@ def _print_text(rows: Iterable[Row]) -> None:
     for row in rows:
         if "top" in row:
             answer = ", ".join(f"{it['label']} {it['probability']:.1%}" for it in row["top"])
+            if not row["known"]:
+                why = f" ({row['oddity']})" if row["oddity"] else ""
+                answer = f"unknown{why}; the likeliest: {answer}"
             if row["left_out"]:
                 answer += f" (no slot for person {', '.join(map(str, row['left_out']))})"
         else:
@@ -154,13 +171,19 @@ def _print_text(rows: Iterable[Row]) -> None:
 def _print_csv(rows: Iterable[Row]) -> None:
     writer = csv.writer(sys.stdout, lineterminator="\n")
     for number, row in enumerate(rows):
-        for rank, it in enumerate(row.pop("top", [])[1:], 2):
-            row |= {f"label_{rank}": it["label"], f"confidence_{rank}": it["probability"]}
-        if "left_out" in row:
-            row["left_out"] = " ".join(map(str, row.pop("left_out")))
+        row = _flat(row) if "top" in row else row
         if not number:
             writer.writerow(row)
         writer.writerow(map(_cell, row.values()))
+
+
+def _flat(row: Row) -> Row:
+    flat = {key: row[key] for key in ("file", "label", "confidence")}
+    for rank, it in enumerate(row["top"][1:], 2):
+        flat |= {f"label_{rank}": it["label"], f"confidence_{rank}": it["probability"]}
+    flat["left_out"] = " ".join(map(str, row["left_out"]))
+    flat |= {key: row[key] for key in ("known", "familiarity", "oddity")}
+    return flat | {"likeliest": row["top"][0]["label"]}
 
 
 def _cell(value: Any) -> Any:

@@ -1,21 +1,34 @@
 """What a model says about one clip."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
+
+from astm_fast.training.familiarity import KNOWN
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
     """`probabilities` is in the order of `classes`.
 
-    `left_out` lists, by their index in the clip, the people for whom the model had no slot.
+    `left_out` lists, by their index in the clip, the people for whom the model had no slot. `familiarity`
+    is about 1 for a clip like the training clips, and 0 for one with an `oddity`, such as "upside down".
+    `frames` is the clip's length without its padding.
     """
 
     classes: Sequence[str]
     probabilities: np.ndarray
     left_out: tuple[int, ...]
+    _: KW_ONLY
+    familiarity: float = 1.0
+    oddity: str | None = None
+    frames: int = 0
+
+    @property
+    def known(self) -> bool:
+        """False if the clip is like nothing that the model was taught. `label` is then only the likeliest."""
+        return self.familiarity >= KNOWN
 
     @property
     def label(self) -> str:
@@ -32,7 +45,8 @@ class Prediction:
 
     def __repr__(self) -> str:
         left_out = f", left_out={self.left_out}" if self.left_out else ""
-        return f"{type(self).__name__}({self.label!r}, confidence={self.confidence:.3f}{left_out})"
+        unknown = "" if self.known else ", known=False"
+        return f"{type(self).__name__}({self.label!r}, confidence={self.confidence:.3f}{unknown}{left_out})"
 
 
 def at_least_one(name: str, count: object) -> int:

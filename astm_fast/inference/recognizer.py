@@ -12,19 +12,21 @@ import torch
 from torch import Tensor
 
 from astm_fast.data import Clip, NobodyError, as_clip
-from astm_fast.data.people import rank_people
-from astm_fast.data.preprocessing import Crop, preprocess
+from astm_fast.data.preprocessing import Crop, RepairedClip, preprocess, repair_clip
 from astm_fast.data.readers.errors import naming
 from astm_fast.inference.prediction import Prediction, at_least_one
 from astm_fast.inference.stream import Stream
 from astm_fast.inference.timeline import Segment, label_recording
 from astm_fast.layouts import LayoutLike
 from astm_fast.models import freeze
+from astm_fast.models.network import Network
 from astm_fast.nn import Graphs
-from astm_fast.training.checkpoint import Checkpoint, Member, load_checkpoint
+from astm_fast.training.checkpoint import Checkpoint, Member, load_checkpoint, weighted_mean
 from astm_fast.training.distributed import choose_device
 
 _BATCH_SIZE = {"cpu": 16, "cuda": 128}
+# A recording is taken for several actions beyond these multiples of the typical and of a long training clip.
+_TIMES_TYPICAL, _TIMES_LONG = 4, 1.5
 
 
 class Recognizer:
@@ -54,7 +56,7 @@ class Recognizer:
     ) -> Prediction:
         """Classify one clip, averaging the logits of `crops` temporal crops."""
         clip = self.read(source, layout=layout, scored=scored)
-        return _noting_left_out(clip, self._classify([clip], at_least_one("crops", crops))[0])
+        return self._with_warnings(clip, self._classify([clip], at_least_one("crops", crops))[0])
 
     def predict_batch(
         self,
@@ -74,13 +76,13 @@ class Recognizer:
                     clip = self.read(source, layout=layout, scored=scored)
                 yield clip
 
-        return [_noting_left_out(clip, prediction) for clip, prediction in self.classify(clips(), crops)]
+        return [self._with_warnings(clip, prediction) for clip, prediction in self.classify(clips(), crops)]
 
     def embed(
         self, source: Any, *, layout: LayoutLike | None = None, scored: bool | None = None
     ) -> np.ndarray:
         """The pooled feature that the classifier reads; an ensemble's members side by side."""
-        clips = [self.read(source, layout=layout, scored=scored)]
+        clips = [self._repair(self.read(source, layout=layout, scored=scored))]
         features = [member.model.embed(self._input(clips, member)) for member in self.checkpoint.members]
         return torch.cat(features, 1)[0].float().cpu().numpy()
 
@@ -89,7 +91,7 @@ class Recognizer:
     ) -> list[Graphs]:
         """Each block's graphs for the clip's main person: `static` (K, V, V), the others (K, s, V, V)."""
         chosen = self.checkpoint.members[member]
-        x = self._input([self.read(source, layout=layout, scored=scored)], chosen)
+        x = self._input([self._repair(self.read(source, layout=layout, scored=scored))], chosen)
         return [
             Graphs(static.cpu(), None if adaptive is None else adaptive[0, 0].cpu(), fused[0, 0].cpu())
             for static, adaptive, fused in chosen.model.graphs(x)
@@ -140,43 +142,68 @@ class Recognizer:
         while batch := list(islice(remaining, _BATCH_SIZE[self.device.type])):
             yield from zip(batch, self._classify(batch, crops), strict=True)
 
+    def warn_if_long(self, clip: Clip, prediction: Prediction) -> None:
+        """Point to `timeline` if one label is unlikely to do for the whole clip."""
+        limit = max(_TIMES_TYPICAL * self.typical_frames, _TIMES_LONG * self.checkpoint.long_frames)
+        if prediction.frames > limit:
+            warnings.warn(
+                f"{clip.name or 'the clip'} has {prediction.frames:,} frames, and the training clips "
+                f"typically {self.typical_frames}, so one label may not do; --timeline, or "
+                "Recognizer.timeline, labels each part of it",
+                stacklevel=4,
+            )
+
+    def _with_warnings(self, clip: Clip, prediction: Prediction) -> Prediction:
+        self.warn_if_long(clip, prediction)
+        if prediction.left_out:
+            people = ", ".join(map(str, prediction.left_out))
+            warnings.warn(
+                f"{clip.name or 'the clip'} has more people than the model has slots; "
+                f"left out those who move least: person {people} (counting from 0)",
+                stacklevel=3,
+            )
+        return prediction
+
     def _classify(self, clips: Sequence[Clip], crops: int) -> list[Prediction]:
+        run, repaired = self.checkpoint, [self._repair(clip) for clip in clips]
         with torch.no_grad():
-            members = [self._logits(clips, member, crops) for member in self.checkpoint.members]
-        logits = members[0] if len(members) == 1 else self.checkpoint.fuse(members)
+            logits, familiarities = zip(
+                *(self._run(member, repaired, crops) for member in run.members), strict=True
+            )
+        probabilities = run.fuse(logits).softmax(1, torch.float32).cpu().numpy()
+        familiarity = weighted_mean(familiarities, [member.weight for member in run.members]).tolist()
         predictions = []
-        for clip, row in zip(clips, logits.softmax(1, torch.float32).cpu().numpy(), strict=True):
-            if not np.isfinite(row).all():
-                raise ValueError(f"{clip.name or 'the clip'}: the model's scores are not finite")
-            predictions.append(Prediction(self.classes, row, self._left_out(clip)))
+        for i, (points, left_out) in enumerate(repaired):
+            if not np.isfinite(probabilities[i]).all():
+                raise ValueError(f"{clips[i].name or 'the clip'}: the model's scores are not finite")
+            body = points[0, :, :, : self.preprocessing.dims]
+            oddity = run.posture.oddity(body, self.layout) if run.posture else None
+            predictions.append(
+                Prediction(
+                    self.classes,
+                    probabilities[i],
+                    left_out,
+                    familiarity=0.0 if oddity else familiarity[i],
+                    oddity=oddity,
+                    frames=len(body),
+                )
+            )
         return predictions
 
-    def _logits(self, clips: Sequence[Clip], member: Member, crops: int) -> Tensor:
-        if crops == 1:
-            return member.model(self._input(clips, member))
+    def _run(self, member: Member, clips: Sequence[RepairedClip], crops: int) -> tuple[Tensor, np.ndarray]:
+        """The member's logits and familiarity for each clip, from the mean over its crops."""
         x = torch.cat([self._input(clips, member, (crop, crops)) for crop in range(crops)])
-        return member.model(x).unflatten(0, (crops, -1)).mean(0)
+        if member.prototypes is None or not isinstance(member.model, Network):
+            return member.model(x).unflatten(0, (crops, -1)).mean(0), np.ones(len(clips))
+        embeddings = member.model.embed(x).unflatten(0, (crops, -1)).mean(0)
+        return member.model.head(embeddings), member.prototypes.familiarity(embeddings.float().cpu().numpy())
 
-    def _input(self, clips: Sequence[Clip], member: Member, crop: Crop = (0, 1)) -> Tensor:
+    def _repair(self, clip: Clip) -> RepairedClip:
+        return repair_clip(clip, self.layout, self.preprocessing)
+
+    def _input(self, clips: Sequence[RepairedClip], member: Member, crop: Crop = (0, 1)) -> Tensor:
         return preprocess(clips, self.layout, self.preprocessing, member.streams, crop, self.device)
-
-    def _left_out(self, clip: Clip) -> tuple[int, ...]:
-        slots = self.preprocessing.num_person
-        if len(clip.points) <= slots:
-            return ()
-        return tuple(sorted(rank_people(clip.points, clip.dims)[slots:].tolist()))
 
     def _window_and_hop(self, window: int | None, hop: int | None) -> tuple[int, int]:
         window = self.typical_frames if window is None else at_least_one("window", window)
         return window, max(window // 8, 1) if hop is None else at_least_one("hop", hop)
-
-
-def _noting_left_out(clip: Clip, prediction: Prediction) -> Prediction:
-    if prediction.left_out:
-        people = ", ".join(map(str, prediction.left_out))
-        warnings.warn(
-            f"{clip.name or 'the clip'} has more people than the model has slots; "
-            f"left out those who move least: person {people} (counting from 0)",
-            stacklevel=3,
-        )
-    return prediction

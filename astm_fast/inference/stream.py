@@ -29,7 +29,7 @@ LEAST_SEEN = 0.25
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LivePrediction(Prediction):
-    """Smoothed probabilities. `raw` is the latest window alone: frames `start` up to, but without, `end`."""
+    """Smoothed over time. `raw` is the latest window alone: frames `start` up to, but without, `end`."""
 
     raw: Prediction
     start: int
@@ -58,6 +58,7 @@ class Stream:
 
     Each new window's probabilities are blended with the earlier ones, which keep the share `smoothing`.
     With `together`, everyone in view forms one clip and gets that clip's answer, as interactions need.
+    Someone who does nothing that the model knows gets no answer or, with `unknown`, one that is not `known`.
     `layout` and `scored` are as for `Recognizer.predict`.
     """
 
@@ -69,6 +70,7 @@ class Stream:
         *,
         smoothing: float = 0.6,
         together: bool = False,
+        unknown: bool = False,
         layout: LayoutLike | None = None,
         scored: bool | None = None,
     ) -> None:
@@ -79,7 +81,7 @@ class Stream:
         with naming("window"):
             check_shape((1, *self._shape))
         self.recognizer, self.window, self.hop = recognizer, window, hop
-        self.smoothing, self.together = smoothing, together
+        self.smoothing, self.together, self.unknown = smoothing, together, unknown
         self.frames = 0
         self._hints = Hints.of(layout, scored, recognizer.layout, recognizer.preprocessing.dims == 2)
         self._tracks: dict[Hashable, _Track] = {}
@@ -109,9 +111,8 @@ class Stream:
         seen = [self._tracks[person] for person in people]
         groups = [list(self._tracks.values())] if self.together and seen else [[track] for track in seen]
         self._update([group for group in groups if self._is_due(group[0].subject)])
-        return {
-            i: track.subject.latest for i, track in zip(people, seen, strict=True) if track.subject.latest
-        }
+        latest = {i: track.subject.latest for i, track in zip(people, seen, strict=True)}
+        return {i: it for i, it in latest.items() if it and (it.known or self.unknown)}
 
     def _read(self, points: Any) -> np.ndarray:
         """The poses on the model's joints and with a confidence, (people, V, C), NaN where missing."""
@@ -181,10 +182,18 @@ class Stream:
             clip = Recording(points, scored=True).to_clip("", Hints(model.layout))
             clips.append(clip.to_form(model.layout, model.preprocessing.dims, model.preprocessing.scored))
         for subject, (_, raw) in zip(subjects, model.classify(clips), strict=True):
-            earlier = subject.latest.probabilities if subject.latest else raw.probabilities
-            smoothed = raw.probabilities + self.smoothing * (earlier - raw.probabilities)
-            start = self.frames - self.window
-            subject.latest = LivePrediction(raw.classes, smoothed, raw.left_out, raw, start, self.frames)
+            earlier = subject.latest or raw
+            subject.latest = LivePrediction(
+                raw.classes,
+                raw.probabilities + self.smoothing * (earlier.probabilities - raw.probabilities),
+                raw.left_out,
+                raw,
+                self.frames - self.window,
+                self.frames,
+                familiarity=raw.familiarity + self.smoothing * (earlier.familiarity - raw.familiarity),
+                oddity=raw.oddity,
+                frames=raw.frames,
+            )
 
 
 def _present(poses: np.ndarray) -> list[int]:

@@ -1,4 +1,7 @@
-"""Labelling a long recording: overlapping windows vote on each frame, and equal neighbours join."""
+"""Labelling a long recording: overlapping windows vote on each frame, and equal neighbours join.
+
+Frames whose windows are unknown on average get no label.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,12 @@ import numpy as np
 
 from astm_fast.data import Clip
 from astm_fast.inference.stream import LEAST_SEEN
+from astm_fast.training.familiarity import KNOWN
 
 if TYPE_CHECKING:
     from astm_fast.inference.recognizer import Recognizer
+
+_NO_LABEL = -1
 
 
 @dataclass(frozen=True)
@@ -64,14 +70,16 @@ def _runs(
     frames = visit.points.shape[1]
     starts = np.append(np.arange(0, frames - window, hop), frames - window)
     windows = (replace(visit, points=visit.points[:, start : start + window]) for start in starts)
-    scores = np.array([prediction.probabilities for _, prediction in recognizer.classify(windows)])
+    scores = np.array([np.append(it.probabilities, it.familiarity) for _, it in recognizer.classify(windows)])
     sums = np.vstack([np.zeros(scores.shape[1]), scores.cumsum(axis=0, dtype=np.float64)])
 
     # Between two edges, the same windows cover every frame.
     edges = np.union1d(starts, starts + window)
     ended, begun = (np.searchsorted(times, edges[:-1], "right") for times in (starts + window, starts))
     votes = (sums[begun] - sums[ended]) / (begun - ended)[:, None]
-    best = votes.argmax(axis=1)
+    best = np.where(votes[:, -1] >= KNOWN, votes[:, :-1].argmax(axis=1), _NO_LABEL)
     for i, j in pairwise([0, *(np.flatnonzero(np.diff(best)) + 1), len(best)]):
+        if best[i] == _NO_LABEL:
+            continue
         confidence = np.average(votes[i:j, best[i]], weights=np.diff(edges[i : j + 1]))
         yield edges[i], edges[j], recognizer.classes[best[i]], float(confidence)

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from astm_fast.training.calibration import calibrate
     from astm_fast.training.checkpoint import Checkpoint, Member, load_checkpoint, save_checkpoint
     from astm_fast.training.comparison import compare
     from astm_fast.training.evaluation import Evaluator, evaluate
@@ -19,6 +20,7 @@ __all__ = [
     "Run",
     "Settings",
     "TrainingStep",
+    "calibrate",
     "compare",
     "evaluate",
     "load_checkpoint",
@@ -27,7 +29,7 @@ __all__ = [
 ]
 
 # Names load on first use from the first of these that has them, so that prediction imports no training loop.
-_MODULES = ("checkpoint", "step", "settings", "runs", "evaluation", "comparison", "session")
+_MODULES = ("checkpoint", "step", "settings", "runs", "evaluation", "comparison", "calibration", "session")
 
 
 def __getattr__(name: str) -> Any:

@@ -3,11 +3,12 @@ resuming needs. Being one file, it is replaced in one step and can never be half
 """
 
 import json
+import math
 import os
 import warnings
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from astm_fast.data.preprocessing import Preprocessing
 from astm_fast.files import write_atomically
 from astm_fast.layouts import Layout
 from astm_fast.models import Model, create_model
+from astm_fast.training.familiarity import Posture, Prototypes
 
 FORMAT_VERSION = 2
 CHECKPOINT_FILE = "model.safetensors"
@@ -38,6 +40,7 @@ class Member:
     streams: str
     weight: float = 1.0
     architecture: str = "astmnet"
+    prototypes: Prototypes | None = None
 
 
 @dataclass
@@ -50,9 +53,11 @@ class Progress:
 
 @dataclass
 class Checkpoint:
-    """A trained model or ensemble. `typical_frames` is the median length of its training clips.
+    """A trained model or ensemble.
 
-    `run_id` ties it to the folder that lists those clips.
+    `typical_frames` is the median length of its training clips, and 99% of them have at most `long_frames`.
+    `run_id` ties it to the folder that lists those clips. `temperature`, `posture` and the members'
+    `prototypes` come from calibration. Without them, every clip is known.
     """
 
     layout: Layout
@@ -62,10 +67,13 @@ class Checkpoint:
     members: list[Member]
     progress: Progress | None = None
     run_id: str | None = None
+    long_frames: int = 0
+    temperature: float = 1.0
+    posture: Posture | None = None
 
-    def fuse(self, logits: Sequence[Tensor]) -> Tensor:
-        """The run's logits from its members' logits for the same clips, in the members' order."""
-        return weighted_mean(logits, [member.weight for member in self.members])
+    def fuse(self, logits: Sequence[Any]) -> Any:
+        """The run's calibrated logits from its members' logits for the same clips, in the members' order."""
+        return weighted_mean(logits, [member.weight for member in self.members]) / self.temperature
 
 
 def weighted_mean(logits: Sequence[Any], weights: Sequence[float]) -> Any:
@@ -93,6 +101,9 @@ def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str])
         "preprocessing": checkpoint.preprocessing.to_dict(),
         "classes": list(checkpoint.classes),
         "typical_frames": int(checkpoint.typical_frames),
+        "long_frames": int(checkpoint.long_frames),
+        "temperature": float(checkpoint.temperature),
+        "posture": asdict(checkpoint.posture) if checkpoint.posture else None,
         "members": [
             {
                 "name": member.name,
@@ -110,6 +121,8 @@ def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str])
     for i, member in enumerate(checkpoint.members):
         if member.model.layout != checkpoint.layout:  # its graph came from a class, or as an array
             groups[f"members.{i}"][_ADJACENCY] = torch.tensor(member.model.adjacency)
+        if member.prototypes:
+            groups[f"prototypes.{i}"] = {key: torch.tensor(it) for key, it in vars(member.prototypes).items()}
     groups["progress"] = progress.tensors if progress else {}
     tensors = {
         f"{group}.{key}": tensor.detach().cpu().contiguous()
@@ -151,13 +164,18 @@ def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoin
         raise ValueError(f"its weights do not match their checksum; {_DAMAGED}")
     layout = Layout.from_dict(description["layout"])
     members = [
-        _build_member(entry, layout, _group(tensors, f"members.{i}."))
+        _build_member(entry, layout, _group(tensors, f"members.{i}."), _group(tensors, f"prototypes.{i}."))
         for i, entry in enumerate(description["members"])
     ]
     if not sum(member.weight for member in members) > 0:
         raise ValueError("it has no member with a positive fusion weight")
     if any(member.model.config["num_class"] != len(description["classes"]) for member in members):
         raise ValueError(f"its {len(description['classes'])} class names do not fit its models")
+    if not 0 < description["temperature"] < math.inf:
+        raise ValueError(f"its temperature is {description['temperature']}")
+    posture = Posture(**description["posture"]) if description["posture"] else None
+    if posture and (len(posture.heights) != layout.num_joints or posture.up not in (None, 0, 1, 2)):
+        raise ValueError("its posture does not fit its layout")
     counters = description["progress"]
     return Checkpoint(
         layout,
@@ -167,6 +185,9 @@ def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoin
         members,
         Progress(counters, _group(tensors, "progress.")) if counters else None,
         description["run_id"],
+        description["long_frames"],
+        description["temperature"],
+        posture,
     )
 
 
@@ -182,7 +203,7 @@ def _from_format_1(description: dict[str, Any], tensors: dict[str, Tensor]) -> d
     for key, tensor in tensors.items():
         if key.startswith("members.") and key.endswith("head.weight") and not tensor.any():
             raise ValueError(f"{key} holds only zeros; {_DAMAGED}")
-    return description | {"run_id": None}
+    return description | {"run_id": None, "long_frames": 0, "temperature": 1.0, "posture": None}
 
 
 def is_foreign(path: Path) -> bool:
@@ -198,15 +219,23 @@ def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
 
 
-def _build_member(entry: dict[str, Any], layout: Layout, state: dict[str, Tensor]) -> Member:
+def _build_member(
+    entry: dict[str, Any], layout: Layout, state: dict[str, Tensor], calibration: dict[str, Tensor]
+) -> Member:
     # The graph is never a string from the file, which a constructor might import.
     graph = state.pop(_ADJACENCY).numpy() if _ADJACENCY in state else layout
     _check_size(entry["config"], layout, sum(tensor.numel() for tensor in state.values()))
     with torch.random.fork_rng(devices=[]):
         model = create_model(entry["architecture"], **{**entry["config"], "graph": graph})
     model.load_state_dict(state)
+    prototypes = Prototypes(**{key: it.numpy() for key, it in calibration.items()}) if calibration else None
     return Member(
-        entry["name"], model.eval(), entry["streams"], float(entry["weight"]), entry["architecture"]
+        entry["name"],
+        model.eval(),
+        entry["streams"],
+        float(entry["weight"]),
+        entry["architecture"],
+        prototypes,
     )
 
 

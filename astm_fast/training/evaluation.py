@@ -12,7 +12,6 @@ from torch import nn
 
 from astm_fast.data.batches import Batcher
 from astm_fast.data.classes import class_key
-from astm_fast.data.clip import Clip
 from astm_fast.data.loading import load_clips
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.splits import tests_on_val
@@ -20,7 +19,7 @@ from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.layouts import LayoutLike
 from astm_fast.models import freeze
-from astm_fast.training.checkpoint import Checkpoint, load_checkpoint, weighted_mean
+from astm_fast.training.checkpoint import Checkpoint, load_checkpoint
 from astm_fast.training.distributed import choose_device, merge_over_processes, own_share
 from astm_fast.training.metrics import (
     accuracy,
@@ -122,7 +121,7 @@ def score_clips(
         if (bad := ~np.isfinite(members[member.name]).all(1)).any():
             raise FloatingPointError(f"member {member.name} gives clip {ids[bad.argmax()]} non-finite scores")
     weights = [member.weight for member in checkpoint.members]
-    fused = weighted_mean(list(members.values()), weights)
+    fused = checkpoint.fuse(list(members.values()))
     duplicate = np.isin(store.digests[indices], seen)
     return Scores(ids, labels, fused, members, weights, checkpoint.classes, duplicate)
 
@@ -218,7 +217,9 @@ def _with_members(checkpoint: Checkpoint, names: Sequence[str] | None) -> Checkp
     members = [member for member in checkpoint.members if not names or member.name in names]
     if not any(member.weight for member in members):
         members = [replace(member, weight=1.0) for member in members]
-    return replace(checkpoint, members=members)
+    # The temperature is that of the whole ensemble.
+    whole = len(members) == len(checkpoint.members)
+    return replace(checkpoint, members=members, temperature=checkpoint.temperature if whole else 1.0)
 
 
 def _in_form(store: ClipStore, checkpoint: Checkpoint) -> ClipStore:
@@ -226,9 +227,14 @@ def _in_form(store: ClipStore, checkpoint: Checkpoint) -> ClipStore:
     form = checkpoint.layout, checkpoint.preprocessing.dims, checkpoint.preprocessing.scored
     if (store.layout, store.dims, store.scored) == form:
         return store
-    rows = Clip(store.points[None], store.layout, store.scored).to_form(*form)
-    points = np.array(rows.points[0], order="C")
-    return replace(store, points=points, layout=checkpoint.layout, scored=rows.scored, path=None)
+    # Clip by clip, since a confidence is low or not against the others of its clip.
+    points = np.empty(
+        (len(store.points), checkpoint.layout.num_joints, checkpoint.preprocessing.channels), np.float32
+    )
+    for i, start in enumerate(store.offsets):
+        rows = store[i].to_form(*form).points.reshape(-1, *points.shape[1:])
+        points[start : start + len(rows)] = rows
+    return replace(store, points=points, layout=checkpoint.layout, scored=form[2], path=None)
 
 
 def evaluate(

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from astm_fast import __version__
+from astm_fast.data.repaired_store import repaired
 from astm_fast.data.splits import require_separate_groups
 from astm_fast.data.store import ClipStore
 from astm_fast.models import count_flops
 from astm_fast.training import distributed
+from astm_fast.training.calibration import calibrated
 from astm_fast.training.checkpoint import Checkpoint, Progress, load_checkpoint, save_checkpoint
 from astm_fast.training.loop import MemberLoop, Position
 from astm_fast.training.members import build_members, fit_weights, inherited_settings, start_from
@@ -138,7 +140,15 @@ def _listed_splits(run: Run, data: Data, task: Task, saved: Checkpoint | None) -
     if position.keys() != {clip for clips in listed.values() for clip in clips}:
         raise changed
     splits = {name: np.array([position[clip] for clip in clips], np.int64) for name, clips in listed.items()}
-    if list_splits(store, splits) != listed or (saved and saved.layout != store.layout):
+    format_1 = run.is_format_1()
+    for name, clips in list_splits(store, splits).items():
+        for clip, (label, digest) in clips.items():
+            listed_label, listed_digest = listed[name][clip]
+            # At the time of format 1, readers kept as points some of what they now mark as missing.
+            same = digest == listed_digest or (format_1 and np.isnan(store[position[clip]].points).any())
+            if label != listed_label or not same:
+                raise changed
+    if saved and saved.layout != store.layout:
         raise changed
     return splits
 
@@ -155,10 +165,17 @@ def _starting_point(
         return saved
 
     members = build_members(settings, store.layout, task.preprocessing, len(store.classes))
-    typical_frames = round(float(np.median(store.frames[task.splits["train"]])))
+    frames = repaired(store, task.preprocessing).frames[task.splits["train"]]
+    typical_frames, long_frames = (round(float(it)) for it in np.quantile(frames, [0.5, 0.99]))
     beginning = Progress({"member": 0, "position": {}})
     checkpoint = Checkpoint(
-        store.layout, task.preprocessing, store.classes, typical_frames, members, beginning
+        store.layout,
+        task.preprocessing,
+        store.classes,
+        typical_frames,
+        members,
+        beginning,
+        long_frames=long_frames,
     )
 
     task.introduce(monitor)
@@ -200,12 +217,12 @@ def _train_members(run: Run, task: Task, checkpoint: Checkpoint, monitor: Monito
 
 
 def _finish(run: Run, task: Task, checkpoint: Checkpoint) -> None:
-    """Settle the fusion, drop the optimiser's state, and only then look at the test clips."""
+    """Settle the fusion, calibrate, drop the optimiser's state, and only then look at the test clips."""
     if checkpoint.progress:
         if task.settings.fusion_weights == "fitted":
             val = task.score(checkpoint, "val")
             checkpoint.members = fit_weights(checkpoint.members, list(val.members.values()), val.labels)
-        checkpoint.progress = None
+        checkpoint = calibrated(replace(checkpoint, progress=None), task)
         distributed.on_main(lambda: save_checkpoint(checkpoint, run.checkpoint))
     scores = {
         split: _summary(run, task, checkpoint, split) for split in ("val", "test") if len(task.splits[split])

@@ -7,7 +7,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from astm_fast import create_model
+from astm_fast import Recognizer, create_model
 from astm_fast.data.clip import Clip
 from astm_fast.data.preprocessing import Preprocessing, preprocess
 from astm_fast.layouts import get_layout
@@ -22,6 +22,31 @@ VERSION_1_LOGITS = [
     [-0.8633, -0.4133, -0.4058],
     [-0.1342, 0.3689, 0.4837],
 ]
+# Trained on synthetic clips and written by format version 2. Never write this one again either.
+VERSION_2 = Path(__file__).with_name("version2.safetensors")
+
+
+def test_a_version_2_checkpoint_opens_whole_and_predicts_as_it_did(tmp_path):
+    checkpoint = load_checkpoint(VERSION_2)
+    assert (checkpoint.typical_frames, checkpoint.long_frames, checkpoint.temperature) == (59, 79, 0.734)
+    assert (checkpoint.preprocessing.repair, checkpoint.posture.up) == ("full", 1)
+    frame, axis = np.arange(12)[:, None, None], np.arange(3)
+    sway = np.sin(frame / 3 + np.arange(20)[:, None] + axis) / 20
+    spread = np.array([0, 0, 0, 0, 1, 1, 1, 1, -1, -1, -1, -1, 1, 1, 1, 1, -1, -1, -1, -1]) / 3
+    points = 3 + sway + np.stack([spread, checkpoint.posture.heights, 0 * spread], -1)
+    for path in (VERSION_2, save_checkpoint(checkpoint, tmp_path)):
+        prediction = Recognizer.load(path).predict(points)
+        assert prediction.top(2) == [
+            (label, pytest.approx(p, abs=1e-3)) for label, p in [("wave", 0.3521), ("clap", 0.2632)]
+        ]
+        assert prediction.familiarity == pytest.approx(0.6804, abs=1e-3)
+        assert Recognizer.load(path).predict(points * [1, -1, 1]).oddity == "upside down"
+
+
+def test_a_version_1_checkpoint_is_not_calibrated_and_knows_every_clip():
+    recognizer = Recognizer.load(VERSION_1)
+    prediction = recognizer.predict(np.sin(np.arange(1, 109) ** 1.5 / 50).reshape(9, 4, 3))
+    assert prediction.known and recognizer.checkpoint.temperature == 1
 
 
 def test_a_version_1_checkpoint_opens_whole_and_predicts_as_it_did():

@@ -32,6 +32,7 @@ def test_the_fusion_is_the_weighted_mean_of_each_model_on_each_crop(crops, ensem
         for k in range(crops)
     )
     assert found.ids == [clip.name for clip in test]
+    expected /= checkpoint.temperature
     torch.testing.assert_close(torch.from_numpy(found.logits), expected, rtol=1e-4, atol=1e-5)
 
 

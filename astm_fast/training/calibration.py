@@ -1,0 +1,120 @@
+"""The last step of training: the temperature of the probabilities, and what tells known clips from others."""
+
+import math
+import os
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from astm_fast.data.repaired_store import repaired
+from astm_fast.models import freeze
+from astm_fast.training import distributed
+from astm_fast.training.checkpoint import Checkpoint, Member, load_checkpoint, save_checkpoint
+from astm_fast.training.evaluation import Evaluator
+from astm_fast.training.familiarity import Posture, Prototypes
+from astm_fast.training.metrics import cross_entropy
+from astm_fast.training.runs import Data, Run
+from astm_fast.training.task import Task
+
+# However large the data, about this many augmented clips are drawn, and enough of each class for its mean.
+_DRAWS, _LEAST_A_CLASS, _MOST_A_CLIP = 2048, 16, 8
+_BATCH_SIZE = 32
+# How far the best temperature's logarithm usually is from `expected_temperature`'s.
+_PRIOR_SPREAD = 0.15
+
+
+def calibrate(
+    run: str | os.PathLike[str], data: Data | None = None, *, device: str | torch.device | None = None
+) -> Checkpoint:
+    """Calibrate a finished run anew, and rewrite its checkpoint. `data` is where its clips have moved to."""
+    run = Run(run)
+    listed = run.splits()
+    with run.locked():
+        if load_checkpoint(run, resuming=True).progress:
+            raise ValueError(f"{run} has not finished training; `train --resume` calibrates it at its end")
+        evaluator = Evaluator(run, data, "all", device)
+        store = evaluator.store
+        position = {clip: i for i, clip in enumerate(store.ids)}
+        if gone := [clip for split in ("train", "val") for clip in listed[split] if clip not in position]:
+            raise ValueError(f"{data or run}: it lacks clips that the run learnt from, such as {gone[0]!r}")
+        splits = {
+            name: np.array([position[clip] for clip in listed[name]], np.int64) for name in ("train", "val")
+        }
+        task = Task(run.settings(), store, splits, evaluator.checkpoint.preprocessing, evaluator.device)
+        checkpoint = calibrated(evaluator.checkpoint, task)
+        save_checkpoint(checkpoint, run.checkpoint)
+    return checkpoint
+
+
+def calibrated(checkpoint: Checkpoint, task: Task) -> Checkpoint:
+    """`checkpoint`, calibrated on the task's training and validation clips. Every process must call it."""
+    store, train = task.store, task.splits["train"]
+    rounds = _draws(train, store.labels[train])
+    posture = distributed.on_main(lambda: _fit_posture(task, rounds[0]))
+    prototypes = distributed.on_main(lambda: [_fit_prototypes(it, task, rounds) for it in checkpoint.members])
+    members = [replace(it, prototypes=own) for it, own in zip(checkpoint.members, prototypes, strict=True)]
+
+    clips_a_class = len(train) / len(np.unique(store.labels[train]))
+    temperature = expected_temperature(task.settings.label_smoothing, clips_a_class)
+    if len(task.splits["val"]):
+        val = task.score(replace(checkpoint, temperature=1.0), "val")
+        # A copy of a training clip is right with ease, and would make the model too sure.
+        temperature = fit_temperature(val.logits[~val.duplicate], val.labels[~val.duplicate], temperature)
+    return replace(checkpoint, members=members, temperature=temperature, posture=posture)
+
+
+def expected_temperature(label_smoothing: float, clips_a_class: float) -> float:
+    """The temperature that suits clips of new people, as far as the recipe alone tells.
+
+    Training clips cannot say: a model gets nearly all of them right, however they are augmented. Smoothed
+    labels leave it too unsure, and few clips leave it too sure. docs/evaluation.md says how this was fitted.
+    """
+    smoothing = 0.65 + 0.5 * math.exp(-label_smoothing / 0.04)
+    return round(smoothing * (1 + 2 / max(clips_a_class, 2)), 3)
+
+
+def fit_temperature(logits: np.ndarray, labels: np.ndarray, expected: float) -> float:
+    """The likeliest temperature for held-out clips, given the `expected` one.
+
+    That prior keeps a few dozen clips, which may all be right, from making every answer certain.
+    """
+    from scipy.optimize import minimize_scalar  # slow to import
+
+    if not len(labels):
+        return expected
+
+    def loss(shift: float) -> float:
+        misfit = len(labels) * cross_entropy(logits / (expected * math.exp(shift)), labels)
+        return misfit + (shift / _PRIOR_SPREAD) ** 2 / 2
+
+    return round(expected * math.exp(minimize_scalar(loss, bounds=(-3, 3), method="bounded").x), 3)
+
+
+def _draws(train: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
+    """Rounds of clips to augment, with none twice in a round. A small class comes back in later rounds."""
+    classes, rng = np.unique(labels), np.random.default_rng(0)
+    quota = max(_DRAWS // len(classes), _LEAST_A_CLASS)
+    chosen = [rng.permutation(train[labels == label])[:quota] for label in classes]
+    rounds = [[clips for clips in chosen if (i + 1) * len(clips) <= quota] for i in range(_MOST_A_CLIP)]
+    return [np.sort(np.concatenate(clips)) for clips in rounds if clips]
+
+
+def _fit_posture(task: Task, indices: np.ndarray) -> Posture:
+    store = repaired(task.store, task.preprocessing)
+    starts, ends = store.offsets[indices], store.offsets[indices] + store.frames[indices]
+    bodies = [store.points[start:end, :, : store.dims] for start, end in zip(starts, ends, strict=True)]
+    return Posture.fit(bodies, store.labels[indices], store.layout, task.preprocessing.up)
+
+
+@torch.no_grad()
+def _fit_prototypes(member: Member, task: Task, rounds: list[np.ndarray]) -> Prototypes:
+    model, batcher = freeze(member.model).to(task.device), task.batcher(member.streams, augmented=True)
+    embeddings = [
+        model.embed(batcher(batch, torch.tensor([0, number])))
+        for number, clips in enumerate(rounds)
+        for batch in torch.from_numpy(clips).split(_BATCH_SIZE)
+    ]
+    return Prototypes.fit(
+        torch.cat(embeddings).float().cpu().numpy(), task.store.labels[np.concatenate(rounds)]
+    )

@@ -1,0 +1,134 @@
+"""Whether a clip is like anything that a model was taught: by its embedding, and by the body itself.
+
+A checkpoint stores both tests. They hold means over classes, and nothing of any one clip.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from astm_fast.layouts import Layout
+
+# A clip is known from this familiarity up. The typical training clip has 1.
+KNOWN = 0.5
+UPSIDE_DOWN, SCATTERED = "upside down", "not a body"
+
+# At most this share of the augmented training clips is unknown.
+_MOST_UNKNOWN = 0.02
+_SAMPLED_FRAMES = 8
+# In a few neighbouring joints, such as a face, bones are as long as any other distance.
+_LEAST_BONES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Prototypes:
+    """The mean embedding of each class, in a space where clips vary alike in all directions within a class.
+
+    `(embedding - centre) @ whitening` leads there. `directions` (classes, C) are the means as unit vectors,
+    divided by the cosine that a typical training clip has with its nearest one.
+    """
+
+    centre: np.ndarray
+    whitening: np.ndarray
+    directions: np.ndarray
+
+    @classmethod
+    def fit(cls, embeddings: np.ndarray, labels: np.ndarray) -> "Prototypes":
+        embeddings = embeddings.astype(np.float64)
+        classes, labels = np.unique(labels, return_inverse=True)
+        means = np.stack([embeddings[labels == i].mean(0) for i in range(len(classes))])
+        residuals = embeddings - means[labels]
+        variances, axes = np.linalg.eigh(residuals.T @ residuals / len(residuals))
+        # A few hundred clips leave the smallest variances too small, so all get the mean one added.
+        variances += max(variances.mean(), 1e-4 * means.var(0).mean(), 1e-12)
+        whitening = (axes * (variances / variances.min()) ** -0.5) @ axes.T
+        centre = means.mean(0)
+        directions = _unit((means - centre) @ whitening)
+        cosines = cls(centre, whitening, directions).familiarity(embeddings)
+        typical = max(min(np.median(cosines), np.quantile(cosines, _MOST_UNKNOWN) / KNOWN), 1e-3)
+        return cls(*(it.astype(np.float32) for it in (centre, whitening, directions / typical)))
+
+    def familiarity(self, embeddings: np.ndarray) -> np.ndarray:
+        """Of each row of `embeddings` (N, C): about 1 for a typical training clip, and 0 for no likeness."""
+        return (_unit((embeddings - self.centre) @ self.whitening) @ self.directions.T).max(1).clip(min=0)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+
+
+@dataclass(frozen=True)
+class Posture:
+    """What all the taught bodies have in common. A network gives any input some class's embedding.
+
+    `heights` is each joint's usual place along the vertical axis `up`. A body's *uprightness* is the cosine
+    of its pose with those heights: near 1 standing, 0 lying and -1 on its head. Its *scatter* is the length
+    of its bones against the distance between any two joints: about 0.4 for a person and 1 for random points.
+    """
+
+    up: int | None
+    heights: Sequence[float]
+    least_uprightness: float
+    most_scatter: float
+
+    @classmethod
+    def fit(
+        cls, bodies: Sequence[np.ndarray], labels: np.ndarray, layout: Layout, up: int | None
+    ) -> "Posture":
+        """From repaired coordinates (T, V, D). The limits leave room around the most extreme class."""
+        poses = [_Poses(body) for body in bodies]
+        heights = np.mean([pose.heights(up or 0) for pose in poses], axis=0)
+        measures = np.array([(pose.uprightness(heights, up or 0), pose.scatter(layout)) for pose in poses])
+        uprightness, scatter = np.array([np.median(measures[labels == i], 0) for i in np.unique(labels)]).T
+        least_uprightness = min(uprightness.min() - 0.5, -0.1)
+        most_scatter = max(scatter.max() + 0.2, 0.8)
+        return cls(
+            up, heights.round(3).tolist(), round(float(least_uprightness), 3), round(float(most_scatter), 3)
+        )
+
+    def oddity(self, body: np.ndarray, layout: Layout) -> str | None:
+        """What sets these repaired coordinates (T, V, D) apart from every taught body, if anything does."""
+        poses = _Poses(body)
+        if poses.scatter(layout) > self.most_scatter:
+            return SCATTERED
+        if (
+            self.up is not None
+            and poses.uprightness(np.array(self.heights), self.up) < self.least_uprightness
+        ):
+            return UPSIDE_DOWN
+        return None
+
+
+class _Poses:
+    """A few frames of a body, each centred on the mean of its joints. Missing joints count for nothing."""
+
+    def __init__(self, body: np.ndarray) -> None:
+        body = body[:: -(-len(body) // _SAMPLED_FRAMES)].astype(np.float64)
+        self.seen = ~np.isnan(body[..., :1])
+        self.counts = self.seen.sum(1, keepdims=True).clip(min=1)
+        self.points = self._centred(body)
+        self.size = max(float(np.linalg.norm(self.points)), 1e-30)
+
+    def _centred(self, values: np.ndarray) -> np.ndarray:
+        values = np.where(self.seen, values, 0)
+        return (values - values.sum(1, keepdims=True) / self.counts) * self.seen
+
+    def heights(self, up: int) -> np.ndarray:
+        radius = self.size / max(self.seen.sum(), 1) ** 0.5
+        return self.points[..., up].mean(0) / radius
+
+    def uprightness(self, heights: np.ndarray, up: int) -> float:
+        usual = self._centred(heights[:, None])[..., 0]
+        return float(np.vdot(usual, self.points[..., up]) / self.size / max(np.linalg.norm(usual), 1e-30))
+
+    def scatter(self, layout: Layout) -> float:
+        """0 if too few bones are seen to tell."""
+        parents = np.array(layout.parents)
+        whole = self.seen & self.seen[:, parents] & (parents != np.arange(len(parents)))[:, None]
+        if whole.sum(1).max() < _LEAST_BONES:
+            return 0.0
+        bones = (self.points - self.points[:, parents]) * whole
+        bone_length = np.linalg.norm(bones) / whole.sum() ** 0.5
+        any_distance = self.size * (2 / (self.counts - 1).sum()) ** 0.5
+        return float(bone_length / any_distance)
