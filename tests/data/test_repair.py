@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from astm_fast.data import Clip, ClipStore, load_clips, open_dataset, prepare, repaired_store
+from astm_fast.data.augmentation import Augmentation
 from astm_fast.data.batches import Batcher
 from astm_fast.data.preprocessing import Preprocessing, preprocess, preprocess_reference, repair_clip
 from astm_fast.data.repair import REPAIRS, repair
@@ -224,7 +225,8 @@ def test_a_large_store_is_repaired_once_into_a_mapped_file(tmp_path, monkeypatch
 def test_up_comes_from_the_data_and_training_turns_about_it(axes, up):
     clips = synthetic_clips(train=1, test=0)
     store = ClipStore.from_clips([replace(clips[6], points=-clips[6].points[..., axes])] * 100)
-    data = open_dataset(store, frames=2, augment=True)
+    turns = Augmentation(shear=0, noise=0, hide_legs=0, hide_joints=0)
+    data = open_dataset(store, frames=2, augment=turns)
     assert data.preprocessing.up == up
     x = torch.stack([x for x, _ in data.__getitems__(list(range(100)))])[:, :, 0, :, 0]
     spines = x[..., KINECT.neck[0]] - x[..., KINECT.hip[0]]
