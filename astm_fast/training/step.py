@@ -4,13 +4,14 @@ A graph freezes Python numbers, so all that changes from step to step lives on t
 which picks the batch and the rate, and a log of losses that the host reads only now and then.
 """
 
-import functools
-import gc
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from astm_fast.training import distributed
+from astm_fast.training.capture import capture
 
 # Given the step counter, an int64 tensor of shape (1,) on the device, returns inputs and labels.
 Batches = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -26,12 +27,6 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
-@functools.cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One stream for every warm-up and capture: cuBLAS keeps a workspace for each stream that it has seen."""
-    return torch.cuda.Stream(device)
-
-
 class TrainingStep:
     """Calling it trains `model` on one batch, without waiting for the device.
 
@@ -39,8 +34,11 @@ class TrainingStep:
         step()
 
     `rates` holds each step's learning rate, and repeats. `optimizer` is "sgd" (Nesterov) or "adamw", whose
-    first beta is `momentum`. float16 brings loss scaling. `share` weights this process's gradient
-    when several share a batch unevenly.
+    first beta is `momentum`. float16 brings loss scaling.
+
+    With `average_gradients`, every process of the group starts from the first one's weights, and a step takes
+    the mean of their gradients. That all-reduce is part of the graph. `share` weights this process's gradient
+    when they share a batch unevenly. Call `close` before the group is destroyed.
     """
 
     def __init__(
@@ -56,11 +54,15 @@ class TrainingStep:
         dtype: torch.dtype = torch.float32,
         cuda_graph: bool = True,
         share: float = 1.0,
+        average_gradients: bool = False,
     ) -> None:
         self.model, self.batches, self.dtype = model, batches, dtype
         self.label_smoothing, self.share = label_smoothing, share
         parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.device = parameters[0].device
+        self._averaging = average_gradients and distributed.world_size() > 1
+        if self._averaging:
+            distributed.share_tensors([*model.parameters(), *model.buffers()])
         self.counter = torch.zeros(1, dtype=torch.int64, device=self.device)
         self.rates = torch.tensor(rates, dtype=torch.float32, device=self.device)
         # A row for each step: its mean loss, and the share of its clips that it got right.
@@ -73,12 +75,16 @@ class TrainingStep:
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self) -> None:
-        if not self._capturing:
+        if self._capturing and self._graph is None:
+            self._capture()
+        if self._graph is None:
             return self._run()
         with torch.cuda.device(self.device):
-            if self._graph is None:
-                self._graph = self._capture()
             self._graph.replay()
+
+    def close(self) -> None:
+        """Free the graph. NCCL waits for ever to leave a group while a graph holds one of its collectives."""
+        self._graph = None
 
     def set_weight_decay(self, weight_decay: float) -> None:
         (group,) = self.optimizer.param_groups
@@ -117,6 +123,9 @@ class TrainingStep:
             logits = self.model(inputs)
         loss = F.cross_entropy(logits.float(), labels, label_smoothing=self.label_smoothing)
         self.scaler.scale(loss * self.share).backward()
+        if self._averaging:
+            (group,) = self.optimizer.param_groups
+            distributed.average_gradients(group["params"])
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad(set_to_none=True)
@@ -124,17 +133,15 @@ class TrainingStep:
         self.log.index_copy_(0, row, torch.stack([loss.detach(), right])[None])
         self.counter += 1
 
-    def _capture(self) -> torch.cuda.CUDAGraph:
-        stream = _capture_stream(self.device)
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            self.warm_up()
-        gc.collect()  # an earlier graph that is collected during the capture would abort it
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=stream):
-            self._run()
-        torch.cuda.current_stream().wait_stream(stream)
-        return graph
+    def _capture(self) -> None:
+        scaler = self.scaler.state_dict()
+        with torch.cuda.device(self.device):
+            self._graph = capture(self._run, self.warm_up, self.device, together=self._averaging)
+        if self._graph is None:  # the device ran nothing, but Python may have stopped anywhere in the step
+            self._capturing = False
+            self.optimizer.zero_grad(set_to_none=True)
+            self.scaler = torch.amp.GradScaler(self.device.type, enabled=self.scaler.is_enabled())
+            self.scaler.load_state_dict(scaler)
 
     def _tensors(self) -> dict[str, Tensor]:
         (group,) = self.optimizer.param_groups

@@ -1,18 +1,21 @@
 """Two gloo processes on loopback against one process. One launch serves every test."""
 
+import datetime
 import json
 import os
 import shlex
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from astm_fast.training import Run, evaluate
-from astm_fast.training.distributed import process_group
+from astm_fast.training.distributed import on_main, process_group
 from astm_fast.training.runs import SYNTHETIC
 from tests.training.tiny import assert_same_weights, clips, curves, train
 
@@ -31,6 +34,7 @@ def odd_clips():
 def in_each_process(folder):
     with process_group(torch.device("cpu")):
         train_every_case(folder)
+        wait_for_a_slow_first_process(folder)
     threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
     assert not any("gloo" in name for name in threads), "the group's threads can abort the process at exit"
 
@@ -43,6 +47,13 @@ def train_every_case(folder):
         train(folder / "even", odd_clips())
     except ValueError as error:
         (folder / f"refused{os.environ['RANK']}").write_text(str(error))
+
+
+def wait_for_a_slow_first_process(folder):
+    """The group's own collectives give up before the first process is done, as NCCL's do on large data."""
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=0.2))
+    (folder / f"waited{os.environ['RANK']}").write_text(on_main(lambda: time.sleep(1) or "prepared"))
 
 
 def torchrun(*arguments):
@@ -88,6 +99,10 @@ def test_without_shared_norms_the_scores_are_still_those_of_the_saved_model(fold
 
 def test_every_process_hears_of_a_refusal(folder):
     assert all("already holds a run" in (folder / f"refused{rank}").read_text() for rank in (0, 1))
+
+
+def test_the_others_wait_for_the_first_process_however_long_it_takes(folder):
+    assert [(folder / f"waited{rank}").read_text() for rank in (0, 1)] == ["prepared"] * 2
 
 
 def test_the_command_under_torchrun_speaks_once(tmp_path):

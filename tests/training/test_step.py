@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -117,3 +118,44 @@ def test_the_graph_repeats_the_eager_steps_of_the_kernels_and_never_waits(name):
 
     with astm_fast.use_backend("triton"):
         torch.testing.assert_close(run(True), run(False), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_step_that_cannot_be_captured_runs_without_a_graph():
+    def run(cuda_graph):
+        model, batches = problem("cuda")
+        model.insert(3, nn.Dropout(0.3))
+        # Reading the counter waits for the device, which no capture allows.
+        step = TrainingStep(
+            model, lambda counter: batches(counter + 0 * int(counter)), RATES, cuda_graph=cuda_graph
+        )
+        for _ in RATES:
+            step()
+        return model.state_dict()
+
+    with pytest.warns(UserWarning, match="without a CUDA graph"):
+        got = run(True)
+    torch.cuda.empty_cache()
+    torch.testing.assert_close(got, run(False))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_capture_that_stops_half_way_leaves_no_trace(dtype, monkeypatch):
+    def run(failing):
+        model, batches = problem("cpu")
+        step = TrainingStep(model, batches, RATES, dtype=dtype)
+
+        def capture(*args, **kwargs):
+            step.warm_up()
+            for parameter in model.parameters():
+                parameter.grad = torch.full_like(parameter, torch.nan)
+            step.scaler.unscale_(step.optimizer)
+
+        monkeypatch.setattr("astm_fast.training.step.capture", capture)
+        monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+        step._capturing = failing
+        for _ in RATES:
+            step()
+        return model.state_dict(), step.state()
+
+    torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)

@@ -1,0 +1,64 @@
+"""Capturing a function as a CUDA graph, and going on without one when that fails."""
+
+import contextlib
+import functools
+import gc
+import warnings
+from collections.abc import Callable
+
+import torch
+
+from astm_fast.training import distributed
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One stream for every warm-up and capture: cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
+def capture(
+    function: Callable[[], None], warm_up: Callable[[], None], device: torch.device, together: bool = False
+) -> "torch.cuda.CUDAGraph | None":
+    """The graph of `function`, which has not run yet, or `None` with a warning.
+
+    Processes that capture `together` all get a graph or none does, because NCCL needs them to agree.
+    """
+    stream, failure = _capture_stream(device), None
+    stream.wait_stream(torch.cuda.current_stream())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        warm_up()
+        gc.collect()  # an earlier graph that is collected during the capture would abort it
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        pool = torch.cuda.graph_pool_handle()
+        try:
+            _record(graph, function, pool)
+        except RuntimeError as error:
+            failure = " ".join(str(error.__context__ or error).split())[:300]
+            _recover(device, pool)
+    torch.cuda.current_stream().wait_stream(stream)
+    failures = distributed.from_each_process(failure) if together else [failure]
+    if reason := next(filter(None, failures), None):
+        warnings.warn(f"training goes on without a CUDA graph, which is slower: {reason}", stacklevel=2)
+        return None
+    return graph
+
+
+def _record(
+    graph: "torch.cuda.CUDAGraph", function: Callable[[], object], pool: tuple[int, int] | None
+) -> None:
+    # NCCL's watchdog thread polls its events meanwhile, which the default mode takes for an error.
+    graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # type: ignore[arg-type]
+    try:
+        function()
+    finally:
+        graph.capture_end()
+
+
+def _recover(device: torch.device, pool: tuple[int, int]) -> None:
+    """A capture that CUDA has invalidated leaves the allocator and the random generator as if it went on."""
+    with contextlib.suppress(RuntimeError):  # it has ended already if the error was not CUDA's
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+    _record(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=device), None)
