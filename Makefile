@@ -2,12 +2,13 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+OLD_TRITONS ?= 3.4.0 3.6.0
 
 BIN := $(VENV)/bin
 NATIVE_SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test lint sanitize build
+.PHONY: demo test lint sanitize compile build
 
 demo: build
 	$(BIN)/astm-fast demo
@@ -28,6 +29,16 @@ sanitize: $(VENV)/.has-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 $(PYTEST) --capture=sys -k 'baseline or avx or neon or test_cpu' \
 		tests/backends tests/ops tests/data
+
+# Compiles the GPU kernels, with no GPU, under the environment's Triton and under older ones.
+compile: $(VENV)/.installed $(OLD_TRITONS:%=$(VENV)/triton-%)
+	$(BIN)/python -m benchmarks.gpu_compile --quick
+	for release in $(OLD_TRITONS); do \
+		PYTHONPATH=$(VENV)/triton-$$release $(BIN)/python -m benchmarks.gpu_compile --quick || exit; \
+	done
+
+$(VENV)/triton-%: | $(BIN)/python
+	$(BIN)/python -m pip install --no-deps --no-compile --target $@ triton==$*
 
 build: $(VENV)/.installed
 	$(BIN)/python setup.py -q build_ext --inplace

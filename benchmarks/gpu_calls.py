@@ -1,20 +1,24 @@
 """The calls that a model makes to the Triton back end, recorded so that they can be compiled or timed."""
 
-import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+import types
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
-from astm_fast.backends import triton as backend
+from astm_fast.backends import registry
+from astm_fast.backends.interface import tensors_of
 from astm_fast.kernels import launch, tiles
+from astm_fast.kernels.launchers import LAUNCHERS
+from astm_fast.kernels.plans import Plan
 from astm_fast.models import create_model
 from astm_fast.models.bodies import body_weights, find_absent
+from astm_fast.ops import weights
 from astm_fast.ops.run import Run
+from benchmarks.gpu_stub import Driver, targeting
 from benchmarks.workloads import randomise
 
 
@@ -40,17 +44,18 @@ WORKLOADS = {
 class Call(NamedTuple):
     """A primitive, its arguments, and the entries of the tile table that it looks up."""
 
-    function: Callable[..., Any]
+    name: str
     args: tuple[Any, ...]
     keys: list[str]
 
+    def plan(self) -> Plan:
+        """With the tiles that the table has now."""
+        return Plan(LAUNCHERS[self.name], self.args)
 
-@contextlib.contextmanager
-def on_launch(handle: Callable[..., Any]) -> Iterator[None]:
-    """Replace each launch by `handle(run, *args, **options)`, where `run` is the launch itself."""
-    run = triton.JITFunction.run
-    with mock.patch.object(triton.JITFunction, "run", lambda *args, **options: handle(run, *args, **options)):
-        yield
+    def runner(self) -> Callable[[], Any]:
+        plan, tensors = self.plan(), tensors_of(self.args)
+        plan.load(tensors)
+        return functools.partial(plan, tensors)
 
 
 def record(workload: Workload, device: str) -> list[Call]:
@@ -58,12 +63,9 @@ def record(workload: Workload, device: str) -> list[Call]:
     calls: list[Call] = []
     tile_key = tiles.tile_key
 
-    def recorded(function: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            calls.append(Call(function, args, []))
-            return function(*args)
-
-        return call
+    def recorded(name: str, *args: Any) -> Any:
+        calls.append(Call(name, args, []))
+        return launch.launches_of(LAUNCHERS[name], args)[1] if device == "meta" else calls[-1].runner()()
 
     def looked_up(*args: Any) -> str:
         calls[-1].keys.append(tile_key(*args))
@@ -71,14 +73,14 @@ def record(workload: Workload, device: str) -> list[Call]:
 
     model: Any = randomise(create_model(workload.model, workload.preset)).to(device).train(workload.training)
     x = torch.randn(workload.clips, 3, workload.frames, model.num_point, model.num_person, device=device)
-    names = set(backend.__all__) - {"empty", "pack", "why_not"}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(backend, **{n: recorded(getattr(backend, n)) for n in names}))
-        stack.enter_context(mock.patch.object(tiles, "tile_key", looked_up))
-        stack.enter_context(torch.set_grad_enabled(workload.training))
-        if device == "meta":
-            stack.enter_context(mock.patch.object(launch, "overlaps_launches", lambda _: False))
-            stack.enter_context(on_launch(lambda *args, **options: None))
+    functions = {name: functools.partial(recorded, name) for name in LAUNCHERS}
+    backend = types.SimpleNamespace(empty=launch.empty, **functions)
+    with (
+        mock.patch.object(registry, "_caller", lambda _: lambda function, args: function(backend, *args)),
+        mock.patch.object(weights, "load_backend", lambda _: backend),
+        mock.patch.object(tiles, "tile_key", looked_up),
+        torch.set_grad_enabled(workload.training),
+    ):
         run = Run("triton", workload.dtype, body_weights(find_absent(x)) if workload.clips > 1 else None)
         features = model._pooled(model._to_bodies(model._features(x)), run)
         if workload.training:
@@ -94,7 +96,7 @@ class Timer:
         with torch.cuda.graph(self.first, stream=self.stream):
             torch.zeros(1, device="cuda")  # this graph keeps a pool alive for the others
 
-    def microseconds(self, calls: list[Call]) -> float:
+    def microseconds(self, calls: Sequence[Callable[[], Any]]) -> float:
         """The median time of all the calls together."""
         graph, repeats = torch.cuda.CUDAGraph(), -(-8 // len(calls))
         events = [torch.cuda.Event(enable_timing=True) for _ in range(10)]
@@ -102,7 +104,7 @@ class Timer:
         with torch.cuda.stream(self.stream):
             graph.capture_begin(self.first.pool())
             for call in calls * repeats:
-                call.function(*call.args)
+                call()
             graph.capture_end()
             for event in events:
                 graph.replay()
@@ -112,31 +114,8 @@ class Timer:
         return 1000 * times[len(times) // 2] / repeats
 
 
-class _Target(NamedTuple):
-    """As much of a driver as Triton needs to compile."""
-
-    capability: int
-
-    def get_current_device(self) -> str:
-        return f"sm_{self.capability}"
-
-    def get_current_stream(self, device: str) -> None:
-        return None
-
-    def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self.capability, 32)
-
-
 def compile_calls(calls: list[Call], capability: int) -> list[Any]:
     """The calls' kernels, compiled for that GPU just as a launch would, with no GPU present."""
-    kernels: dict[str, Any] = {}
-
-    def compile_only(run: Callable[..., Any], *args: Any, **options: Any) -> None:
-        kernel = run(*args, **options | {"warmup": True})
-        kernels[kernel.hash] = kernel
-
-    triton.runtime.driver.set_active(_Target(capability))
-    with on_launch(compile_only), mock.patch.object(launch, "overlaps_launches", lambda _: capability >= 90):
-        for call in calls:
-            call.function(*call.args)
-    return list(kernels.values())
+    with targeting(Driver(capability)):
+        kernels = [kernel for call in calls for kernel in call.plan().compile(tensors_of(call.args))]
+    return list({kernel.hash: kernel for kernel in kernels}.values())

@@ -1,10 +1,10 @@
 """Compile the Triton kernels for real GPUs without having one, and check what the compiler made of them.
 
     python -m benchmarks.gpu_compile            # every target, dtype and preset
-    python -m benchmarks.gpu_compile --quick    # every kernel once, spread over the targets and dtypes
+    python -m benchmarks.gpu_compile --quick    # every tile for sm_90, and every kernel for one other target
 
 Each kernel must fit the shared memory of a consumer card. In 16 bits, one with a product must use tensor
-cores, and none may spill registers.
+cores, and none may spill registers. None may have a pattern that Triton is known to compile wrongly.
 """
 
 import argparse
@@ -20,11 +20,11 @@ from typing import Any
 import torch
 import triton
 
-from benchmarks.gpu_calls import Call, Workload, compile_calls, record
+from benchmarks.gpu_calls import WORKLOADS, Call, Workload, compile_calls, record
 
 CORES = len(os.sched_getaffinity(0))
 SHARED_LIMIT = 99 * 1024
-TARGETS = (80, 89, 90)
+TARGETS = (80, 89, 90, 100, 120)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 _jobs: list[tuple[Call, int, torch.dtype]] = []
@@ -42,12 +42,35 @@ def resources(kernel: Any) -> tuple[int, int]:
     return int(registers), int(stack)
 
 
+def may_race(ptx: str, ttgir: str) -> bool:
+    """Whether a loop runs ahead of an sm_90 product, and an operand may be overwritten meanwhile.
+
+    That is an operand in registers (Triton's issue 9433), or in a single buffer of shared memory (8554).
+    """
+    runs_ahead = re.search(r"wgmma\.wait_group\S+\s+[1-9]", ptx)
+    in_registers = re.search(r"wgmma\.mma_async\S+\s+\{[^}]*\},\s*\{", ptx)
+    single_buffer = re.search(r"local_alloc +: \(\) -> !ttg\.memdesc<1x\d+x\d+x", ttgir)
+    return bool(runs_ahead and (in_registers or single_buffer))
+
+
+def chains_products(ttir: str) -> bool:
+    """Whether a product accumulates onto another, which sm_100 gets wrong (Triton's issue 10821)."""
+    products = re.findall(r"(%[\w#]+) = tt\.dot %[\w#]+, %[\w#]+, (%[\w#]+)", ttir)
+    return any(earlier[0] == later[1] for earlier, later in itertools.combinations(products, 2))
+
+
 def faults(kernel: Any, dtype: torch.dtype) -> list[str]:
     found = []
+    if may_race(kernel.asm["ptx"], kernel.asm["ttgir"]):
+        found.append("a product's operand may be overwritten")
+    if chains_products(kernel.asm["ttir"]):
+        found.append("two products in one accumulator")
     if kernel.metadata.shared > SHARED_LIMIT:
         found.append("too much shared memory")
     if dtype != torch.float32:
-        if "tt.dot" in kernel.asm["ttir"] and not re.search(r"mma\.(sync|mma_async)", kernel.asm["ptx"]):
+        if "tt.dot" in kernel.asm["ttir"] and not re.search(
+            r"mma\.(sync|mma_async)|tcgen05\.mma", kernel.asm["ptx"]
+        ):
             found.append("no tensor cores")
         if resources(kernel)[1]:
             found.append("spills")
@@ -58,7 +81,7 @@ def _check(index: int) -> dict[str, tuple[str, list[str]]]:
     call, target, dtype = _jobs[index]
     return {
         kernel.hash: (
-            f"sm_{target} {str(dtype)[6:]:9}{kernel.name:28}{kernel.metadata.shared / 1024:5.0f} KB"
+            f"sm_{target:<4}{str(dtype)[6:]:9}{kernel.name:28}{kernel.metadata.shared / 1024:5.0f} KB"
             f"{resources(kernel)[0]:5} registers  {', '.join(call.keys)}",
             faults(kernel, dtype),
         )
@@ -73,7 +96,7 @@ def _shapes(value: Any) -> Any:
 
 
 def distinct(calls: list[Call]) -> list[Call]:
-    return list({(call.function, _shapes(call.args)): call for call in calls}.values())
+    return list({(call.name, _shapes(call.args)): call for call in calls}.values())
 
 
 def _workloads(dtype: torch.dtype) -> list[Workload]:
@@ -87,32 +110,57 @@ def _workloads(dtype: torch.dtype) -> list[Workload]:
 
 
 def _covering_jobs() -> list[tuple[Call, int, torch.dtype]]:
-    """One call for each primitive and role. Targets, dtypes and widths take turns."""
+    """For sm_90, where a tile decides whether there is a race: the headline step, and each tile in use.
+
+    Then one call for each primitive and role, with the other targets, dtypes and widths taking turns.
+    """
+    by_keys: dict[Any, Call] = {}
     by_role: dict[Any, dict[torch.dtype, list[Call]]] = {}
     for dtype in DTYPES:
-        for workload in _workloads(dtype)[:2] + _workloads(dtype)[6:7]:
+        for workload in _workloads(dtype):
             for call in distinct(record(workload, "meta")):
-                role = call.function, tuple(key.split()[0] for key in call.keys)
+                if dtype == torch.bfloat16:
+                    by_keys.setdefault((call.name, *call.keys), call)
+                role = call.name, *(key.split()[0] for key in call.keys)
                 by_role.setdefault(role, {}).setdefault(dtype, []).append(call)
-    turns = zip(by_role.values(), itertools.cycle(TARGETS), itertools.cycle((torch.bfloat16, *DTYPES)))
-    return [
-        (calls[dtype][turn % len(calls[dtype])], target, dtype)
-        for turn, (calls, target, dtype) in enumerate(turns)
-    ]
+    others = itertools.cycle(target for target in TARGETS if target != 90)
+    turns = zip(by_role.values(), others, itertools.cycle(DTYPES))
+    headline = record(WORKLOADS["train"], "meta")
+    jobs = [(call, 90, torch.bfloat16) for call in distinct([*headline, *by_keys.values()])]
+    for turn, (calls, target, dtype) in enumerate(turns):
+        dtype = dtype if dtype in calls else torch.bfloat16
+        jobs.append((calls[dtype][turn % len(calls[dtype])], target, dtype))
+    return jobs
+
+
+def capability() -> int:
+    major, minor = torch.cuda.get_device_capability()
+    return 10 * major + minor
+
+
+def _target(name: str) -> int:
+    if name != "this":
+        return int(name)
+    with multiprocessing.get_context("fork").Pool(1) as pool:  # this process forks later, so it avoids CUDA
+        return pool.apply(capability)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true")
-    parser.add_argument("--targets", type=int, nargs="+", default=TARGETS)
+    parser.add_argument("--targets", type=_target, nargs="+", default=TARGETS, help="such as 90, or 'this'")
     parser.add_argument("--dtypes", nargs="+", type=lambda name: getattr(torch, name), default=DTYPES)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="in place of every preset")
     parser.add_argument("--jobs", type=int, default=CORES, help="processes (default: one for each core)")
     options = parser.parse_args()
     if options.quick:
         _jobs.extend(_covering_jobs())
     else:
         for dtype in options.dtypes:
-            calls = distinct([call for workload in _workloads(dtype) for call in record(workload, "meta")])
+            named = [WORKLOADS[name]._replace(dtype=dtype) for name in options.workloads or ()]
+            calls = distinct(
+                [call for workload in named or _workloads(dtype) for call in record(workload, "meta")]
+            )
             _jobs.extend((call, target, dtype) for target in options.targets for call in calls)
     seen: dict[str, list[str]] = {}
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:

@@ -13,54 +13,53 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from benchmarks.gpu_calls import WORKLOADS, Call, Timer, on_launch, record
+from astm_fast.backends.interface import tensors_of
+from astm_fast.kernels.plans import current_stream
+from benchmarks.gpu_calls import WORKLOADS, Call, Timer, record
+from benchmarks.gpu_costs import bytes_moved
 
 
-def launches(calls: list[Call]) -> dict[tuple[str, str, str], list[Call]]:
-    """The calls' launches by primitive, role and kernel."""
+def launches(calls: list[Call]) -> dict[tuple[str, str, str], list[tuple[Callable[[], Any], int]]]:
+    """The calls' launches with their bytes, by primitive, role and kernel."""
     found = collections.defaultdict(list)
-
-    def keep(call: Call, run: Callable[..., Any], kernel: Any, *args: Any, **options: Any) -> None:
-        run(kernel, *args, **options)
-        name = (
-            call.function.__name__,
-            " ".join(call.keys[0].split()[:2]) if call.keys else "",
-            kernel.__name__,
-        )
-        found[name].append(Call(functools.partial(run, kernel, **options), args, []))
-
     for call in calls:
-        with on_launch(functools.partial(keep, call)):
-            call.function(*call.args)
+        plan, tensors = call.plan(), tensors_of(call.args)
+        plan.load(tensors)
+        role = " ".join(call.keys[0].split()[:2]) if call.keys else ""
+        for launch, bound in zip(plan.launches, plan.bound_launches(tensors), strict=True):
+            run = functools.partial(_on_current_stream, bound, plan.device)
+            run()  # fills the scratch memory that later launches read
+            found[call.name, role, launch.kernel.__name__].append((run, bytes_moved(launch)))
     return found
 
 
-def size(call: Call) -> int:
-    return sum(
-        {t.data_ptr(): t.nbytes for t in tree_leaves(call.args) if isinstance(t, torch.Tensor)}.values()
-    )
+def _on_current_stream(bound: Callable[..., Any], device: torch.device) -> None:
+    bound(stream=current_stream(device))
+
+
+def print_profile(calls: list[Call], timer: Timer, bandwidth: float) -> None:
+    """`bandwidth` is in bytes a microsecond."""
+    print(f"all kernels in order take {timer.microseconds([call.runner() for call in calls]):.0f} us")
+    print("primitive,role,kernel,launches,microseconds,share of bandwidth")
+    for label, group in sorted(launches(calls).items()):
+        runs, sizes = zip(*group, strict=True)
+        time = timer.microseconds(runs)
+        print(*label, len(group), f"{time:.0f}", f"{sum(sizes) / time / bandwidth:.0%}", sep=",")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=["train"])
     names, timer = parser.parse_args().workloads, Timer()
-    copy = Call(torch.Tensor.copy_, tuple(torch.randn(2, 2**28, device="cuda")), [])
-    bandwidth = size(copy) / timer.microseconds([copy])
+    source, target = torch.randn(2, 2**28, device="cuda")
+    bandwidth = 2 * source.nbytes / timer.microseconds([lambda: target.copy_(source)])
     print(
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}: a copy moves {bandwidth / 1e6:.2f} TB/s"
     )
     for name in names:
-        calls = record(WORKLOADS[name], "cuda")
-        print(f"\n{name}: all kernels in order take {timer.microseconds(calls):.0f} us")
-        print("primitive,role,kernel,launches,microseconds,share of bandwidth")
-        for label, group in sorted(launches(calls).items()):
-            time = timer.microseconds(group)
-            print(
-                *label, len(group), f"{time:.0f}", f"{sum(map(size, group)) / time / bandwidth:.0%}", sep=","
-            )
+        print(f"\n{name}")
+        print_profile(record(WORKLOADS[name], "cuda"), timer, bandwidth)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
     python -m benchmarks.gpu_tiles --output tiles.json [--keys REGEX] [--workloads train infer ...]
 
 An entry is timed on all the calls of a real step that use it, in a CUDA graph, after its results have been
-compared with the present entry's. Candidates that spill, or need more shared memory than a consumer card has,
+compared with the present entry's. Candidates with any fault that `gpu_compile` knows
 are left out. All are compiled first, on every core.
 """
 
@@ -20,11 +20,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from astm_fast.backends.interface import tensors_of
 from astm_fast.kernels.tiles import Tile, table
 from benchmarks.gpu_calls import WORKLOADS, Call, Timer, compile_calls, record
-from benchmarks.gpu_compile import CORES, distinct, faults
+from benchmarks.gpu_compile import CORES, capability, distinct, faults
 
 _jobs: list[tuple[str, Tile, list[Call], torch.dtype]] = []
 
@@ -43,7 +43,10 @@ def candidates(key: str) -> list[Tile]:
     few, exact = amount == ["few"], not amount
     width = 64 if exact else int(size)
     if role.startswith(("motion", "pairs")):
-        return _tiles([(64, n, w) for n in (16, 32, 64, 128) for w in (1, 2, 4) if n <= 32 * w], [32], [1, 2])
+        tiles = _tiles(
+            [(64, n, w) for n in (16, 32, 64, 128) for w in (1, 2, 4) if n <= 32 * w], [32], [1, 2]
+        )
+        return [tile._replace(registers=registers) for tile in tiles for registers in (128, 255)]
     if role == "mix":
         shapes = (
             [(64, 16, 4), (64, 16, 8), (64, 32, 8)]
@@ -86,44 +89,39 @@ def trying(key: str, tile: Tile) -> Iterator[None]:
 
 def _compile(job: tuple[int, int]) -> tuple[str, list[str]]:
     """What identifies the candidate's launches, and its faults."""
-    (key, tile, calls, dtype), capability = _jobs[job[0]], job[1]
+    (key, tile, calls, dtype), target = _jobs[job[0]], job[1]
     with trying(key, tile):
         try:
-            kernels = compile_calls(calls, capability)
+            kernels = compile_calls(calls, target)
         except Exception as error:  # whatever the compiler refuses is no candidate
             return "", [repr(error)[:200]]
     identity = str((tile.programs, [kernel.hash for kernel in kernels]))
     return identity, [fault for kernel in kernels for fault in faults(kernel, dtype)]
 
 
-def _capability() -> int:
-    major, minor = torch.cuda.get_device_capability()
-    return 10 * major + minor
-
-
 def _tensors(calls: list[Call]) -> list[Tensor]:
     """The calls' activations, graphs and weights; running statistics move with every call."""
-    return [t for t in tree_leaves([call.args for call in calls]) if isinstance(t, Tensor) and t.dim() > 1]
+    return [tensor for tensor in tensors_of([call.args for call in calls]) if tensor.dim() > 1]
 
 
 @torch.no_grad()
 def _sweep(key: str, tiles: list[Tile], calls: list[Call], timer: Timer) -> dict[Tile, float]:
     samples, times = distinct(calls), {}
     for call in samples:
-        call.function(*call.args)
+        call.runner()()
     expected = [tensor.float().clone() for tensor in _tensors(samples)]
     for tile in tiles:
         with trying(key, tile):
             for call in samples:
-                call.function(*call.args)
+                call.runner()()
             pairs = zip(_tensors(samples), expected, strict=True)
             right = torch.stack([(got - want).norm() <= 0.03 * want.norm() for got, want in pairs]).all()
             if right:
-                times[tile] = timer.microseconds(calls)
+                times[tile] = timer.microseconds([call.runner() for call in calls])
             else:
                 print(f"WRONG: {key} {tuple(tile)}", flush=True)
     for call in samples:
-        call.function(*call.args)
+        call.runner()()
     return times
 
 
@@ -146,8 +144,8 @@ def main() -> None:
 
     usable: dict[str, dict[str, Tile]] = {key: {} for key in owners}
     with multiprocessing.get_context("fork").Pool(CORES) as workers:  # before this process touches CUDA
-        capability = _capability()
-        compiled = workers.imap(_compile, [(index, capability) for index in range(len(_jobs))], 2)
+        target = capability()
+        compiled = workers.imap(_compile, [(index, target) for index in range(len(_jobs))], 2)
         for (key, tile, _, _), (identity, found) in zip(_jobs, compiled, strict=True):
             if not found:
                 usable[key].setdefault(identity, tile)

@@ -8,8 +8,9 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from astm_fast.backends.interface import Activation, InputGradient
-from astm_fast.kernels.batch_norm import new_parts, norm_sums
+from astm_fast.kernels.batch_norm import new_parts
 from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, scratch
+from astm_fast.kernels.partial_sums import NormParts, add_parts
 from astm_fast.kernels.rows import (
     Source,
     before_relu,
@@ -69,9 +70,9 @@ def _activate(
     C: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
-    OVERLAP: constexpr,
+    SM: constexpr,
 ) -> None:
-    tile, columns = _share(begin(OVERLAP), C, COLUMNS)
+    tile, columns = _share(begin(SM), C, COLUMNS)
     offsets, mask, weights = _locate(tile, columns, bodies, count, body_rows, C, ROWS)
     if RELU:
         value = load_source(source, offsets, mask, columns, weights, C)
@@ -82,7 +83,7 @@ def _activate(
 
 def _write(source: Source, relu: bool, bodies: Tensor | None, out: Tensor) -> Tensor:
     _, programs, counts, sizes = _cut(out)
-    launch(_activate, programs, Tile(), out.device, source, out, bodies, *counts, RELU=relu, **sizes)
+    launch(_activate, programs, Tile(), source, out, bodies, *counts, RELU=relu, **sizes)
     return out
 
 
@@ -114,9 +115,9 @@ def _activate_backward(
     C: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
-    OVERLAP: constexpr,
+    SM: constexpr,
 ) -> None:
-    tile, columns = _share(begin(OVERLAP), C, COLUMNS)
+    tile, columns = _share(begin(SM), C, COLUMNS)
     zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
     total, with_x, with_residual = zeros, zeros, zeros
     for step in range(STEPS):
@@ -145,11 +146,10 @@ def activate_backward(
         _activate_backward,
         programs,
         Tile(),
-        x.device,
         *args,
         RELU=relu,
         TERMS=len(terms),
         STEPS=_BACKWARD_STEPS,
         **sizes,
     )
-    norm_sums(parts, source, dx)
+    add_parts(norm=NormParts.of(parts, source, dx))

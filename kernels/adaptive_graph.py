@@ -98,9 +98,9 @@ def _adaptive_graph(
     SLICE: constexpr,
     COLUMNS: constexpr,
     PRECISION: constexpr,
-    OVERLAP: constexpr,
+    SM: constexpr,
 ) -> None:
-    program = begin(OVERLAP)
+    program = begin(SM)
     WIDTH: constexpr = K * D if MOTION else 2 * K * D
     pieces: constexpr = (D + SLICE - 1) // SLICE
     dtype: constexpr = e.dtype.element_ty
@@ -177,4 +177,4 @@ def adaptive_graph(
         e.shape[1],
         graph.shape[2],
     )
-    launch(_adaptive_graph, graph.shape[:3].numel(), tile, e.device, *args, **constants)
+    launch(_adaptive_graph, graph.shape[:3].numel(), tile, *args, **constants)

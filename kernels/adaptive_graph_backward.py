@@ -16,9 +16,9 @@ from astm_fast.kernels.adaptive_graph import (
     window,
 )
 from astm_fast.kernels.launch import cdiv, launch, scratch
+from astm_fast.kernels.partial_sums import add_parts
 from astm_fast.kernels.rows import begin, body_weight, load_floats, only_if, row_weights, segment_span
 from astm_fast.kernels.tiles import Tile
-from astm_fast.kernels.weight_gradient import add_parts
 
 
 @triton.jit(do_not_specialize=["frames", "segments"])
@@ -44,14 +44,14 @@ def _adaptive_graph_backward(
     SLICE: constexpr,
     COLUMNS: constexpr,
     PRECISION: constexpr,
-    OVERLAP: constexpr,
+    SM: constexpr,
 ) -> None:
     """Each piece, or pair of pieces, of the channels has its own program.
 
     `out` is the gradient of `e`, or with MOTION of its differences, once for each piece that feeds them.
     A row of `parts` has one segment's gradients of the metric or bias, of `base` and of `alpha`.
     """
-    program = begin(OVERLAP)
+    program = begin(SM)
     WIDTH: constexpr = K * D if MOTION else 2 * K * D
     pieces: constexpr = (D + SLICE - 1) // SLICE
     pairs: constexpr = pieces * pieces if MOTION else pieces
@@ -100,9 +100,11 @@ def _adaptive_graph_backward(
                 other = load_motion(e, other_offsets, other_mask, V * WIDTH).to(dtype)
             as_source = tl.dot(dscores, other, input_precision=PRECISION).to(dtype)
             as_target = tl.dot(tl.trans(dscores), other, input_precision=PRECISION).to(dtype)
-            dmotion = tl.dot(as_source, onwards, input_precision=PRECISION)
-            dmotion = tl.dot(as_target, backwards, dmotion, input_precision=PRECISION)
-            tl.store(out + offsets, dmotion * factor * (1.0 - motion * motion), mask)
+            # Each product is scaled on its own, or the compiler would chain them through one accumulator,
+            # which it gets wrong on sm_100 (Triton's issue 10821).
+            dmotion = tl.dot(as_source, onwards, input_precision=PRECISION) * factor
+            dmotion += tl.dot(as_target, backwards, input_precision=PRECISION) * factor
+            tl.store(out + offsets, dmotion * (1.0 - motion * motion), mask)
             total = tl.dot(tl.trans(motion.to(dtype)), as_source, total, input_precision=PRECISION)
         if slots > 1:
             slot = tl.arange(0, COLUMNS) // SLICE
@@ -142,10 +144,10 @@ def _undo_difference(
     PIECES: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
-    OVERLAP: constexpr,
+    SM: constexpr,
 ) -> None:
     """`de[t] = dchange[t - 1] - dchange[t]`, summed over the pieces. A row is a whole frame here."""
-    program = begin(OVERLAP)
+    program = begin(SM)
     across: constexpr = (FRAME + COLUMNS - 1) // COLUMNS
     rows, columns = (
         program // across * ROWS + tl.arange(0, ROWS),
@@ -193,10 +195,10 @@ def adaptive_graph_backward(
         frames,
         segments,
     )
-    launch(_adaptive_graph_backward, programs, tile, e.device, *args, PART=part, **constants)
-    add_parts(parts, dsimilarity, dbase, dalpha)
+    launch(_adaptive_graph_backward, programs, tile, *args, PART=part, **constants)
+    add_parts(parts, (dsimilarity, dbase, dalpha))
     if motion:
         tile, count = Tile(rows=8, columns=256, stages=1), body_count * frames
         programs = cdiv(count, tile.rows) * cdiv(joints * width, tile.columns)
         sizes = {"FRAME": joints * width, "PIECES": pieces, "ROWS": tile.rows, "COLUMNS": tile.columns}
-        launch(_undo_difference, programs, tile, e.device, out, de, bodies, count, frames, **sizes)
+        launch(_undo_difference, programs, tile, out, de, bodies, count, frames, **sizes)

@@ -1,4 +1,4 @@
-"""The small steps between the large kernels: what their tiles have left is merged, in a fixed order."""
+"""The small step after a forward kernel: its tiles' statistics are merged, in a fixed order."""
 
 import torch
 import triton
@@ -6,26 +6,12 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends.interface import InputGradient, Norm
+from astm_fast.backends.interface import Norm
 from astm_fast.kernels.launch import cdiv, launch, scratch
-from astm_fast.kernels.rows import (
-    CONSTANT_TERM,
-    D_BIAS,
-    D_GAIN,
-    GRAD_TERM,
-    INV_COUNT,
-    MEAN,
-    RAW_TERM,
-    RSTD,
-    SCALE,
-    SHIFT,
-    Source,
-    begin,
-    load_floats,
-)
+from astm_fast.kernels.rows import INV_COUNT, MEAN, RSTD, SCALE, SHIFT, begin, load_floats, store_part
 from astm_fast.kernels.tiles import Tile
 
-_MERGE = Tile(rows=1024, columns=4, warps=8, stages=1)
+MERGE = Tile(rows=1024, columns=4, warps=8, stages=1)
 _RUNNING = Tile(rows=1, columns=128, warps=4, stages=1)
 
 
@@ -34,13 +20,52 @@ def new_parts(like: Tensor, parts: int, channels: int, wanted: bool = True) -> T
 
 
 @triton.jit
-def _load_parts(
+def load_parts(
     parts: tensor, first: tensor, count: tensor, columns: tensor, C: constexpr, ROWS: constexpr
 ) -> tuple[tensor, tensor, tensor]:
     index = first + tl.arange(0, ROWS)
     place = parts + index.to(tl.int64)[:, None] * (3 * C) + columns[None, :]
     mask = (index < count)[:, None] & (columns < C)[None, :]
     return tl.load(place, mask, 0.0), tl.load(place + C, mask, 0.0), tl.load(place + 2 * C, mask, 0.0)
+
+
+@triton.jit
+def _merged(
+    moments: tensor, parts: tensor, columns: tensor, C: constexpr, ROWS: constexpr
+) -> tuple[tensor, tensor, tensor]:
+    """The count, mean and sum of squared deviations of all parts together."""
+    zeros = tl.zeros(columns.shape, tl.float32)
+    count, mean, squares = zeros, zeros, zeros
+    for first in range(0, parts, ROWS):
+        counts, means, deviations = load_parts(moments, first, parts, columns, C, ROWS)
+        total = count + tl.sum(counts, 0)
+        step = tl.sum(counts * (means - mean[None, :]), 0) / tl.maximum(total, 1.0)
+        mean += step
+        centred = means - mean[None, :]
+        squares += count * step * step + tl.sum(deviations + counts * centred * centred, 0)
+        count = total
+    return count, mean, squares
+
+
+@triton.jit(do_not_specialize=["parts"])
+def _merge_moments(
+    moments: tensor,
+    parts: tensor,
+    out: tensor,
+    C: constexpr,
+    ROWS: constexpr,
+    COLUMNS: constexpr,
+    SM: constexpr,
+) -> None:
+    columns = begin(SM) * COLUMNS + tl.arange(0, COLUMNS)
+    count, mean, squares = _merged(moments, parts, columns, C, ROWS)
+    store_part(out, tl.zeros((), tl.int32), count, mean, squares, columns, columns < C, C)
+
+
+def merge_moments(moments: Tensor, out: Tensor) -> None:
+    channels = moments.shape[2]
+    sizes = {"C": channels, "ROWS": MERGE.rows, "COLUMNS": MERGE.columns}
+    launch(_merge_moments, cdiv(channels, MERGE.columns), MERGE, moments, len(moments), out, **sizes)
 
 
 @triton.jit
@@ -67,9 +92,9 @@ def _norm_affine(
     C: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
-    OVERLAP: constexpr,
+    SM: constexpr,
 ) -> None:
-    program = begin(OVERLAP)
+    program = begin(SM)
     columns = program * COLUMNS + tl.arange(0, COLUMNS)
     covered, zeros = columns < COVERED, tl.zeros((COLUMNS,), tl.float32)
     gains, biases, offsets = load_floats(gain, columns, covered), load_floats(bias, columns, covered), zeros
@@ -79,15 +104,7 @@ def _norm_affine(
         mean = load_floats(running_mean, columns, covered) - offsets
         var, inv_count = load_floats(running_var, columns, covered), zeros
     else:
-        count, mean, squares = zeros, zeros, zeros
-        for first in range(0, parts, ROWS):
-            counts, means, deviations = _load_parts(moments, first, parts, columns, C, ROWS)
-            total = count + tl.sum(counts, 0)
-            step = tl.sum(counts * (means - mean[None, :]), 0) / tl.maximum(total, 1.0)
-            mean += step
-            centred = means - mean[None, :]
-            squares += count * step * step + tl.sum(deviations + counts * centred * centred, 0)
-            count = total
+        count, mean, squares = _merged(moments, parts, columns, C, ROWS)
         inv_count = 1.0 / tl.maximum(count, 1.0)
         var = squares * inv_count
         if running_mean is not None:
@@ -109,12 +126,11 @@ def _norm_affine(
 
 def norm_affine(moments: Tensor | None, norm: Norm, affine: Tensor) -> None:
     assert norm.gain is not None
-    tile, channels = _RUNNING if moments is None else _MERGE, affine.shape[1]
+    tile, channels = _RUNNING if moments is None else MERGE, affine.shape[1]
     launch(
         _norm_affine,
         cdiv(channels, tile.columns),
         tile,
-        affine.device,
         moments,
         0 if moments is None else len(moments),
         *norm[:6],
@@ -126,62 +142,3 @@ def norm_affine(moments: Tensor | None, norm: Norm, affine: Tensor) -> None:
         ROWS=tile.rows,
         COLUMNS=tile.columns,
     )
-
-
-@triton.jit
-def _store_norm_sums(
-    sums: tensor, affine: tensor, dbias: tensor, centred: tensor, columns: tensor, C: constexpr
-) -> None:
-    ok = columns < C
-    scale, rstd = tl.load(affine + SCALE * C + columns, ok), tl.load(affine + RSTD * C + columns, ok)
-    mean, inv_count = tl.load(affine + MEAN * C + columns, ok), tl.load(affine + INV_COUNT * C + columns, ok)
-    dgain = centred * rstd
-    raw_term = -scale * rstd * dgain * inv_count
-    tl.store(sums + D_GAIN * C + columns, dgain, ok)
-    tl.store(sums + D_BIAS * C + columns, dbias, ok)
-    tl.store(sums + GRAD_TERM * C + columns, scale, ok)
-    tl.store(sums + RAW_TERM * C + columns, raw_term, ok)
-    tl.store(sums + CONSTANT_TERM * C + columns, -scale * dbias * inv_count - raw_term * mean, ok)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _norm_sums(
-    parts: tensor,
-    count: tensor,
-    affine: tensor,
-    sums: tensor,
-    residual_affine: tensor,
-    residual_sums: tensor,
-    C: constexpr,
-    ROWS: constexpr,
-    COLUMNS: constexpr,
-    OVERLAP: constexpr,
-) -> None:
-    columns = begin(OVERLAP) * COLUMNS + tl.arange(0, COLUMNS)
-    zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
-    grad, with_x, with_residual = zeros, zeros, zeros
-    for first in range(0, count, ROWS):
-        a, b, c = _load_parts(parts, first, count, columns, C, ROWS)
-        grad, with_x, with_residual = grad + a, with_x + b, with_residual + c
-    dbias = tl.sum(grad, 0)
-    _store_norm_sums(sums, affine, dbias, tl.sum(with_x, 0), columns, C)
-    if residual_affine is not None:
-        _store_norm_sums(residual_sums, residual_affine, dbias, tl.sum(with_residual, 0), columns, C)
-
-
-def norm_sums(parts: Tensor | None, source: Source, dx: InputGradient) -> None:
-    """Fill the sums of `dx` from the parts that `store_sums` wrote, if the source has a norm."""
-    if parts is not None:
-        channels = parts.shape[2]
-        norms = source.affine, dx.sums, source.residual_affine, dx.residual_sums
-        sizes = {"C": channels, "ROWS": _MERGE.rows, "COLUMNS": _MERGE.columns}
-        launch(
-            _norm_sums,
-            cdiv(channels, _MERGE.columns),
-            _MERGE,
-            parts.device,
-            parts,
-            len(parts),
-            *norms,
-            **sizes,
-        )

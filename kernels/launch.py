@@ -1,13 +1,13 @@
-"""What every launcher needs: memory, and a launch on the right device with the right precision."""
+"""What every launcher needs. It only describes its scratch memory and launches; `plans.py` runs them."""
 
-import contextlib
 import functools
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from triton import knobs  # an ImportError before Triton 3.4, which sends a GPU to the reference
+from triton import knobs
 
 from astm_fast.backends.interface import allows_tf32
 from astm_fast.kernels.tiles import Tile
@@ -15,12 +15,41 @@ from astm_fast.kernels.tiles import Tile
 INTERPRETED = bool(knobs.runtime.interpret)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.empty(shape, dtype=dtype, device=device)
+class Launch(NamedTuple):
+    """`programs` programs of a kernel. All are on grid axis 0, which has room."""
+
+    kernel: Any
+    programs: int
+    tile: Tile
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+
+
+_thread = threading.local()
+
+
+def launches_of(launcher: Callable[..., Any], args: Sequence[Any]) -> tuple[list[Launch], Any]:
+    """What the launcher launches for these arguments, in order, and what it returns."""
+    _thread.launches = []
+    try:
+        return _thread.launches, launcher(*args)
+    finally:
+        del _thread.launches
+
+
+def launch(kernel: Any, programs: int, tile: Tile, *args: Any, **constants: Any) -> None:
+    """Tensors must be the launcher's own arguments or come from `scratch`, and not be views of them."""
+    if programs:
+        _thread.launches.append(Launch(kernel, programs, tile, args, constants))
 
 
 def scratch(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    return empty(shape, dtype or like.dtype, like.device)
+    """A stand-in for memory that each run of the plan allocates."""
+    return torch.empty(shape, dtype=dtype or like.dtype, device="meta")
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(size=shape, dtype=dtype, device=device)
 
 
 def cdiv(count: int, size: int) -> int:
@@ -46,29 +75,7 @@ def precision(x: Tensor) -> str:
 
 
 @functools.cache
-def overlaps_launches(device: torch.device) -> bool:
-    """From sm_90 on, a kernel can be set up while the one before it still runs."""
-    return not INTERPRETED and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
-def launch(
-    kernel: Any, programs: int, tile: Tile, device: torch.device, *args: Any, **constants: Any
-) -> None:
-    """Run `programs` programs on the device's current stream. All are on grid axis 0, which has room."""
-    if not programs:
-        return
-    overlap = overlaps_launches(device)
-    # Left to itself, ptxas may spill a tensor-core kernel's values to reach a round number of registers.
-    registers = 255 if constants.get("PRECISION") == "tf32" else None
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    with torch.cuda.device(device) if elsewhere else contextlib.nullcontext():
-        kernel[(programs,)](
-            *args,
-            **constants,
-            OVERLAP=overlap,
-            launch_pdl=overlap,
-            enable_fp_fusion=True,
-            maxnreg=registers,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+def capability(device: torch.device) -> int:
+    """The GPU's compute capability, such as 90, which kernels get as `SM`. It is 0 in the interpreter."""
+    major, minor = (0, 0) if INTERPRETED else torch.cuda.get_device_capability(device)
+    return 10 * major + minor

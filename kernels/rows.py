@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from astm_fast.backends import interface
 
@@ -37,12 +36,33 @@ class Source(NamedTuple):
 
 
 @triton.jit
-def begin(OVERLAP: constexpr) -> tensor:
-    """The program's number. Every kernel calls this before it touches memory."""
-    if OVERLAP:
-        gdc_wait()
-        gdc_launch_dependents()
+def _instruction(PTX: constexpr) -> None:
+    tl.inline_asm_elementwise(PTX, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def begin(SM: constexpr) -> tensor:
+    """The program's number. Every kernel calls this before it touches memory.
+
+    From sm_90 on, a kernel is set up while the one before it still runs, and waits for it here.
+    """
+    if SM >= 90:
+        # Triton 3.4 cannot compile its own `gdc_wait`.
+        _instruction("griddepcontrol.wait; // $0")
+        _instruction("griddepcontrol.launch_dependents; // $0")
     return tl.program_id(0)
+
+
+@triton.jit
+def finished(product: tensor, SM: constexpr) -> tensor:
+    """Wait for a product within its loop. On sm_90, it otherwise runs on into the loop's next turn.
+
+    Triton does not always keep its operands intact for that long (its issues 9433 and 8554). Any use of the
+    result makes the compiler wait, and this use costs no instruction.
+    """
+    if SM == 90:
+        product = tl.inline_asm_elementwise("", "=r,0", [product], tl.float32, is_pure=True, pack=1)
+    return product
 
 
 @triton.jit

@@ -9,14 +9,15 @@ from triton.language import constexpr, tensor
 
 from astm_fast.backends.interface import Activation, Gradient, InputGradient, Weight
 from astm_fast.kernels.activate import materialise
-from astm_fast.kernels.batch_norm import new_parts, norm_sums
+from astm_fast.kernels.batch_norm import new_parts
 from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, precision, scratch
+from astm_fast.kernels.partial_sums import NormParts, add_parts
 from astm_fast.kernels.rows import (
     Source,
     all_skipped,
     begin,
+    finished,
     load_source,
-    only_if,
     row_weights,
     store_empty_part,
     store_output,
@@ -25,6 +26,9 @@ from astm_fast.kernels.rows import (
 )
 from astm_fast.kernels.tiles import Tile, tile_for
 from astm_fast.kernels.weight_gradient import Taps, weight_gradient
+
+# In place of `None`, which Triton 3.6 cannot compare a tuple with.
+_NOTHING = Source(None)  # type: ignore[arg-type]
 
 
 @triton.jit
@@ -56,8 +60,6 @@ def convolve(
     first_channel: tensor,
     weight: tensor,
     weight_ok: tensor,
-    copy: tensor,
-    copying: tensor,
     rows: tensor,
     weights: tensor,
     frames: tensor,
@@ -73,11 +75,12 @@ def convolve(
     CHANNEL_STEP: constexpr,
     DEPTH: constexpr,
     PRECISION: constexpr,
+    SM: constexpr,
 ) -> tensor:
     """One tile of a convolution of `USED` of the source's C channels.
 
-    `weight` points, for each column of the tile, at its first tap and channel. If `copying`, the source's
-    values are written to `copy` on the way.
+    `weight` points, for each column of the tile, at its first tap and channel. The source is plain, or has
+    an activation.
     """
     steps: constexpr = (USED + DEPTH - 1) // DEPTH
     padded: constexpr = TAPS > 1 or (TRANSPOSED and STRIDE > 1)
@@ -93,14 +96,39 @@ def convolve(
         channels = first_channel + used
         offsets, mask = read[:, None] * C + channels[None, :], ok[:, None] & (used < USED)[None, :]
         x = load_source(source, offsets, mask, channels, weights, C)
-        if (padded or USED % DEPTH != 0) and (source.affine is not None or source.sums is not None):
+        if (padded or USED % DEPTH != 0) and source.affine is not None:
             x = tl.where(mask, x, 0.0)
-        if copy is not None:
-            tl.store(copy + offsets, x, only_if(copying, mask))
         place = weight[None, :] + (tap * TAP_STEP + used * CHANNEL_STEP)[:, None]
         w = tl.load(place, (used < USED)[:, None] & weight_ok[None, :], 0.0)
         total = tl.dot(x, w, total, input_precision=PRECISION)
+        if source.affine is not None:  # then `x` is in registers, which the next turn overwrites
+            total = finished(total, SM)
     return total
+
+
+@triton.jit
+def _write_source(
+    pending: tl.tuple,
+    out: tensor,
+    rows: tensor,
+    weights: tensor,
+    frames: tensor,
+    source_frames: tensor,
+    V: constexpr,
+    C: constexpr,
+    STRIDE: constexpr,
+    DEPTH: constexpr,
+) -> None:
+    """Write the rows of a gradient that this program alone reads in a transposed convolution of one tap."""
+    read, ok = rows.to(tl.int64), weights > 0
+    if STRIDE > 1:
+        read, exists = source_rows(rows, 0, frames, source_frames, V, STRIDE, True)
+        ok &= exists
+    for first in range(0, C, DEPTH):
+        channels = first + tl.arange(0, DEPTH)
+        offsets, mask = read[:, None] * C + channels[None, :], ok[:, None] & (channels < C)[None, :]
+        tl.store(out + offsets, load_source(pending, offsets, mask, channels, weights, C), mask)
+    tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["count", "frames", "source_frames"])
@@ -109,7 +137,7 @@ def _temporal_conv(
     weight: tensor,
     out: tensor,
     parts: tensor,
-    source_copy: tensor,
+    pending: tl.tuple,
     target: tl.tuple,
     target_copy: tensor,
     bodies: tensor,
@@ -123,45 +151,53 @@ def _temporal_conv(
     TAPS: constexpr,
     STRIDE: constexpr,
     TRANSPOSED: constexpr,
+    TURNS: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
     DEPTH: constexpr,
     PRECISION: constexpr,
-    OVERLAP: constexpr,
+    SM: constexpr,
 ) -> None:
-    """Forward, `parts` gets the moments. Transposed, the result goes back through `target`'s activation."""
-    program = begin(OVERLAP)
+    """Forward, `parts` gets the moments. Transposed, the result goes back through `target`'s activation.
+
+    With `pending`, a program first writes its rows of the source from that, then takes all columns in turn.
+    """
+    program = begin(SM)
     across: constexpr = (C + COLUMNS - 1) // COLUMNS
-    tile, columns = program // across, program % across * COLUMNS + tl.arange(0, COLUMNS)
-    ok = columns < C
+    tile, first_column = program // (across // TURNS), program % (across // TURNS) * COLUMNS
     if bodies is not None and all_skipped(bodies, tile * ROWS, ROWS, count, frames * V):
-        store_empty_part(parts, tile, columns, ok, C)
+        for turn in range(TURNS):
+            skipped = first_column + turn * COLUMNS + tl.arange(0, COLUMNS)
+            store_empty_part(parts, tile, skipped, skipped < C, C)
         return
     rows = tile * ROWS + tl.arange(0, ROWS)
     weights = row_weights(bodies, rows, count, frames * V)
-    if TRANSPOSED:
-        weight += columns // C_SLICE * (C_SOURCE * C_SLICE) + columns % C_SLICE
-    else:
-        weight += columns * C_SOURCE
-    total = convolve(
-        source, 0, weight, ok, source_copy, program % across == 0, rows, weights, frames, source_frames, 1,
-        V, C_SOURCE, C_SOURCE, TAPS, STRIDE, TRANSPOSED, C_SOURCE * C, C_SLICE if TRANSPOSED else 1,
-        DEPTH, PRECISION,
-    )  # fmt: skip
-    if TRANSPOSED and target.affine is not None:
-        offsets, mask = (
-            rows.to(tl.int64)[:, None] * C + columns[None, :],
-            (weights > 0)[:, None] & ok[None, :],
-        )
-        grad, with_x, with_residual, value = through_activation(
-            total, target, offsets, mask, columns, True, C
-        )
-        tl.store(out + offsets, grad, mask)
-        if target_copy is not None:
-            tl.store(target_copy + offsets, value, mask)
-        store_sums(parts, tile, target, grad, with_x, with_residual, columns, ok, C)
-    else:
-        store_output(total, out, target, parts, tile, rows, weights, columns, ok, C)
+    if pending.x is not None:
+        _write_source(pending, source.x, rows, weights, frames, source_frames, V, C_SOURCE, STRIDE, DEPTH)
+    for turn in range(TURNS):
+        columns = first_column + turn * COLUMNS + tl.arange(0, COLUMNS)
+        ok = columns < C
+        if TRANSPOSED:
+            firsts = weight + (columns // C_SLICE * (C_SOURCE * C_SLICE) + columns % C_SLICE)
+        else:
+            firsts = weight + columns * C_SOURCE
+        total = convolve(
+            source, 0, firsts, ok, rows, weights, frames, source_frames, 1,
+            V, C_SOURCE, C_SOURCE, TAPS, STRIDE, TRANSPOSED, C_SOURCE * C, C_SLICE if TRANSPOSED else 1,
+            DEPTH, PRECISION, SM,
+        )  # fmt: skip
+        if TRANSPOSED and target.affine is not None:
+            offsets = rows.to(tl.int64)[:, None] * C + columns[None, :]
+            mask = (weights > 0)[:, None] & ok[None, :]
+            grad, with_x, with_residual, value = through_activation(
+                total, target, offsets, mask, columns, True, C
+            )
+            tl.store(out + offsets, grad, mask)
+            if target_copy is not None:
+                tl.store(target_copy + offsets, value, mask)
+            store_sums(parts, tile, target, grad, with_x, with_residual, columns, ok, C)
+        else:
+            store_output(total, out, target, parts, tile, rows, weights, columns, ok, C)
 
 
 def _run(
@@ -171,22 +207,26 @@ def _run(
     out: Tensor,
     measure: bool,
     bodies: Tensor | None,
-    extra: tuple[Tensor | None, Source, Tensor | None],
+    target: Source,
+    pending: Source = _NOTHING,
+    target_copy: Tensor | None = None,
     **geometry: Any,
 ) -> Tensor | None:
     count, channels, source_channels = count_rows(out), out.shape[3], source.x.shape[3]
     tiles, columns = cdiv(count, tile.rows), fit(channels, tile.columns)
+    turns = 1 if pending.x is None else cdiv(channels, columns)
     parts = new_parts(out, tiles, channels, measure)
     launch(
         _temporal_conv,
-        tiles * cdiv(channels, columns),
+        tiles * cdiv(channels, columns) // turns,
         tile,
-        out.device,
-        *(source, weight, out, parts, *extra, bodies, count, out.shape[1], source.x.shape[1]),
+        *(source, weight, out, parts, pending, target, target_copy),
+        *(bodies, count, out.shape[1], source.x.shape[1]),
         V=out.shape[2],
         C_SOURCE=source_channels,
         C=channels,
         C_SLICE=weight.shape[2],
+        TURNS=turns,
         ROWS=tile.rows,
         COLUMNS=columns,
         DEPTH=fit(source_channels, tile.depth),
@@ -214,10 +254,8 @@ def temporal_conv(
     tile = tile_for(role, x, max(weight.value.shape[1:]))
     if taps > 1:
         source = materialise(source, bodies)
-    extra = None, Source(out), None
-    return _run(
-        tile, source, weight.value, out, measure, bodies, extra, TAPS=taps, STRIDE=stride, TRANSPOSED=False
-    )
+    geometry: dict[str, Any] = {"TAPS": taps, "STRIDE": stride, "TRANSPOSED": False}
+    return _run(tile, source, weight.value, out, measure, bodies, Source(out), **geometry)
 
 
 def transposed_conv(
@@ -227,25 +265,25 @@ def transposed_conv(
     stride: int,
     target: Source,
     bodies: Tensor | None,
-    dx: InputGradient,
-    keep: bool,
-) -> tuple[Any, Any]:
-    """Fill `dx`. With `keep`, returns the gradient and the target's value, which the weight's gradient needs.
+    dx: Tensor,
+    target_copy: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Fill `dx`, and `target_copy` with the target's value. ReTURNS the gradient and the parts of the sums.
 
     If `dx` has the channels of all the weight's slices, they are laid side by side rather than used as taps.
     """
-    assert dx.grad is not None
-    source, taps = Source.of_gradient(grad), len(weight) * weight.shape[2] // dx.grad.shape[3]
-    tile = tile_for(f"{role}_input", dx.grad, max(weight.shape[1:]))
-    if taps > 1:
+    source, pending = Source.of_gradient(grad), _NOTHING
+    taps = len(weight) * weight.shape[2] // dx.shape[3]
+    tile = tile_for(f"{role}_input", dx, max(weight.shape[1:]))
+    # A program that works out its own rows has all their columns, and there may be too few such programs.
+    too_few = dx.shape[3] > tile.columns and cdiv(count_rows(dx), tile.rows) < tile.programs
+    if taps > 1 or too_few:
         source = materialise(source, bodies)
-    copies = [scratch(s.x, *s.x.shape) if keep and not s.is_plain() else None for s in (source, target)]
-    extra = copies[0], target, copies[1]
+    elif not source.is_plain():
+        source, pending = Source(scratch(source.x, *source.x.shape)), source
     geometry = {"TAPS": taps, "STRIDE": stride, "TRANSPOSED": True}
-    norm_sums(
-        _run(tile, source, weight, dx.grad, not target.is_plain(), bodies, extra, **geometry), target, dx
-    )
-    return source.x if copies[0] is None else copies[0], target.x if copies[1] is None else copies[1]
+    measure = not target.is_plain()
+    return source.x, _run(tile, source, weight, dx, measure, bodies, target, pending, target_copy, **geometry)
 
 
 def temporal_conv_backward(
@@ -259,10 +297,14 @@ def temporal_conv_backward(
     dweight: Tensor | None,
 ) -> None:
     role, target = _role(*weight.shape), Source(x, *before)
+    activated = None if dweight is None or target.is_plain() else scratch(x, *x.shape)
+    norm_parts = weight_parts = None
     if dx.grad is not None:
         fused = role + ("_activated" if len(weight) == 1 and not target.is_plain() else "")
-        dy, x = transposed_conv(fused, grad, weight, stride, target, bodies, dx, dweight is not None)
+        dy, norm_parts = transposed_conv(fused, grad, weight, stride, target, bodies, dx.grad, activated)
+    elif dweight is not None:
+        dy = materialise(Source.of_gradient(grad), bodies).x
     if dweight is not None:
-        if dx.grad is None:
-            dy = materialise(Source.of_gradient(grad), bodies).x
-        weight_gradient(role, dy, x, Taps(stride=stride), bodies, dweight)
+        factor = x if activated is None else activated
+        weight_parts = weight_gradient(role, dy, factor, Taps(stride=stride), bodies, dweight)
+    add_parts(weight_parts, [dweight], NormParts.of(norm_parts, target, dx))

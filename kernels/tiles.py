@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,8 @@ FEW_ELEMENTS = 2**20
 class Tile(NamedTuple):
     """A program's `rows` x `columns` of the result, and the `depth` of one step of its products.
 
-    Kernels that sum over all rows are cut into about `programs` programs.
+    Kernels that sum over all rows are cut into about `programs` programs. A thread of a kernel with a
+    tensor-core product may use up to `registers` registers.
     """
 
     rows: int = 64
@@ -24,11 +26,14 @@ class Tile(NamedTuple):
     warps: int = 4
     stages: int = 2
     programs: int = 256
+    registers: int = 255
 
 
 @functools.cache
 def table() -> dict[str, Tile]:
-    entries = json.loads(Path(__file__).with_suffix(".json").read_text(encoding="utf-8"))
+    """The shipped table, or the one that `ASTM_FAST_TILES` names."""
+    path = Path(os.environ.get("ASTM_FAST_TILES") or Path(__file__).with_suffix(".json"))
+    entries = json.loads(path.read_text(encoding="utf-8"))
     return {key: Tile(*values) for key, values in entries.items()}
 
 

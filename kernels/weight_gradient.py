@@ -1,4 +1,4 @@
-"""The gradient of any weight: a product summed over all rows, in spans whose results are added in order."""
+"""A convolution weight's gradient: a product summed over all rows, in spans that are added in order."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 
 from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, precision, scratch
 from astm_fast.kernels.rows import begin
-from astm_fast.kernels.tiles import Tile, tile_for
+from astm_fast.kernels.tiles import tile_for
 
 # A span's bodies are held as the bits of one integer, so that no load of its loop waits for another.
 _SPAN_BODIES = 60
@@ -20,7 +20,6 @@ class Taps(NamedTuple):
     """Which channels and frames of `x` each slice of a weight `(groups * taps, C_out, C_in)` multiplies.
 
     Group g has the g-th `C_in` channels of `x`, the g-th `C_out` of the gradient, and `dilations[g]`.
-    With a dilation of 0, the taps are instead side by side in the channels of `x`.
     """
 
     dilations: tuple[int, ...] = (1,)
@@ -51,18 +50,18 @@ def _weight_gradient(
     COLUMNS: constexpr,
     DEPTH: constexpr,
     PRECISION: constexpr,
-    OVERLAP: constexpr,
+    SM: constexpr,
 ) -> None:
-    program = begin(OVERLAP)
+    program = begin(SM)
     across: constexpr = (C_OUT + COLUMNS - 1) // COLUMNS
     down: constexpr = (TAPS * C_IN + ROWS - 1) // ROWS
     outs = program % across * COLUMNS + tl.arange(0, COLUMNS)
     ins = program // across % down * ROWS + tl.arange(0, ROWS)  # tap and channel
     group, part = program // (across * down) % GROUPS, program // (across * down * GROUPS)
     tap, channel = ins // C_IN, ins % C_IN
-    shifted: constexpr = DILATION > 0 and (TAPS > 1 or STRIDE > 1)
+    shifted: constexpr = TAPS > 1 or STRIDE > 1
     shift = (tap - TAPS // 2) * tl.where(group == 0, DILATION, LAST_DILATION)
-    x_columns = shift * (V * X_WIDTH) + group * C_IN + channel if shifted else ins
+    x_columns = shift * (V * X_WIDTH) + group * C_IN + channel if shifted else group * C_IN + ins
 
     first, body_rows = part * span, frames * V
     end, first_body = tl.minimum(first + span, count), first // body_rows
@@ -95,9 +94,10 @@ def _weight_gradient(
 
 def weight_gradient(
     role: str, grad: Tensor, x: Tensor, taps: Taps, bodies: Tensor | None, dweight: Tensor
-) -> None:
+) -> Tensor:
+    """The parts whose sum is `dweight`."""
     groups, (slices, c_out, c_in) = len(taps.dilations), dweight.shape
-    tile = tile_for(f"{role}_weight", x, max(grad.shape[3], c_in))
+    tile = tile_for(f"{role}_weight", x, max(groups * grad.shape[3], c_in))
     ins, count = slices // groups * c_in, count_rows(grad)
     rows, columns = fit(ins, tile.rows), fit(c_out, tile.columns)
     tiles = groups * cdiv(ins, rows) * cdiv(c_out, columns)
@@ -109,7 +109,6 @@ def weight_gradient(
         _weight_gradient,
         tiles * len(parts),
         tile,
-        x.device,
         *(grad, x, parts, bodies, count, span, grad.shape[1], x.shape[1]),
         V=x.shape[2],
         GRAD_WIDTH=grad.shape[3],
@@ -126,50 +125,4 @@ def weight_gradient(
         DEPTH=tile.depth,
         PRECISION=precision(x),
     )
-    add_parts(parts, dweight)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _add_parts(
-    parts: tensor,
-    count: tensor,
-    first: tensor,
-    second: tensor,
-    third: tensor,
-    first_end: tensor,
-    second_end: tensor,
-    third_end: tensor,
-    width: tensor,
-    ROWS: constexpr,
-    COLUMNS: constexpr,
-    OVERLAP: constexpr,
-) -> None:
-    columns = begin(OVERLAP) * COLUMNS + tl.arange(0, COLUMNS)
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, count, ROWS):
-        rows = start + tl.arange(0, ROWS)
-        mask = (rows < count)[:, None] & (columns < width)[None, :]
-        total += tl.load(parts + rows.to(tl.int64)[:, None] * width + columns[None, :], mask, 0.0)
-    sums = tl.sum(total, 0)
-    tl.store(first + columns, sums, columns < first_end)
-    if second is not None:
-        tl.store(second + columns - first_end, sums, (columns >= first_end) & (columns < second_end))
-        tl.store(third + columns - second_end, sums, (columns >= second_end) & (columns < third_end))
-
-
-def add_parts(
-    parts: Tensor, first: Tensor, second: Tensor | None = None, third: Tensor | None = None
-) -> None:
-    """Add up the rows of `parts` into one tensor, or into three that follow each other in its columns."""
-    count, width = parts.shape
-    tile = Tile(16, 256, stages=1) if count <= 48 else Tile(128, 32, stages=1)
-    sizes = [0 if out is None else out.numel() for out in (first, second, third)]
-    launch(
-        _add_parts,
-        cdiv(width, tile.columns),
-        tile,
-        parts.device,
-        *(parts, count, first, second, third, sizes[0], sizes[0] + sizes[1], sum(sizes), width),
-        ROWS=tile.rows,
-        COLUMNS=tile.columns,
-    )
+    return parts

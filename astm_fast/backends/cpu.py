@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from astm_fast.backends import extensions
+from astm_fast.backends import extensions, oracle
 from astm_fast.backends.cpu_guard import (
     CPU,
     Words,
@@ -115,6 +115,10 @@ def pack(weight: Tensor) -> Tensor:
     packed = empty(packed_shape(weight.shape), torch.float32, CPU)
     _kernels.pack(words, torch.get_num_threads(), packed.data_ptr())
     return packed
+
+
+def merge_moments(moments: Tensor, out: Tensor) -> None:
+    out.copy_(oracle.merge_moments(moments))
 
 
 def norm_affine(moments: Tensor | None, norm: Norm, affine: Tensor) -> None:

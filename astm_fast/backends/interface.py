@@ -8,11 +8,11 @@ weights of one call share a dtype; everything else is float32. A weight is `(tap
 body of weight w counts w times in statistics; its gradient already holds the sum over its copies.
 
 No primitive changes an input, apart from a norm's running statistics. Sums are taken in a fixed order. ReLU
-and max pass NaN on. `tests/backends/oracle.py` states each primitive in plain PyTorch.
+and max pass NaN on. `oracle.py` states each primitive in plain PyTorch.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -41,6 +41,22 @@ def allows_tf32() -> bool:
     """Whether PyTorch's flags let a GPU take float32 products in TF32."""
     flags = torch.backends.cuda.matmul
     return flags.fp32_precision == "tf32" if hasattr(torch.backends, "fp32_precision") else flags.allow_tf32
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
+    """A primitive's arguments, or one of them, with each tensor changed."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, tuple | list):
+        items = [map_tensors(item, change) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    return value
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    map_tensors(value, tensors.append)
+    return tensors
 
 
 class Activation(NamedTuple):
@@ -133,6 +149,15 @@ class Backend(Protocol):
 
     def pack(self, weight: Tensor) -> Tensor | None:
         """The weight as the forward primitives like it best, or `None` if that is the weight itself."""
+
+    def cast_weights(self, parameters: Sequence[Tensor], taps: Sequence[int], outs: Sequence[Tensor]) -> None:
+        """Copy each contiguous parameter, `(..., C_out, C_in, taps)`, into a weight of any dtype.
+
+        Only a back end whose launches are costly has this.
+        """
+
+    def merge_moments(self, moments: Tensor, out: Tensor) -> None:
+        """All parts as one, `(1, 3, C)`."""
 
     def norm_affine(self, moments: Tensor | None, norm: Norm, affine: Tensor) -> None:
         """Merge the moments, or take the running statistics if there are none."""

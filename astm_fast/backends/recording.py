@@ -6,13 +6,14 @@ half of a small one's.
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from astm_fast.backends import cpu, extensions
+from astm_fast.backends.interface import tensors_of
 
 NAME = "recording"
 _LINE = 16  # floats in a cache line
@@ -65,14 +66,6 @@ class _Tensors:
 _thread = threading.local()
 
 
-def _leaves(values: Sequence[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, tuple | list):
-            yield from _leaves(value)
-
-
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
     return _thread.tensors.adopt(cpu.empty(shape, dtype, device))
 
@@ -83,7 +76,7 @@ def __getattr__(name: str) -> Callable[..., Any]:
 
     def watched(*args: Any) -> Any:
         tensors: _Tensors = _thread.tensors
-        tensors.others += [weakref.ref(tensor) for tensor in _leaves(args) if not tensors.is_own(tensor)]
+        tensors.others += [weakref.ref(tensor) for tensor in tensors_of(args) if not tensors.is_own(tensor)]
         return primitive(*args)
 
     return watched

@@ -38,6 +38,13 @@ def load_backend(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"astm_fast.backends.{name}"))
 
 
+@functools.cache
+def _caller(name: str) -> Callable[[Callable[..., Any], tuple[Any, ...]], Any]:
+    """How the back end runs a primitive's function: its own `run_primitive`, or a plain call."""
+    backend = load_backend(name)
+    return vars(backend).get("run_primitive", lambda function, args: function(backend, *args))
+
+
 class ShapesOnly:
     """The back end that the compiler traces: it allocates and computes nothing."""
 
@@ -88,7 +95,7 @@ def primitive(function: Callable[Concatenate[Backend, P], R]) -> Callable[Concat
 
     def call(backend: str, *args: Any) -> Any:
         if not torch.compiler.is_compiling():
-            return cast(Any, function)(load_backend(backend), *args)
+            return _caller(backend)(function, args)
         out = operator(
             backend, *[leaf for arg in args for leaf in (arg if isinstance(arg, tuple) else (arg,))]
         )

@@ -15,7 +15,6 @@ BACKENDS = ("reference", "cpu", "triton")
 # and compiled code is guarded on it.
 _requested = os.environ.get("ASTM_FAST_BACKEND", "").strip().lower()
 _warned: set[str] = set()
-_verdicts: dict[tuple[torch.device, torch.dtype], str | None] = {}
 
 
 def _checked(name: str) -> str:
@@ -64,24 +63,7 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype, joints: int) ->
         return f"{error.name} is not installed"
     except ImportError as error:
         return f"the {name} back end does not load: {error}"
-    return backend.why_not(device, dtype, joints) or _why_untrusted(name, device, dtype)
-
-
-def _why_untrusted(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """On a GPU or a Triton that the kernels have not met, they are first compared with the reference."""
-    if device.type != "cuda":
-        return None
-    if (device, dtype) not in _verdicts:
-        if load_backend(name).is_proven(device):  # type: ignore[attr-defined]
-            _verdicts[device, dtype] = None
-        elif torch.cuda.is_current_stream_capturing():
-            return None
-        else:
-            from astm_fast.ops.check import first_failure  # the ops are built on this module
-
-            failure = first_failure(name, device, dtype)
-            _verdicts[device, dtype] = failure and f"the kernels failed their check on {device}: {failure}"
-    return _verdicts[device, dtype]
+    return backend.why_not(device, dtype, joints)
 
 
 def _choose(requested: str | None, device: torch.device, dtype: torch.dtype, joints: int) -> str:

@@ -2,7 +2,6 @@
 
 import weakref
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -26,15 +25,11 @@ def find_group(name: str) -> "dist.ProcessGroup | None":
     return None if name == "world" else _GROUPS[name]
 
 
-def gather_moments(moments: Tensor, name: str) -> Tensor:
-    """Moments with one part for each process of the group."""
-    count, mean, squares = moments.double().unbind(1)
-    total = count.sum(0)
-    centre = (count * mean).sum(0) / total.clamp(min=1)
-    own = torch.stack([total, centre, (squares + count * (mean - centre) ** 2).sum(0)]).float()
+def gather_moments(own: Tensor, name: str) -> Tensor:
+    """From this process's one part, moments with one part for each process of the group."""
     group = find_group(name)
-    parts = own.new_empty(dist.get_world_size(group), *own.shape)
-    dist.all_gather(list(parts), own, group)
+    parts = own.new_empty(dist.get_world_size(group), *own.shape[1:])
+    dist.all_gather_into_tensor(parts, own, group)
     return parts
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, TypeVar
@@ -15,9 +16,10 @@ from astm_fast.models.graph import GraphLike, resolve_graph
 from astm_fast.models.replay import is_stock, replayed
 from astm_fast.models.snapshot import Snapshot
 from astm_fast.nn import Block, Graphs
-from astm_fast.nn.layer import is_watched
+from astm_fast.nn.layer import is_watched, product_parameters
 from astm_fast.ops.activate import Value, settle
 from astm_fast.ops.run import Run, autocasting, check_shapes, start_run
+from astm_fast.ops.weights import cast_together
 
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints)
 # for each thread.
@@ -232,11 +234,19 @@ def _detecting_anomalies() -> bool:
 def through(blocks: nn.ModuleList, x: Tensor, run: Run) -> Tensor:
     if run.repeatable and len(x):
         return replayed(functools.partial(through, blocks), blocks, x, run._replace(repeatable=False))
+    # A wrapper around a block, such as a checkpoint's, must get and give a tensor.
+    plain = [type(block) is Block and "forward" not in block.__dict__ for block in blocks]
+    if (
+        run.backend == "triton"
+        and run.constants is None
+        and not (run.watched or torch.compiler.is_compiling())
+    ):
+        layers: Any = itertools.compress(blocks, plain)
+        parameters = [pair for layer in layers for pair in product_parameters(layer)]
+        run = run._replace(weights=cast_together(run.backend, parameters, run.dtype))
     value: Value = x
-    for block in blocks:
-        # A wrapper around a block, such as a checkpoint's, must get and give a tensor.
-        plain = type(block) is Block and "forward" not in block.__dict__
-        value = block(value, run, True) if plain else block(settle(value, run), run)
+    for block, chained in zip(blocks, plain, strict=True):
+        value = block(value, run, True) if chained else block(settle(value, run), run)
     return settle(value, run)
 
 

@@ -1,12 +1,13 @@
 """The base of the fused modules."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from astm_fast.ops.activate import Value, settle
 from astm_fast.ops.run import Run, check_shapes, start_run
+from astm_fast.ops.weights import Arrangement
 
 _LEAVES = (nn.BatchNorm1d, nn.SyncBatchNorm, nn.Linear)
 
@@ -16,6 +17,9 @@ class Layer(nn.Module):
 
     Inside a model its result may still wait for its norm, which the next kernel then applies.
     """
+
+    # The names of the parameters that enter a kernel's products, and how each is arranged for that.
+    products: ClassVar[dict[str, Arrangement]] = {}
 
     def __init__(self, in_channels: int, out_channels: int, joints: int | None = None) -> None:
         super().__init__()
@@ -39,6 +43,20 @@ class Layer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"
+
+
+def product_parameters(layer: Layer) -> list[tuple[Tensor, Arrangement]]:
+    """The plain parameters of the products of this layer and of those within it."""
+    own = layer._parameters
+    found: list[Any] = [
+        (own[name], arrange)
+        for name, arrange in layer.products.items()
+        if type(own.get(name)) is nn.Parameter
+    ]
+    for child in layer._modules.values():
+        if isinstance(child, Layer):
+            found += product_parameters(child)
+    return found
 
 
 def is_watched(module: nn.Module) -> bool:

@@ -1,15 +1,20 @@
 """What a shortcut may pass through."""
 
+from typing import ClassVar
+
 from torch import Tensor, nn
 
 from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, normal
 from astm_fast.ops.activate import Value, settle
 from astm_fast.ops.run import Run
 from astm_fast.ops.temporal_conv import conv_norm
+from astm_fast.ops.weights import by_tap
 
 
 class Projection(Layer):
     """A strided 1x1 convolution and BatchNorm."""
+
+    products: ClassVar = {"weight": by_tap}
 
     def __init__(self, in_channels: int, out_channels: int, stride: int = 1, bias: bool = False) -> None:
         super().__init__(in_channels, out_channels)

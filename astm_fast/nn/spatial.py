@@ -1,7 +1,7 @@
 """The spatial half of a block: three graph convolutions that differ in where their graph comes from."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from astm_fast.ops.activate import Value, add_relu
 from astm_fast.ops.adaptive_graph import fuse_graph, motion_similarity
 from astm_fast.ops.graph_aggregate import aggregate_norm, pad_graph
 from astm_fast.ops.run import Run
+from astm_fast.ops.weights import by_subset, one_matrix
 
 
 class Graphs(NamedTuple):
@@ -34,6 +35,7 @@ class Spatial(Layer):
     """`relu(norm(aggregate(x, graph(x))) + shortcut(x))`, on the physical graph `adjacency`, `(K, V, V)`."""
 
     physical_graph: Tensor
+    products: ClassVar = {"weight": by_subset, "reduce": one_matrix, "embedding": one_matrix}
 
     def __init__(
         self,

@@ -1,15 +1,20 @@
 """The temporal half of a block."""
 
+from typing import ClassVar
+
 from astm_fast.backends.interface import BRANCH_TAPS
 from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, normal
 from astm_fast.ops.activate import Value
 from astm_fast.ops.run import Run
 from astm_fast.ops.temporal_branches import branches_norm
 from astm_fast.ops.temporal_conv import conv_norm
+from astm_fast.ops.weights import by_tap
 
 
 class TMGM(Layer):
     """ASTM-Net's temporal module: the four branches of `ops.temporal_branches`, then BatchNorm."""
+
+    products: ClassVar = {"reduce": by_tap, "weight": by_tap}
 
     def __init__(self, channels: int, stride: int = 1) -> None:
         super().__init__(channels, channels)
@@ -27,6 +32,8 @@ class TMGM(Layer):
 
 class TemporalConv(Layer):
     """The temporal module of ST-GCN and AGCN: a convolution over frames, then BatchNorm."""
+
+    products: ClassVar = {"weight": by_tap}
 
     def __init__(self, channels: int, stride: int = 1, taps: int = 9, bias: bool = False) -> None:
         super().__init__(channels, channels)

@@ -9,8 +9,9 @@ from torch import Tensor
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation, Gradient, Similarity, Weight
 from astm_fast.ops.graph_aggregate import join, split_segments
-from astm_fast.ops.run import Run, as_dense, autocasting, check_shapes, refuse_double_backward, start_run
+from astm_fast.ops.run import Run, autocasting, check_shapes, refuse_double_backward, start_run
 from astm_fast.ops.temporal_conv import project, worth_recomputing
+from astm_fast.ops.weights import as_dense, one_matrix
 
 
 def adaptive_graph(
@@ -65,10 +66,6 @@ def attention_reference(x: Tensor, embedding: Tensor, similarity: Similarity, se
     return join(scores, 2).softmax(3)
 
 
-def _as_one_tap(embedding: Tensor) -> Tensor:
-    return embedding.flatten(0, -2)[None]
-
-
 def _floats(tensor: Tensor | None) -> Any:
     return None if tensor is None else as_dense(tensor, torch.float32)
 
@@ -78,7 +75,7 @@ class AdaptiveGraph(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        _embedding: Tensor,
+        embedding: Tensor,
         metric: Tensor | None,
         bias: Tensor | None,
         base: Tensor,
@@ -92,7 +89,7 @@ class AdaptiveGraph(torch.autograd.Function):
         graph, attention = primitives.adaptive_graph(
             run.backend, e, Similarity(scale, metric, bias), base, alpha, segments, run.bodies
         )
-        ctx.backend, ctx.scale = run.backend, scale
+        ctx.backend, ctx.scale, ctx.shape = run.backend, scale, embedding.shape
         kept = None if worth_recomputing(x) else e
         ctx.save_for_backward(x, weight.value, kept, metric, bias, alpha, attention, run.bodies)
         return graph
@@ -110,7 +107,8 @@ class AdaptiveGraph(torch.autograd.Function):
             ctx.backend, Gradient(de), x, Activation(), weight, 1, bodies, *ctx.needs_input_grad[:2]
         )
         dmetric, dbias = (None, dsimilarity) if metric is None else (dsimilarity, None)
-        return dx, dweight, dmetric, dbias, dbase, dalpha, *(None,) * 4
+        dembedding = None if dweight is None else dweight.view(ctx.shape)
+        return dx, dembedding, dmetric, dbias, dbase, dalpha, *(None,) * 4
 
 
 def fuse_graph(
@@ -121,13 +119,11 @@ def fuse_graph(
         return base[:, None] + alpha[:, None, None, None] * attention_reference(
             x, embedding, similarity, segments
         )
-    weight = run.weight(embedding, _as_one_tap)
+    weight = run.weight(embedding, one_matrix)
     scale, metric, bias = similarity.scale, _floats(similarity.metric), _floats(similarity.bias)
     base, alpha = _floats(base), _floats(alpha)
     if torch.is_grad_enabled():
-        return AdaptiveGraph.apply(
-            x, _as_one_tap(embedding), metric, bias, base, alpha, weight, scale, segments, run
-        )
+        return AdaptiveGraph.apply(x, embedding, metric, bias, base, alpha, weight, scale, segments, run)
     e = project(run.backend, x, weight, run.bodies)
     return primitives.adaptive_graph(
         run.backend, e, Similarity(scale, metric, bias), base, alpha, segments, run.bodies

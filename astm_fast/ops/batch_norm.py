@@ -40,7 +40,8 @@ def describe(module: BatchNorm | None, offset: Tensor | None = None) -> Norm:
     """The module for the kernels. `offset` is the bias of the layer before it."""
     if module is None:
         return Norm()
-    if module.weight is None or module.bias is None:
+    gain, bias = module.weight, module.bias
+    if gain is None or bias is None:
         raise ValueError(f"expected a norm with a gain and a bias, not {module}")
     training, momentum = _uses_batch(module), module.momentum
     running = module.running_mean, module.running_var, module.num_batches_tracked
@@ -48,7 +49,7 @@ def describe(module: BatchNorm | None, offset: Tensor | None = None) -> Norm:
         running = None, None, None
     if momentum is None:
         momentum = 1 / (int(running[2]) + 1) if training and running[2] is not None else 0.0
-    return Norm(module.weight, module.bias, offset, *running, momentum, module.eps, training, _group(module))
+    return Norm(gain, bias, offset, *running, momentum, module.eps, training, _group(module))
 
 
 def is_constant(module: BatchNorm | None) -> bool:
@@ -81,7 +82,8 @@ class NormBackward:
         refuse_double_backward()
         if sums is None:
             return Gradient(grad.contiguous()), (None, None, None)
-        own, doffset = sums[:, : self.channels], None
+        own = sums if self.channels == sums.shape[1] else sums.narrow(1, 0, self.channels)
+        doffset = None
         if self.has_offset:
             doffset = torch.zeros_like(own[D_BIAS]) if self.training else own[GRAD_TERM] * own[D_BIAS]
         if self.group:

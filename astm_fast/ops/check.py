@@ -171,11 +171,6 @@ def check_features(device: torch.device, module: ModuleType | None = None) -> It
         yield compare("high_order_features", "forward", [got], [pytorch], [exact], torch.finfo(x.dtype).eps)
 
 
-def first_failure(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why the back end's kernels cannot be trusted here, or `None`."""
-    return failure_of(check_kernels(backend, device, dtype))
-
-
 def failure_of(check: Iterator[Result]) -> str | None:
     """Run a check up to its first failure, and describe that.
 

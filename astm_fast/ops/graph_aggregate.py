@@ -18,6 +18,7 @@ from astm_fast.ops.batch_norm import (
     is_constant,
 )
 from astm_fast.ops.run import Run, check_shapes, start_run
+from astm_fast.ops.weights import by_subset
 
 
 def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ def aggregate_norm(
             if norm is None
             else batch_norm_reference(out if bias is None else out + bias.to(out.dtype), norm)
         )
-    values = run.weight(weight, lambda same: same)
+    values = run.weight(weight, by_subset)
     if norm is not None and is_constant(norm):
 
         def launch(after: Activation) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from astm_fast.backends import choose_backend
 from astm_fast.backends.interface import Weight
 from astm_fast.backends.registry import load_backend
+from astm_fast.ops.weights import Arrangement, arranged, as_dense
 
 T = TypeVar("T")
 
@@ -19,7 +20,8 @@ class Run(NamedTuple):
     `bodies` weighs each body (see `backends.interface`). `constants` keeps what is derived from parameters,
     for as long as those cannot change. `watched` makes each module return a finished tensor, for hooks.
     `graphs` collects the graphs of the spatial modules. `repeatable` says that, while the constants last, the
-    same input takes the same steps to the same result.
+    same input takes the same steps to the same result. `weights` has the parameters that are already cast,
+    by their `id`.
     """
 
     backend: str
@@ -29,6 +31,7 @@ class Run(NamedTuple):
     watched: bool = False
     graphs: list[Any] | None = None
     repeatable: bool = False
+    weights: dict[int, Weight] | None = None
 
     @property
     def fused(self) -> bool:
@@ -45,11 +48,13 @@ class Run(NamedTuple):
             self.constants.setdefault(key, make())  # of threads that race, the first one wins
         return self.constants[key]
 
-    def weight(self, parameter: Tensor, arrange: Callable[[Tensor], Tensor]) -> Weight:
-        """The parameter's values for the kernels. `arrange` views it as `(..., C_out, C_in)`."""
+    def weight(self, parameter: Tensor, arrange: Arrangement) -> Weight:
+        """The parameter's values for the kernels."""
+        if self.weights is not None and not torch.compiler.is_compiling() and id(parameter) in self.weights:
+            return self.weights[id(parameter)]
 
         def make() -> Weight:
-            value = as_dense(arrange(parameter.detach()), self.dtype).flatten(0, -3)
+            value = arranged(parameter, arrange, self.dtype)
             kept = self.constants is not None and not torch.compiler.is_compiling()
             return Weight(value, load_backend(self.backend).pack(value) if kept else None)
 
@@ -62,12 +67,6 @@ class Run(NamedTuple):
         if self.bodies is None:
             return per_body
         return torch.where(self.bodies.view(-1, *[1] * (per_body.dim() - 1)) > 0, per_body, 0)
-
-
-def as_dense(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    if tensor.dtype == dtype:
-        return tensor.contiguous()
-    return tensor.to(dtype, memory_format=torch.contiguous_format)
 
 
 def autocasting(device: torch.device) -> bool:

@@ -19,6 +19,7 @@ from astm_fast.ops.batch_norm import (
 )
 from astm_fast.ops.run import Run, check_shapes, start_run
 from astm_fast.ops.temporal_conv import fused_conv_norm, temporal_conv_reference
+from astm_fast.ops.weights import by_tap, taps_last
 
 
 def temporal_branches(
@@ -65,7 +66,7 @@ class TemporalBranches(torch.autograd.Function):
         ctx: Any,
         z: Tensor,
         affine: Tensor,
-        _weight: Tensor,
+        parameter: Tensor,
         gain: Tensor | None,
         bias: Tensor | None,
         norm_state: tuple[Any, ...],
@@ -78,6 +79,7 @@ class TemporalBranches(torch.autograd.Function):
             run.backend, z, affine, weight, stride, Activation(), norm, run.bodies
         )
         ctx.backend, ctx.stride, ctx.norm_backward = run.backend, stride, NormBackward(norm, run.backend)
+        ctx.shape = parameter.shape
         ctx.save_for_backward(z, affine, weight.value, None if gain is None else out, run.bodies)
         return out, out_affine
 
@@ -88,13 +90,7 @@ class TemporalBranches(torch.autograd.Function):
         dz, dsums, dweight = primitives.temporal_branches_backward(
             ctx.backend, gradient, z, affine, weight, ctx.stride, bodies, ctx.needs_input_grad[2]
         )
-        if dweight is not None:
-            dweight = dweight.unflatten(0, (2, BRANCH_TAPS)).permute(0, 2, 3, 1)
-        return dz, dsums, dweight, *dnorm[:2], *(None,) * 4
-
-
-def _by_tap(weight: Tensor) -> Tensor:
-    return weight.permute(0, 3, 1, 2)
+        return dz, dsums, taps_last(dweight, ctx.shape), *dnorm[:2], *(None,) * 4
 
 
 def branches_norm(
@@ -112,7 +108,7 @@ def branches_norm(
         return out if norm is None else batch_norm_reference(out, norm)
     z, affine = fused_conv_norm(x, reduce, None, reduce_norm, 1, run)[:2]
     assert affine is not None
-    values = run.weight(weight, _by_tap)
+    values = run.weight(weight, by_tap)
     if norm is not None and is_constant(norm):
 
         def launch(after: Activation) -> Tensor:

@@ -18,6 +18,7 @@ from astm_fast.ops.batch_norm import (
     is_constant,
 )
 from astm_fast.ops.run import Run
+from astm_fast.ops.weights import by_tap, taps_last
 
 
 def temporal_conv_reference(x: Tensor, weight: Tensor, stride: int = 1, dilation: int = 1) -> Tensor:
@@ -47,7 +48,7 @@ class TemporalConv(torch.autograd.Function):
         affine: Tensor | None,
         residual: Tensor | None,
         residual_affine: Tensor | None,
-        _weight: Tensor,
+        parameter: Tensor,
         gain: Tensor,
         bias: Tensor,
         offset: Tensor | None,
@@ -61,6 +62,7 @@ class TemporalConv(torch.autograd.Function):
         norm, before = Norm(gain, bias, offset, *norm_state), Activation(affine, residual, residual_affine)
         out, out_affine = primitives.temporal_conv(run.backend, x, before, weight, stride, norm, run.bodies)
         ctx.backend, ctx.stride, ctx.norm_backward = run.backend, stride, NormBackward(norm, run.backend)
+        ctx.shape = parameter.shape
         shortcut = (residual, None) if recipe is None else recipe
         ctx.save_for_backward(
             x, affine, *shortcut, residual_affine, weight.value, out if keep else None, run.bodies
@@ -79,11 +81,8 @@ class TemporalConv(torch.autograd.Function):
         dx, dsums, residual_sums, dweight = primitives.temporal_conv_backward(
             ctx.backend, gradient, x, before, weight, ctx.stride, bodies, needs[0], needs[4]
         )
+        dweight = taps_last(dweight, ctx.shape)
         return dx, dsums, residual_gradient(dx, residual), residual_sums, dweight, *dnorm, *(None,) * 6
-
-
-def _by_tap(weight: Tensor) -> Tensor:
-    return weight[None] if weight.dim() == 2 else weight.permute(2, 0, 1)
 
 
 def fused_conv_norm(
@@ -91,14 +90,14 @@ def fused_conv_norm(
 ) -> Pending:
     """`conv_norm` on the kernels. A norm narrower than the result leaves the other channels as they are."""
     source = x if isinstance(x, Pending) and x.relu else Pending(settle(x, run), None)
-    values = run.weight(weight, _by_tap)
+    values = run.weight(weight, by_tap)
     if is_constant(norm):
         before = Activation(*source[1:4])
         out, _ = primitives.temporal_conv(run.backend, source.raw, before, values, stride, Norm(), run.bodies)
         return Pending(out, constant_affine(norm, offset, weight.shape[0], run))
     spec = describe(norm, offset)
     out, affine = TemporalConv.apply(
-        *source[:4], _by_tap(weight), *spec[:3], spec[3:], values, stride, source.recipe, keep, run
+        *source[:4], weight, *spec[:3], spec[3:], values, stride, source.recipe, keep, run
     )
     return Pending(out, affine, recipe=None if keep else (source.raw.detach(), values.value))
 

@@ -2,20 +2,24 @@
 
 import torch
 
-from astm_fast.backends.interface import Activation, Gradient, Norm
-from tests.backends import oracle
+from astm_fast.backends import oracle
+from astm_fast.backends.interface import Activation, Gradient, Norm, map_tensors, tensors_of
 
 # The relative error that rounding alone explains, as a norm over the whole tensor.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
-def rebuild(value, change):
-    if isinstance(value, torch.Tensor):
-        return change(value)
-    if isinstance(value, tuple | list):
-        items = [rebuild(item, change) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    return value
+def norm_affine(out, weights, norm):
+    """The affine and the new running statistics, with each body repeated as often as it counts."""
+    offset = 0 if norm.offset is None else norm.offset
+    rows = out.repeat_interleave(weights.long(), 0).flatten(0, 2)[:, : len(norm.gain)]
+    running = norm.running_mean, norm.running_var
+    mean, var = norm.running_mean - offset, norm.running_var
+    if norm.training:
+        mean, var = rows.mean(0), rows.var(0, correction=0)
+        running = running[0].lerp(mean + offset, norm.momentum), running[1].lerp(rows.var(0), norm.momentum)
+    inv_count = torch.full_like(mean, 1 / len(rows) if norm.training else 0)
+    return oracle.affine(mean, var, inv_count, norm, out.shape[-1]), *running
 
 
 class Case:
@@ -76,18 +80,15 @@ class Case:
         """The primitive's results, after checking that they repeat bit for bit and no input has changed."""
         outputs = []
         for _ in range(self.kernels.repeats):
-            self.args, fresh = rebuild(args, self._for_kernels), rebuild(args, self._for_kernels)
-            outputs.append(rebuild(primitive(self.kernels.name, *self.args), torch.Tensor.cpu))
+            self.args, fresh = map_tensors(args, self._for_kernels), map_tensors(args, self._for_kernels)
+            outputs.append(map_tensors(primitive(self.kernels.name, *self.args), torch.Tensor.cpu))
             unchanged = [(a, b) for a, b in zip(self.args, fresh, strict=True) if not isinstance(a, Norm)]
             self.identical(*zip(*unchanged, strict=True))
         self.identical(outputs[0], outputs[-1])
         return outputs[0]
 
     def identical(self, first, second):
-        tensors = [], []
-        rebuild(first, tensors[0].append)
-        rebuild(second, tensors[1].append)
-        torch.testing.assert_close(*tensors, rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(tensors_of(first), tensors_of(second), rtol=0, atol=0, equal_nan=True)
 
     def close(self, got, expected, slack=1):
         assert got.shape == expected.shape
@@ -100,7 +101,7 @@ class Case:
 
     def close_norm(self, affine, out, norm):
         """Check an affine and the running statistics of the last run."""
-        expected, mean, var = oracle.norm_affine(out.detach(), self.weights, norm)
+        expected, mean, var = norm_affine(out.detach(), self.weights, norm)
         used = next(arg for arg in self.args if isinstance(arg, Norm))
         for got, row in zip(
             [*affine, used.running_mean, used.running_var], [*expected, mean, var], strict=True

@@ -11,9 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from astm_fast.backends import cpu, primitives
+from astm_fast.backends import cpu, oracle, primitives
 from astm_fast.backends.interface import MEAN, RSTD, Activation, Gradient, Norm, Similarity, Weight
-from tests.backends import oracle
 from tests.backends import test_primitives as checks
 from tests.backends.harness import Case
 

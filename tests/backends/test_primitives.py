@@ -4,10 +4,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from astm_fast.backends import primitives
+from astm_fast.backends import oracle, primitives
 from astm_fast.backends.interface import Activation, Gradient, Norm, Similarity, Weight
 from astm_fast.backends.registry import load_backend
-from tests.backends import oracle
 from tests.backends.harness import Case
 
 pytestmark = pytest.mark.usefixtures("guard_bands")

@@ -13,7 +13,7 @@ from astm_fast import use_backend
 from astm_fast.backends import choose_backend, cpu, selection
 from astm_fast.backends.registry import load_backend
 from astm_fast.cli import app
-from astm_fast.ops.check import first_failure
+from astm_fast.ops.check import check_kernels, failure_of
 
 CPU = torch.device("cpu")
 
@@ -87,21 +87,8 @@ def test_check_passes_and_finds_a_wrong_kernel(monkeypatch):
     ]
 
 
-def test_the_first_use_check_leaves_the_callers_state_alone():
+def test_a_check_leaves_the_callers_state_alone():
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu"):
-        assert first_failure("cpu", CPU, torch.float32) is None
+        assert failure_of(check_kernels("cpu", CPU, torch.float32)) is None
     assert torch.equal(state, torch.get_rng_state())
-
-
-@pytest.mark.gpu
-def test_an_unproven_gpu_is_checked_at_first_use(monkeypatch):
-    device = torch.device("cuda", 0)
-    monkeypatch.setattr(load_backend("triton"), "is_proven", lambda device: False)
-    monkeypatch.setattr(selection, "_verdicts", {})
-    assert choose_backend(device, torch.bfloat16, 25) == "triton"
-
-    monkeypatch.setattr(selection, "_verdicts", {})
-    break_aggregate(monkeypatch, "triton")
-    with pytest.warns(RuntimeWarning, match=r"failed their check on cuda:0: graph_aggregate \(backward\)"):
-        assert choose_backend(device, torch.bfloat16, 25) == "reference"

@@ -1,6 +1,10 @@
+import importlib.util
+
 import pytest
 
 from tests.conftest import on_triton
+
+collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]
 
 
 @pytest.fixture
