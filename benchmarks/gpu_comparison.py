@@ -198,12 +198,22 @@ def compare(
             rows.append(row | setting | {"contender": contender})
             append_row(options.output, COLUMNS, rows[-1])
             print(describe(rows[-1]), flush=True)
-    right = [row for row in rows if row["status"] == "ok"]
-    if peers := [row for row in right if row["contender"] not in OURS]:
-        best = min(peers, key=lambda row: row["ms"])
-        for row in (row for row in right if row["contender"] in OURS):
-            print(f"{case.name:<14} {label(row)} is {best['ms'] / row['ms']:.2f}x {label(best)}", flush=True)
+    print(*(f"{case.name:<14} {line}" for line in speed_ups(rows)), sep="\n", flush=True)
     return rows
+
+
+def speed_ups(rows: list[Row]) -> list[str]:
+    """If every peer ran: each of our rows against the fastest, and the plain model against eager."""
+    peers = [row for row in rows if row["contender"] in PYTORCH_PEERS]
+    missing = [name for name in PYTORCH_PEERS if all(row["contender"] != name for row in peers)]
+    missing += [label(row) for row in peers if row["status"] != "ok"]
+    if missing:
+        return [f"no speed-up is given, because these have no valid time: {', '.join(missing)}"]
+    best = min(peers, key=lambda row: row["ms"])
+    eager = next(row for row in peers if label(row) == "eager")
+    ours = [row for row in rows if row["contender"] in OURS and row["status"] == "ok"]
+    lines = [f"{label(row)} is {best['ms'] / row['ms']:.2f}x the fastest peer, {label(best)}" for row in ours]
+    return lines + [f"ours is {eager['ms'] / row['ms']:.2f}x eager" for row in ours if label(row) == "ours"]
 
 
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:
@@ -222,7 +232,9 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add(
         "--rehearsal", default="first", choices=["first", "only", "skip"], help="skip it once caches are warm"
     )
-    add("--rehearsal-limit", type=float, default=300, help="seconds, after which a contender is left out")
+    add(
+        "--rehearsal-limit", type=float, default=300, help="seconds, after which a contender counts as failed"
+    )
     add("--output", type=Path, default=RESULTS / "gpu.csv", help="rows are appended")
     options = parser.parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():

@@ -1,37 +1,106 @@
 #!/usr/bin/env bash
-# Builds, tests, tunes and measures on a GPU, with no network. Each piece can be run alone.
+# Three pieces that check, time and tune the GPU kernels. Each stands alone on a bare machine with no network,
+# ends within 8 minutes, and goes on after a failure. It installs nothing.
 #
-#   benchmarks/gpu_suite.sh [build] [test] [tiles] [more-tiles] [profile] [compare]    (default: all, in order)
+#   benchmarks/gpu_suite.sh first NW_UCLA   full-size tests; ours against eager; real clips; profile; all tests
+#   benchmarks/gpu_suite.sh peers           the training step against every peer, then inference
+#   benchmarks/gpu_suite.sh tiles           the tile sweep for training; ours before and after it
 #
-# Results go to $RESULTS. The tile pieces rewrite kernels/tiles.json, so run `test` again after them.
-set -euo pipefail
-cd "$(dirname "$0")/.."
-export PYTHONUNBUFFERED=1
+# NW_UCLA is the data set's folder, or a tar archive of it. All results go to the folder $OUT (default:
+# benchmarks/results/gpu). DEVICE=cpu rehearses a piece at a small size; the steps that need a GPU then fail.
+set -uo pipefail
+piece=${1:-}
+data=${2:+$(realpath -m "$2")}
+checkout=$(realpath "$(dirname "$0")/..")
+out=$(realpath -m "${OUT:-$checkout/benchmarks/results/gpu}")
 python=${PYTHON:-python}
-results=${RESULTS:-benchmarks/results}
-mkdir -p "$results"
+device=${DEVICE:-cuda}
+deadline=465 # seconds; a step that is cut off has 5 more to end
+if [[ ! $piece =~ ^(first|peers|tiles)$ || ($piece == first && ! -e $data) ]]; then
+  echo "usage: $0 first NW_UCLA | peers | tiles (NW_UCLA must be an existing folder or tar archive)" >&2
+  exit 2
+fi
+mkdir -p "$out" && cd "$checkout" || exit 2
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+export PYTHONUNBUFFERED=1 PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH} ASTM_FAST_CACHE=$work/cache
+summary=$out/$piece-summary.txt
+: >"$summary"
 
-sweep() {
-  "$python" -m benchmarks.gpu_tiles --output kernels/tiles.json "$@" | tee -a "$results/gpu_tiles.txt"
+# step NAME SECONDS COMMAND...: runs for at most that long, into $out/PIECE-NAME.txt.
+step() {
+  local name=$1 start=$SECONDS limit=$(($2 < deadline - SECONDS ? $2 : deadline - SECONDS)) result=ok
+  shift 2
+  if ((limit <= 0)); then
+    result="not run: no time was left"
+  else
+    timeout --kill-after 5 "$limit" "$@" >"$out/$piece-$name.txt" 2>&1 </dev/null
+    case $? in
+      0) ;;
+      124 | 137) result="cut off" ;;
+      *) result="failed" ;;
+    esac
+  fi
+  printf '%-14s %4d s  %s\n' "$name" $((SECONDS - start)) "$result" | tee -a "$summary"
 }
 
-pieces=("$@")
-((${#pieces[@]})) || pieces=(build test tiles more-tiles profile compare)
-for piece in "${pieces[@]}"; do
-  case $piece in
-    build) "$python" -m pip install --no-index --no-build-isolation --no-deps -e . ;;
-    test)
-      "$python" -m astm_fast check
-      OMP_NUM_THREADS=1 "$python" -m pytest -q -n auto --maxprocesses 12 -k 'triton or gpu'
-      ;;
-    tiles) sweep --workloads train infer single ;;
-    more-tiles)
-      sweep --workloads agcn --keys '^(taps|pairs)'
-      sweep --workloads small --keys '(_input|_weight|_activated|^mix|^aggregate|^branches) .*few'
-      sweep --workloads float32
-      ;;
-    profile) "$python" -m benchmarks.gpu_profile --workloads train infer single | tee "$results/gpu_profile.txt" ;;
-    compare) "$python" -m benchmarks.gpu_comparison --output "$results/gpu.csv" ;;
-    *) echo "unknown piece: $piece" >&2 && exit 2 ;;
-  esac
-done
+# compare NAME SECONDS OPTION...
+compare() {
+  local small=()
+  [[ $device == cpu ]] && small=(--preset small --frames 8 --dtype float32 --seconds 0)
+  step "$1" "$2" "$python" -m benchmarks.gpu_comparison --device "$device" --output "$out/$piece-$1.csv" \
+    ${small[@]+"${small[@]}"} "${@:3}"
+  grep -E '^(train|infer)-' "$out/$piece-$1.txt"
+}
+
+# On every core, where a model's first step would compile one kernel after the other.
+compile() {
+  step compile 60 "$python" -m benchmarks.gpu_compile --targets this --dtypes bfloat16 --workloads "$@"
+}
+
+repeats() {
+  step full-size 90 "$python" -m pytest -q -rs -p no:cacheprovider tests/kernels/test_full_size.py
+}
+
+step machine 30 "$python" -m astm_fast info
+case $piece in
+  first)
+    # Only `train` and the tests need the extensions. Nothing is timed until they are built.
+    step build 120 "$python" setup.py build_ext --inplace &
+    compile train infer
+    repeats
+    wait
+    compare against-eager 80 --cases train-32 --contenders ours eager channels-last --rehearsal skip
+    if [[ -f $data ]]; then
+      mkdir "$work/data" && step unpack 20 tar xf "$data" -C "$work/data" --strip-components 1
+      data=$work/data
+    fi
+    small=()
+    [[ $device == cpu ]] && small=(--epochs 1)
+    backend=$([[ $device == cpu ]] && echo cpu || echo triton) # named, so that a fallback is an error
+    step nw-ucla 150 env ASTM_FAST_BACKEND="$backend" "$python" -m astm_fast train "$data" --out "$out/nw-ucla" \
+      --overwrite --no-report --device "$device" ${small[@]+"${small[@]}"}
+    tail -n 4 "$out/$piece-nw-ucla.txt"
+    step profile 50 "$python" -m benchmarks.gpu_profile --workloads train infer
+    selected=$([[ $device == cpu ]] && echo gpu || echo 'triton or gpu')
+    step tests "$deadline" env OMP_NUM_THREADS=1 "$python" -m pytest -v -p no:cacheprovider -n auto \
+      --maxprocesses 12 -k "($selected) and not test_full_size"
+    ;;
+  peers)
+    compile train single
+    compare comparison "$deadline" --rehearsal-limit 270
+    ;;
+  tiles)
+    compile train
+    compare before 50 --cases train-32 --contenders ours --rehearsal skip
+    cp kernels/tiles.json "$out/tiles.json"
+    step sweep 260 "$python" -m benchmarks.gpu_tiles --workloads train --output "$out/tiles.json"
+    export ASTM_FAST_TILES=$out/tiles.json
+    compare after 50 --cases train-32 --contenders ours --rehearsal skip
+    repeats
+    ;;
+esac
+
+printf '\nResults are in %s\n' "$out"
+cat "$summary"
+! grep -qv ' ok$' "$summary"

@@ -44,6 +44,19 @@ def test_gpu_comparison(tmp_path, faulty_contenders):
     assert {row["contender"]: row["status"] for row in read_rows(tmp_path / "gpu.csv")} == STATUSES
 
 
+def test_no_speed_up_is_given_unless_every_peer_has_a_time():
+    times = {"ours": 2.0, "eager": 10.0, "channels-last": 9.0, "compile": 8.0, "compile-channels-last": 6.0}
+    rows = [{"contender": name, "cuda_graph": False, "ms": ms, "status": "ok"} for name, ms in times.items()]
+    assert gpu_comparison.speed_ups(rows) == [
+        "ours is 3.00x the fastest peer, compile-channels-last",
+        "ours is 5.00x eager",
+    ]
+    cut_off = {"contender": "compile", "cuda_graph": True, "status": "failed: its rehearsal did not finish"}
+    for incomplete, name in ((rows[:-1], "compile-channels-last"), ([*rows, cut_off], "compile + graph")):
+        (line,) = gpu_comparison.speed_ups(incomplete)
+        assert line.startswith("no speed-up") and line.endswith(name)
+
+
 def test_cpu_comparison(tmp_path, faulty_contenders, monkeypatch):
     monkeypatch.setattr(cpu_comparison, "INFERENCE_PEERS", ("eager", "channels-last"))
     monkeypatch.setattr(cpu_comparison, "fma_peak", lambda threads: 100.0)
