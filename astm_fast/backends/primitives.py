@@ -46,9 +46,7 @@ def _affine(backend: Backend, out: Tensor, moments: Tensor | None, norm: Norm) -
     if norm.training and not norm.group and out.numel() == out.shape[-1]:
         raise ValueError(f"a norm in training needs more than 1 value a channel, not {tuple(out.shape)}")
     if moments is not None and norm.group:
-        own = _floats(backend, moments, (1, *moments.shape[1:]))
-        backend.merge_moments(moments, own)
-        moments = sync.gather_moments(own, norm.group)
+        moments = sync.gather_moments(backend, moments, norm.group)
     affine = _floats(backend, out, (NORM_ROWS, out.shape[-1]))
     backend.norm_affine(moments, norm, affine)
     return affine

@@ -5,7 +5,7 @@ import weakref
 import torch.distributed as dist
 from torch import Tensor
 
-from astm_fast.backends.interface import RAW_TERM
+from astm_fast.backends.interface import RAW_TERM, Backend
 
 # Primitives take plain values only, so groups travel by name.
 _GROUPS: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakValueDictionary()
@@ -25,11 +25,12 @@ def find_group(name: str) -> "dist.ProcessGroup | None":
     return None if name == "world" else _GROUPS[name]
 
 
-def gather_moments(own: Tensor, name: str) -> Tensor:
-    """From this process's one part, moments with one part for each process of the group."""
+def gather_moments(backend: Backend, moments: Tensor, name: str) -> Tensor:
+    """Moments with one part for each process of the group."""
     group = find_group(name)
-    parts = own.new_empty(dist.get_world_size(group), *own.shape[1:])
-    dist.all_gather_into_tensor(parts, own, group)
+    parts = moments.new_zeros(dist.get_world_size(group), *moments.shape[1:])
+    backend.merge_moments(moments, parts.narrow(0, dist.get_rank(group), 1))
+    dist.all_reduce(parts, group=group)  # unlike `all_gather`, it needs no copy for each process
     return parts
 
 
