@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from astm_fast.data.draws import AUGMENTATION, Draws
-from astm_fast.data.preprocessing import BONES_PER_UNIT, FRAMES, LENGTH, MIRRORED, START
+from astm_fast.data.resampling import BONES_PER_UNIT, FRAMES, LENGTH, MIRRORED, START
 from astm_fast.layouts import Layout, parts
 from astm_fast.ops.high_order_features import Variation
 

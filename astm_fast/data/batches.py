@@ -11,17 +11,9 @@ from torch import Tensor
 from astm_fast.data.augmentation import Augmentation, Augmenter
 from astm_fast.data.corruptions import Corruptor
 from astm_fast.data.draws import Draws
-from astm_fast.data.preprocessing import (
-    FRAMES,
-    OFFSET,
-    STRIDE,
-    Crop,
-    Preprocessing,
-    model_input,
-    padded,
-    repair_batch,
-)
+from astm_fast.data.preprocessing import Crop, Preprocessing, repair_batch
 from astm_fast.data.repaired_store import repaired
+from astm_fast.data.resampling import FRAMES, OFFSET, STRIDE, model_input, padded
 from astm_fast.data.store import ClipStore
 from astm_fast.ops.high_order_features import Streams, stream_channels
 

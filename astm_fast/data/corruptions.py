@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from astm_fast.data.draws import CORRUPTION, DROPPED, NOISE, NOISY, OCCLUDED, Draws
-from astm_fast.data.preprocessing import mean_bone_length
+from astm_fast.data.resampling import mean_bone_length
 from astm_fast.layouts import Layout, parts
 
 CORRUPTIONS = {
