@@ -17,7 +17,7 @@ from astm_fast.kernels.plans import Plan
 from astm_fast.models import create_model
 from astm_fast.models.bodies import body_weights, find_absent
 from astm_fast.ops import weights
-from astm_fast.ops.run import Run
+from astm_fast.ops.context import Context
 from benchmarks.gpu_stub import Driver, targeting
 from benchmarks.workloads import randomise
 
@@ -81,8 +81,10 @@ def record(workload: Workload, device: str) -> list[Call]:
         mock.patch.object(tiles, "tile_key", looked_up),
         torch.set_grad_enabled(workload.training),
     ):
-        run = Run("triton", workload.dtype, body_weights(find_absent(x)) if workload.clips > 1 else None)
-        features = model._pooled(model._to_bodies(model._features(x)), run)
+        context = Context(
+            "triton", workload.dtype, body_weights(find_absent(x)) if workload.clips > 1 else None
+        )
+        features = model._pooled(model._to_bodies(model._features(x)), context)
         if workload.training:
             features.backward(torch.randn_like(features))
     return calls

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from astm_fast.backends import triton as backend
 from astm_fast.kernels import launch
 from astm_fast.models import network
-from astm_fast.ops.run import Run
+from astm_fast.ops.context import Context
 
 
 class Driver:
@@ -44,7 +44,7 @@ def targeting(driver: Driver) -> Iterator[None]:
 def as_on_a_gpu(dtype: torch.dtype) -> Iterator[None]:
     """Models take a GPU's path under autocast to `dtype`, wherever their tensors are."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(network, "start_run", lambda *_: Run("triton", dtype)))
+        stack.enter_context(mock.patch.object(network, "start_context", lambda *_: Context("triton", dtype)))
         for name in ("adaptive_graph", "temporal_conv"):
             module = importlib.import_module(f"astm_fast.ops.{name}")
             stack.enter_context(mock.patch.object(module, "worth_recomputing", lambda x: True))

@@ -91,7 +91,7 @@ def activate(x: Tensor, activation: Activation, relu: bool, bodies: Tensor | Non
     _write(Source(x, *activation), relu, bodies, out)
 
 
-def materialise(source: Source, bodies: Tensor | None) -> Source:
+def materialize(source: Source, bodies: Tensor | None) -> Source:
     """The source as a plain tensor, for kernels that would otherwise work it out several times."""
     return (
         source

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from astm_fast.backends.interface import Activation, Gradient, InputGradient, Weight
-from astm_fast.kernels.activate import materialise
+from astm_fast.kernels.activate import materialize
 from astm_fast.kernels.batch_norm import new_parts
 from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, precision, scratch
 from astm_fast.kernels.partial_sums import NormParts, add_parts
@@ -253,7 +253,7 @@ def temporal_conv(
     role = _role(*weight.value.shape) + ("_activated" if taps == 1 and not source.is_plain() else "")
     tile = tile_for(role, x, max(weight.value.shape[1:]))
     if taps > 1:
-        source = materialise(source, bodies)
+        source = materialize(source, bodies)
     geometry: dict[str, Any] = {"TAPS": taps, "STRIDE": stride, "TRANSPOSED": False}
     return _run(tile, source, weight.value, out, measure, bodies, Source(out), **geometry)
 
@@ -278,7 +278,7 @@ def transposed_conv(
     # A program that works out its own rows has all their columns, and there may be too few such programs.
     too_few = dx.shape[3] > tile.columns and cdiv(count_rows(dx), tile.rows) < tile.programs
     if taps > 1 or too_few:
-        source = materialise(source, bodies)
+        source = materialize(source, bodies)
     elif not source.is_plain():
         source, pending = Source(scratch(source.x, *source.x.shape)), source
     geometry = {"TAPS": taps, "STRIDE": stride, "TRANSPOSED": True}
@@ -303,7 +303,7 @@ def temporal_conv_backward(
         fused = role + ("_activated" if len(weight) == 1 and not target.is_plain() else "")
         dy, norm_parts = transposed_conv(fused, grad, weight, stride, target, bodies, dx.grad, activated)
     elif dweight is not None:
-        dy = materialise(Source.of_gradient(grad), bodies).x
+        dy = materialize(Source.of_gradient(grad), bodies).x
     if dweight is not None:
         factor = x if activated is None else activated
         weight_parts = weight_gradient(role, dy, factor, Taps(stride=stride), bodies, dweight)

@@ -12,8 +12,8 @@ from astm_fast.models.bodies import to_bodies
 from astm_fast.models.graph import GraphLike
 from astm_fast.models.network import Model, Network, block_shapes, through
 from astm_fast.nn import Graphs, SqueezeExcite
+from astm_fast.ops.context import Context, start_context
 from astm_fast.ops.high_order_features import high_order_features, stream_channels
-from astm_fast.ops.run import Run, start_run
 
 FUSIONS = ("concat", "adaptive", "concat_se")
 
@@ -83,7 +83,7 @@ class EMSAGCN(Model):
 
     def _each(self, x: Tensor) -> list[tuple[Any, Tensor]]:
         self._check(x)
-        start_run(x, cast(AGCN, self.members[0]).head.weight, self.num_point)
+        start_context(x, cast(AGCN, self.members[0]).head.weight, self.num_point)
         return [
             (member, high_order_features(x, _layout(self), stream, scored=self.config["scored"]))
             for member, stream in zip(self.members, self.config["streams"], strict=True)
@@ -177,12 +177,12 @@ class MBAGCN(Network):
         parts: Any = zip(x.split(self.channels, 1), self.branches, strict=True)
         return [to_bodies(part, branch.input_norm) for part, branch in parts]
 
-    def _through_blocks(self, inputs: Sequence[Tensor], run: Run) -> Tensor:
+    def _through_blocks(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
         branches: Any = self.branches
-        outputs = [through(branch.blocks, x, run) for x, branch in zip(inputs, branches, strict=True)]
+        outputs = [through(branch.blocks, x, context) for x, branch in zip(inputs, branches, strict=True)]
         if self.config["fusion"] == "adaptive":
-            outputs = [gate(x, run) for x, gate in zip(outputs, self.fusion, strict=True)]
+            outputs = [gate(x, context) for x, gate in zip(outputs, self.fusion, strict=True)]
         x = torch.cat(outputs, 3)
         if self.config["fusion"] == "concat_se":
-            x = self.fusion[0](x, run)
-        return through(self.blocks, x, run)
+            x = self.fusion[0](x, context)
+        return through(self.blocks, x, context)

@@ -17,8 +17,8 @@ from astm_fast.models.replay import is_stock, replayed
 from astm_fast.models.snapshot import Snapshot
 from astm_fast.nn import Block, Graphs
 from astm_fast.nn.layer import is_watched, product_parameters
-from astm_fast.ops.activate import Value, settle
-from astm_fast.ops.run import Run, autocasting, check_shapes, start_run
+from astm_fast.ops.activate import Value, materialize
+from astm_fast.ops.context import Context, autocasting, check_shapes, start_context
 from astm_fast.ops.weights import cast_together
 
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints)
@@ -95,24 +95,24 @@ class Network(Model):
     def _to_bodies(self, x: Tensor) -> list[Tensor]:
         return [to_bodies(x, self.input_norm)]
 
-    def _through_blocks(self, inputs: Sequence[Tensor], run: Run) -> Tensor:
-        return through(self.blocks, inputs[0], run)
+    def _through_blocks(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        return through(self.blocks, inputs[0], context)
 
-    def _start(self, x: Tensor) -> Run:
+    def _start(self, x: Tensor) -> Context:
         self._check(x)
-        return start_run(x, self.head.weight, self.num_point)
+        return start_context(x, self.head.weight, self.num_point)
 
-    def _pooled(self, inputs: Iterable[Tensor], run: Run) -> Tensor:
+    def _pooled(self, inputs: Iterable[Tensor], context: Context) -> Tensor:
         # The blocks leave the gradient of a skipped body unwritten, and the input norm sums over all bodies.
-        taken = [run.take(run.present_only(x) if x.requires_grad else x) for x in inputs]
-        return self._through_blocks(taken, run).mean((1, 2))
+        taken = [context.take(context.present_only(x) if x.requires_grad else x) for x in inputs]
+        return self._through_blocks(taken, context).mean((1, 2))
 
-    def _constants(self, run: Run) -> dict[Hashable, Any] | None:
+    def _constants(self, context: Context) -> dict[Hashable, Any] | None:
         if self._kept is None or torch.compiler.is_compiling():
             return None
         if self.head.weight.is_cuda and torch.cuda.is_current_stream_capturing():
-            return self._kept.get((run.backend, run.dtype))  # what a capture makes has no values yet
-        return self._kept.setdefault((run.backend, run.dtype), {})
+            return self._kept.get((context.backend, context.dtype))  # what a capture makes has no values yet
+        return self._kept.setdefault((context.backend, context.dtype), {})
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.drop_out(self.embed(x)))
@@ -121,29 +121,35 @@ class Network(Model):
         if self._kept is not None and torch.is_grad_enabled() and not x.requires_grad:
             with torch.no_grad():
                 return self.embed(x)
-        run = self._start(x)
+        context = self._start(x)
         x = self._features(x)
         inputs, slots = self._to_bodies(x), (x.shape[0], self.num_person)
-        if not run.fused or is_watched(self):
-            return self._pooled(inputs, Run(run.backend, run.dtype, watched=True)).unflatten(0, slots).mean(1)
+        if not context.fused or is_watched(self):
+            return (
+                self._pooled(inputs, Context(context.backend, context.dtype, watched=True))
+                .unflatten(0, slots)
+                .mean(1)
+            )
         tracked = torch.is_grad_enabled()
         if not tracked and x.is_cpu and not torch.compiler.is_compiling():
-            constants = self._cpu_constants(run)
+            constants = self._cpu_constants(context)
             if constants is not None:
-                return self._infer_in_cache(x, inputs, run._replace(constants=constants)).mean(1)
-        constants = None if tracked else self._constants(run)
+                return self._infer_in_cache(x, inputs, context._replace(constants=constants)).mean(1)
+        constants = None if tracked else self._constants(context)
         # Anomaly detection would take what skipped bodies leave in memory for a fault.
         if 1 in slots or (tracked and (x.requires_grad or _detecting_anomalies())):
-            run = Run(run.backend, run.dtype, None, constants)
-            return self._pooled(inputs, run).unflatten(0, slots).mean(1)
+            context = Context(context.backend, context.dtype, None, constants)
+            return self._pooled(inputs, context).unflatten(0, slots).mean(1)
         absent = find_absent(x)
-        run = Run(run.backend, run.dtype, body_weights(absent), constants)
-        return share_absent(run.present_only(self._pooled(inputs, run)).unflatten(0, slots), absent).mean(1)
+        context = Context(context.backend, context.dtype, body_weights(absent), constants, absent=absent)
+        return share_absent(
+            context.present_only(self._pooled(inputs, context)).unflatten(0, slots), absent
+        ).mean(1)
 
-    def _cpu_constants(self, run: Run) -> dict[Hashable, Any] | None:
+    def _cpu_constants(self, context: Context) -> dict[Hashable, Any] | None:
         """The constants of inference, or `None` if any norm may take its statistics from the batch."""
         if self._kept is not None:
-            return self._constants(run)
+            return self._constants(context)
         snapshot = self._snapshot
         if snapshot is None or not snapshot.is_current(self):
             self._snapshot = None
@@ -152,31 +158,31 @@ class Network(Model):
             if not Snapshot.sees_all_of(self):
                 return {}
             snapshot = self._snapshot = Snapshot(self)
-        return snapshot.constants.setdefault(run.backend, {})
+        return snapshot.constants.setdefault(context.backend, {})
 
-    def _infer_in_cache(self, x: Tensor, inputs: Sequence[Tensor], run: Run) -> Tensor:
+    def _infer_in_cache(self, x: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
         """Pooled features `(N, M, C)`, a few bodies at a time, so that activations stay in cache."""
         clips, _, frames, joints, people = x.shape
-        lasting = run.backend == "cpu" and (self._kept is not None or self._snapshot is not None)
-        run = run._replace(repeatable=lasting and run.remember("stock", lambda: is_stock(self)))
+        lasting = context.backend == "cpu" and (self._kept is not None or self._snapshot is not None)
+        context = context._replace(repeatable=lasting and context.remember("stock", lambda: is_stock(self)))
         size = max(_CACHED_ROWS // (frames * joints), 1) * torch.get_num_threads()
-        kept = self._kept is not None or run.repeatable
+        kept = self._kept is not None or context.repeatable
         absent = find_absent(x) if people > 1 else None
         if absent is None or not absent.any():
             groups = zip(*(bodies.split(size) for bodies in inputs), strict=True)
-            return torch.cat([self._pooled(group, run) for group in groups]).unflatten(0, (clips, people))
+            return torch.cat([self._pooled(group, context) for group in groups]).unflatten(0, (clips, people))
 
         def nobody() -> Tensor:
-            return self._pooled(self._to_bodies(torch.zeros_like(x[:1])), run)
+            return self._pooled(self._to_bodies(torch.zeros_like(x[:1])), context)
 
-        features = inputs[0].new_zeros(clips * people, self.head.in_features, dtype=run.dtype)
+        features = inputs[0].new_zeros(clips * people, self.head.in_features, dtype=context.dtype)
         needed = ~absent.flatten() if kept else body_weights(absent) > 0
         for rows in needed.nonzero().flatten().split(size):
-            features[rows] = self._pooled([bodies[rows] for bodies in inputs], run)
+            features[rows] = self._pooled([bodies[rows] for bodies in inputs], context)
         features = features.unflatten(0, (clips, people))
         if not kept:
             return share_absent(features, absent)
-        shared: dict[Hashable, Tensor] = run.remember("nobody", dict)
+        shared: dict[Hashable, Tensor] = context.remember("nobody", dict)
         precision = torch.get_autocast_dtype("cpu") if autocasting(x.device) else None
         key = frames, precision, torch.get_num_threads(), cpu.active_isa()
         if (feature := shared.get(key)) is None:
@@ -186,9 +192,10 @@ class Network(Model):
         return torch.where(absent[..., None], feature, features)
 
     def graphs(self, x: Tensor) -> list[Graphs]:
-        run, found = self._start(x), list[Graphs]()
+        context, found = self._start(x), list[Graphs]()
         self._pooled(
-            self._to_bodies(self._features(x)), Run(run.backend, run.dtype, watched=True, graphs=found)
+            self._to_bodies(self._features(x)),
+            Context(context.backend, context.dtype, watched=True, graphs=found),
         )
         slots = x.shape[0], self.num_person
         return [
@@ -231,23 +238,23 @@ def _detecting_anomalies() -> bool:
     return not torch.compiler.is_compiling() and torch.is_anomaly_enabled()
 
 
-def through(blocks: nn.ModuleList, x: Tensor, run: Run) -> Tensor:
-    if run.repeatable and len(x):
-        return replayed(functools.partial(through, blocks), blocks, x, run._replace(repeatable=False))
+def through(blocks: nn.ModuleList, x: Tensor, context: Context) -> Tensor:
+    if context.repeatable and len(x):
+        return replayed(functools.partial(through, blocks), blocks, x, context._replace(repeatable=False))
     # A wrapper around a block, such as a checkpoint's, must get and give a tensor.
     plain = [type(block) is Block and "forward" not in block.__dict__ for block in blocks]
     if (
-        run.backend == "triton"
-        and run.constants is None
-        and not (run.watched or torch.compiler.is_compiling())
+        context.backend == "triton"
+        and context.constants is None
+        and not (context.watched or torch.compiler.is_compiling())
     ):
         layers: Any = itertools.compress(blocks, plain)
         parameters = [pair for layer in layers for pair in product_parameters(layer)]
-        run = run._replace(weights=cast_together(run.backend, parameters, run.dtype))
+        context = context._replace(weights=cast_together(context.backend, parameters, context.dtype))
     value: Value = x
     for block, chained in zip(blocks, plain, strict=True):
-        value = block(value, run, True) if chained else block(settle(value, run), run)
-    return settle(value, run)
+        value = block(value, context, True) if chained else block(materialize(value, context), context)
+    return materialize(value, context)
 
 
 def block_shapes(in_channels: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from astm_fast.backends import cpu, recording
 from astm_fast.models.snapshot import is_stock_class
-from astm_fast.ops.run import Run
+from astm_fast.ops.context import Context
 
 _KEPT_SHAPES = 64
 
@@ -22,10 +22,12 @@ def is_stock(model: nn.Module) -> bool:
     )
 
 
-def replayed(function: Callable[[Tensor, Run], Tensor], blocks: nn.Module, x: Tensor, run: Run) -> Tensor:
-    """`function(x, run)`, which runs `blocks` with the constants of `run`."""
-    programs: dict[Hashable, recording.Program | None] = run.remember((blocks, "programs"), dict)
-    seen: set[Hashable] = run.remember((blocks, "shapes"), set)
+def replayed(
+    function: Callable[[Tensor, Context], Tensor], blocks: nn.Module, x: Tensor, context: Context
+) -> Tensor:
+    """`function(x, run)`, which runs `blocks` with the constants of `context`."""
+    programs: dict[Hashable, recording.Program | None] = context.remember((blocks, "programs"), dict)
+    seen: set[Hashable] = context.remember((blocks, "shapes"), set)
     threads = torch.get_num_threads()
     key = x.shape, threads, cpu.active_isa()
     program = programs.get(key)
@@ -33,11 +35,11 @@ def replayed(function: Callable[[Tensor, Run], Tensor], blocks: nn.Module, x: Te
     if key in seen and (key not in programs or (program is not None and not program.is_valid())):
         # With bodies of their own, threads need not wait for each other after every kernel.
         part = x if len(x) % threads else x[: len(x) // threads]
-        recorder = run._replace(backend=recording.NAME)
+        recorder = context._replace(backend=recording.NAME)
         program = programs[key] = recording.record(lambda x: function(x, recorder), part)
     if program is not None and program.is_valid():
         return program(x)
-    out = function(x, run)
+    out = function(x, context)
     if key not in seen and len(seen) >= _KEPT_SHAPES:
         seen.clear()
         programs.clear()

@@ -4,8 +4,8 @@ from astm_fast.nn.layer import Layer
 from astm_fast.nn.shortcuts import Projection, SqueezeExcite
 from astm_fast.nn.spatial import Spatial
 from astm_fast.nn.temporal import TMGM, TemporalConv
-from astm_fast.ops.activate import Value, add_relu, fork, settle
-from astm_fast.ops.run import Run
+from astm_fast.ops.activate import Value, add_relu, fork, materialize
+from astm_fast.ops.context import Context
 
 
 class Block(Layer):
@@ -36,13 +36,13 @@ class Block(Layer):
             )
         self.attention = SqueezeExcite(out_channels) if residual and channel_attention else None
 
-    def compute(self, x: Value, run: Run, chained: bool = False) -> Value:
+    def compute(self, x: Value, context: Context, chained: bool = False) -> Value:
         """A `chained` block may leave its last activation to the next block."""
-        x, shortcut, *aliases = fork(x, 4, run)
-        y = self.temporal(self.spatial(x, run, *aliases), run)
+        x, shortcut, *aliases = fork(x, 4, context)
+        y = self.temporal(self.spatial(x, context, *aliases), context)
         if self.shortcut is not None:
-            shortcut = self.shortcut(shortcut, run)
+            shortcut = self.shortcut(shortcut, context)
         if self.attention is not None:
-            shortcut = self.attention(shortcut, run)
-        out = add_relu(y, shortcut if self.residual else None, run)
-        return out if chained else settle(out, run)
+            shortcut = self.attention(shortcut, context)
+        out = add_relu(y, shortcut if self.residual else None, context)
+        return out if chained else materialize(out, context)

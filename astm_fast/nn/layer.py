@@ -5,8 +5,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from astm_fast.ops.activate import Value, settle
-from astm_fast.ops.run import Run, check_shapes, start_run
+from astm_fast.ops.activate import Value, materialize
+from astm_fast.ops.context import Context, check_shapes, start_context
 from astm_fast.ops.weights import Arrangement
 
 _LEAVES = (nn.BatchNorm1d, nn.SyncBatchNorm, nn.Linear)
@@ -25,21 +25,21 @@ class Layer(nn.Module):
         super().__init__()
         self.in_channels, self.out_channels, self.joints = in_channels, out_channels, joints
 
-    def compute(self, x: Any, run: Run, *extra: Any) -> Value:
+    def compute(self, x: Any, context: Context, *extra: Any) -> Value:
         raise NotImplementedError
 
-    def forward(self, x: Value, run: Run | None = None, *extra: Any) -> Any:
-        if run is None:
+    def forward(self, x: Value, context: Context | None = None, *extra: Any) -> Any:
+        if context is None:
             assert not isinstance(x, tuple)
             check_shapes(x=(x, f"B T {self.joints or 'V'} {self.in_channels}"))
             # The replicas of `nn.DataParallel` have weights, but no `parameters()`.
             weight: Any = next(module.weight for module in self.modules() if hasattr(module, "weight"))
-            run = start_run(x, weight, x.shape[2])
+            context = start_context(x, weight, x.shape[2])
             if is_watched(self):
-                run = Run(run.backend, run.dtype, watched=True)
-        elif not run.watched:
-            return self.compute(x, run, *extra)
-        return settle(self.compute(run.take(settle(x, run)), run), run)
+                context = Context(context.backend, context.dtype, watched=True)
+        elif not context.watched:
+            return self.compute(x, context, *extra)
+        return materialize(self.compute(context.take(materialize(x, context)), context), context)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"

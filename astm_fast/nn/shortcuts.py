@@ -5,8 +5,8 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, normal
-from astm_fast.ops.activate import Value, settle
-from astm_fast.ops.run import Run
+from astm_fast.ops.activate import Value, materialize
+from astm_fast.ops.context import Context
 from astm_fast.ops.temporal_conv import conv_norm
 from astm_fast.ops.weights import by_tap
 
@@ -23,8 +23,8 @@ class Projection(Layer):
         self.bias = constant(out_channels) if bias else None
         self.norm = batch_norm(out_channels)
 
-    def compute(self, x: Tensor, run: Run) -> Value:
-        return conv_norm(x, self.weight, self.bias, self.norm, self.stride, run, shortcut=True)
+    def compute(self, x: Tensor, context: Context) -> Value:
+        return conv_norm(x, self.weight, self.bias, self.norm, self.stride, context, shortcut=True)
 
 
 class SqueezeExcite(Layer):
@@ -35,7 +35,7 @@ class SqueezeExcite(Layer):
         hidden = max(channels // reduction, 1)
         self.squeeze, self.excite = nn.Linear(channels, hidden), nn.Linear(hidden, channels)
 
-    def compute(self, x: Value, run: Run) -> Tensor:
-        x = settle(x, run)
-        gate = self.excite(self.squeeze(run.present_only(x.mean((1, 2)))).relu()).sigmoid()
-        return x * run.present_only(gate).to(x.dtype)[:, None, None]
+    def compute(self, x: Value, context: Context) -> Tensor:
+        x = materialize(x, context)
+        gate = self.excite(self.squeeze(context.present_only(x.mean((1, 2)))).relu()).sigmoid()
+        return x * context.present_only(gate).to(x.dtype)[:, None, None]

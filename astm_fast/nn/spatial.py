@@ -14,8 +14,8 @@ from astm_fast.nn.layer import Layer, batch_norm, constant, normal
 from astm_fast.nn.shortcuts import Projection
 from astm_fast.ops.activate import Value, add_relu
 from astm_fast.ops.adaptive_graph import fuse_graph, motion_similarity
+from astm_fast.ops.context import Context
 from astm_fast.ops.graph_aggregate import aggregate_norm, pad_graph
-from astm_fast.ops.run import Run
 from astm_fast.ops.weights import by_subset, one_matrix
 
 
@@ -71,33 +71,35 @@ class Spatial(Layer):
     def static_graph(self) -> Tensor:
         raise NotImplementedError
 
-    def adaptive_graph(self, x: Tensor, run: Run) -> Tensor | None:
+    def adaptive_graph(self, x: Tensor, context: Context) -> Tensor | None:
         """`C` alone."""
         return None
 
-    def graph(self, x: Tensor, run: Run) -> Tensor:
+    def graph(self, x: Tensor, context: Context) -> Tensor:
         """The graph to apply, in the form of `pad_graph`."""
-        return pad_graph(self.static_graph()[None, :, None].expand(x.shape[0], -1, -1, -1, -1), run)
+        return pad_graph(self.static_graph()[None, :, None].expand(x.shape[0], -1, -1, -1, -1), context)
 
     def _unpadded(self, graph: Tensor) -> Tensor:
         return graph[..., : self.joints, : self.joints]
 
     def _adaptive_alone(
-        self, x: Tensor, embedding: Tensor, similarity: Similarity, segments: int, run: Run
+        self, x: Tensor, embedding: Tensor, similarity: Similarity, segments: int, context: Context
     ) -> Tensor:
         zeros, ones = torch.zeros_like(self.physical_graph), self.physical_graph.new_ones(self.subsets)
-        return self._unpadded(fuse_graph(x, embedding, similarity, zeros, ones, segments, run))
+        return self._unpadded(fuse_graph(x, embedding, similarity, zeros, ones, segments, context))
 
-    def compute(self, x: Tensor, run: Run, *aliases: Tensor) -> Value:
+    def compute(self, x: Tensor, context: Context, *aliases: Tensor) -> Value:
         uses: Sequence[Tensor] = aliases or (x, x)
-        graph = self.graph(uses[0], run)
-        if run.graphs is not None:
-            run.graphs.append(Graphs(self.static_graph(), self.adaptive_graph(x, run), self._unpadded(graph)))
+        graph = self.graph(uses[0], context)
+        if context.graphs is not None:
+            context.graphs.append(
+                Graphs(self.static_graph(), self.adaptive_graph(x, context), self._unpadded(graph))
+            )
         biases = self.bias
-        bias = None if biases is None else run.remember((self, "bias"), lambda: biases.sum(0))
-        y = aggregate_norm(x, graph, self.weight, bias, self.norm, run)
-        shortcut = uses[1] if self.shortcut is None else self.shortcut(uses[1], run)
-        return add_relu(y, shortcut if self.residual else None, run)
+        bias = None if biases is None else context.remember((self, "bias"), lambda: biases.sum(0))
+        y = aggregate_norm(x, graph, self.weight, bias, self.norm, context)
+        shortcut = uses[1] if self.shortcut is None else self.shortcut(uses[1], context)
+        return add_relu(y, shortcut if self.residual else None, context)
 
 
 class ASGM(Spatial):
@@ -140,26 +142,26 @@ class ASGM(Spatial):
         graph = self.physical_graph if "A" in self.parts else torch.zeros_like(self.physical_graph)
         return graph + self.learned_graph if "B" in self.parts else graph
 
-    def adaptive_graph(self, x: Tensor, run: Run) -> Tensor | None:
+    def adaptive_graph(self, x: Tensor, context: Context) -> Tensor | None:
         if "C" not in self.parts:
             return None
         return self._adaptive_alone(
-            x, self.reduce, motion_similarity(self.theta, self.phi), self.segments, run
+            x, self.reduce, motion_similarity(self.theta, self.phi), self.segments, context
         )
 
-    def graph(self, x: Tensor, run: Run) -> Tensor:
+    def graph(self, x: Tensor, context: Context) -> Tensor:
         if self.summed:
             graph = self.static_graph()[None, :, None].expand(x.shape[0], -1, -1, -1, -1)
-            adaptive = self.adaptive_graph(x, run)
+            adaptive = self.adaptive_graph(x, context)
             if adaptive is not None:
                 graph = graph + self.alpha[:, None, None, None] * adaptive.sum(2, keepdim=True)
-            return pad_graph(F.layer_norm(graph.mT, graph.shape[-1:]).mT, run)
+            return pad_graph(F.layer_norm(graph.mT, graph.shape[-1:]).mT, context)
         if "C" not in self.parts:
-            return super().graph(x, run)
-        base, similarity = run.remember(
+            return super().graph(x, context)
+        base, similarity = context.remember(
             self, lambda: (self.static_graph(), motion_similarity(self.theta, self.phi))
         )
-        return fuse_graph(x, self.reduce, similarity, base, self.alpha, self.segments, run)
+        return fuse_graph(x, self.reduce, similarity, base, self.alpha, self.segments, context)
 
 
 class AdaptiveGraphConv(Spatial):
@@ -178,14 +180,14 @@ class AdaptiveGraphConv(Spatial):
     def static_graph(self) -> Tensor:
         return self.physical_graph + self.learned_graph
 
-    def adaptive_graph(self, x: Tensor, run: Run) -> Tensor:
-        return self._adaptive_alone(x, self.embedding, self._similarity(), 1, run)
+    def adaptive_graph(self, x: Tensor, context: Context) -> Tensor:
+        return self._adaptive_alone(x, self.embedding, self._similarity(), 1, context)
 
-    def graph(self, x: Tensor, run: Run) -> Tensor:
-        base, ones = run.remember(
+    def graph(self, x: Tensor, context: Context) -> Tensor:
+        base, ones = context.remember(
             self, lambda: (self.static_graph(), self.physical_graph.new_ones(self.subsets))
         )
-        return fuse_graph(x, self.embedding, self._similarity(), base, ones, 1, run)
+        return fuse_graph(x, self.embedding, self._similarity(), base, ones, 1, context)
 
 
 class MaskedGraphConv(Spatial):

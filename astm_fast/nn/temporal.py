@@ -5,7 +5,7 @@ from typing import ClassVar
 from astm_fast.backends.interface import BRANCH_TAPS
 from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, normal
 from astm_fast.ops.activate import Value
-from astm_fast.ops.run import Run
+from astm_fast.ops.context import Context
 from astm_fast.ops.temporal_branches import branches_norm
 from astm_fast.ops.temporal_conv import conv_norm
 from astm_fast.ops.weights import by_tap
@@ -26,8 +26,8 @@ class TMGM(Layer):
         self.weight = normal(2, q, q, BRANCH_TAPS, variance=2 / (BRANCH_TAPS * q))
         self.norm = batch_norm(channels)
 
-    def compute(self, x: Value, run: Run) -> Value:
-        return branches_norm(x, self.reduce, self.reduce_norm, self.weight, self.norm, self.stride, run)
+    def compute(self, x: Value, context: Context) -> Value:
+        return branches_norm(x, self.reduce, self.reduce_norm, self.weight, self.norm, self.stride, context)
 
 
 class TemporalConv(Layer):
@@ -44,5 +44,5 @@ class TemporalConv(Layer):
         self.bias = constant(channels) if bias else None
         self.norm = batch_norm(channels)
 
-    def compute(self, x: Value, run: Run) -> Value:
-        return conv_norm(x, self.weight, self.bias, self.norm, self.stride, run)
+    def compute(self, x: Value, context: Context) -> Value:
+        return conv_norm(x, self.weight, self.bias, self.norm, self.stride, context)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation
-from astm_fast.ops.run import Run, refuse_double_backward
+from astm_fast.ops.context import Context, refuse_double_backward
 
 
 class Pending(NamedTuple):
@@ -48,14 +48,14 @@ class Activate(torch.autograd.Function):
         residual_affine: Tensor | None,
         relu: bool,
         uses: int,
-        run: Run,
+        context: Context,
     ) -> tuple[Tensor, ...]:
-        ctx.relu, ctx.backend = relu, run.backend
+        ctx.relu, ctx.backend = relu, context.backend
         if uses > 1:
             ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, run.bodies, affine, residual, residual_affine)
+        ctx.save_for_backward(x, context.bodies, affine, residual, residual_affine)
         out = primitives.activate(
-            run.backend, x, Activation(affine, residual, residual_affine), relu, run.bodies
+            context.backend, x, Activation(affine, residual, residual_affine), relu, context.bodies
         )
         return out, *(out.view_as(out) for _ in range(uses - 1))
 
@@ -77,33 +77,35 @@ def residual_gradient(dx: Tensor | None, residual: Tensor | None) -> Tensor | No
     return dx.clone() if torch.compiler.is_compiling() else dx
 
 
-def settle(value: Value, run: Run) -> Tensor:
+def materialize(value: Value, context: Context) -> Tensor:
     """The value as a tensor."""
     if isinstance(value, Tensor):
         return value
     if isinstance(value, Deferred):
         value = Pending(value.launch(Activation()), value.affine)
     if not torch.is_grad_enabled():
-        return primitives.activate(run.backend, value.raw, Activation(*value[1:4]), value.relu, run.bodies)
-    return Activate.apply(*value[:5], 1, run)[0]
+        return primitives.activate(
+            context.backend, value.raw, Activation(*value[1:4]), value.relu, context.bodies
+        )
+    return Activate.apply(*value[:5], 1, context)[0]
 
 
-def add_relu(main: Value, shortcut: Value | None, run: Run) -> Value:
+def add_relu(main: Value, shortcut: Value | None, context: Context) -> Value:
     """`relu(main + shortcut)`, where `main` has just left a norm."""
     if isinstance(main, Tensor):
-        return torch.relu(main if shortcut is None else main + settle(shortcut, run))
+        return torch.relu(main if shortcut is None else main + materialize(shortcut, context))
     residual, residual_affine, recipe = None, None, None
     if isinstance(shortcut, Pending):
         residual, residual_affine, recipe = shortcut.raw, shortcut.affine, shortcut.recipe
     elif shortcut is not None:
-        residual = run.take(settle(shortcut, run))
+        residual = context.take(materialize(shortcut, context))
     if isinstance(main, Deferred):
         return main.launch(Activation(main.affine, residual, residual_affine))
     return Pending(main.raw, main.affine, residual, residual_affine, True, recipe)
 
 
-def fork(value: Value, uses: int, run: Run) -> Sequence[Tensor]:
+def fork(value: Value, uses: int, context: Context) -> Sequence[Tensor]:
     """The value as a tensor for each of its uses."""
     if isinstance(value, Pending) and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        return Activate.apply(*value[:5], uses, run)
-    return (settle(value, run),) * uses
+        return Activate.apply(*value[:5], uses, context)
+    return (materialize(value, context),) * uses

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation, Gradient, Similarity, Weight
+from astm_fast.ops.context import Context, autocasting, check_shapes, refuse_double_backward, start_context
 from astm_fast.ops.graph_aggregate import join, split_segments
-from astm_fast.ops.run import Run, autocasting, check_shapes, refuse_double_backward, start_run
 from astm_fast.ops.temporal_conv import project, worth_recomputing
 from astm_fast.ops.weights import as_dense, one_matrix
 
@@ -33,8 +33,8 @@ def adaptive_graph(
     )["V"]
     if segments < 1:
         raise ValueError(f"expected at least one segment, not {segments}")
-    run = start_run(x, reduce, joints)
-    graph = fuse_graph(run.take(x), reduce, motion_similarity(theta, phi), base, alpha, segments, run)
+    context = start_context(x, reduce, joints)
+    graph = fuse_graph(context.take(x), reduce, motion_similarity(theta, phi), base, alpha, segments, context)
     return graph[..., :joints, :joints]
 
 
@@ -83,15 +83,15 @@ class AdaptiveGraph(torch.autograd.Function):
         weight: Weight,
         scale: float,
         segments: int,
-        run: Run,
+        context: Context,
     ) -> Tensor:
-        e = project(run.backend, x, weight, run.bodies)
+        e = project(context.backend, x, weight, context.bodies)
         graph, attention = primitives.adaptive_graph(
-            run.backend, e, Similarity(scale, metric, bias), base, alpha, segments, run.bodies
+            context.backend, e, Similarity(scale, metric, bias), base, alpha, segments, context.bodies
         )
-        ctx.backend, ctx.scale, ctx.shape = run.backend, scale, embedding.shape
+        ctx.backend, ctx.scale, ctx.shape = context.backend, scale, embedding.shape
         kept = None if worth_recomputing(x) else e
-        ctx.save_for_backward(x, weight.value, kept, metric, bias, alpha, attention, run.bodies)
+        ctx.save_for_backward(x, weight.value, kept, metric, bias, alpha, attention, context.bodies)
         return graph
 
     @staticmethod
@@ -112,19 +112,25 @@ class AdaptiveGraph(torch.autograd.Function):
 
 
 def fuse_graph(
-    x: Tensor, embedding: Tensor, similarity: Similarity, base: Tensor, alpha: Tensor, segments: int, run: Run
+    x: Tensor,
+    embedding: Tensor,
+    similarity: Similarity,
+    base: Tensor,
+    alpha: Tensor,
+    segments: int,
+    context: Context,
 ) -> Tensor:
     """`base + alpha * C`, in the form of `pad_graph`. `embedding` is `(K, d, C_in)` or `(2, K, d, C_in)`."""
-    if not run.fused:
+    if not context.fused:
         return base[:, None] + alpha[:, None, None, None] * attention_reference(
             x, embedding, similarity, segments
         )
-    weight = run.weight(embedding, one_matrix)
+    weight = context.weight(embedding, one_matrix)
     scale, metric, bias = similarity.scale, _floats(similarity.metric), _floats(similarity.bias)
     base, alpha = _floats(base), _floats(alpha)
     if torch.is_grad_enabled():
-        return AdaptiveGraph.apply(x, embedding, metric, bias, base, alpha, weight, scale, segments, run)
-    e = project(run.backend, x, weight, run.bodies)
+        return AdaptiveGraph.apply(x, embedding, metric, bias, base, alpha, weight, scale, segments, context)
+    e = project(context.backend, x, weight, context.bodies)
     return primitives.adaptive_graph(
-        run.backend, e, Similarity(scale, metric, bias), base, alpha, segments, run.bodies
+        context.backend, e, Similarity(scale, metric, bias), base, alpha, segments, context.bodies
     )[0]

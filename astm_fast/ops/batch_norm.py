@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from astm_fast.backends import primitives, sync
 from astm_fast.backends.interface import D_BIAS, D_GAIN, GRAD_TERM, Gradient, Norm
-from astm_fast.ops.run import Run, refuse_double_backward
+from astm_fast.ops.context import Context, refuse_double_backward
 
 BatchNorm = nn.BatchNorm1d | nn.SyncBatchNorm
 
@@ -57,9 +57,9 @@ def is_constant(module: BatchNorm | None) -> bool:
     return not torch.is_grad_enabled() and (module is None or not _uses_batch(module))
 
 
-def constant_affine(module: BatchNorm, offset: Tensor | None, channels: int, run: Run) -> Tensor:
-    return run.remember(
-        module, lambda: primitives.running_affine(run.backend, describe(module, offset), channels)
+def constant_affine(module: BatchNorm, offset: Tensor | None, channels: int, context: Context) -> Tensor:
+    return context.remember(
+        module, lambda: primitives.running_affine(context.backend, describe(module, offset), channels)
     )
 
 

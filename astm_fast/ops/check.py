@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from astm_fast.backends.interface import Similarity, allows_tf32
 from astm_fast.layouts import get_layout
-from astm_fast.ops.activate import Value, add_relu, fork, settle
+from astm_fast.ops.activate import Value, add_relu, fork, materialize
 from astm_fast.ops.adaptive_graph import fuse_graph, motion_similarity
+from astm_fast.ops.context import Context
 from astm_fast.ops.graph_aggregate import aggregate_norm, pad_graph
 from astm_fast.ops.high_order_features import (
     STREAMS,
@@ -19,7 +20,6 @@ from astm_fast.ops.high_order_features import (
     launch,
     native_module,
 )
-from astm_fast.ops.run import Run
 from astm_fast.ops.temporal_branches import branches_norm
 from astm_fast.ops.temporal_conv import conv_norm
 
@@ -68,42 +68,46 @@ class _Inputs:
 
 
 def _graph(
-    x: Tensor, make: _Inputs, run: Run, embedding: Tensor, similarity: Similarity, segments: int
+    x: Tensor, make: _Inputs, context: Context, embedding: Tensor, similarity: Similarity, segments: int
 ) -> Value:
     base, alpha = make.tensor(_SUBSETS, _JOINTS, _JOINTS, scale=0.05), make.tensor(_SUBSETS)
-    return fuse_graph(x, embedding, similarity, base, alpha, segments, run)[..., :_JOINTS, :_JOINTS]
+    return fuse_graph(x, embedding, similarity, base, alpha, segments, context)[..., :_JOINTS, :_JOINTS]
 
 
-def _motion_graph(x: Tensor, make: _Inputs, run: Run) -> Value:
+def _motion_graph(x: Tensor, make: _Inputs, context: Context) -> Value:
     theta, phi = (make.tensor(_SUBSETS, _WIDTH, 8, scale=0.3) for _ in range(2))
-    return _graph(x, make, run, make.tensor(_SUBSETS, 8, _WIDTH, scale=0.1), motion_similarity(theta, phi), 4)
+    return _graph(
+        x, make, context, make.tensor(_SUBSETS, 8, _WIDTH, scale=0.1), motion_similarity(theta, phi), 4
+    )
 
 
-def _agcn_graph(x: Tensor, make: _Inputs, run: Run) -> Value:
+def _agcn_graph(x: Tensor, make: _Inputs, context: Context) -> Value:
     similarity = Similarity(0.5, bias=make.tensor(2, _SUBSETS, 16))
-    return _graph(x, make, run, make.tensor(2, _SUBSETS, 16, _WIDTH, scale=0.1), similarity, 1)
+    return _graph(x, make, context, make.tensor(2, _SUBSETS, 16, _WIDTH, scale=0.1), similarity, 1)
 
 
-def _aggregate(x: Tensor, make: _Inputs, run: Run) -> Value:
-    normed = conv_norm(x, make.tensor(_WIDTH, _WIDTH, scale=0.1), None, make.norm(), 1, run)
-    x, shortcut = fork(normed, 2, run)
-    graph = pad_graph(make.tensor(_BODIES, _SUBSETS, 4, _JOINTS, _JOINTS, scale=0.2), run)
+def _aggregate(x: Tensor, make: _Inputs, context: Context) -> Value:
+    normed = conv_norm(x, make.tensor(_WIDTH, _WIDTH, scale=0.1), None, make.norm(), 1, context)
+    x, shortcut = fork(normed, 2, context)
+    graph = pad_graph(make.tensor(_BODIES, _SUBSETS, 4, _JOINTS, _JOINTS, scale=0.2), context)
     weight = make.tensor(_SUBSETS, _WIDTH, _WIDTH, scale=0.1)
-    return add_relu(aggregate_norm(x, graph, weight, None, make.norm(), run), shortcut, run)
+    return add_relu(aggregate_norm(x, graph, weight, None, make.norm(), context), shortcut, context)
 
 
-def _branches(x: Tensor, make: _Inputs, run: Run) -> Value:
+def _branches(x: Tensor, make: _Inputs, context: Context) -> Value:
     q = _WIDTH // 4
-    x_in = add_relu(conv_norm(x, make.tensor(_WIDTH, _WIDTH, scale=0.1), None, make.norm(), 1, run), x, run)
+    x_in = add_relu(
+        conv_norm(x, make.tensor(_WIDTH, _WIDTH, scale=0.1), None, make.norm(), 1, context), x, context
+    )
     reduce, weight = make.tensor(_WIDTH, _WIDTH, scale=0.1), make.tensor(2, q, q, 5, scale=0.1)
-    return branches_norm(x_in, reduce, make.norm(3 * q), weight, make.norm(), 2, run)
+    return branches_norm(x_in, reduce, make.norm(3 * q), weight, make.norm(), 2, context)
 
 
-def _conv(x: Tensor, make: _Inputs, run: Run) -> Value:
-    return conv_norm(x, make.tensor(_WIDTH, _WIDTH, 9, scale=0.05), None, make.norm(), 2, run)
+def _conv(x: Tensor, make: _Inputs, context: Context) -> Value:
+    return conv_norm(x, make.tensor(_WIDTH, _WIDTH, 9, scale=0.05), None, make.norm(), 2, context)
 
 
-_Op = Callable[[Tensor, _Inputs, Run], Value]
+_Op = Callable[[Tensor, _Inputs, Context], Value]
 _OPS: dict[str, _Op] = {
     "adaptive_graph": _motion_graph,
     "adaptive_graph (AGCN)": _agcn_graph,
@@ -118,13 +122,13 @@ def _outcome(op: _Op, backend: str, device: torch.device, dtype: torch.dtype) ->
     found: dict[str, list[Tensor]] = {}
     for training in (True, False):
         make = _Inputs(device, torch.promote_types(dtype, torch.float32), training)
-        run = Run(backend, dtype)
+        context = Context(backend, dtype)
         x = make.tensor(_BODIES, _FRAMES, _JOINTS, _WIDTH)
         with (
             torch.set_grad_enabled(training),
             torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2),
         ):
-            out = settle(op(x.to(dtype), make, run), run)
+            out = materialize(op(x.to(dtype), make, context), context)
         if training:
             grads = torch.autograd.grad(out, make.leaves, make.noise(*out.shape).to(out.dtype))
             found |= {"forward": [out, *make.statistics], "backward": list(grads)}
@@ -172,7 +176,7 @@ def check_features(device: torch.device, module: ModuleType | None = None) -> It
 
 
 def failure_of(check: Iterator[Result]) -> str | None:
-    """Run a check up to its first failure, and describe that.
+    """Context a check up to its first failure, and describe that.
 
     The check has a thread of its own, free of the caller's grad mode, autocast, hooks and tracing.
     """

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation, Norm, Weight, padded_joints
-from astm_fast.ops.activate import Deferred, Pending, Value, settle
+from astm_fast.ops.activate import Deferred, Pending, Value, materialize
 from astm_fast.ops.batch_norm import (
     BatchNorm,
     NormBackward,
@@ -17,7 +17,7 @@ from astm_fast.ops.batch_norm import (
     describe,
     is_constant,
 )
-from astm_fast.ops.run import Run, check_shapes, start_run
+from astm_fast.ops.context import Context, check_shapes, start_context
 from astm_fast.ops.weights import by_subset
 
 
@@ -30,8 +30,10 @@ def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
     sizes = check_shapes(x=(x, "B T V C_in"), graph=(graph, "B K s V V"), weight=(weight, "K C_out C_in"))
     if sizes["s"] > sizes["T"]:
         raise ValueError(f"expected at most one segment a frame, not {sizes['s']} for {sizes['T']} frames")
-    run = start_run(x, weight, x.shape[2])
-    return settle(aggregate_norm(run.take(x), pad_graph(graph, run), weight, None, None, run), run)
+    context = start_context(x, weight, x.shape[2])
+    return materialize(
+        aggregate_norm(context.take(x), pad_graph(graph, context), weight, None, None, context), context
+    )
 
 
 def split_segments(x: Tensor, segments: int) -> list[Tensor]:
@@ -57,12 +59,12 @@ def graph_aggregate_reference(x: Tensor, graph: Tensor, weight: Tensor) -> Tenso
     return F.linear(by_joint, weight.transpose(0, 1).flatten(1))
 
 
-def pad_graph(graph: Tensor, run: Run) -> Tensor:
+def pad_graph(graph: Tensor, context: Context) -> Tensor:
     """A `(B, K, s, V, V)` graph in the form that layers pass on: padded, if kernels will read it."""
-    if not run.fused:
+    if not context.fused:
         return graph
     extra = padded_joints(graph.shape[4]) - graph.shape[4]
-    return run.take(F.pad(graph, (0, extra, 0, extra)))
+    return context.take(F.pad(graph, (0, extra, 0, extra)))
 
 
 class GraphAggregate(torch.autograd.Function):
@@ -77,14 +79,14 @@ class GraphAggregate(torch.autograd.Function):
         offset: Tensor | None,
         norm_state: tuple[Any, ...],
         weight: Weight,
-        run: Run,
+        context: Context,
     ) -> tuple[Tensor, Tensor | None]:
         norm = Norm(gain, bias, offset, *norm_state)
         out, affine = primitives.graph_aggregate(
-            run.backend, x, graph, weight, Activation(), norm, run.bodies
+            context.backend, x, graph, weight, Activation(), norm, context.bodies
         )
-        ctx.backend, ctx.norm_backward = run.backend, NormBackward(norm, run.backend)
-        ctx.save_for_backward(x, graph, weight.value, None if gain is None else out, run.bodies)
+        ctx.backend, ctx.norm_backward = context.backend, NormBackward(norm, context.backend)
+        ctx.save_for_backward(x, graph, weight.value, None if gain is None else out, context.bodies)
         return out, affine
 
     @staticmethod
@@ -98,23 +100,25 @@ class GraphAggregate(torch.autograd.Function):
 
 
 def aggregate_norm(
-    x: Tensor, graph: Tensor, weight: Tensor, bias: Tensor | None, norm: BatchNorm | None, run: Run
+    x: Tensor, graph: Tensor, weight: Tensor, bias: Tensor | None, norm: BatchNorm | None, context: Context
 ) -> Value:
     """`norm(aggregate(x) + bias)` on a graph from `pad_graph`. There is no bias without a norm."""
-    if not run.fused:
+    if not context.fused:
         out = graph_aggregate_reference(x, graph, weight)
         return (
             out
             if norm is None
             else batch_norm_reference(out if bias is None else out + bias.to(out.dtype), norm)
         )
-    values = run.weight(weight, by_subset)
+    values = context.weight(weight, by_subset)
     if norm is not None and is_constant(norm):
 
         def launch(after: Activation) -> Tensor:
-            return primitives.graph_aggregate(run.backend, x, graph, values, after, Norm(), run.bodies)[0]
+            return primitives.graph_aggregate(
+                context.backend, x, graph, values, after, Norm(), context.bodies
+            )[0]
 
-        return Deferred(launch, constant_affine(norm, bias, weight.shape[1], run))
+        return Deferred(launch, constant_affine(norm, bias, weight.shape[1], context))
     spec = describe(norm, bias)
-    out, affine = GraphAggregate.apply(x, graph, weight, *spec[:3], spec[3:], values, run)
+    out, affine = GraphAggregate.apply(x, graph, weight, *spec[:3], spec[3:], values, context)
     return out if norm is None else Pending(out, affine)

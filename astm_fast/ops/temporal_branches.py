@@ -8,7 +8,7 @@ from torch import Tensor
 
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import BRANCH_DILATIONS, BRANCH_TAPS, Activation, Norm, Weight
-from astm_fast.ops.activate import Deferred, Pending, Value, settle
+from astm_fast.ops.activate import Deferred, Pending, Value, materialize
 from astm_fast.ops.batch_norm import (
     BatchNorm,
     NormBackward,
@@ -17,7 +17,7 @@ from astm_fast.ops.batch_norm import (
     describe,
     is_constant,
 )
-from astm_fast.ops.run import Run, check_shapes, start_run
+from astm_fast.ops.context import Context, check_shapes, start_context
 from astm_fast.ops.temporal_conv import fused_conv_norm, temporal_conv_reference
 from astm_fast.ops.weights import by_tap, taps_last
 
@@ -44,8 +44,10 @@ def temporal_branches(
         weight=(weight, f"2 {q} {q} {BRANCH_TAPS}"),
         reduce_norm=(reduce_norm.weight, f"{3 * q}"),
     )
-    run = start_run(x, reduce, x.shape[2])
-    return settle(branches_norm(run.take(x), reduce, reduce_norm, weight, None, stride, run), run)
+    context = start_context(x, reduce, x.shape[2])
+    return materialize(
+        branches_norm(context.take(x), reduce, reduce_norm, weight, None, stride, context), context
+    )
 
 
 def temporal_branches_reference(
@@ -72,15 +74,19 @@ class TemporalBranches(torch.autograd.Function):
         norm_state: tuple[Any, ...],
         weight: Weight,
         stride: int,
-        run: Run,
+        context: Context,
     ) -> tuple[Tensor, Tensor | None]:
         norm = Norm(gain, bias, None, *norm_state)
         out, out_affine = primitives.temporal_branches(
-            run.backend, z, affine, weight, stride, Activation(), norm, run.bodies
+            context.backend, z, affine, weight, stride, Activation(), norm, context.bodies
         )
-        ctx.backend, ctx.stride, ctx.norm_backward = run.backend, stride, NormBackward(norm, run.backend)
+        ctx.backend, ctx.stride, ctx.norm_backward = (
+            context.backend,
+            stride,
+            NormBackward(norm, context.backend),
+        )
         ctx.shape = parameter.shape
-        ctx.save_for_backward(z, affine, weight.value, None if gain is None else out, run.bodies)
+        ctx.save_for_backward(z, affine, weight.value, None if gain is None else out, context.bodies)
         return out, out_affine
 
     @staticmethod
@@ -100,23 +106,23 @@ def branches_norm(
     weight: Tensor,
     norm: BatchNorm | None,
     stride: int,
-    run: Run,
+    context: Context,
 ) -> Value:
     """The branches and, if there is one, the norm after them."""
-    if not run.fused:
-        out = temporal_branches_reference(settle(x, run), reduce, reduce_norm, weight, stride)
+    if not context.fused:
+        out = temporal_branches_reference(materialize(x, context), reduce, reduce_norm, weight, stride)
         return out if norm is None else batch_norm_reference(out, norm)
-    z, affine = fused_conv_norm(x, reduce, None, reduce_norm, 1, run)[:2]
+    z, affine = fused_conv_norm(x, reduce, None, reduce_norm, 1, context)[:2]
     assert affine is not None
-    values = run.weight(weight, by_tap)
+    values = context.weight(weight, by_tap)
     if norm is not None and is_constant(norm):
 
         def launch(after: Activation) -> Tensor:
             return primitives.temporal_branches(
-                run.backend, z, affine, values, stride, after, Norm(), run.bodies
+                context.backend, z, affine, values, stride, after, Norm(), context.bodies
             )[0]
 
-        return Deferred(launch, constant_affine(norm, None, z.shape[3], run))
+        return Deferred(launch, constant_affine(norm, None, z.shape[3], context))
     spec = describe(norm)
-    out, out_affine = TemporalBranches.apply(z, affine, weight, *spec[:2], spec[3:], values, stride, run)
+    out, out_affine = TemporalBranches.apply(z, affine, weight, *spec[:2], spec[3:], values, stride, context)
     return out if norm is None else Pending(out, out_affine)

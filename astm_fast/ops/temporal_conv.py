@@ -8,7 +8,7 @@ from torch import Tensor
 
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation, Norm, Weight
-from astm_fast.ops.activate import Pending, Value, residual_gradient, settle
+from astm_fast.ops.activate import Pending, Value, materialize, residual_gradient
 from astm_fast.ops.batch_norm import (
     BatchNorm,
     NormBackward,
@@ -17,7 +17,7 @@ from astm_fast.ops.batch_norm import (
     describe,
     is_constant,
 )
-from astm_fast.ops.run import Run
+from astm_fast.ops.context import Context
 from astm_fast.ops.weights import by_tap, taps_last
 
 
@@ -57,15 +57,21 @@ class TemporalConv(torch.autograd.Function):
         stride: int,
         recipe: tuple[Tensor, Tensor] | None,
         keep: bool,
-        run: Run,
+        context: Context,
     ) -> tuple[Tensor, Tensor | None]:
         norm, before = Norm(gain, bias, offset, *norm_state), Activation(affine, residual, residual_affine)
-        out, out_affine = primitives.temporal_conv(run.backend, x, before, weight, stride, norm, run.bodies)
-        ctx.backend, ctx.stride, ctx.norm_backward = run.backend, stride, NormBackward(norm, run.backend)
+        out, out_affine = primitives.temporal_conv(
+            context.backend, x, before, weight, stride, norm, context.bodies
+        )
+        ctx.backend, ctx.stride, ctx.norm_backward = (
+            context.backend,
+            stride,
+            NormBackward(norm, context.backend),
+        )
         ctx.shape = parameter.shape
         shortcut = (residual, None) if recipe is None else recipe
         ctx.save_for_backward(
-            x, affine, *shortcut, residual_affine, weight.value, out if keep else None, run.bodies
+            x, affine, *shortcut, residual_affine, weight.value, out if keep else None, context.bodies
         )
         return out, out_affine
 
@@ -86,18 +92,26 @@ class TemporalConv(torch.autograd.Function):
 
 
 def fused_conv_norm(
-    x: Value, weight: Tensor, offset: Tensor | None, norm: BatchNorm, stride: int, run: Run, keep: bool = True
+    x: Value,
+    weight: Tensor,
+    offset: Tensor | None,
+    norm: BatchNorm,
+    stride: int,
+    context: Context,
+    keep: bool = True,
 ) -> Pending:
     """`conv_norm` on the kernels. A norm narrower than the result leaves the other channels as they are."""
-    source = x if isinstance(x, Pending) and x.relu else Pending(settle(x, run), None)
-    values = run.weight(weight, by_tap)
+    source = x if isinstance(x, Pending) and x.relu else Pending(materialize(x, context), None)
+    values = context.weight(weight, by_tap)
     if is_constant(norm):
         before = Activation(*source[1:4])
-        out, _ = primitives.temporal_conv(run.backend, source.raw, before, values, stride, Norm(), run.bodies)
-        return Pending(out, constant_affine(norm, offset, weight.shape[0], run))
+        out, _ = primitives.temporal_conv(
+            context.backend, source.raw, before, values, stride, Norm(), context.bodies
+        )
+        return Pending(out, constant_affine(norm, offset, weight.shape[0], context))
     spec = describe(norm, offset)
     out, affine = TemporalConv.apply(
-        *source[:4], weight, *spec[:3], spec[3:], values, stride, source.recipe, keep, run
+        *source[:4], weight, *spec[:3], spec[3:], values, stride, source.recipe, keep, context
     )
     return Pending(out, affine, recipe=None if keep else (source.raw.detach(), values.value))
 
@@ -108,12 +122,12 @@ def conv_norm(
     bias: Tensor | None,
     norm: BatchNorm,
     stride: int,
-    run: Run,
+    context: Context,
     shortcut: bool = False,
 ) -> Value:
     """`norm(conv(x) + bias)`. `shortcut` promises one tap and a plain input, which are cheap to redo."""
-    if run.fused:
+    if context.fused:
         redo = shortcut and stride == 1 and worth_recomputing(weight)
-        return fused_conv_norm(x, weight, bias, norm, stride, run, keep=not redo)
-    out = temporal_conv_reference(settle(x, run), weight, stride)
+        return fused_conv_norm(x, weight, bias, norm, stride, context, keep=not redo)
+    out = temporal_conv_reference(materialize(x, context), weight, stride)
     return batch_norm_reference(out if bias is None else out + bias.to(out.dtype), norm)

@@ -14,14 +14,14 @@ from astm_fast.ops.weights import Arrangement, arranged, as_dense
 T = TypeVar("T")
 
 
-class Run(NamedTuple):
+class Context(NamedTuple):
     """One forward call.
 
     `bodies` weighs each body (see `backends.interface`). `constants` keeps what is derived from parameters,
     for as long as those cannot change. `watched` makes each module return a finished tensor, for hooks.
     `graphs` collects the graphs of the spatial modules. `repeatable` says that, while the constants last, the
     same input takes the same steps to the same result. `weights` has the parameters that are already cast,
-    by their `id`.
+    by their `id`. `absent` is `(clips, people)`, and comes with `bodies`.
     """
 
     backend: str
@@ -32,6 +32,7 @@ class Run(NamedTuple):
     graphs: list[Any] | None = None
     repeatable: bool = False
     weights: dict[int, Weight] | None = None
+    absent: Tensor | None = None
 
     @property
     def fused(self) -> bool:
@@ -62,6 +63,15 @@ class Run(NamedTuple):
             return make()  # a parametrisation gives a new tensor on every call
         return self.remember(parameter, make)
 
+    def filled_in(self, per_body: Tensor) -> Tensor:
+        """A `(bodies, ...)` tensor where each skipped body has the values of the one computed for it."""
+        if self.absent is None:
+            return per_body
+        by_slot = self.present_only(per_body).unflatten(0, self.absent.shape)
+        absent = self.absent.view(*self.absent.shape, *[1] * (per_body.dim() - 1))
+        computed = torch.where(absent, by_slot, 0).sum(0, dtype=by_slot.dtype)
+        return torch.where(absent, computed, by_slot).flatten(0, 1)
+
     def present_only(self, per_body: Tensor) -> Tensor:
         """A `(bodies, ...)` tensor with 0 where a skipped body may have left anything; its gradient too."""
         if self.bodies is None:
@@ -73,7 +83,7 @@ def autocasting(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
-def start_run(x: Tensor, parameter: Tensor, joints: int) -> Run:
+def start_context(x: Tensor, parameter: Tensor, joints: int) -> Context:
     """Check that `x` and a layer's parameter go together, and choose the back end and the precision."""
     if x.device != parameter.device:
         raise ValueError(f"expected the input on {parameter.device}, with the parameters, not on {x.device}")
@@ -82,7 +92,7 @@ def start_run(x: Tensor, parameter: Tensor, joints: int) -> Run:
         raise TypeError(f"expected a {parameter.dtype} input, like the parameters, not {x.dtype}")
     # The CPU kernels compute in float32, under autocast too.
     dtype = torch.get_autocast_dtype(x.device.type) if cast and x.is_cuda else parameter.dtype
-    return Run(choose_backend(x.device, dtype, joints), dtype)
+    return Context(choose_backend(x.device, dtype, joints), dtype)
 
 
 def check_shapes(**tensors: tuple[Tensor, str]) -> dict[str, int]:
