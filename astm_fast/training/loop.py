@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -63,16 +64,19 @@ class MemberLoop:
         self.feed = Feed(batcher, task.splits["train"], task.batch_size, settings.balanced, seed)
         self.validation_batcher = task.batcher(member.streams, augmented=False)
         self.schedule = Schedule(settings, self.feed.steps_per_epoch)
+        if settings.sync_norms:
+            synchronize_norms(self.model)
         self.step = TrainingStep(
-            self._across_processes(),
+            self.model,
             self.feed,
             [self.schedule.rate(step) for step in range(self.schedule.steps)],
             optimizer=settings.optimizer,
             momentum=settings.momentum,
             label_smoothing=settings.label_smoothing,
             dtype=task.dtype,
-            cuda_graph=settings.cuda_graph and distributed.world_size() == 1,
-            # DDP averages the processes' gradients, and each is a mean over its own clips.
+            cuda_graph=settings.cuda_graph,
+            average_gradients=True,
+            # Each process's gradient is a mean over its own clips.
             share=self.feed.own_size * distributed.world_size() / self.feed.batch_size,
         )
         self._saved_at = self._clock = time.monotonic()
@@ -88,20 +92,17 @@ class MemberLoop:
             self._start_statistics()
         steps = self.feed.steps_per_epoch
         name, position = self.member.name, self.position
-        with self.monitor.curves(name, position.history), self.monitor.bar(name, position.step) as advance:
+        with (
+            closing(self.step),
+            self.monitor.curves(name, position.history),
+            self.monitor.bar(name, position.step) as advance,
+        ):
             for epoch in range(position.step // steps, self.schedule.epochs):
                 self.feed.start_epoch(epoch)
                 self.step.set_weight_decay(self.schedule.weight_decay(epoch))
                 self._train_until((epoch + 1) * steps, advance)
                 self._finish_epoch(epoch)
         self.model.cpu().eval()
-
-    def _across_processes(self) -> nn.Module:
-        if distributed.world_size() == 1:
-            return self.model
-        if self.task.settings.sync_norms:
-            synchronize_norms(self.model)
-        return nn.parallel.DistributedDataParallel(self.model)
 
     def _start_statistics(self) -> None:
         """Start the norms' running statistics from the first batch's.
