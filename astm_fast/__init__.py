@@ -9,10 +9,10 @@ if TYPE_CHECKING:
     from astm_fast.backends import use_backend
     from astm_fast.inference import Recognizer
     from astm_fast.layouts import Layout
-    from astm_fast.models import create_model, list_models
+    from astm_fast.models import create_model, list_models, register_model
     from astm_fast.training import train
 
-__all__ = ["Layout", "Recognizer", "create_model", "list_models", "train", "use_backend"]
+__all__ = ["Layout", "Recognizer", "create_model", "list_models", "register_model", "train", "use_backend"]
 
 # Names load on first use, so that `astm-fast --help` does not wait for torch.
 _HOMES = {
@@ -20,6 +20,7 @@ _HOMES = {
     "Recognizer": "inference",
     "create_model": "models",
     "list_models": "models",
+    "register_model": "models",
     "train": "training",
     "use_backend": "backends",
 }

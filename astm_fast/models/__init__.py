@@ -2,9 +2,10 @@
 
 from astm_fast.models.agcn import AGCN
 from astm_fast.models.astmnet import STGCN, ASTMNet
-from astm_fast.models.catalogue import PRESETS, count_flops, create_model, list_models
+from astm_fast.models.catalogue import PRESETS, count_flops
 from astm_fast.models.high_order import EMSAGCN, MBAGCN
 from astm_fast.models.network import Model, freeze
+from astm_fast.models.registry import create_model, list_models, register_model
 
 __all__ = [
     "AGCN",
@@ -18,4 +19,5 @@ __all__ = [
     "create_model",
     "freeze",
     "list_models",
+    "register_model",
 ]

@@ -1,43 +1,84 @@
-"""Models and presets by name."""
+"""Our own models' entries in the registry: their presets, their streams and their sizes."""
 
 import copy
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
+from astm_fast.layouts import Layout
 from astm_fast.models.agcn import AGCN, AGCN_WIDTHS
 from astm_fast.models.astmnet import PAPER_WIDTHS, STGCN, ASTMNet
 from astm_fast.models.high_order import EMSAGCN, MBAGCN
 from astm_fast.models.network import Model
+from astm_fast.models.registry import Arguments, DataShape, ModelSpec, add_model
+from astm_fast.ops.high_order_features import parse_streams
+
+DEFAULT_MODEL = "astmnet"
 
 _OUR_PRESETS = {"small": (32, 32, 64, 64, 128, 128), "shallow": (64, 64, 128, 128)}
 _ASTM_PRESETS = {"paper": PAPER_WIDTHS, "light": PAPER_WIDTHS[:10], **_OUR_PRESETS}
 _AGCN_PRESETS = {"paper": AGCN_WIDTHS, **_OUR_PRESETS}
 
-MODELS: dict[str, type[Any]] = {
-    "astmnet": ASTMNet,
-    "stgcn": STGCN,
-    "agcn": AGCN,
-    "mb-agcn": MBAGCN,
-    "ems-agcn": EMSAGCN,
-}
 # The widths of each model's presets.
-PRESETS = {
-    name: _ASTM_PRESETS if issubclass(kind, ASTMNet) else _AGCN_PRESETS for name, kind in MODELS.items()
+PRESETS: dict[str, Mapping[str, Sequence[int]]] = {
+    "astmnet": _ASTM_PRESETS,
+    "stgcn": _ASTM_PRESETS,
+    "agcn": _AGCN_PRESETS,
+    "mb-agcn": _AGCN_PRESETS,
+    "ems-agcn": _AGCN_PRESETS,
 }
 
 
-def list_models() -> list[str]:
-    return list(MODELS)
+class _BuiltIn(ModelSpec):
+    built_in = True
+
+    def stored_arguments(self, model: nn.Module, arguments: Mapping[str, Any]) -> Arguments:
+        assert isinstance(model, Model)
+        return model.config
+
+    def fewest_weights(self, arguments: Mapping[str, Any], layout: Layout) -> float:
+        if arguments.get("depth"):  # it would replace the widths, and a `config` never has it
+            return math.inf
+        widths = arguments["widths"]
+        blocks = sum(width * width for width in widths) * arguments.get("temporal_kernel", 1)
+        head = widths[-1] * arguments["num_class"]
+        inputs = arguments["in_channels"] * max(arguments["num_person"] * layout.num_joints, widths[0])
+        return max(blocks, head, inputs)
 
 
-def create_model(name: str, preset: str | None = None, **arguments: Any) -> Model:
-    """The named model with the widths of `preset` (by default `paper`), unless `arguments` has its own."""
-    if name not in MODELS:
-        raise ValueError(f"unknown model {name!r}: expected one of {', '.join(MODELS)}")
-    if (preset := preset or "paper") not in PRESETS[name]:
-        raise ValueError(f"{name} has no preset {preset!r}: expected one of {', '.join(PRESETS[name])}")
-    return MODELS[name](**{"widths": PRESETS[name][preset]} | arguments)
+class _MultiBranch(_BuiltIn):
+    """MB-AGCN gives each of two streams a branch, so it has to know where one ends."""
+
+    def data_arguments(self, data: DataShape, streams: str) -> Arguments:
+        names = parse_streams(streams)
+        if len(names) != 2:
+            raise ValueError(
+                f"{self.name} takes two streams joined by '+', such as joint9+bone6, not {streams!r}"
+            )
+        raw_points = {"in_channels": data.dims + data.scored, "scored": data.scored}
+        return super().data_arguments(data, streams) | raw_points | {"streams": names, "precomputed": True}
+
+
+class _MultiStream(_BuiltIn):
+    """EMS-AGCN's streams train separately, so its run is an ensemble of plain AGCNs."""
+
+    @property
+    def member_model(self) -> str:
+        return "agcn"
+
+
+def _presets(name: str) -> dict[str, Arguments]:
+    return {preset: {"widths": widths} for preset, widths in PRESETS[name].items()}
+
+
+add_model(_BuiltIn("astmnet", ASTMNet, _presets("astmnet")))
+add_model(_BuiltIn("stgcn", STGCN, _presets("stgcn")))
+add_model(_BuiltIn("agcn", AGCN, _presets("agcn")))
+add_model(_MultiBranch("mb-agcn", MBAGCN, _presets("mb-agcn"), streams="joint9+bone6"))
+add_model(_MultiStream("ems-agcn", EMSAGCN, _presets("ems-agcn"), streams="joint9,bone9,motion9"))
 
 
 def count_flops(model: Model, frames: int = 64) -> int:
