@@ -24,6 +24,8 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
     colours = [BLUE, RED, "#1b9e77", "#7570b3", *colormaps["Dark2"](range(3, 8))]
     styles = {"train": ("training", ":"), "val": ("validation", "-")}
     splits = [split for split in styles if any(row[f"{split}_loss"] is not None for row in history)]
+    if splits == ["train"]:
+        styles["train"] = ("training", "-")
     legend = [Line2D([], [], color=GREY, ls=styles[split][1], label=styles[split][0]) for split in splits]
     loss, accuracy = figure.subplots(1, 2)
     for i, member in enumerate(members):

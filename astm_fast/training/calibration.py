@@ -50,12 +50,14 @@ def calibrate(
 def calibrated(checkpoint: Checkpoint, task: Task) -> Checkpoint:
     """`checkpoint`, calibrated on the task's training and validation clips. Every process must call it."""
     store, train = task.store, task.splits["train"]
-    rounds = _draws(train, store.labels[train])
+    clips_a_class = len(train) / len(np.unique(store.labels[train]))
+    rounds, slack = _draws(train, store.labels[train]), _scarcity(clips_a_class)
     posture = distributed.on_main(lambda: _fit_posture(task, rounds[0]))
-    prototypes = distributed.on_main(lambda: [_fit_prototypes(it, task, rounds) for it in checkpoint.members])
+    prototypes = distributed.on_main(
+        lambda: [_fit_prototypes(it, task, rounds, slack) for it in checkpoint.members]
+    )
     members = [replace(it, prototypes=own) for it, own in zip(checkpoint.members, prototypes, strict=True)]
 
-    clips_a_class = len(train) / len(np.unique(store.labels[train]))
     temperature = expected_temperature(task.settings.label_smoothing, clips_a_class)
     if len(task.splits["val"]):
         val = task.score(replace(checkpoint, temperature=1.0), "val")
@@ -68,10 +70,15 @@ def expected_temperature(label_smoothing: float, clips_a_class: float) -> float:
     """The temperature that suits clips of new people, as far as the recipe alone tells.
 
     Training clips cannot say: a model gets nearly all of them right, however they are augmented. Smoothed
-    labels leave it too unsure, and few clips leave it too sure. docs/evaluation.md says how this was fitted.
+    labels leave it too unsure, and few clips leave it too sure. docs/evaluation.md has its origin.
     """
-    smoothing = 0.65 + 0.5 * math.exp(-label_smoothing / 0.04)
-    return round(smoothing * (1 + 2 / max(clips_a_class, 2)), 3)
+    smoothing = 0.55 + 0.6 * math.exp(-label_smoothing / 0.07)
+    return round(smoothing * _scarcity(clips_a_class), 3)
+
+
+def _scarcity(clips_a_class: float) -> float:
+    """1 with plenty of clips. With few, a new clip is further from them, and more often wrong."""
+    return 1 + 1.3 / max(clips_a_class, 2)
 
 
 def fit_temperature(logits: np.ndarray, labels: np.ndarray, expected: float) -> float:
@@ -108,7 +115,7 @@ def _fit_posture(task: Task, indices: np.ndarray) -> Posture:
 
 
 @torch.no_grad()
-def _fit_prototypes(member: Member, task: Task, rounds: list[np.ndarray]) -> Prototypes:
+def _fit_prototypes(member: Member, task: Task, rounds: list[np.ndarray], slack: float) -> Prototypes:
     model, batcher = freeze(member.model).to(task.device), task.batcher(member.streams, augmented=True)
     embeddings = [
         model.embed(batcher(batch, torch.tensor([0, number])))
@@ -116,5 +123,5 @@ def _fit_prototypes(member: Member, task: Task, rounds: list[np.ndarray]) -> Pro
         for batch in torch.from_numpy(clips).split(_BATCH_SIZE)
     ]
     return Prototypes.fit(
-        torch.cat(embeddings).float().cpu().numpy(), task.store.labels[np.concatenate(rounds)]
+        torch.cat(embeddings).float().cpu().numpy(), task.store.labels[np.concatenate(rounds)], slack
     )

@@ -10,7 +10,7 @@ import numpy as np
 
 from astm_fast.layouts import Layout
 
-# A clip is known from this familiarity up. The typical training clip has 1.
+# A clip is known from this familiarity up. The typical training clip has about 1.
 KNOWN = 0.5
 UPSIDE_DOWN, SCATTERED = "upside down", "not a body"
 
@@ -19,6 +19,8 @@ _MOST_UNKNOWN = 0.02
 _SAMPLED_FRAMES = 8
 # In a few neighbouring joints, such as a face, bones are as long as any other distance.
 _LEAST_BONES = 8
+# The joints that are seen tell which way is up if they hold this share of the usual spread in height.
+_LEAST_HEIGHT = 0.55
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +36,8 @@ class Prototypes:
     directions: np.ndarray
 
     @classmethod
-    def fit(cls, embeddings: np.ndarray, labels: np.ndarray) -> "Prototypes":
+    def fit(cls, embeddings: np.ndarray, labels: np.ndarray, slack: float = 1.0) -> "Prototypes":
+        """From augmented training clips. Every familiarity is multiplied by `slack`."""
         embeddings = embeddings.astype(np.float64)
         classes, labels = np.unique(labels, return_inverse=True)
         means = np.stack([embeddings[labels == i].mean(0) for i in range(len(classes))])
@@ -47,7 +50,7 @@ class Prototypes:
         directions = _unit((means - centre) @ whitening)
         cosines = cls(centre, whitening, directions).familiarity(embeddings)
         typical = max(min(np.median(cosines), np.quantile(cosines, _MOST_UNKNOWN) / KNOWN), 1e-3)
-        return cls(*(it.astype(np.float32) for it in (centre, whitening, directions / typical)))
+        return cls(*(it.astype(np.float32) for it in (centre, whitening, directions * slack / typical)))
 
     def familiarity(self, embeddings: np.ndarray) -> np.ndarray:
         """Of each row of `embeddings` (N, C): about 1 for a typical training clip, and 0 for no likeness."""
@@ -119,8 +122,12 @@ class _Poses:
         return self.points[..., up].mean(0) / radius
 
     def uprightness(self, heights: np.ndarray, up: int) -> float:
+        """0 for a small part of a body: without legs, raised arms look like a headstand."""
         usual = self._centred(heights[:, None])[..., 0]
-        return float(np.vdot(usual, self.points[..., up]) / self.size / max(np.linalg.norm(usual), 1e-30))
+        spreads = np.linalg.norm(usual, axis=1)
+        if spreads.max() <= _LEAST_HEIGHT * np.linalg.norm(heights - heights.mean()):
+            return 0.0
+        return float(np.vdot(usual, self.points[..., up]) / self.size / np.linalg.norm(spreads))
 
     def scatter(self, layout: Layout) -> float:
         """0 if too few bones are seen to tell."""

@@ -99,8 +99,17 @@ def test_a_body_is_odd_only_upside_down_from_any_side_and_with_or_without_legs(
     body = 1000 * clips(1)[i].points[0, :frames] @ turn
     body[:, ~np.array(LAYOUT.upper)] += 0 if legs else np.nan
     assert posture.oddity(body, LAYOUT) is None
-    assert posture.oddity(body * [1, -1, 1], LAYOUT) == "upside down"
+    if legs:  # half a body is left to the embedding
+        assert posture.oddity(body * [1, -1, 1], LAYOUT) == "upside down"
     assert posture.oddity(np.random.default_rng(i).normal(size=(30, 20, 3)), LAYOUT) == "not a body"
+
+
+def test_raised_arms_without_legs_are_no_headstand(bodies):
+    posture, body = Posture.fit(bodies, clips().labels, LAYOUT, 1), bodies[6].copy()
+    arms = [j for j, name in enumerate(LAYOUT.joints) if name.endswith(("elbow", "wrist", "hand"))]
+    body[:, arms, 1] = 2 * body[:, [LAYOUT.neck[0]], 1] - body[:, arms, 1]
+    body[:, ~np.array(LAYOUT.upper)] = np.nan
+    assert posture.oddity(body, LAYOUT) is None
 
 
 def test_one_rare_class_of_handstands_makes_them_usual(bodies):
