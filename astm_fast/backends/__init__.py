@@ -3,6 +3,7 @@
 from astm_fast.backends.selection import (
     BACKENDS,
     choose_backend,
+    fall_back,
     kernels_of,
     requested_backend,
     use_backend,
@@ -13,6 +14,7 @@ from astm_fast.backends.selection import (
 __all__ = [
     "BACKENDS",
     "choose_backend",
+    "fall_back",
     "kernels_of",
     "requested_backend",
     "use_backend",

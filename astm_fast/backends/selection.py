@@ -66,8 +66,18 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype, joints: int) ->
     return backend.why_not(device, dtype, joints)
 
 
+def _needs_pytorch_ops() -> bool:
+    """Whether a trace, a `torch.func` transform or forward-mode AD must see each step."""
+    return (
+        torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def _choose(requested: str | None, device: torch.device, dtype: torch.dtype, joints: int) -> str:
-    if device.type == "meta" or torch.compiler.is_exporting() or torch.jit.is_tracing():
+    if device.type == "meta" or _needs_pytorch_ops():
         return "reference"
     name = requested or kernels_of(device)
     reason = why_not(name, device, dtype, joints)
@@ -79,10 +89,23 @@ def _choose(requested: str | None, device: torch.device, dtype: torch.dtype, joi
     return "reference"
 
 
+def _fall_back(requested: str | None, op: str, reason: str) -> bool:
+    if requested:
+        raise ValueError(f"the {requested} back end cannot run {op} on this input: {reason}")
+    warn_once(f"astm_fast runs {op} on the slower reference path: {reason}")
+    return False
+
+
 # What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import the compiler.
 _choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+_fall_back._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose_backend(device: torch.device, dtype: torch.dtype, joints: int) -> str:
-    """The back end for such an input. Tracing and export always get the reference, which they can record."""
+    """The back end for such an input. Whatever must see each step always gets the reference."""
     return _choose(requested_backend(), device, dtype, joints)
+
+
+def fall_back(op: str, reason: str) -> bool:
+    """Report that an op's kernels cannot take an input: an error on a named back end. Gives False."""
+    return _fall_back(requested_backend(), op, reason)

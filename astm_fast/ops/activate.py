@@ -1,7 +1,7 @@
 """Norm, shortcut and ReLU, put off until a neighbouring kernel can apply them in passing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,27 +10,46 @@ from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation
 from astm_fast.ops.context import Context, refuse_double_backward
 
+_MAX_TERMS = 4  # the gradients that the backward kernel can add up
 
-class Pending(NamedTuple):
-    """`affine(raw)`, or with `relu`, `relu(affine(raw) + residual_affine(residual))`. Use it once only.
+
+class _UsedOnce:
+    """The consumer of an unfinished value answers for its norm's gradient, so there can be only one."""
+
+    used = False
+
+    def consume(self) -> None:
+        if self.used:
+            raise RuntimeError(
+                "a value whose norm is still to be applied was used twice; "
+                "pass it through materialize or fork first"
+            )
+        self.used = True
+
+
+class Pending(_UsedOnce):
+    """`affine(raw)`, or with `relu`, `relu(affine(raw) + residual_affine(residual))`.
 
     `recipe` is an input and a 1x1 weight that give the shortcut's raw values again, so that they need not be
     kept for the backward pass.
     """
 
-    raw: Tensor
-    affine: Tensor | None
-    residual: Tensor | None = None
-    residual_affine: Tensor | None = None
-    relu: bool = False
-    recipe: tuple[Tensor, Tensor] | None = None
+    def __init__(
+        self,
+        raw: Tensor,
+        activation: Activation,
+        relu: bool = False,
+        recipe: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        self.raw, self.activation, self.relu, self.recipe = raw, activation, relu, recipe
+        self.shape = raw.shape
 
 
-class Deferred(NamedTuple):
+class Deferred(_UsedOnce):
     """In inference, a kernel that waits to learn which activation to apply as it stores its result."""
 
-    launch: Callable[[Activation], Tensor]
-    affine: Tensor
+    def __init__(self, launch: Callable[[Activation], Tensor], affine: Tensor, shape: Sequence[int]) -> None:
+        self.launch, self.affine, self.shape = launch, affine, shape
 
 
 Value = Tensor | Pending | Deferred
@@ -81,31 +100,41 @@ def materialize(value: Value, context: Context) -> Tensor:
     """The value as a tensor."""
     if isinstance(value, Tensor):
         return value
+    value.consume()
     if isinstance(value, Deferred):
-        value = Pending(value.launch(Activation()), value.affine)
+        value = Pending(value.launch(Activation()), Activation(value.affine))
     if not torch.is_grad_enabled():
-        return primitives.activate(
-            context.backend, value.raw, Activation(*value[1:4]), value.relu, context.bodies
-        )
-    return Activate.apply(*value[:5], 1, context)[0]
+        return primitives.activate(context.backend, value.raw, value.activation, value.relu, context.bodies)
+    return Activate.apply(value.raw, *value.activation, value.relu, 1, context)[0]
+
+
+def _has_relu(value: Value) -> bool:
+    return isinstance(value, Pending) and value.relu
 
 
 def add_relu(main: Value, shortcut: Value | None, context: Context) -> Value:
-    """`relu(main + shortcut)`, where `main` has just left a norm."""
-    if isinstance(main, Tensor):
-        return torch.relu(main if shortcut is None else main + materialize(shortcut, context))
+    """`relu(main + shortcut)`. It costs no pass of its own if `main` has just left a norm."""
+    broadcasts = shortcut is not None and tuple(shortcut.shape) != tuple(main.shape)
+    if isinstance(main, Tensor) or _has_relu(main) or broadcasts:
+        main = materialize(main, context)
+        total = main if shortcut is None else main + materialize(shortcut, context)
+        return context.take(torch.relu(total))
+    main.consume()
     residual, residual_affine, recipe = None, None, None
-    if isinstance(shortcut, Pending):
-        residual, residual_affine, recipe = shortcut.raw, shortcut.affine, shortcut.recipe
+    if isinstance(shortcut, Pending) and not shortcut.relu:
+        shortcut.consume()
+        residual, residual_affine, recipe = shortcut.raw, shortcut.activation.affine, shortcut.recipe
     elif shortcut is not None:
         residual = context.take(materialize(shortcut, context))
     if isinstance(main, Deferred):
         return main.launch(Activation(main.affine, residual, residual_affine))
-    return Pending(main.raw, main.affine, residual, residual_affine, True, recipe)
+    return Pending(main.raw, Activation(main.activation.affine, residual, residual_affine), True, recipe)
 
 
 def fork(value: Value, uses: int, context: Context) -> Sequence[Tensor]:
     """The value as a tensor for each of its uses."""
-    if isinstance(value, Pending) and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        return Activate.apply(*value[:5], uses, context)
+    fused = torch.is_grad_enabled() and not torch.compiler.is_compiling() and uses <= _MAX_TERMS
+    if isinstance(value, Pending) and fused:
+        value.consume()
+        return Activate.apply(value.raw, *value.activation, value.relu, uses, context)
     return (materialize(value, context),) * uses

@@ -9,7 +9,7 @@ from torch import Tensor
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation, Gradient, Similarity, Weight
 from astm_fast.ops.context import Context, autocasting, check_shapes, refuse_double_backward, start_context
-from astm_fast.ops.graph_aggregate import join, split_segments
+from astm_fast.ops.graph_aggregate import join, pad_graph, split_segments, why_not
 from astm_fast.ops.temporal_conv import project, worth_recomputing
 from astm_fast.ops.weights import as_dense, one_matrix
 
@@ -121,10 +121,13 @@ def fuse_graph(
     context: Context,
 ) -> Tensor:
     """`base + alpha * C`, in the form of `pad_graph`. `embedding` is `(K, d, C_in)` or `(2, K, d, C_in)`."""
-    if not context.fused:
-        return base[:, None] + alpha[:, None, None, None] * attention_reference(
-            x, embedding, similarity, segments
-        )
+    if not context.runs_kernels("adaptive_graph", why_not(context.backend, x.shape[2])):
+
+        def reference(x: Tensor) -> Tensor:
+            attention = attention_reference(x, embedding, similarity, segments)
+            return base[:, None] + alpha[:, None, None, None] * attention
+
+        return pad_graph(context.on_reference(reference, x), context)
     weight = context.weight(embedding, one_matrix)
     scale, metric, bias = similarity.scale, _floats(similarity.metric), _floats(similarity.bias)
     base, alpha = _floats(base), _floats(alpha)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from astm_fast.backends import choose_backend
+from astm_fast.backends import choose_backend, fall_back
 from astm_fast.backends.interface import Weight
 from astm_fast.backends.registry import load_backend
 from astm_fast.ops.weights import Arrangement, arranged, as_dense
@@ -77,6 +77,17 @@ class Context(NamedTuple):
         if self.bodies is None:
             return per_body
         return torch.where(self.bodies.view(-1, *[1] * (per_body.dim() - 1)) > 0, per_body, 0)
+
+    def runs_kernels(self, op: str, why_not: str | None) -> bool:
+        """Whether the op takes its kernels. With a reason not to, it warns, or raises on a named back end."""
+        if self.fused and why_not is not None:
+            return fall_back(op, why_not)
+        return self.fused
+
+    def on_reference(self, function: Callable[..., Tensor], *per_body: Tensor) -> Tensor:
+        """`function(*per_body)` in plain PyTorch, between kernels: it sees every body, skipped ones too."""
+        out = function(*[self.filled_in(tensor) for tensor in per_body])
+        return self.take(self.present_only(out))
 
 
 def autocasting(device: torch.device) -> bool:

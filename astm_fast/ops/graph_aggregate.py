@@ -4,21 +4,24 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation, Norm, Weight, padded_joints
 from astm_fast.ops.activate import Deferred, Pending, Value, materialize
 from astm_fast.ops.batch_norm import (
-    BatchNorm,
     NormBackward,
-    batch_norm_reference,
+    call_norm,
     constant_affine,
     describe,
+    fusable,
     is_constant,
+    norm_reference,
 )
 from astm_fast.ops.context import Context, check_shapes, start_context
 from astm_fast.ops.weights import by_subset
+
+MAX_TRITON_JOINTS = 64
 
 
 def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
@@ -67,6 +70,11 @@ def pad_graph(graph: Tensor, context: Context) -> Tensor:
     return context.take(F.pad(graph, (0, extra, 0, extra)))
 
 
+def unpad_graph(graph: Tensor, joints: int) -> Tensor:
+    """The inverse of `pad_graph`."""
+    return graph if graph.shape[4] == joints else graph[..., :joints, :joints]
+
+
 class GraphAggregate(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -99,26 +107,33 @@ class GraphAggregate(torch.autograd.Function):
         return *grads, *dnorm, *(None,) * 3
 
 
+def why_not(backend: str, joints: int) -> str | None:
+    """Why the back end's kernels cannot take such an input, or `None` if they can."""
+    if backend == "triton" and joints > MAX_TRITON_JOINTS:
+        return f"the Triton kernels take up to {MAX_TRITON_JOINTS} joints, not {joints}"
+    return None
+
+
 def aggregate_norm(
-    x: Tensor, graph: Tensor, weight: Tensor, bias: Tensor | None, norm: BatchNorm | None, context: Context
+    x: Tensor, graph: Tensor, weight: Tensor, bias: Tensor | None, norm: nn.Module | None, context: Context
 ) -> Value:
-    """`norm(aggregate(x) + bias)` on a graph from `pad_graph`. There is no bias without a norm."""
-    if not context.fused:
-        out = graph_aggregate_reference(x, graph, weight)
-        return (
-            out
-            if norm is None
-            else batch_norm_reference(out if bias is None else out + bias.to(out.dtype), norm)
-        )
-    values = context.weight(weight, by_subset)
-    if norm is not None and is_constant(norm):
+    """`norm(aggregate(x) + bias)` on a graph from `pad_graph`."""
+    joints, channels = x.shape[2], weight.shape[1]
+    if not context.runs_kernels("graph_aggregate", why_not(context.backend, joints)):
+
+        def reference(x: Tensor, graph: Tensor) -> Tensor:
+            return norm_reference(graph_aggregate_reference(x, graph, weight), bias, norm)
+
+        return context.on_reference(reference, x, unpad_graph(graph, joints))
+    values, plain = context.weight(weight, by_subset), fusable(norm, channels)
+    if plain is not None and is_constant(plain):
 
         def launch(after: Activation) -> Tensor:
             return primitives.graph_aggregate(
                 context.backend, x, graph, values, after, Norm(), context.bodies
             )[0]
 
-        return Deferred(launch, constant_affine(norm, bias, weight.shape[1], context))
-    spec = describe(norm, bias)
+        return Deferred(launch, constant_affine(plain, bias, channels, context), (*x.shape[:3], channels))
+    spec = describe(plain, bias)
     out, affine = GraphAggregate.apply(x, graph, weight, *spec[:3], spec[3:], values, context)
-    return out if norm is None else Pending(out, affine)
+    return call_norm(out, bias, norm, context) if plain is None else Pending(out, Activation(affine))

@@ -4,26 +4,29 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import BRANCH_DILATIONS, BRANCH_TAPS, Activation, Norm, Weight
 from astm_fast.ops.activate import Deferred, Pending, Value, materialize
 from astm_fast.ops.batch_norm import (
-    BatchNorm,
     NormBackward,
     batch_norm_reference,
+    call_norm,
     constant_affine,
     describe,
+    fusable,
+    identity_affine,
     is_constant,
+    norm_reference,
 )
 from astm_fast.ops.context import Context, check_shapes, start_context
-from astm_fast.ops.temporal_conv import fused_conv_norm, temporal_conv_reference
+from astm_fast.ops.temporal_conv import fused_conv, temporal_conv_reference
 from astm_fast.ops.weights import by_tap, taps_last
 
 
 def temporal_branches(
-    x: Tensor, reduce: Tensor, reduce_norm: BatchNorm, weight: Tensor, stride: int = 1
+    x: Tensor, reduce: Tensor, reduce_norm: nn.Module, weight: Tensor, stride: int = 1
 ) -> Tensor:
     """Two dilated convolutions, a max-pool and a 1x1 branch side by side: `(B, ceil(T / stride), V, C)`.
 
@@ -36,13 +39,12 @@ def temporal_branches(
         raise ValueError(
             f"expected a multiple of 4 channels and a stride of 1 or more, not {channels} and {stride}"
         )
-    if not isinstance(reduce_norm, BatchNorm):
-        raise TypeError(f"expected reduce_norm to be an nn.BatchNorm1d, not {type(reduce_norm).__name__}")
+    if not isinstance(reduce_norm, nn.Module):
+        raise TypeError(f"expected reduce_norm to be an nn.Module, not {type(reduce_norm).__name__}")
     q = channels // 4
     check_shapes(
         x=(x, "B T V C"),
         weight=(weight, f"2 {q} {q} {BRANCH_TAPS}"),
-        reduce_norm=(reduce_norm.weight, f"{3 * q}"),
     )
     context = start_context(x, reduce, x.shape[2])
     return materialize(
@@ -51,7 +53,7 @@ def temporal_branches(
 
 
 def temporal_branches_reference(
-    x: Tensor, reduce: Tensor, reduce_norm: BatchNorm, weight: Tensor, stride: int = 1
+    x: Tensor, reduce: Tensor, reduce_norm: nn.Module, weight: Tensor, stride: int = 1
 ) -> Tensor:
     q = x.shape[3] // 4
     z, plain = F.linear(x, reduce).split([3 * q, q], -1)
@@ -99,30 +101,41 @@ class TemporalBranches(torch.autograd.Function):
         return dz, dsums, taps_last(dweight, ctx.shape), *dnorm[:2], *(None,) * 4
 
 
+def _reduced(x: Value, reduce: Tensor, reduce_norm: nn.Module, context: Context) -> tuple[Tensor, Tensor]:
+    """The branches' 1x1 products, and the affine that stands for their norm."""
+    covered = reduce.shape[0] // 4 * 3
+    z, affine = fused_conv(x, reduce, None, fusable(reduce_norm, covered), 1, context)
+    if affine is not None:
+        return z, affine
+    normed = call_norm(z[..., :covered], None, reduce_norm, context)
+    return torch.cat([normed, z[..., covered:]], 3), identity_affine(z)
+
+
 def branches_norm(
     x: Value,
     reduce: Tensor,
-    reduce_norm: BatchNorm,
+    reduce_norm: nn.Module,
     weight: Tensor,
-    norm: BatchNorm | None,
+    norm: nn.Module | None,
     stride: int,
     context: Context,
 ) -> Value:
     """The branches and, if there is one, the norm after them."""
     if not context.fused:
         out = temporal_branches_reference(materialize(x, context), reduce, reduce_norm, weight, stride)
-        return out if norm is None else batch_norm_reference(out, norm)
-    z, affine = fused_conv_norm(x, reduce, None, reduce_norm, 1, context)[:2]
-    assert affine is not None
-    values = context.weight(weight, by_tap)
-    if norm is not None and is_constant(norm):
+        return norm_reference(out, None, norm)
+    z, affine = _reduced(x, reduce, reduce_norm, context)
+    bodies, frames, joints, channels = z.shape
+    values, plain = context.weight(weight, by_tap), fusable(norm, channels)
+    if plain is not None and is_constant(plain):
 
         def launch(after: Activation) -> Tensor:
             return primitives.temporal_branches(
                 context.backend, z, affine, values, stride, after, Norm(), context.bodies
             )[0]
 
-        return Deferred(launch, constant_affine(norm, None, z.shape[3], context))
-    spec = describe(norm)
+        shape = bodies, (frames + stride - 1) // stride, joints, channels
+        return Deferred(launch, constant_affine(plain, None, channels, context), shape)
+    spec = describe(plain)
     out, out_affine = TemporalBranches.apply(z, affine, weight, *spec[:2], spec[3:], values, stride, context)
-    return out if norm is None else Pending(out, out_affine)
+    return call_norm(out, None, norm, context) if plain is None else Pending(out, Activation(out_affine))

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from astm_fast.backends import primitives
 from astm_fast.backends.interface import Activation, Norm, Weight
@@ -12,10 +12,12 @@ from astm_fast.ops.activate import Pending, Value, materialize, residual_gradien
 from astm_fast.ops.batch_norm import (
     BatchNorm,
     NormBackward,
-    batch_norm_reference,
+    call_norm,
     constant_affine,
     describe,
+    fusable,
     is_constant,
+    norm_reference,
 )
 from astm_fast.ops.context import Context
 from astm_fast.ops.weights import by_tap, taps_last
@@ -49,8 +51,8 @@ class TemporalConv(torch.autograd.Function):
         residual: Tensor | None,
         residual_affine: Tensor | None,
         parameter: Tensor,
-        gain: Tensor,
-        bias: Tensor,
+        gain: Tensor | None,
+        bias: Tensor | None,
         offset: Tensor | None,
         norm_state: tuple[Any, ...],
         weight: Weight,
@@ -71,16 +73,22 @@ class TemporalConv(torch.autograd.Function):
         ctx.shape = parameter.shape
         shortcut = (residual, None) if recipe is None else recipe
         ctx.save_for_backward(
-            x, affine, *shortcut, residual_affine, weight.value, out if keep else None, context.bodies
+            x,
+            affine,
+            *shortcut,
+            residual_affine,
+            weight.value,
+            out if keep and gain is not None else None,
+            context.bodies,
         )
         return out, out_affine
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, sums: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, sums: Tensor | None) -> tuple[Tensor | None, ...]:
         x, affine, residual, shortcut_weight, residual_affine, weight, out, bodies = ctx.saved_tensors
         if shortcut_weight is not None:
             residual = project(ctx.backend, residual, Weight(shortcut_weight), bodies)
-        if out is None:
+        if out is None and sums is not None:
             out = project(ctx.backend, x, Weight(weight), bodies, ctx.stride)
         gradient, dnorm = ctx.norm_backward(grad, out, sums)
         before, needs = Activation(affine, residual, residual_affine), ctx.needs_input_grad
@@ -91,43 +99,55 @@ class TemporalConv(torch.autograd.Function):
         return dx, dsums, residual_gradient(dx, residual), residual_sums, dweight, *dnorm, *(None,) * 6
 
 
-def fused_conv_norm(
+def fused_conv(
     x: Value,
     weight: Tensor,
-    offset: Tensor | None,
-    norm: BatchNorm,
+    bias: Tensor | None,
+    norm: BatchNorm | None,
     stride: int,
     context: Context,
     keep: bool = True,
-) -> Pending:
-    """`conv_norm` on the kernels. A norm narrower than the result leaves the other channels as they are."""
-    source = x if isinstance(x, Pending) and x.relu else Pending(materialize(x, context), None)
+) -> tuple[Tensor, Tensor | None]:
+    """The convolution on the kernels, and the affine that stands for `bias` and the norm, if there is a norm.
+
+    A norm narrower than the result leaves the other channels as they are.
+    """
+    if isinstance(x, Pending) and x.relu:
+        x.consume()
+        raw, before, recipe = x.raw, x.activation, x.recipe
+    else:
+        raw, before, recipe = materialize(x, context), Activation(), None
     values = context.weight(weight, by_tap)
     if is_constant(norm):
-        before = Activation(*source[1:4])
         out, _ = primitives.temporal_conv(
-            context.backend, source.raw, before, values, stride, Norm(), context.bodies
+            context.backend, raw, before, values, stride, Norm(), context.bodies
         )
-        return Pending(out, constant_affine(norm, offset, weight.shape[0], context))
-    spec = describe(norm, offset)
-    out, affine = TemporalConv.apply(
-        *source[:4], weight, *spec[:3], spec[3:], values, stride, source.recipe, keep, context
+        return out, None if norm is None else constant_affine(norm, bias, weight.shape[0], context)
+    spec = describe(norm, bias)
+    return TemporalConv.apply(
+        raw, *before, weight, *spec[:3], spec[3:], values, stride, recipe, keep, context
     )
-    return Pending(out, affine, recipe=None if keep else (source.raw.detach(), values.value))
 
 
 def conv_norm(
     x: Value,
     weight: Tensor,
     bias: Tensor | None,
-    norm: BatchNorm,
+    norm: nn.Module | None,
     stride: int,
     context: Context,
     shortcut: bool = False,
 ) -> Value:
-    """`norm(conv(x) + bias)`. `shortcut` promises one tap and a plain input, which are cheap to redo."""
-    if context.fused:
-        redo = shortcut and stride == 1 and worth_recomputing(weight)
-        return fused_conv_norm(x, weight, bias, norm, stride, context, keep=not redo)
-    out = temporal_conv_reference(materialize(x, context), weight, stride)
-    return batch_norm_reference(out if bias is None else out + bias.to(out.dtype), norm)
+    """`norm(conv(x) + bias)`. The 1x1 product of a `shortcut` may be redone in backward, to save memory."""
+    if not context.fused:
+        return norm_reference(temporal_conv_reference(materialize(x, context), weight, stride), bias, norm)
+    plain = fusable(norm, weight.shape[0])
+    if plain is None:
+        out, _ = fused_conv(x, weight, None, None, stride, context)
+        return call_norm(out, bias, norm, context)
+    recipe = None
+    cheap = shortcut and stride == 1 and weight.dim() == 2
+    if cheap and isinstance(x, Tensor) and torch.is_grad_enabled() and worth_recomputing(x):
+        recipe = x.detach(), context.weight(weight, by_tap).value
+    out, affine = fused_conv(x, weight, bias, plain, stride, context, keep=recipe is None)
+    return Pending(out, Activation(affine), recipe=recipe)

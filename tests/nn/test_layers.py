@@ -110,10 +110,3 @@ def test_bad_arguments(make, message):
 def test_one_value_is_too_few_for_a_norm_in_training(backend):
     with use_backend(backend), pytest.raises(ValueError, match="more than 1 value"):
         nn.Projection(8, 8)(bodies()[:1, :1, :1])
-
-
-def test_a_norm_without_a_gain_is_refused_and_not_skipped():
-    block = LAYERS["Block"]()
-    block.spatial.norm = torch.nn.BatchNorm1d(12, affine=False)
-    with use_backend("cpu"), pytest.raises(ValueError, match="affine=False"):
-        block(bodies())
