@@ -3,8 +3,9 @@
 from astm_fast.models.agcn import AGCN
 from astm_fast.models.astmnet import STGCN, ASTMNet
 from astm_fast.models.catalogue import PRESETS, count_flops
+from astm_fast.models.frozen import freeze
 from astm_fast.models.high_order import EMSAGCN, MBAGCN
-from astm_fast.models.network import Model, freeze
+from astm_fast.models.network import Model
 from astm_fast.models.registry import create_model, list_models, register_model
 
 __all__ = [

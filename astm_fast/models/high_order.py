@@ -1,7 +1,7 @@
 """EMS-AGCN and MB-AGCN (Al-Hakimi et al., 2025): AGCN on high-order features of raw coordinates."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from astm_fast.layouts import Layout
 from astm_fast.models.agcn import AGCN, AGCN_WIDTHS, agcn_blocks
 from astm_fast.models.bodies import to_bodies
+from astm_fast.models.chain import Chain, Output, side_by_side, through
 from astm_fast.models.graph import GraphLike
-from astm_fast.models.network import Model, Network, block_shapes, through
+from astm_fast.models.network import Model, Network, block_shapes
 from astm_fast.nn import Graphs, SqueezeExcite
+from astm_fast.nn.layer import any_parameter
 from astm_fast.ops.context import Context, start_context
 from astm_fast.ops.high_order_features import high_order_features, stream_channels
 
@@ -83,7 +85,7 @@ class EMSAGCN(Model):
 
     def _each(self, x: Tensor) -> list[tuple[Any, Tensor]]:
         self._check(x)
-        start_context(x, cast(AGCN, self.members[0]).head.weight, self.num_point)
+        start_context(x, any_parameter(self, x), self.num_point)
         return [
             (member, high_order_features(x, _layout(self), stream, scored=self.config["scored"]))
             for member, stream in zip(self.members, self.config["streams"], strict=True)
@@ -173,16 +175,24 @@ class MBAGCN(Network):
             return x
         return high_order_features(x, _layout(self), self.config["streams"], scored=self.config["scored"])
 
+    def _input_norms(self) -> list[nn.Module]:
+        branches: Any = self.branches
+        return [branch.input_norm for branch in branches]
+
+    def _chains(self) -> list[nn.ModuleList]:
+        branches: Any = self.branches
+        return [*(branch.blocks for branch in branches), self.fusion, self.blocks]
+
     def _to_bodies(self, x: Tensor) -> list[Tensor]:
         parts: Any = zip(x.split(self.channels, 1), self.branches, strict=True)
         return [to_bodies(part, branch.input_norm) for part, branch in parts]
 
-    def _through_blocks(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
+    def _through_blocks(self, inputs: Sequence[Tensor], context: Context, chain: Chain) -> Output:
         branches: Any = self.branches
-        outputs = [through(branch.blocks, x, context) for x, branch in zip(inputs, branches, strict=True)]
+        outputs = [chain(branch.blocks, x, context) for x, branch in zip(inputs, branches, strict=True)]
         if self.config["fusion"] == "adaptive":
-            outputs = [gate(x, context) for x, gate in zip(outputs, self.fusion, strict=True)]
-        x = torch.cat(outputs, 3)
+            outputs = [through([gate], *output) for output, gate in zip(outputs, self.fusion, strict=True)]
+        output = side_by_side(outputs)
         if self.config["fusion"] == "concat_se":
-            x = self.fusion[0](x, context)
-        return through(self.blocks, x, context)
+            output = through(self.fusion, *output)
+        return chain(self.blocks, *output)

@@ -1,31 +1,23 @@
 """What all models share: their interface, and the way from clips to pooled features."""
 
-import copy
-import functools
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from astm_fast.backends import cpu
-from astm_fast.models.bodies import body_weights, find_absent, share_absent, to_bodies
+from astm_fast.models.bodies import body_weights, find_absent, share_absent, skipping, to_bodies
+from astm_fast.models.chain import Chain, Output, through
 from astm_fast.models.graph import GraphLike, resolve_graph
-from astm_fast.models.replay import is_stock, replayed
-from astm_fast.models.snapshot import Snapshot
-from astm_fast.nn import Block, Graphs
-from astm_fast.nn.layer import is_watched, product_parameters
-from astm_fast.ops.activate import Value, materialize
-from astm_fast.ops.context import Context, autocasting, check_shapes, start_context
-from astm_fast.ops.weights import cast_together
+from astm_fast.nn import Graphs
+from astm_fast.nn.layer import any_parameter, treats_bodies_alike
+from astm_fast.nn.spatial import collecting_graphs
+from astm_fast.ops.context import Context, check_shapes, start_context
 
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints)
 # for each thread.
 _CACHED_ROWS = 3200
-# The clip lengths for which a model keeps the feature of an absent person.
-_KEPT_LENGTHS = 64
 
 
 class Model(nn.Module):
@@ -56,7 +48,7 @@ class Model(nn.Module):
         self.config |= {"drop_out": drop_out, "widths": [int(width) for width in widths], **options}
 
     def embed(self, x: Tensor) -> Tensor:
-        """The pooled feature of each clip, which the classifier reads."""
+        """The pooled feature of each clip, which the classifier reads: `(N, C, T, V, M)` to `(N, width)`."""
         raise NotImplementedError
 
     def graphs(self, x: Tensor) -> list[Graphs]:
@@ -71,20 +63,17 @@ class Model(nn.Module):
 
 
 class Network(Model):
-    """A model of input norms, blocks, pooling and a linear layer.
+    """A model of input norms, blocks, pooling and a head. It keeps nothing between calls.
 
-    A subclass supplies `_to_bodies` and `_through_blocks`, unless it has one `input_norm` and one `blocks`.
+    A subclass with several input norms or lists of blocks overrides the four methods that name them.
     """
 
-    input_norm: nn.BatchNorm1d
+    input_norm: nn.Module
     blocks: nn.ModuleList
-    # Set by `freeze`: for each back end and precision, all that is derived from the parameters.
-    _kept: dict[Hashable, dict[Hashable, Any]] | None = None
-    _snapshot: Snapshot | None = None
 
     def _add_head(self) -> None:
-        self.drop_out = nn.Dropout(self.config["drop_out"])
-        self.head = nn.Linear(self.config["widths"][-1], self.config["num_class"])
+        self.drop_out: nn.Module = nn.Dropout(self.config["drop_out"])
+        self.head: nn.Module = nn.Linear(self.config["widths"][-1], self.config["num_class"])
 
     def _new_input_norm(self, channels: int) -> nn.BatchNorm1d:
         return nn.BatchNorm1d(self.num_person * self.num_point * channels)
@@ -92,112 +81,37 @@ class Network(Model):
     def _features(self, x: Tensor) -> Tensor:
         return x
 
+    def _input_norms(self) -> list[nn.Module]:
+        return [self.input_norm]
+
+    def _chains(self) -> list[nn.ModuleList]:
+        return [self.blocks]
+
     def _to_bodies(self, x: Tensor) -> list[Tensor]:
         return [to_bodies(x, self.input_norm)]
 
-    def _through_blocks(self, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        return through(self.blocks, inputs[0], context)
-
-    def _start(self, x: Tensor) -> Context:
-        self._check(x)
-        return start_context(x, self.head.weight, self.num_point)
-
-    def _pooled(self, inputs: Iterable[Tensor], context: Context) -> Tensor:
-        # The blocks leave the gradient of a skipped body unwritten, and the input norm sums over all bodies.
-        taken = [context.take(context.present_only(x) if x.requires_grad else x) for x in inputs]
-        return self._through_blocks(taken, context).mean((1, 2))
-
-    def _constants(self, context: Context) -> dict[Hashable, Any] | None:
-        if self._kept is None or torch.compiler.is_compiling():
-            return None
-        if self.head.weight.is_cuda and torch.cuda.is_current_stream_capturing():
-            return self._kept.get((context.backend, context.dtype))  # what a capture makes has no values yet
-        return self._kept.setdefault((context.backend, context.dtype), {})
+    def _through_blocks(self, inputs: Sequence[Tensor], context: Context, chain: Chain) -> Output:
+        return chain(self.blocks, inputs[0], context)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Clips `(N, C, T, V, M)`, with zeros for an absent person, to logits `(N, num_class)`."""
         return self.head(self.drop_out(self.embed(x)))
 
     def embed(self, x: Tensor) -> Tensor:
-        if self._kept is not None and torch.is_grad_enabled() and not x.requires_grad:
-            with torch.no_grad():
-                return self.embed(x)
         context = self._start(x)
         x = self._features(x)
-        inputs, slots = self._to_bodies(x), (x.shape[0], self.num_person)
-        if not context.fused or is_watched(self):
-            return (
-                self._pooled(inputs, Context(context.backend, context.dtype, watched=True))
-                .unflatten(0, slots)
-                .mean(1)
-            )
-        tracked = torch.is_grad_enabled()
-        if not tracked and x.is_cpu and not torch.compiler.is_compiling():
-            constants = self._cpu_constants(context)
-            if constants is not None:
-                return self._infer_in_cache(x, inputs, context._replace(constants=constants)).mean(1)
-        constants = None if tracked else self._constants(context)
-        # Anomaly detection would take what skipped bodies leave in memory for a fault.
-        if 1 in slots or (tracked and (x.requires_grad or _detecting_anomalies())):
-            context = Context(context.backend, context.dtype, None, constants)
-            return self._pooled(inputs, context).unflatten(0, slots).mean(1)
-        absent = find_absent(x)
-        context = Context(context.backend, context.dtype, body_weights(absent), constants, absent=absent)
-        return share_absent(
-            context.present_only(self._pooled(inputs, context)).unflatten(0, slots), absent
-        ).mean(1)
-
-    def _cpu_constants(self, context: Context) -> dict[Hashable, Any] | None:
-        """The constants of inference, or `None` if any norm may take its statistics from the batch."""
-        if self._kept is not None:
-            return self._constants(context)
-        snapshot = self._snapshot
-        if snapshot is None or not snapshot.is_current(self):
-            self._snapshot = None
-            if any(part.training or part._buffers.get("running_mean", 0) is None for part in self.modules()):
-                return None
-            if not Snapshot.sees_all_of(self):
-                return {}
-            snapshot = self._snapshot = Snapshot(self)
-        return snapshot.constants.setdefault(context.backend, {})
-
-    def _infer_in_cache(self, x: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        """Pooled features `(N, M, C)`, a few bodies at a time, so that activations stay in cache."""
-        clips, _, frames, joints, people = x.shape
-        lasting = context.backend == "cpu" and (self._kept is not None or self._snapshot is not None)
-        context = context._replace(repeatable=lasting and context.remember("stock", lambda: is_stock(self)))
-        size = max(_CACHED_ROWS // (frames * joints), 1) * torch.get_num_threads()
-        kept = self._kept is not None or context.repeatable
-        absent = find_absent(x) if people > 1 else None
-        if absent is None or not absent.any():
-            groups = zip(*(bodies.split(size) for bodies in inputs), strict=True)
-            return torch.cat([self._pooled(group, context) for group in groups]).unflatten(0, (clips, people))
-
-        def nobody() -> Tensor:
-            return self._pooled(self._to_bodies(torch.zeros_like(x[:1])), context)
-
-        features = inputs[0].new_zeros(clips * people, self.head.in_features, dtype=context.dtype)
-        needed = ~absent.flatten() if kept else body_weights(absent) > 0
-        for rows in needed.nonzero().flatten().split(size):
-            features[rows] = self._pooled([bodies[rows] for bodies in inputs], context)
-        features = features.unflatten(0, (clips, people))
-        if not kept:
-            return share_absent(features, absent)
-        shared: dict[Hashable, Tensor] = context.remember("nobody", dict)
-        precision = torch.get_autocast_dtype("cpu") if autocasting(x.device) else None
-        key = frames, precision, torch.get_num_threads(), cpu.active_isa()
-        if (feature := shared.get(key)) is None:
-            if len(shared) >= _KEPT_LENGTHS:
-                shared.clear()
-            feature = shared[key] = nobody()
-        return torch.where(absent[..., None], feature, features)
+        inputs = self._to_bodies(x)
+        inferring_on_cpu = x.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
+        if context.fused and inferring_on_cpu and self._keeps_bodies_apart(context):
+            return self._in_groups(x, inputs, context).mean(1)
+        if context.fused and self._may_skip(x):
+            context = skipping(context, find_absent(x))
+        return self._pooled(inputs, context).unflatten(0, (x.shape[0], self.num_person)).mean(1)
 
     def graphs(self, x: Tensor) -> list[Graphs]:
-        context, found = self._start(x), list[Graphs]()
-        self._pooled(
-            self._to_bodies(self._features(x)),
-            Context(context.backend, context.dtype, watched=True, graphs=found),
-        )
-        slots = x.shape[0], self.num_person
+        context, slots = self._start(x), (x.shape[0], self.num_person)
+        with collecting_graphs() as found:
+            self._pooled(self._to_bodies(self._features(x)), context)
         return [
             Graphs(
                 static, None if adaptive is None else adaptive.unflatten(0, slots), fused.unflatten(0, slots)
@@ -205,56 +119,51 @@ class Network(Model):
             for static, adaptive, fused in found
         ]
 
-    def train(self, mode: bool = True) -> "Network":
-        if mode and self._kept is not None:
-            raise RuntimeError("a frozen model cannot train; train the model that it was made from")
-        if mode:
-            self._snapshot = None
-        return super().train(mode)
+    def _start(self, x: Tensor) -> Context:
+        self._check(x)
+        return start_context(x, any_parameter(self, x), self.num_point)
 
-    def _forget(self) -> None:
-        self._snapshot = None
-        if self._kept is not None:
-            self._kept = {}
+    def _may_skip(self, x: Tensor) -> bool:
+        if x.shape[0] == 1 or self.num_person == 1:
+            return False
+        # Anomaly detection would take what skipped bodies leave in memory for a fault.
+        anomalies = not torch.compiler.is_compiling() and torch.is_anomaly_enabled()
+        if torch.is_grad_enabled() and (x.requires_grad or anomalies):
+            return False
+        return all(treats_bodies_alike(norm) for norm in self._input_norms())
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "Network":
-        self._forget()
-        return super()._apply(fn, *args, **kwargs)
+    def _pooled(self, inputs: Sequence[Tensor], context: Context, chain: Chain = through) -> Tensor:
+        """Each body's feature, `(B, width)`."""
+        # The blocks leave the gradient of a skipped body unwritten, and the input norm sums over all bodies.
+        taken = [context.take(context.present_only(x) if x.requires_grad else x) for x in inputs]
+        bodies, context = self._through_blocks(taken, context, chain)
+        return context.filled_in(bodies.mean((1, 2)))
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._forget()
-        super()._load_from_state_dict(*args, **kwargs)
+    def _keeps_bodies_apart(self, context: Context) -> bool:
+        modules = [*self._input_norms(), *(module for chain in self._chains() for module in chain)]
+        return all(treats_bodies_alike(module, apart=True) for module in modules)
 
-    def _replicate_for_data_parallel(self) -> "Network":
-        replica = super()._replicate_for_data_parallel()
-        replica._forget()
-        return replica
+    def _in_groups(self, x: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        """Each person's feature, `(N, M, width)`, in inference on a CPU."""
+        context, absent = context._replace(constants={}), find_absent(x)  # the groups share the constants
+        needed = body_weights(absent) > 0 if absent.any() else None
+        features = self._pooled_in_groups(inputs, context, needed, through).unflatten(0, absent.shape)
+        return features if needed is None else share_absent(features, absent)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_kept": None if self._kept is None else {}, "_snapshot": None}
-
-
-def _detecting_anomalies() -> bool:
-    return not torch.compiler.is_compiling() and torch.is_anomaly_enabled()
-
-
-def through(blocks: nn.ModuleList, x: Tensor, context: Context) -> Tensor:
-    if context.repeatable and len(x):
-        return replayed(functools.partial(through, blocks), blocks, x, context._replace(repeatable=False))
-    # A wrapper around a block, such as a checkpoint's, must get and give a tensor.
-    plain = [type(block) is Block and "forward" not in block.__dict__ for block in blocks]
-    if (
-        context.backend == "triton"
-        and context.constants is None
-        and not (context.watched or torch.compiler.is_compiling())
-    ):
-        layers: Any = itertools.compress(blocks, plain)
-        parameters = [pair for layer in layers for pair in product_parameters(layer)]
-        context = context._replace(weights=cast_together(context.backend, parameters, context.dtype))
-    value: Value = x
-    for block, chained in zip(blocks, plain, strict=True):
-        value = block(value, context, True) if chained else block(materialize(value, context), context)
-    return materialize(value, context)
+    def _pooled_in_groups(
+        self, inputs: Sequence[Tensor], context: Context, needed: Tensor | None, chain: Chain
+    ) -> Tensor:
+        """`_pooled`, a few bodies at a time, so that activations stay in cache. It is 0 unless `needed`."""
+        count, frames, joints, _ = inputs[0].shape
+        size = max(_CACHED_ROWS // (frames * joints), 1) * torch.get_num_threads()
+        if needed is None:
+            groups = zip(*(bodies.split(size) for bodies in inputs), strict=True)
+            return torch.cat([self._pooled(group, context, chain) for group in groups])
+        rows = needed.nonzero().flatten()
+        parts = [
+            self._pooled([bodies[some] for bodies in inputs], context, chain) for some in rows.split(size)
+        ]
+        return parts[0].new_zeros(count, parts[0].shape[1]).index_copy_(0, rows, torch.cat(parts))
 
 
 def block_shapes(in_channels: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
@@ -263,18 +172,3 @@ def block_shapes(in_channels: int, widths: Sequence[int]) -> list[tuple[int, int
         (before, width, 1 if index == 0 or before == width else 2)
         for index, (before, width) in enumerate(zip([in_channels, *widths[:-1]], widths, strict=True))
     ]
-
-
-M = TypeVar("M", bound=nn.Module)
-
-
-def freeze(model: M) -> M:
-    """A copy for inference that derives all it can from the parameters once, and is safe to share by threads.
-
-    Its parameters change only through `load_state_dict` and `.to()`, and its modules not at all.
-    """
-    frozen = copy.deepcopy(model).eval().requires_grad_(False)
-    for module in frozen.modules():
-        if isinstance(module, Network):
-            module._kept = {}
-    return frozen

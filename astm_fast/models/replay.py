@@ -1,31 +1,22 @@
-"""Inference on a CPU: from the second call with a shape on, blocks run as one recorded program."""
+"""A frozen model on a CPU: from the second call with a shape on, its blocks run as one recorded program."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor, nn
 
 from astm_fast.backends import cpu, recording
-from astm_fast.models.snapshot import is_stock_class
+from astm_fast.models.chain import Output, through
+from astm_fast.nn.layer import is_closed
 from astm_fast.ops.context import Context
 
 _KEPT_SHAPES = 64
 
 
-def is_stock(model: nn.Module) -> bool:
-    """Whether all of the model's code is this library's or PyTorch's, so that it has no hidden state."""
-    return all(
-        is_stock_class(type(module))
-        and not any(callable(value) for value in vars(module).values())
-        and (module is model or not (module._forward_hooks or module._forward_pre_hooks))
-        for module in model.modules()
-    )
-
-
-def replayed(
-    function: Callable[[Tensor, Context], Tensor], blocks: nn.Module, x: Tensor, context: Context
-) -> Tensor:
-    """`function(x, run)`, which runs `blocks` with the constants of `context`."""
+def replayed(blocks: nn.ModuleList, x: Tensor, context: Context) -> Output:
+    """`through(blocks, x, context)`, for a context with lasting constants that skips no body."""
+    if not (len(x) and context.remember((blocks, "closed"), lambda: all(map(is_closed, blocks)))):
+        return through(blocks, x, context)
     programs: dict[Hashable, recording.Program | None] = context.remember((blocks, "programs"), dict)
     seen: set[Hashable] = context.remember((blocks, "shapes"), set)
     threads = torch.get_num_threads()
@@ -36,12 +27,12 @@ def replayed(
         # With bodies of their own, threads need not wait for each other after every kernel.
         part = x if len(x) % threads else x[: len(x) // threads]
         recorder = context._replace(backend=recording.NAME)
-        program = programs[key] = recording.record(lambda x: function(x, recorder), part)
+        program = programs[key] = recording.record(lambda x: through(blocks, x, recorder)[0], part)
     if program is not None and program.is_valid():
-        return program(x)
-    out = function(x, context)
+        return program(x), context
+    output = through(blocks, x, context)
     if key not in seen and len(seen) >= _KEPT_SHAPES:
         seen.clear()
         programs.clear()
     seen.add(key)
-    return out
+    return output

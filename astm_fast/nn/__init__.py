@@ -1,7 +1,6 @@
 """The modules that the models are made of. They take and return `(bodies, frames, joints, channels)`."""
 
 from astm_fast.nn.block import Block
-from astm_fast.nn.layer import Layer
 from astm_fast.nn.shortcuts import Projection, SqueezeExcite
 from astm_fast.nn.spatial import ASGM, AdaptiveGraphConv, Graphs, MaskedGraphConv, Spatial
 from astm_fast.nn.temporal import TMGM, TemporalConv
@@ -13,7 +12,6 @@ __all__ = [
     "AdaptiveGraphConv",
     "Block",
     "Graphs",
-    "Layer",
     "MaskedGraphConv",
     "Projection",
     "Spatial",

@@ -1,48 +1,118 @@
 """One block of any of the models."""
 
-from astm_fast.nn.layer import Layer
-from astm_fast.nn.shortcuts import Projection, SqueezeExcite
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from astm_fast.nn.layer import Layer, is_untouched
+from astm_fast.nn.shortcuts import Projection, SqueezeExcite, is_closed_projection
 from astm_fast.nn.spatial import Spatial
-from astm_fast.nn.temporal import TMGM, TemporalConv
-from astm_fast.ops.activate import Value, add_relu, fork, materialize
+from astm_fast.nn.temporal import Temporal
+from astm_fast.ops.activate import Value, add_relu, fork
 from astm_fast.ops.context import Context
 
 
 class Block(Layer):
-    """`relu(temporal(spatial(x)) + shortcut(x))`.
+    """`relu(temporal(spatial(x)) + shortcut(x))`, for `x` of `(B, T, V, C_in)`.
 
-    The shortcut projects where the width or the stride asks for it, with a bias if `spatial` has biases.
-    `channel_attention` puts it through squeeze-and-excitation: the Channel Attention Residual.
+    Args:
+        spatial: any module from `(B, T, V, C_in)` to `(B, T, V, C_out)`.
+        temporal: any module from there to `(B, ceil(T / stride), V, C_out)`.
+        residual: whether the shortcut is added.
+        channel_attention: whether the shortcut goes through squeeze-and-excitation, as in MB-AGCN.
+        shortcut: any module in place of the default. That is the identity, or a `Projection` where the
+            halves' `in_channels`, `out_channels` or `stride` ask for one, with a bias if `spatial` has one.
     """
+
+    _parts = "spatial", "temporal", "shortcut", "attention"
 
     def __init__(
         self,
-        spatial: Spatial,
-        temporal: TMGM | TemporalConv,
+        spatial: nn.Module,
+        temporal: nn.Module,
         residual: bool = True,
         channel_attention: bool = False,
+        shortcut: nn.Module | None = None,
     ) -> None:
-        in_channels, out_channels = spatial.in_channels, spatial.out_channels
-        if temporal.in_channels != out_channels:
-            raise ValueError(
-                f"expected a temporal module of width {out_channels}, not {temporal.in_channels}"
-            )
-        super().__init__(in_channels, out_channels, spatial.joints)
+        widths = [_size(spatial, "out_channels"), _size(temporal, "in_channels")]
+        if None not in widths and widths[0] != widths[1]:
+            raise ValueError(f"expected a temporal module of width {widths[0]}, not {widths[1]}")
+        out_channels = _size(temporal, "out_channels") or widths[0]
+        super().__init__(_size(spatial, "in_channels"), out_channels, _size(spatial, "joints"))
         self.spatial, self.temporal, self.residual = spatial, temporal, residual
-        self.shortcut: Projection | None = None
-        if residual and (in_channels != out_channels or temporal.stride != 1):
-            self.shortcut = Projection(
-                in_channels, out_channels, temporal.stride, bias=spatial.bias is not None
-            )
-        self.attention = SqueezeExcite(out_channels) if residual and channel_attention else None
+        # A module that does not state its sizes is taken to keep them.
+        in_channels, stride = self.in_channels or out_channels, _size(temporal, "stride") or 1
+        projected = residual and shortcut is None and (in_channels != out_channels or stride != 1)
+        if in_channels and out_channels and projected:
+            biased = isinstance(spatial, Spatial) and spatial.bias is not None
+            shortcut = Projection(in_channels, out_channels, stride, bias=biased)
+        self.shortcut = shortcut
+        self.attention: nn.Module | None = None
+        if residual and channel_attention:
+            if out_channels is None:
+                raise ValueError("channel_attention needs a half that has an `out_channels` attribute")
+            self.attention = SqueezeExcite(out_channels)
 
-    def compute(self, x: Value, context: Context, chained: bool = False) -> Value:
-        """A `chained` block may leave its last activation to the next block."""
+    def forward(self, x: Tensor) -> Tensor:
+        if self._has_closed_parts():
+            return super().forward(x)
+        y = self.temporal(self.spatial(x.contiguous()))
+        if not self.residual:
+            return torch.relu(y)
+        for module in (self.shortcut, self.attention):
+            x = x if module is None else module(x.contiguous())
+        if x.shape != y.shape:
+            raise ValueError(
+                f"the block's halves give shape {tuple(y.shape)} and its shortcut {tuple(x.shape)}; "
+                "set its `shortcut` to a module that fits, such as a Projection"
+            )
+        return torch.relu(y + x)
+
+    def _check(self, x: Tensor) -> None:
+        spatial: Any = self.spatial
+        spatial._check(x)
+
+    def _runs_our_code(self) -> bool:
+        compiled = self._compiled_call_impl is not None and not torch.compiler.is_compiling()
+        return type(self).forward is Block.forward and is_untouched(self) and not compiled
+
+    def _is_closed(self) -> bool:
+        return self._runs_our_code() and self._has_closed_parts()
+
+    def _has_closed_parts(self) -> bool:
+        """Whether the parts are ours, each of its usual kind, and fit each other."""
+        parts = self._modules
+        spatial, temporal = parts.get("spatial"), parts.get("temporal")
+        shortcut, attention = parts.get("shortcut"), parts.get("attention")
+        if not (isinstance(spatial, Spatial) and spatial._is_closed()):
+            return False
+        if not (isinstance(temporal, Temporal) and temporal._is_closed()):
+            return False
+        width = spatial.out_channels
+        if attention is not None:
+            if not (isinstance(attention, SqueezeExcite) and attention._is_closed()):
+                return False
+            if attention.in_channels != width:
+                return False
+        if shortcut is None:
+            fits = not self.residual or (spatial.in_channels == width and temporal.stride == 1)
+        else:
+            fits = is_closed_projection(shortcut, spatial.in_channels, width, temporal.stride)
+        return fits and temporal.in_channels == width
+
+    def _compute(self, x: Value, context: Context) -> Value:
+        """Its last norm, shortcut and ReLU are left to whoever uses the result."""
+        parts: Any = self._modules
         x, shortcut, *aliases = fork(x, 4, context)
-        y = self.temporal(self.spatial(x, context, *aliases), context)
-        if self.shortcut is not None:
-            shortcut = self.shortcut(shortcut, context)
-        if self.attention is not None:
-            shortcut = self.attention(shortcut, context)
-        out = add_relu(y, shortcut if self.residual else None, context)
-        return out if chained else materialize(out, context)
+        y = parts["temporal"]._compute(parts["spatial"]._compute(x, context, aliases), context)
+        if not self.residual:
+            return add_relu(y, None, context)
+        for part in (parts.get("shortcut"), parts.get("attention")):
+            shortcut = shortcut if part is None else part._compute(shortcut, context)
+        return add_relu(y, shortcut, context)
+
+
+def _size(module: nn.Module, name: str) -> int | None:
+    size = getattr(module, name, None)
+    return size if isinstance(size, int) else None

@@ -1,4 +1,9 @@
-"""The base of the fused modules."""
+"""The base of the fused modules, and which modules may be fused with their neighbours.
+
+Every module takes and returns tensors. Only where all parts of a block are ours, unchanged and unhooked, do
+they call each other's private `_compute`, whose values may still wait for their norm and may skip bodies.
+Such a module is called closed.
+"""
 
 from typing import Any, ClassVar
 
@@ -6,63 +11,79 @@ import torch
 from torch import Tensor, nn
 
 from astm_fast.ops.activate import Value, materialize
+from astm_fast.ops.batch_norm import is_plain_norm
 from astm_fast.ops.context import Context, check_shapes, start_context
 from astm_fast.ops.weights import Arrangement
 
-_LEAVES = (nn.BatchNorm1d, nn.SyncBatchNorm, nn.Linear)
+# PyTorch's modules that compute each body from that body alone, and all bodies by the same function.
+_PER_BODY = frozenset(
+    (nn.Identity, nn.Linear, nn.LayerNorm, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
+)
+_DROPOUTS = frozenset((nn.Dropout, nn.Dropout2d))
 
 
 class Layer(nn.Module):
-    """A module that works alone, `layer(x)`, and inside a model, `layer(x, run)`.
-
-    Inside a model its result may still wait for its norm, which the next kernel then applies.
-    """
+    """A module from `(bodies, frames, joints, in_channels)` to `(bodies, frames', joints, out_channels)`."""
 
     # The names of the parameters that enter a kernel's products, and how each is arranged for that.
-    products: ClassVar[dict[str, Arrangement]] = {}
+    _products: ClassVar[dict[str, Arrangement]] = {}
+    # The names of the submodules that `_compute` uses. Any other submodule makes no difference.
+    _parts: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, in_channels: int, out_channels: int, joints: int | None = None) -> None:
+    def __init__(self, in_channels: int | None, out_channels: int | None, joints: int | None = None) -> None:
         super().__init__()
         self.in_channels, self.out_channels, self.joints = in_channels, out_channels, joints
 
-    def compute(self, x: Any, context: Context, *extra: Any) -> Value:
+    def forward(self, x: Tensor) -> Tensor:
+        context = self._start(x)
+        return materialize(self._compute(context.take(x), context), context).contiguous()
+
+    def _start(self, x: Tensor) -> Context:
+        self._check(x)
+        return start_context(x, any_parameter(self, x), x.shape[2])
+
+    def _check(self, x: Tensor) -> None:
+        check_shapes(x=(x, f"B T {self.joints or 'V'} {self.in_channels or 'C'}"))
+
+    def _compute(self, x: Any, context: Context) -> Value:
         raise NotImplementedError
 
-    def forward(self, x: Value, context: Context | None = None, *extra: Any) -> Any:
-        if context is None:
-            assert not isinstance(x, tuple)
-            check_shapes(x=(x, f"B T {self.joints or 'V'} {self.in_channels}"))
-            # The replicas of `nn.DataParallel` have weights, but no `parameters()`.
-            weight: Any = next(module.weight for module in self.modules() if hasattr(module, "weight"))
-            context = start_context(x, weight, x.shape[2])
-            if is_watched(self):
-                context = Context(context.backend, context.dtype, watched=True)
-        elif not context.watched:
-            return self.compute(x, context, *extra)
-        return materialize(self.compute(context.take(materialize(x, context)), context), context)
+    def _runs_our_code(self) -> bool:
+        """Whether calling it does just what `_compute` does. A subclass may override `forward`, say."""
+        return type(self).forward is Layer.forward and is_untouched(self)
+
+    def _is_closed(self) -> bool:
+        if not self._runs_our_code():
+            return False
+        for name in self._parts:
+            part = self._modules.get(name)
+            if not (part is None or is_plain_norm(part) or is_closed(part)):
+                return False
+        return True
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}"
 
 
-def product_parameters(layer: Layer) -> list[tuple[Tensor, Arrangement]]:
-    """The plain parameters of the products of this layer and of those within it."""
-    own = layer._parameters
-    found: list[Any] = [
-        (own[name], arrange)
-        for name, arrange in layer.products.items()
-        if type(own.get(name)) is nn.Parameter
-    ]
-    for child in layer._modules.values():
-        if isinstance(child, Layer):
-            found += product_parameters(child)
-    return found
+def is_closed(module: nn.Module) -> bool:
+    return isinstance(module, Layer) and module._is_closed()
 
 
-def is_watched(module: nn.Module) -> bool:
-    """Whether a hook, or a wrapper around part of a block, sees what passes between the layers."""
+def is_untouched(module: nn.Module) -> bool:
+    """Whether calling the module calls its class's `forward` and nothing else."""
+    return not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or has_global_hooks()
+    )
+
+
+def has_global_hooks() -> bool:
     everywhere = nn.modules.module
-    return _is_hooked(module) or bool(
+    return bool(
         everywhere._global_forward_hooks
         or everywhere._global_forward_pre_hooks
         or everywhere._global_backward_hooks
@@ -70,21 +91,45 @@ def is_watched(module: nn.Module) -> bool:
     )
 
 
-def _is_hooked(module: nn.Module) -> bool:
-    hooks = (
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-    )
-    fused = isinstance(module, Layer)
-    if fused and any(hooks):
-        return True
-    return any(
-        (fused and not isinstance(child, Layer)) or _is_hooked(child)
-        for child in module._modules.values()
-        if child is not None and not isinstance(child, _LEAVES)
-    )
+def treats_bodies_alike(module: nn.Module, apart: bool = False) -> bool:
+    """Whether the module is known to give equal bodies equal results, with equal derivatives.
+
+    With `apart`, a body's result must also not depend on the others, as it does through a batch's statistics.
+    """
+    if is_plain_norm(module):
+        return not (apart and (module.training or module.running_mean is None))
+    parts: Any
+    if isinstance(module, Layer):
+        known, parts = module._runs_our_code(), [module._modules.get(name) for name in module._parts]
+    else:
+        kind, parts = type(module), module._modules.values()
+        idle_dropout = kind in _DROPOUTS and not (module.training and module.p)
+        known = (kind in _PER_BODY or kind is nn.Sequential or idle_dropout) and is_untouched(module)
+    return known and all(part is None or treats_bodies_alike(part, apart) for part in parts)
+
+
+def any_parameter(module: nn.Module, default: Tensor) -> Tensor:
+    """A parameter that shows the module's device and dtype."""
+    for part in module.modules():
+        # The replicas of `nn.DataParallel` have their weights as plain attributes.
+        for tensor in (*part._parameters.values(), part.__dict__.get("weight")):
+            if isinstance(tensor, Tensor) and tensor.is_floating_point():
+                return tensor
+    return default
+
+
+def product_parameters(layer: Layer) -> list[tuple[Tensor, Arrangement]]:
+    """The plain parameters of the products of this layer and of its parts."""
+    own = layer._parameters
+    found: list[Any] = [
+        (own[name], arrange)
+        for name, arrange in layer._products.items()
+        if type(own.get(name)) is nn.Parameter
+    ]
+    for name in layer._parts:
+        if isinstance(part := layer._modules.get(name), Layer):
+            found += product_parameters(part)
+    return found
 
 
 def checked_stride(stride: int) -> int:
@@ -101,7 +146,7 @@ def constant(*shape: int, value: float = 0.0) -> nn.Parameter:
     return nn.Parameter(torch.full(shape, value))
 
 
-def batch_norm(channels: int, gain: float = 1.0) -> nn.BatchNorm1d:
+def batch_norm(channels: int, gamma: float = 1.0) -> nn.BatchNorm1d:
     norm = nn.BatchNorm1d(channels)
-    nn.init.constant_(norm.weight, gain)
+    nn.init.constant_(norm.weight, gamma)
     return norm

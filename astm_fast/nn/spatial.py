@@ -1,20 +1,23 @@
 """The spatial half of a block: three graph convolutions that differ in where their graph comes from."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+import contextvars
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import ArrayLike
-from torch import Tensor
+from torch import Tensor, nn
 
 from astm_fast.backends.interface import Similarity
 from astm_fast.nn.layer import Layer, batch_norm, constant, normal
-from astm_fast.nn.shortcuts import Projection
-from astm_fast.ops.activate import Value, add_relu
+from astm_fast.nn.shortcuts import Projection, is_closed_projection
+from astm_fast.ops.activate import Value, add_relu, materialize
 from astm_fast.ops.adaptive_graph import fuse_graph, motion_similarity
-from astm_fast.ops.context import Context
+from astm_fast.ops.batch_norm import is_plain_norm
+from astm_fast.ops.context import Context, check_shapes
 from astm_fast.ops.graph_aggregate import aggregate_norm, pad_graph
 from astm_fast.ops.weights import by_subset, one_matrix
 
@@ -31,11 +34,34 @@ class Graphs(NamedTuple):
     fused: Tensor
 
 
+_collected: contextvars.ContextVar[list[Graphs] | None] = contextvars.ContextVar("graphs", default=None)
+
+
+@contextlib.contextmanager
+def collecting_graphs() -> Iterator[list[Graphs]]:
+    """A list that gets the graphs of each spatial module that runs meanwhile, in this thread."""
+    found: list[Graphs] = []
+    token = _collected.set(found)
+    try:
+        yield found
+    finally:
+        _collected.reset(token)
+
+
 class Spatial(Layer):
-    """`relu(norm(aggregate(x, graph(x))) + shortcut(x))`, on the physical graph `adjacency`, `(K, V, V)`."""
+    """`relu(norm(aggregate(x, graph(x))) + shortcut(x))`, for `x` of `(B, T, V, in_channels)`.
+
+    The result is `(B, T, V, out_channels)`. For a new kind of graph, override `static_graph` or `graph`.
+
+    Args:
+        adjacency: the physical graph, `(K, V, V)`, indexed `[subset, source, target]`.
+        bias: whether each subset's product has a bias.
+        residual: whether the shortcut is added. It is a `Projection` where the width changes.
+    """
 
     physical_graph: Tensor
-    products: ClassVar = {"weight": by_subset, "reduce": one_matrix, "embedding": one_matrix}
+    _parts = "norm", "shortcut"
+    _products: ClassVar = {"weight": by_subset, "reduce": one_matrix, "embedding": one_matrix}
 
     def __init__(
         self,
@@ -56,9 +82,11 @@ class Spatial(Layer):
             self.subsets, out_channels, in_channels, variance=2 / (self.subsets * in_channels)
         )
         self.bias = constant(self.subsets, out_channels) if bias else None
-        self.norm = batch_norm(out_channels, gain=1e-6 if residual else 1.0)
+        self.norm: nn.Module = batch_norm(out_channels, gamma=1e-6 if residual else 1.0)
         projected = residual and in_channels != out_channels
-        self.shortcut = Projection(in_channels, out_channels, bias=bias) if projected else None
+        self.shortcut: nn.Module | None = (
+            Projection(in_channels, out_channels, bias=bias) if projected else None
+        )
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "Spatial":
         """After a change of dtype the graph is as exact as the new one allows."""
@@ -69,14 +97,20 @@ class Spatial(Layer):
         return self
 
     def static_graph(self) -> Tensor:
-        raise NotImplementedError
+        """The part of the graph that is the same for every body, `(K, V, V)`."""
+        return self.physical_graph
 
-    def adaptive_graph(self, x: Tensor, context: Context) -> Tensor | None:
-        """`C` alone."""
+    def graph(self, x: Tensor) -> Tensor:
+        """The graph for `x`, `(B, K, s, V, V)`: one for each of `s <= T` equal segments of the frames."""
+        context = self._start(x)
+        return self._unpadded(self._graph(context.take(x), context))
+
+    def _adaptive_graph(self, x: Tensor, context: Context) -> Tensor | None:
+        """The part of the graph that depends on `x`, which the papers call C, if there is one."""
         return None
 
-    def graph(self, x: Tensor, context: Context) -> Tensor:
-        """The graph to apply, in the form of `pad_graph`."""
+    def _graph(self, x: Tensor, context: Context) -> Tensor:
+        """`graph(x)` in the form of `pad_graph`."""
         return pad_graph(self.static_graph()[None, :, None].expand(x.shape[0], -1, -1, -1, -1), context)
 
     def _unpadded(self, graph: Tensor) -> Tensor:
@@ -88,18 +122,45 @@ class Spatial(Layer):
         zeros, ones = torch.zeros_like(self.physical_graph), self.physical_graph.new_ones(self.subsets)
         return self._unpadded(fuse_graph(x, embedding, similarity, zeros, ones, segments, context))
 
-    def compute(self, x: Tensor, context: Context, *aliases: Tensor) -> Value:
-        uses: Sequence[Tensor] = aliases or (x, x)
-        graph = self.graph(uses[0], context)
-        if context.graphs is not None:
-            context.graphs.append(
-                Graphs(self.static_graph(), self.adaptive_graph(x, context), self._unpadded(graph))
-            )
+    def _has_our_graph(self) -> bool:
+        return type(self).graph is Spatial.graph and "graph" not in self.__dict__
+
+    def _has_our_shortcut(self) -> bool:
+        shortcut = self._modules.get("shortcut")
+        if shortcut is None:
+            return self.in_channels == self.out_channels or not self.residual
+        return is_closed_projection(shortcut, self.in_channels, self.out_channels, 1)
+
+    def _runs_our_code(self) -> bool:
+        return super()._runs_our_code() and self._has_our_graph()
+
+    def _is_closed(self) -> bool:
+        return self._runs_our_code() and is_plain_norm(self.norm) and self._has_our_shortcut()
+
+    def _users_graph(self, x: Tensor, context: Context) -> Tensor:
+        graph = self.graph(x)
+        pattern = f"B {self.subsets} s {self.joints} {self.joints}"
+        sizes = check_shapes(x=(x, "B T V C"), graph=(graph, pattern))
+        if sizes["s"] > sizes["T"]:
+            raise ValueError(f"expected at most one graph a frame, not {sizes['s']} for {sizes['T']} frames")
+        return pad_graph(graph, context)
+
+    def _compute(self, x: Tensor, context: Context, aliases: Sequence[Tensor] = ()) -> Value:
+        """`aliases` are `x` twice more, from `fork`. A block gives them, and has found this module closed."""
+        for_graph, shortcut = aliases or (x, x)
+        ours = bool(aliases) or self._has_our_graph()
+        graph = self._graph(for_graph, context) if ours else self._users_graph(x, context)
+        if not torch.compiler.is_compiling() and (found := _collected.get()) is not None:
+            found.append(Graphs(self.static_graph(), self._adaptive_graph(x, context), self._unpadded(graph)))
         biases = self.bias
         bias = None if biases is None else context.remember((self, "bias"), lambda: biases.sum(0))
         y = aggregate_norm(x, graph, self.weight, bias, self.norm, context)
-        shortcut = uses[1] if self.shortcut is None else self.shortcut(uses[1], context)
-        return add_relu(y, shortcut if self.residual else None, context)
+        if not self.residual:
+            return add_relu(y, None, context)
+        module: Any = self._modules.get("shortcut")
+        if aliases or self._has_our_shortcut():
+            return add_relu(y, shortcut if module is None else module._compute(shortcut, context), context)
+        return torch.relu(materialize(y, context) + (x if module is None else module(x.contiguous())))
 
 
 class ASGM(Spatial):
@@ -142,22 +203,22 @@ class ASGM(Spatial):
         graph = self.physical_graph if "A" in self.parts else torch.zeros_like(self.physical_graph)
         return graph + self.learned_graph if "B" in self.parts else graph
 
-    def adaptive_graph(self, x: Tensor, context: Context) -> Tensor | None:
+    def _adaptive_graph(self, x: Tensor, context: Context) -> Tensor | None:
         if "C" not in self.parts:
             return None
         return self._adaptive_alone(
             x, self.reduce, motion_similarity(self.theta, self.phi), self.segments, context
         )
 
-    def graph(self, x: Tensor, context: Context) -> Tensor:
+    def _graph(self, x: Tensor, context: Context) -> Tensor:
         if self.summed:
             graph = self.static_graph()[None, :, None].expand(x.shape[0], -1, -1, -1, -1)
-            adaptive = self.adaptive_graph(x, context)
+            adaptive = self._adaptive_graph(x, context)
             if adaptive is not None:
                 graph = graph + self.alpha[:, None, None, None] * adaptive.sum(2, keepdim=True)
             return pad_graph(F.layer_norm(graph.mT, graph.shape[-1:]).mT, context)
         if "C" not in self.parts:
-            return super().graph(x, context)
+            return super()._graph(x, context)
         base, similarity = context.remember(
             self, lambda: (self.static_graph(), motion_similarity(self.theta, self.phi))
         )
@@ -180,10 +241,10 @@ class AdaptiveGraphConv(Spatial):
     def static_graph(self) -> Tensor:
         return self.physical_graph + self.learned_graph
 
-    def adaptive_graph(self, x: Tensor, context: Context) -> Tensor:
+    def _adaptive_graph(self, x: Tensor, context: Context) -> Tensor:
         return self._adaptive_alone(x, self.embedding, self._similarity(), 1, context)
 
-    def graph(self, x: Tensor, context: Context) -> Tensor:
+    def _graph(self, x: Tensor, context: Context) -> Tensor:
         base, ones = context.remember(
             self, lambda: (self.static_graph(), self.physical_graph.new_ones(self.subsets))
         )

@@ -36,8 +36,8 @@ def test_skipping_changes_no_logit_gradient_or_statistic(name, absent, monkeypat
 
 def test_skipped_bodies_are_really_left_out():
     model, outputs = tiny.tiny_model(), []
-    compute = model.blocks[1].compute
-    model.blocks[1].compute = lambda *args: outputs.append(compute(*args)) or outputs[-1]
+    compute = model.blocks[1]._compute
+    model.blocks[1]._compute = lambda *args: outputs.append(compute(*args)) or outputs[-1]
     model(tiny.tiny_clips(model, absent=PATTERNS["a whole slot"]))
     unwritten = outputs[0].raw.isnan().flatten(1).all(1)
     assert unwritten.tolist() == [False, False, False, True, False, True, False, True]

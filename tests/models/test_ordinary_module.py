@@ -126,21 +126,22 @@ def test_settings_and_unregistered_weights_never_go_stale(model, x):
     check()
     norm.eps = 1.0
     check()
-    gain = norm.weight.detach().clone()
+    gamma = norm.weight.detach().clone()
     del norm.weight
     for factor in (2, 3):
-        norm.weight = factor * gain
+        norm.weight = factor * gamma
         check()
 
 
 @torch.no_grad()
-def test_unchanged_weights_are_prepared_once(model, x, monkeypatch):
-    first = model.eval()(x)
+def test_a_frozen_models_weights_are_prepared_once(model, x, monkeypatch):
+    model = freeze(model)
+    first = model(x)
     monkeypatch.setattr("astm_fast.backends.cpu.norm_affine", None)
     assert torch.equal(model(x), first)
 
 
-def test_a_frozen_model_is_a_snapshot_that_threads_can_share(model, plain):
+def test_a_frozen_model_is_a_copy_that_threads_can_share(model, plain):
     frozen = freeze(model)
     assert model.training and all(p.requires_grad for p in model.parameters())
     model.load_state_dict(tiny.tiny_model(seed=1).state_dict())
@@ -177,7 +178,9 @@ def test_autocast(name, dtype, backend):
     expected = tiny.outcome(copy.deepcopy(model), x.float())
     got = tiny.outcome(model, x, torch.autocast("cpu", torch.bfloat16)(model))
     assert got["logits"]["logits"].dtype == torch.bfloat16
-    for group, share in {"logits": 0.05, "gradients": 0.5, "statistics": 0.02}.items():
+    # The kernels stay in float32. PyTorch's bfloat16, in the reference and in MB-AGCN's gates, flips ReLUs.
+    gradients = 0.2 if backend == "reference" else 0.1 if name == "mb-agcn" else 0.012
+    for group, share in {"logits": 0.012, "gradients": gradients, "statistics": 0.002}.items():
         assert tiny.distance(got[group], expected[group]) < share * tiny.size(expected[group])
 
 
@@ -265,7 +268,7 @@ def test_activation_checkpointing_of_layers(model, x, kinds, reentrant):
 
 def test_a_block_with_a_replaced_forward_gets_and_gives_tensors(model, plain, x):
     forward = model.blocks[1].forward
-    model.blocks[1].forward = lambda x, run: 1.0 * forward(1.0 * x, run)
+    model.blocks[1].forward = lambda x: 1.0 * forward(1.0 * x)
     assert_same_step(model, plain, x)
 
 

@@ -1,6 +1,7 @@
-"""Recorded inference on the CPU gives what the layers give, and ends when they change."""
+"""A frozen model replays what the layers give. A plain model keeps nothing."""
 
 import copy
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,7 +12,6 @@ from astm_fast import list_models, use_backend
 from astm_fast.backends import cpu, primitives, recording
 from astm_fast.backends.interface import Activation
 from astm_fast.models import ASTMNet, freeze
-from astm_fast.models.snapshot import Snapshot
 from astm_fast.nn import ASGM, Block
 from tests.models import tiny
 
@@ -46,26 +46,24 @@ def test_every_model_at_alternating_shapes(name, options, prepare):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 4])
-@pytest.mark.parametrize(
-    ("prepare", "name", "widths"), [(nn.Module.eval, "astmnet", (8, 160, 160)), (freeze, "agcn", (32, 32))]
-)
-def test_a_replay_enters_no_block_and_repeats_bit_for_bit(prepare, name, widths, threads, monkeypatch):
+@pytest.mark.parametrize(("name", "widths"), [("astmnet", (8, 160, 160)), ("agcn", (32, 32))])
+def test_a_replay_enters_no_block_and_repeats_bit_for_bit(name, widths, threads, monkeypatch):
     """Two and three threads have bodies of their own, and four share them."""
     monkeypatch.setattr("torch.get_num_threads", lambda: threads)
-    model = prepare(tiny.tiny_model(name, widths=widths))
+    model = freeze(tiny.tiny_model(name, widths=widths))
     x = tiny.tiny_clips(model, frames=33)
     first = model(x)
     check(model, frames=33)
-    monkeypatch.setattr(Block, "compute", None)
+    monkeypatch.setattr(Block, "_compute", None)
     assert torch.equal(model(x), first)
 
 
 def test_an_absent_person_is_computed_once_for_all_calls(monkeypatch):
-    model, bodies = tiny.tiny_model().eval(), []
+    model, bodies = freeze(tiny.tiny_model()), []
     x = tiny.tiny_clips(model, clips=1, absent=[(0, 1)])
-    first, compute = model(x), Block.compute
+    first, compute = model(x), Block._compute
     monkeypatch.setattr(
-        Block, "compute", lambda self, x, *rest: bodies.append(len(x)) or compute(self, x, *rest)
+        Block, "_compute", lambda self, x, *rest: bodies.append(len(x)) or compute(self, x, *rest)
     )
     assert torch.equal(model(x), first)
     assert bodies == [1] * len(model.blocks)  # the recording
@@ -89,7 +87,7 @@ def swap_names(table):
         lambda model: model.blocks[0].register_forward_hook(lambda module, args, out: out + 1),
     ],
 )
-def test_a_change_ends_what_was_kept(change):
+def test_a_plain_model_follows_any_change(change):
     model = tiny.tiny_model().eval()
     check(model)
     before = model(tiny.tiny_clips(model))
@@ -98,18 +96,40 @@ def test_a_change_ends_what_was_kept(change):
     check(model)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 7])
-def test_a_snapshot_sees_either_end_of_each_tensor(threads, monkeypatch):
-    monkeypatch.setattr("torch.get_num_threads", lambda: threads)
+def test_a_plain_model_keeps_nothing():
     model = tiny.tiny_model().eval()
-    snapshot = Snapshot(model)
-    for tensor in (*model.parameters(), *model.buffers()):
-        for end in (0, -1):
-            raw = tensor.detach().view(-1).view(torch.uint8).numpy()
-            raw[end] ^= 1
-            assert not snapshot.is_current(model)
-            raw[end] ^= 1
-    assert snapshot.is_current(model)
+    before, used = pickle.dumps(model), cpu.pool_usage()[0]
+    check(model, frames=200)
+    assert pickle.dumps(model) == before and cpu.pool_usage()[0] <= used
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.blocks.load_state_dict(tiny.tiny_model(seed=1).blocks.state_dict()),
+        lambda model: model.input_norm.load_state_dict(tiny.tiny_model(seed=1).input_norm.state_dict()),
+        lambda model: model.input_norm.register_forward_hook(lambda module, args, out: out + 1),
+        lambda model: model.blocks[0].temporal.norm.register_forward_hook(lambda module, args, out: out + 1),
+    ],
+)
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.deepcopy, freeze])
+def test_a_frozen_model_follows_loaded_weights_and_hooks(change, duplicate):
+    model = duplicate(freeze(tiny.tiny_model()))
+    check(model)
+    before = model(tiny.tiny_clips(model))
+    change(model)
+    assert not torch.allclose(model(tiny.tiny_clips(model)), before, atol=1e-5)
+    check(model)
+
+
+def test_any_module_can_be_frozen_and_keeps_its_keys(monkeypatch):
+    model = nn.Sequential(tiny.tiny_model(), nn.Softmax(1))
+    frozen, x = freeze(model), tiny.tiny_clips(model[0])
+    assert frozen.state_dict().keys() == model.state_dict().keys() and isinstance(frozen[0], ASTMNet)
+    expected = frozen(x)
+    torch.testing.assert_close(frozen(x), model.eval()(x))
+    monkeypatch.setattr(Block, "_compute", None)
+    assert torch.equal(frozen(x), expected)
 
 
 class Wrapped(torch.Tensor):
@@ -141,25 +161,19 @@ def test_kernels_refuse_a_tensor_without_memory(name):
         model(tiny.tiny_clips(model))
 
 
-def test_no_snapshot_without_the_extension(monkeypatch):
-    model = tiny.tiny_model()
-    assert Snapshot.sees_all_of(model)
-    monkeypatch.setattr(cpu, "active_isa", lambda: None)
-    assert not Snapshot.sees_all_of(model)
-
-
 def test_code_of_ones_own_runs_on_every_call():
-    model, calls = tiny.tiny_model().eval(), []
+    model, calls = tiny.tiny_model(), []
 
     class Counted(ASGM):
-        def graph(self, x, run):
+        def graph(self, x):
             calls.append(len(x))
-            return super().graph(x, run)
+            return super().graph(x)
 
     model.blocks[1].spatial.__class__ = Counted
+    model = freeze(model)
     for _ in range(4):
         model(tiny.tiny_clips(model))
-    assert calls == [7] * 4  # six people, and one for both absent ones
+    assert calls == [8] * 4
 
 
 def test_tensors_may_move_under_a_frozen_model():
@@ -173,7 +187,7 @@ def test_tensors_may_move_under_a_frozen_model():
 
 
 def test_other_tensors_at_the_same_addresses():
-    model = tiny.tiny_model(widths=(32, 32, 64)).eval()
+    model = freeze(tiny.tiny_model(widths=(32, 32, 64)))
     x = tiny.tiny_clips(model)
     torch.func.functional_call(model, model.state_dict(), x)
     check(model)
@@ -203,13 +217,14 @@ def test_a_subclass_may_count_its_calls_and_keeps_its_constants(monkeypatch):
 
     model = tiny.tiny_model().eval()
     model.__class__ = Counting
+    model = freeze(model)
     check(model)
     monkeypatch.setattr(cpu, "pack", None)
     check(model)
 
 
 def test_what_was_kept_belongs_to_its_instruction_set():
-    model = tiny.tiny_model().eval()
+    model = freeze(tiny.tiny_model())
     fresh, x = copy.deepcopy(model), tiny.tiny_clips(model)
     check(model)
     with cpu.use_isa("baseline"):

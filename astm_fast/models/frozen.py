@@ -1,0 +1,125 @@
+"""`freeze`: the one place where inference keeps anything between calls."""
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from astm_fast.backends import cpu
+from astm_fast.models.bodies import find_absent
+from astm_fast.models.chain import through
+from astm_fast.models.network import Network
+from astm_fast.models.replay import replayed
+from astm_fast.nn.layer import has_global_hooks
+from astm_fast.ops.context import Context, autocasting
+
+M = TypeVar("M", bound=nn.Module)
+
+# The clip lengths for which the feature of an absent person is kept.
+_KEPT_LENGTHS = 64
+
+
+def freeze(model: M) -> M:
+    """A copy of any module for inference, with the same methods and keys, that threads may share.
+
+    Each of our models in it derives its norms and packed weights once. On a CPU it also keeps the feature of
+    an absent person, and its kernel calls as a recorded program. Change the copy's weights through
+    `load_state_dict` or `.to()` only, and its modules not at all.
+    """
+    frozen = copy.deepcopy(model).eval().requires_grad_(False)
+    for network in frozen.modules():
+        if isinstance(network, Network) and not isinstance(network, Frozen):
+            own_class: type = type(network)
+            network.__class__ = _frozen_class(own_class)
+            kept = network.__dict__["_kept"] = _Kept()
+            for module in network.modules():
+                module.register_load_state_dict_post_hook(kept)
+    return frozen
+
+
+class _Kept(dict[Hashable, dict[Hashable, Any]]):
+    """The constants for each back end and precision. Loading weights empties it, and its copies are empty."""
+
+    def __call__(self, module: nn.Module, incompatible_keys: Any) -> None:
+        self.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Kept, ()
+
+
+class Frozen(Network):
+    """What `freeze` adds to a model's own class."""
+
+    _kept: _Kept
+
+    def embed(self, x: Tensor) -> Tensor:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and getattr(x, "requires_grad", False)):
+            return super().embed(x)
+
+    def _start(self, x: Tensor) -> Context:
+        context = super()._start(x)
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not context.fused:
+            return context
+        key = context.backend, context.dtype
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            return context._replace(constants=self._kept.get(key))  # what a capture makes has no values yet
+        return context._replace(constants=self._kept.setdefault(key, {}))
+
+    def _keeps_bodies_apart(self, context: Context) -> bool:
+        """As for a plain model, but only hooks can have come since the first call."""
+        hooks = context.remember("hooks", self._hook_tables)
+        return not (any(hooks) or has_global_hooks()) and context.remember(
+            "apart", functools.partial(super()._keeps_bodies_apart, context)
+        )
+
+    def _hook_tables(self) -> list[dict[int, Any]]:
+        inner = [part for chain in self._chains() for part in chain.modules()] + self._input_norms()
+        return [table for part in inner for table in (part._forward_hooks, part._forward_pre_hooks)]
+
+    def _in_groups(self, x: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
+        chain = replayed if context.backend == "cpu" else through
+        absent = find_absent(x) if self.num_person > 1 else None
+        if absent is None or not absent.any():
+            return self._pooled_in_groups(inputs, context, None, chain).unflatten(
+                0, (len(x), self.num_person)
+            )
+
+        features: dict[Hashable, Tensor] = context.remember("absent person", dict)
+        precision = torch.get_autocast_dtype("cpu") if autocasting(x.device) else None
+        key = x.shape[2], precision, torch.get_num_threads(), cpu.active_isa()
+        if (nobody := features.get(key)) is None:
+            if len(features) >= _KEPT_LENGTHS:
+                features.clear()
+            empty_clip = self._to_bodies(torch.zeros_like(x[:1]))
+            nobody = features[key] = self._pooled(empty_clip, context, chain)
+        present = self._pooled_in_groups(inputs, context, ~absent.flatten(), chain)
+        return torch.where(absent[..., None], nobody, present.unflatten(0, absent.shape))
+
+    def train(self, mode: bool = True) -> "Frozen":
+        if mode:
+            raise RuntimeError("a frozen model cannot train; train the model that it was made from")
+        return super().train(mode)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "Frozen":
+        self._kept.clear()
+        return super()._apply(fn, *args, **kwargs)
+
+    def _replicate_for_data_parallel(self) -> "Frozen":
+        replica = super()._replicate_for_data_parallel()
+        replica._kept = _Kept()
+        return replica
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _new_frozen, (type(self).__bases__[1],), self.__getstate__()
+
+
+@functools.cache
+def _frozen_class(model_class: type) -> type[Frozen]:
+    return type(f"Frozen{model_class.__name__}", (Frozen, model_class), {})
+
+
+def _new_frozen(model_class: type) -> Frozen:
+    return object.__new__(_frozen_class(model_class))

@@ -1,0 +1,105 @@
+"""Proof, for a module of one's own, that the kernels give the reference's numbers."""
+
+import copy
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from astm_fast.backends import kernels_of, use_backend
+from astm_fast.models.frozen import freeze
+
+Outcome = dict[str, Tensor]
+
+# A frozen model derives its constants, records its kernel calls, and only then replays them.
+_FROZEN_CALLS = 3
+# Rounding can flip a ReLU, which moves a gradient far more than any value.
+_GRADIENT_SLACK = 100
+
+
+def check_module(module: nn.Module, example: Tensor, tolerance: float = 1e-4) -> None:
+    """Raise `AssertionError` unless the module computes the same on the kernels as on the reference.
+
+    It compares the output, every gradient and every buffer after a training step, and the output in eval
+    mode, plain and frozen. It works on copies, with noise added to each parameter, since zeros hide faults.
+
+    Args:
+        module: any module that takes one tensor and returns one.
+        example: an input, on the module's device. Clips `(N, C, T, V, M)` are also tried with absent people.
+        tolerance: the relative error allowed in values. Gradients may err 100 times as much.
+    """
+    generator = torch.Generator().manual_seed(0)
+    module = _copy(module)
+    with torch.no_grad():
+        for parameter in module.parameters():
+            if parameter.is_floating_point():
+                parameter.add_(torch.randn(parameter.shape, generator=generator).to(parameter), alpha=0.1)
+
+    for case, x in _inputs(example.detach()):
+        for run in (_training_step, _inference):
+            got, expected = (_seeded(run, module, x, path) for path in (kernels_of(x.device), "reference"))
+            _compare(got, expected, tolerance, case)
+
+
+def _copy(module: nn.Module) -> nn.Module:
+    """`deepcopy` refuses a tensor with a history, such as the weight that pruning leaves on a module."""
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    derived = {
+        id(value): value.detach() for value in attributes if isinstance(value, Tensor) and value.grad_fn
+    }
+    return copy.deepcopy(module, derived)
+
+
+def _inputs(example: Tensor) -> Iterator[tuple[str, Tensor]]:
+    yield "on the example", example
+    if example.dim() == 5 and example.shape[4] > 1:
+        clips = torch.cat([example, example.roll(1, 2), example.flip(2)])
+        clips[1:, ..., -1] = 0
+        yield "with absent people", clips
+
+
+def _seeded(
+    run: Callable[[nn.Module, Tensor], Outcome], module: nn.Module, x: Tensor, backend: str
+) -> Outcome:
+    with torch.random.fork_rng([x.device] if x.is_cuda else []), use_backend(backend):
+        torch.manual_seed(0)
+        return run(_copy(module), x.clone())
+
+
+def _training_step(module: nn.Module, x: Tensor) -> Outcome:
+    # A model skips absent people only while its input needs no gradient.
+    leaves = {"the input": x.requires_grad_()} if x.dim() != 5 else {}
+    leaves |= {name: parameter for name, parameter in module.named_parameters() if parameter.requires_grad}
+    with torch.enable_grad():
+        out = module.train()(x.clone())
+        upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out)
+        gradients = torch.autograd.grad(out, list(leaves.values()), upstream, materialize_grads=True)
+    outcome = {"the output in training": out.detach()}
+    outcome |= {f"the gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return outcome | {f"the buffer {name}": buffer for name, buffer in module.named_buffers()}
+
+
+@torch.no_grad()
+def _inference(module: nn.Module, x: Tensor) -> Outcome:
+    outcome = {"the output in eval mode": module.eval()(x.clone())}
+    frozen = freeze(module)
+    return outcome | {
+        f"the frozen output of call {call + 1}": frozen(x.clone()) for call in range(_FROZEN_CALLS)
+    }
+
+
+def _compare(got: Outcome, expected: Outcome, tolerance: float, case: str) -> None:
+    sizes = {name: float(tensor.double().norm()) for name, tensor in expected.items()}
+    # Some gradients should be 0, as a bias's before a norm, and are only the others' rounding noise.
+    noise = 1e-3 * max((size for name, size in sizes.items() if name.startswith("the gradient")), default=0)
+    for name, size in sizes.items():
+        error = float((got[name].double() - expected[name].double()).norm())
+        allowed = (
+            _GRADIENT_SLACK * tolerance * (size + noise)
+            if name.startswith("the gradient")
+            else tolerance * size
+        )
+        if not error <= allowed:
+            raise AssertionError(
+                f"{case}, {name} is off by {error:.3g}, where the reference's has size {size:.3g}"
+            )
