@@ -178,8 +178,8 @@ def test_autocast(name, dtype, backend):
     expected = tiny.outcome(copy.deepcopy(model), x.float())
     got = tiny.outcome(model, x, torch.autocast("cpu", torch.bfloat16)(model))
     assert got["logits"]["logits"].dtype == torch.bfloat16
-    # The kernels stay in float32. PyTorch's bfloat16, in the reference and in MB-AGCN's gates, flips ReLUs.
-    gradients = 0.2 if backend == "reference" else 0.1 if name == "mb-agcn" else 0.012
+    # The kernels stay in float32. Values in bfloat16, from the reference or the input norm, flip ReLUs.
+    gradients = 0.2 if backend == "reference" else 0.1 if dtype == torch.bfloat16 else 0.012
     for group, share in {"logits": 0.012, "gradients": gradients, "statistics": 0.002}.items():
         assert tiny.distance(got[group], expected[group]) < share * tiny.size(expected[group])
 
