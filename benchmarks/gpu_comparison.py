@@ -56,6 +56,8 @@ class Bench:
 
     def measure(self, contender: str, graphs: list[bool]) -> Iterator[Row]:
         """A row for each of `graphs`. Memory counts the weights, the optimiser and the batch."""
+        # Our only convolutions are those of the first-use check, where a search would waste time.
+        torch.backends.cudnn.benchmark = contender not in OURS
         held = self.release_memory()
         step = Step(contender, self.case, self.models, self.device, self.dtype)
         for graphed in graphs:
@@ -251,7 +253,6 @@ def main(arguments: list[str] | None = None) -> int:
     if options.rehearsal == "only":
         print(*(f"{' '.join(job)}: {statuses}" for job, statuses in rehearsed.items()), sep="\n")
         return int(any(set(statuses) != {"ok"} for statuses in rehearsed.values()))
-    torch.backends.cudnn.benchmark = True
     print(f"{hardware(options.device)}; {versions('triton')}; {cases[0].shape}, {options.dtype}", flush=True)
     rows = [row for case in cases for row in compare(case, options, rehearsed)]
     return int(any(row["status"] != "ok" for row in rows))

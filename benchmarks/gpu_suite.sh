@@ -6,8 +6,9 @@
 #   benchmarks/gpu_suite.sh peers           the training step against every peer, then inference
 #   benchmarks/gpu_suite.sh tiles           the tile sweep for training; ours before and after it
 #
-# NW_UCLA is the data set's folder, or a tar archive of it. All results go to the folder $OUT (default:
-# benchmarks/results/gpu). DEVICE=cpu rehearses a piece at a small size; the steps that need a GPU then fail.
+# NW_UCLA is the data set's folder, or a tar archive of it. A piece leaves at most four files in the folder $OUT
+# (default: benchmarks/results/gpu): PIECE.txt has every step's output, and PIECE.csv the timings.
+# DEVICE=cpu rehearses a piece at a small size; the steps that need a GPU then fail.
 set -uo pipefail
 piece=${1:-}
 data=${2:+$(realpath -m "$2")}
@@ -15,7 +16,7 @@ checkout=$(realpath "$(dirname "$0")/..")
 out=$(realpath -m "${OUT:-$checkout/benchmarks/results/gpu}")
 python=${PYTHON:-python}
 device=${DEVICE:-cuda}
-deadline=465 # seconds; a step that is cut off has 5 more to end
+deadline=460 # seconds; a step that is cut off has 10 more to end
 if [[ ! $piece =~ ^(first|peers|tiles)$ || ($piece == first && ! -e $data) ]]; then
   echo "usage: $0 first NW_UCLA | peers | tiles (NW_UCLA must be an existing folder or tar archive)" >&2
   exit 2
@@ -24,22 +25,25 @@ mkdir -p "$out" && cd "$checkout" || exit 2
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 export PYTHONUNBUFFERED=1 PYTHONPATH=$checkout${PYTHONPATH:+:$PYTHONPATH} ASTM_FAST_CACHE=$work/cache
-summary=$out/$piece-summary.txt
-: >"$summary"
+log=$out/$piece.txt summary=$work/summary
+: >"$log"
+rm -f "$out/$piece.csv"
 
-# step NAME SECONDS COMMAND...: runs for at most that long, into $out/PIECE-NAME.txt.
+# step NAME SECONDS COMMAND...: runs for at most that long, into $work/NAME.txt and then the log.
 step() {
   local name=$1 start=$SECONDS limit=$(($2 < deadline - SECONDS ? $2 : deadline - SECONDS)) result=ok
   shift 2
   if ((limit <= 0)); then
     result="not run: no time was left"
   else
-    timeout --kill-after 5 "$limit" "$@" >"$out/$piece-$name.txt" 2>&1 </dev/null
+    # An interrupt, because pytest then still prints its failures.
+    timeout --signal INT --kill-after 10 "$limit" "$@" >"$work/$name.txt" 2>&1 </dev/null
     case $? in
       0) ;;
       124 | 137) result="cut off" ;;
       *) result="failed" ;;
     esac
+    { printf '\n===== %s: %s\n' "$name" "$result" && cat "$work/$name.txt"; } >>"$log"
   fi
   printf '%-14s %4d s  %s\n' "$name" $((SECONDS - start)) "$result" | tee -a "$summary"
 }
@@ -48,9 +52,9 @@ step() {
 compare() {
   local small=()
   [[ $device == cpu ]] && small=(--preset small --frames 8 --dtype float32 --seconds 0)
-  step "$1" "$2" "$python" -m benchmarks.gpu_comparison --device "$device" --output "$out/$piece-$1.csv" \
+  step "$1" "$2" "$python" -m benchmarks.gpu_comparison --device "$device" --output "$out/$piece.csv" \
     ${small[@]+"${small[@]}"} "${@:3}"
-  grep -E '^(train|infer)-' "$out/$piece-$1.txt"
+  grep -sE '^(train|infer)-' "$work/$1.txt"
 }
 
 # On every core, where a model's first step would compile one kernel after the other.
@@ -67,7 +71,7 @@ case $piece in
   first)
     # Only `train` and the tests need the extensions. Nothing is timed until they are built.
     step build 120 "$python" setup.py build_ext --inplace &
-    compile train infer
+    compile train infer clips
     repeats
     wait
     compare against-eager 80 --cases train-32 --contenders ours eager channels-last --rehearsal skip
@@ -78,29 +82,31 @@ case $piece in
     small=()
     [[ $device == cpu ]] && small=(--epochs 1)
     backend=$([[ $device == cpu ]] && echo cpu || echo triton) # named, so that a fallback is an error
-    step nw-ucla 150 env ASTM_FAST_BACKEND="$backend" "$python" -m astm_fast train "$data" --out "$out/nw-ucla" \
-      --overwrite --no-report --device "$device" ${small[@]+"${small[@]}"}
-    tail -n 4 "$out/$piece-nw-ucla.txt"
+    step nw-ucla 150 env ASTM_FAST_BACKEND="$backend" "$python" -m astm_fast train "$data" --out "$work/run" \
+      --no-report --device "$device" ${small[@]+"${small[@]}"}
+    tail -n 4 "$work/nw-ucla.txt"
+    cp "$work/run/scores.json" "$work/run/metrics.csv" "$out"
     step profile 50 "$python" -m benchmarks.gpu_profile --workloads train infer
     selected=$([[ $device == cpu ]] && echo gpu || echo 'triton or gpu')
     step tests "$deadline" env OMP_NUM_THREADS=1 "$python" -m pytest -v -p no:cacheprovider -n auto \
       --maxprocesses 12 -k "($selected) and not test_full_size"
     ;;
   peers)
-    compile train single
+    compile train infer single
     compare comparison "$deadline" --rehearsal-limit 270
     ;;
   tiles)
     compile train
-    compare before 50 --cases train-32 --contenders ours --rehearsal skip
+    compare before 40 --cases train-32 --contenders ours --rehearsal skip
     cp kernels/tiles.json "$out/tiles.json"
-    step sweep 260 "$python" -m benchmarks.gpu_tiles --workloads train --output "$out/tiles.json"
+    step sweep 310 "$python" -m benchmarks.gpu_tiles --workloads train --output "$out/tiles.json"
     export ASTM_FAST_TILES=$out/tiles.json
-    compare after 50 --cases train-32 --contenders ours --rehearsal skip
+    compare after 40 --cases train-32 --contenders ours --rehearsal skip
     repeats
     ;;
 esac
 
 printf '\nResults are in %s\n' "$out"
-cat "$summary"
+printf '\n===== summary\n' >>"$log"
+tee -a "$log" <"$summary"
 ! grep -qv ' ok$' "$summary"
