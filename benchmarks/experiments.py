@@ -23,6 +23,8 @@ from benchmarks.data_sets import folder_of
 
 Row = dict[str, Any]
 STREAMS = ("joint", "bone", "joint_motion", "bone_motion")
+# Naming the size gives one model, which is the first member of the default run.
+ONE = "--preset shallow"
 
 
 class Experiment(NamedTuple):
@@ -49,12 +51,12 @@ EXPERIMENTS = {
     "utkinect": Experiment("UTKinect's cut clips", data="utkinect", seeds=3),
     "msr-few": Experiment("MSR Action3D, 5 clips a class", data="msr-few", seeds=3),
     "jhmdb-few": Experiment("JHMDB split 1, 5 clips a class", data="jhmdb1-few", seeds=3),
-    "best": Experiment("NW-UCLA, an ensemble", "--recipe best"),
-    "no-a": Experiment("ASTM-Net without A", "--set graph_parts=BC"),
-    "no-b": Experiment("ASTM-Net without B", "--set graph_parts=AC"),
-    "no-c": Experiment("ASTM-Net without C", "--set graph_parts=AB"),
-    "stgcn": Experiment("ST-GCN", "--model stgcn"),
-    "agcn": Experiment("AGCN", "--model agcn"),
+    "best": Experiment("NW-UCLA, best recipe", "--recipe best"),
+    "no-a": Experiment("ASTM-Net without A", f"{ONE} --set graph_parts=BC"),
+    "no-b": Experiment("ASTM-Net without B", f"{ONE} --set graph_parts=AC"),
+    "no-c": Experiment("ASTM-Net without C", f"{ONE} --set graph_parts=AB"),
+    "stgcn": Experiment("ST-GCN", f"{ONE} --model stgcn"),
+    "agcn": Experiment("AGCN", f"{ONE} --model agcn"),
     "mb-agcn": Experiment("MB-AGCN", "--model mb-agcn"),
     "ems-agcn": Experiment("EMS-AGCN", "--model ems-agcn"),
     "streams": Experiment(

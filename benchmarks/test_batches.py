@@ -11,9 +11,9 @@ from astm_fast.data.clip import Clip
 from astm_fast.data.preprocessing import Preprocessing, preprocess
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import get_layout
-from astm_fast.training.recipes import default_streams
+from astm_fast.training.recipes import ALL_ROUND
 
-STREAMS = default_streams("astmnet", "default")
+STREAMS = ALL_ROUND
 INDICES, SEED = torch.arange(16), torch.tensor([0, 0])
 # For each preset: the layout, the people, the input's frames, and the longest clip.
 WORKLOADS = {

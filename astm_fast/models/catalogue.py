@@ -18,7 +18,7 @@ from astm_fast.ops.high_order_features import parse_streams
 
 DEFAULT_MODEL = "astmnet"
 
-_OUR_PRESETS = {"small": (32, 32, 64, 64, 128, 128), "shallow": (64, 64, 128, 128)}
+_OUR_PRESETS = {"small": (32, 32, 64, 64, 128, 128), "shallow": (96, 96, 192)}
 _ASTM_PRESETS = {"paper": PAPER_WIDTHS, "light": PAPER_WIDTHS[:10], **_OUR_PRESETS}
 _AGCN_PRESETS = {"paper": AGCN_WIDTHS, **_OUR_PRESETS}
 

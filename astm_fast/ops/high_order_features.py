@@ -253,7 +253,7 @@ def launch(
 ) -> Tensor:
     """Run the kernel on `points` of `shape` (N, C, T, V, M), or on ragged clips that it brings to that shape.
 
-    Ragged `points` are (rows, V, C); `windows` are those of `data.preprocessing`.
+    Ragged `points` are (rows, V, C); `windows` are those of `data.resampling`.
     """
     clips, channels, frames, joints, people = shape
     device, dims, on_gpu = points.device, channels - scored, points.is_cuda

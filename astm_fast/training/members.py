@@ -13,7 +13,7 @@ from astm_fast.layouts import Layout
 from astm_fast.models import create_model
 from astm_fast.ops.high_order_features import parse_streams, stream_channels
 from astm_fast.training.checkpoint import Checkpoint, Member
-from astm_fast.training.recipes import default_streams
+from astm_fast.training.recipes import ALL_ROUND, OWN_STREAMS
 from astm_fast.training.settings import ModelOptions, Settings
 
 # Paper 1's 0.6 / 0.6 / 0.4 / 0.4 and paper 2's 1 / 1 / 0.5, on one scale. Any other member weighs 0.6.
@@ -30,7 +30,7 @@ def member_seed(seed: int, name: str) -> int:
 
 def member_streams(settings: Settings) -> dict[str, str]:
     """Each member's streams by its name, in the order of training. Repeats are named "joint#2" and so on."""
-    listed = settings.streams or default_streams(settings.model, settings.recipe)
+    listed = settings.streams or OWN_STREAMS.get(settings.model, ALL_ROUND)
     entries = ["+".join(parse_streams(entry)) for entry in listed.split(",")]
     if len(set(entries)) < len(entries):
         raise ValueError(f"streams {listed!r} lists a member twice; `ensemble` trains several on each entry")

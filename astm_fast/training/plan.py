@@ -16,13 +16,14 @@ from astm_fast.data.repaired_store import repaired
 from astm_fast.data.sides import why_not_mirror
 from astm_fast.data.store import ClipStore
 from astm_fast.models import PRESETS
+from astm_fast.training.recipes import ALL_ROUND, TRIO
 from astm_fast.training.settings import Settings
 
 # From this many training clips on, a data set can spare some for validation, and can feed a deep model.
 LARGE = 5_000
 _VALIDATION = 0.05
-# A run sees this many clips times the root of their number: more data takes more steps, but fewer epochs.
-_SIGHTINGS = 2_400
+# A model sees this many clips times the root of their number: more data takes more steps, but fewer epochs.
+_SIGHTINGS = 1_100
 _FEWEST_EPOCHS = {"cpu": 30, "cuda": 60}
 # 16 frames serve clips of up to this many; longer ones would lose their quick movements.
 _SHORT_CLIP = 64
@@ -60,6 +61,10 @@ def make_plan(
     chosen: dict[str, Any] = {}
     if settings.preset is None and settings.widths is None:
         chosen["preset"] = _deep_preset(settings.model) if deep else "shallow"
+    if settings.streams is None:
+        # Small data is learnt before the time is up. Whoever names a model's size, though, means one model.
+        several = "preset" in chosen and len(train) < LARGE and settings.ensemble == 1
+        chosen["streams"] = TRIO if several else ALL_ROUND
     if settings.frames is None:
         short = len(train) < LARGE and np.median(repaired(store, preprocessing).frames[train]) <= _SHORT_CLIP
         preset = chosen.get("preset", settings.preset)
@@ -68,13 +73,19 @@ def make_plan(
         chosen["batch_size"] = 64 if deep else 16
     if settings.epochs is None:
         chosen["epochs"] = max(round(_SIGHTINGS / math.sqrt(len(train))), _FEWEST_EPOCHS[device.type])
-    choices = [f"{key} {value}" for key, value in chosen.items()]
+    choices = [_describe(key, value) for key, value in chosen.items()]
 
     if settings.mirror is None:
         reason = why_not_mirror(store, train, preprocessing)
         chosen["mirror"] = 0.0 if reason else 0.5
         choices.append(f"mirror {chosen['mirror']:g} ({reason or 'the clips face either way'})")
     return Plan(replace(settings, **chosen), tuple(choices))
+
+
+def _describe(key: str, value: Any) -> str:
+    if key == "streams":  # each member names its own as it starts
+        return "three models" if value == TRIO else "one stack of streams"
+    return f"{key} {value}"
 
 
 def _deep_preset(model: str) -> str:

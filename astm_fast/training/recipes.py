@@ -9,10 +9,11 @@ if TYPE_CHECKING:
 
 # Each optimiser's own rate and decay, which would wreck the other one.
 OPTIMIZERS = {
-    "adamw": {"learning_rate": 3e-3, "weight_decay": 0.05},
+    "adamw": {"learning_rate": 5e-3, "weight_decay": 0.1},
     "sgd": {"learning_rate": 0.05, "weight_decay": 5e-4},
 }
 
+_PLAIN_STREAMS = "joint+joint_motion"
 # Cropping, turning and scaling alone.
 _PLAIN_AUGMENTATION = {
     "scale": 0.1,
@@ -21,6 +22,7 @@ _PLAIN_AUGMENTATION = {
 }
 _PAPERS = _PLAIN_AUGMENTATION | {
     "preset": "paper",
+    "streams": _PLAIN_STREAMS,
     "validation": 0.1,
     "repair": "off",
     "optimizer": "sgd",
@@ -30,10 +32,17 @@ _PAPERS = _PLAIN_AUGMENTATION | {
     "label_smoothing": 0.0,
 }
 
+# One model's input: where the joints are, how they move, and the body's shape.
+ALL_ROUND = "joint+motion9+pose+bone9+reach"
+# Members that see different streams make different mistakes, so these gain more than three seeds would.
+TRIO = f"{ALL_ROUND},bone9+bone_motion,joint+motion9+pose"
+# EMS-AGCN and MB-AGCN are defined by their streams, whatever the recipe.
+OWN_STREAMS = {"ems-agcn": "joint9,bone9,motion9", "mb-agcn": "joint9+bone6"}
+
 # Each lists what it changes in the defaults of `Settings`.
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    "best": {"ensemble": 5},
+    "best": {"streams": f"{TRIO},motion9+bone_motion,joint9+bone6,joint+joint_motion+reach"},
     # ASTM-Net's paper.
     "paper1": _PAPERS | {"epochs": 80, "warmup": 10 / 80, "drops": (40 / 80, 60 / 80), "weight_decay": 4e-4},
     # EMS-AGCN's and MB-AGCN's paper.
@@ -42,20 +51,10 @@ RECIPES: dict[str, dict[str, Any]] = {
     | {"weight_decay_growth": 2.0, "smoothing": True},
 }
 
-_OWN_STREAMS = {"ems-agcn": "joint9,bone9,motion9", "mb-agcn": "joint9+bone6"}
-
-
-def default_streams(model: str, recipe: str) -> str:
-    """EMS-AGCN and MB-AGCN are defined by their streams. For the other models, the recipe decides."""
-    of_the_recipe = (
-        "joint+joint_motion" if recipe.startswith("paper") else "joint+joint_motion+bone+pose+reach"
-    )
-    return _OWN_STREAMS.get(model, of_the_recipe)
-
 
 def from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     """The settings of a run of format 1, with the keys that it lacks or left open as they were meant then."""
-    streams = default_streams(saved.get("model", "astmnet"), "paper1")
+    streams = OWN_STREAMS.get(saved.get("model", ""), _PLAIN_STREAMS)
     return _PLAIN_AUGMENTATION | {"preset": "paper", "repair": "gaps", "streams": streams} | saved
 
 

@@ -16,7 +16,7 @@ import yaml
 from astm_fast.data.augmentation import Augmentation
 from astm_fast.data.preprocessing import Preprocessing
 from astm_fast.layouts import get_layout
-from astm_fast.training.recipes import OPTIMIZERS, RECIPES, default_streams
+from astm_fast.training.recipes import OPTIMIZERS, OWN_STREAMS, RECIPES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,8 +41,8 @@ class ModelOptions:
 class Settings(ModelOptions, Augmentation):
     """All that decides a run, as one flat list of keys. docs/training.md describes each.
 
-    Where `preset`, `frames`, `epochs`, `batch_size`, `validation` or `mirror` is None, `training.plan`
-    chooses it from the data.
+    Where `preset`, `streams`, `frames`, `epochs`, `batch_size`, `validation` or `mirror` is None,
+    `training.plan` chooses it from the data.
     """
 
     model: str = "astmnet"
@@ -131,11 +131,12 @@ def resolve_settings(given: Mapping[str, Any], inherited: Mapping[str, Any] | No
     recipe = given.get("recipe", "default")
     if recipe not in RECIPES:
         raise ValueError(f"unknown recipe {recipe!r}; expected one of {', '.join(RECIPES)}")
-    values: dict[str, Any] = {"model": Settings.model, "optimizer": Settings.optimizer} | RECIPES[recipe]
+    values: dict[str, Any] = {"optimizer": Settings.optimizer} | RECIPES[recipe]
+    if given.get("model") in OWN_STREAMS:
+        values["streams"] = OWN_STREAMS[given["model"]]
     if given.get("optimizer", values["optimizer"]) != values["optimizer"]:
         values |= OPTIMIZERS[given["optimizer"]]
     values |= checked(inherited or {}) | given
-    values.setdefault("streams", default_streams(values["model"], recipe))
     return Settings(**values)
 
 

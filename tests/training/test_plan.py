@@ -11,6 +11,7 @@ import astm_fast
 from astm_fast.data.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
 from astm_fast.training import TrainingStep, plan
+from astm_fast.training.members import member_streams
 from astm_fast.training.settings import resolve_settings
 from tests.data.feature_paths import random_clip
 from tests.training.tiny import assert_same_weights, clips
@@ -27,11 +28,11 @@ def size(settings):
 
 
 def test_more_clips_take_more_steps_and_fewer_epochs():
-    counts = [4, 70, 1000, 4000, 40_000]
+    counts = [16, 70, 1000, 4000, 40_000]
     epochs = [planned(count).settings.epochs for count in counts]
     steps = [passes * math.ceil(count / 16) for passes, count in zip(epochs, counts, strict=True)]
     assert epochs == sorted(epochs, reverse=True) and steps == sorted(steps)
-    assert steps[0] >= 1000 and epochs[-1] >= 30
+    assert steps[0] >= 250 and epochs[-1] >= 30
 
 
 def test_only_large_data_on_a_gpu_gets_a_deep_model():
@@ -41,9 +42,22 @@ def test_only_large_data_on_a_gpu_gets_a_deep_model():
     assert size(planned(40_000, "cuda", model="agcn").settings) == ("paper", 64, 64)
 
 
+def test_small_data_gets_three_models_unless_a_model_is_named():
+    def members(count, **given):
+        return len(member_streams(planned(count, **given).settings))
+
+    assert [members(100), members(100, epochs=5), members(100, model="agcn")] == [3, 3, 3]
+    assert [members(40_000), members(100, preset="small"), members(100, recipe="paper1")] == [1, 1, 1]
+    assert [members(100, ensemble=2), members(100, streams="joint"), members(100, model="mb-agcn")] == [
+        2,
+        1,
+        1,
+    ]
+
+
 def test_what_is_given_stands_and_is_not_announced():
     assert [planned(100, preset=name).settings.frames for name in ("small", "light", "paper")] == [32, 64, 64]
-    settings, choices = planned(100, widths=[8], frames=5, epochs=3, batch_size=7)
+    settings, choices = planned(100, widths=[8], streams="bone", frames=5, epochs=3, batch_size=7)
     assert (*size(settings), settings.epochs, choices) == (None, 5, 7, 3, ())
     settings, choices = planned(100, recipe="paper1")
     assert (*size(settings), settings.epochs, choices) == ("paper", 64, 32, 80, ("frames 64",))
@@ -69,7 +83,9 @@ def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, mon
     whole = astm_fast.train(clips(), tmp_path / "whole", **options)
     output = capsys.readouterr().out
     assert "32 train, 0 val" in output
-    assert "Chosen for these clips: frames 16, batch_size 16, epochs 52, mirror" in output
+    assert (
+        "Chosen for these clips: one stack of streams, frames 16, batch_size 16, epochs 52, mirror" in output
+    )
     assert re.search(r"\d+ steps to go, in about \d+ s\n", output)
     assert len(re.findall(r"epoch +\d+/52 ", output)) == 26 and len(whole.history()) == 52
     settings = whole.settings()
