@@ -13,7 +13,7 @@ _OWN_FOLDER = Path("runs/demo")
 
 def demo(
     out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = _OWN_FOLDER,
-    epochs: Annotated[int, Option(help="Passes over the training clips.")] = 20,
+    epochs: Annotated[int, Option(help="Passes over the training clips.")] = 10,
     overwrite: Overwrite = False,
     report: Report = True,
 ) -> None:
@@ -25,4 +25,4 @@ def demo(
     )
     # An earlier demo takes seconds to make again, so in its own folder it is replaced without asking.
     overwrite = overwrite or (out == _OWN_FOLDER and Run(out).exists() and Run(out).record()["synthetic"])
-    train_and_report(SYNTHETIC, out, report, epochs=epochs, overwrite=overwrite)
+    train_and_report(SYNTHETIC, out, report, preset="shallow", epochs=epochs, overwrite=overwrite)
