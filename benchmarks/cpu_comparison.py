@@ -136,7 +136,7 @@ class Comparison:
             return kind(name, case, pair)
 
         names = [peers[0], *(name for name in peers[1:] if name not in self.options.without)]
-        names += OURS[:1] if case.training or peers[0] == REFERENCE else OURS
+        names += OURS[:1] if case.training else OURS
         flops = models.count_flops(pair[0], case.frames) * (3 if case.training else 1)
         for share in shares:
             makers = {name: functools.partial(contender, name) for name in names}

@@ -43,16 +43,24 @@ def number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
+def headline(rows: Rows) -> str:
+    """Our contender that a gain is about: the frozen model, in a case that has one."""
+    return "ours-frozen" if "ours-frozen" in rows else "ours"
+
+
 def summary(section: str, rows: Rows) -> dict[str, str]:
-    """How our plain module does against the best peer that runs the baseline, and against the machine."""
+    """How we do against the best peer that runs the baseline, and against the machine."""
     values = figures(rows)
     if section == "threads":
         times = list(values.values())
         return {"gain": f"{times[0] / times[-1]:.2f}x"}
     peers = [value for name, value in values.items() if name not in OURS and not name.endswith(ON_OUR_GRAPH)]
-    if "ours" not in values:
+    name = headline(rows)
+    if name not in values:
         return {}
-    cells, ours = {"gain": f"{min(peers) / values['ours']:.2f}x"}, rows["ours"]
+    cells, ours = {"gain": f"{min(peers) / values[name]:.2f}x"}, rows[name]
+    if name != "ours" and "ours" in values:
+        cells["gain, plain"] = f"{min(peers) / values['ours']:.2f}x"
     if ours["gflops"]:
         cells["share of FMA peak"] = f"{float(ours['gflops']) / float(ours['fma_peak']):.0%}"
     return cells
@@ -71,8 +79,11 @@ def paired_lines(cases: dict[tuple[str, str], Rows]) -> list[dict[str, str]]:
         step, batch = case.split("-")
         line = lines.setdefault((shape, batch), {"shape": shape, "batch": batch})
         peer, values = next(name for name in rows if name not in OURS), figures(rows)
-        line[step] = number(values["ours"]) if "ours" in values else "failed"
-        line[f"{step}, gain on {peer}"] = summary("", rows).get("gain", "")
+        cells = summary("", rows)
+        line[step] = number(values[headline(rows)]) if headline(rows) in values else "failed"
+        line[f"{step}, gain on {peer}"] = cells.get("gain", "")
+        if "gain, plain" in cells:
+            line["the same, plain"] = cells["gain, plain"]
     return list(lines.values())
 
 
@@ -131,8 +142,8 @@ def write_report(folder: Path) -> Path:
     page = MANUAL if folder.resolve() == (RESULTS / "cpu").resolve() else folder / "README.md"
     parts = [section_text(name, cases) for name, cases in sections.items()]
     folder.mkdir(parents=True, exist_ok=True)
-    if headline := sections.get("inference", {}) | sections.get("training", {}):
-        chart(headline).savefig(folder / "chart.png", dpi=110)
+    if charted := sections.get("inference", {}) | sections.get("training", {}):
+        chart(charted).savefig(folder / "chart.png", dpi=110)
         link = Path(os.path.relpath(folder / "chart.png", page.parent)).as_posix()
         parts.insert(0, f"![Milliseconds a clip, for each contender]({link})")
     before, _, after = page.read_text(encoding="utf-8").split(MARK) if page == MANUAL else ("", "", "\n")
