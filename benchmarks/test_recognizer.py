@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import astm_fast
-from astm_fast.data.preprocessing import Preprocessing, preprocess
+from astm_fast.checkpoint import Checkpoint, Member
+from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess
 from astm_fast.inference import Recognizer
-from astm_fast.training.checkpoint import Checkpoint, Member
 from benchmarks.measuring import interleaved
 from benchmarks.runtimes import exported, openvino
 from benchmarks.workloads import CLASSES, Case, calibrate, randomise

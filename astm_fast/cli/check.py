@@ -16,8 +16,8 @@ def check(
 
     from astm_fast.backends import kernels_of
     from astm_fast.backends.registry import load_backend
+    from astm_fast.devices import choose_device
     from astm_fast.ops.check import check_features, check_kernels
-    from astm_fast.training.distributed import choose_device
 
     place = choose_device(device)
     backend = kernels_of(place)

@@ -87,7 +87,7 @@ def _read_all(
     from dataclasses import replace
 
     from astm_fast.data import list_clips
-    from astm_fast.data.sources import layout_file_near
+    from astm_fast.data.loading.sources import layout_file_near
     from astm_fast.layouts import get_layout
 
     @cache

@@ -22,9 +22,9 @@ def show(
 ) -> None:
     """Draw a clip as a GIF, with its bones and joint numbers."""
     from astm_fast.data import read_clip
-    from astm_fast.data.measures import find_up
+    from astm_fast.data.loading.sources import layout_file_near
+    from astm_fast.data.pipeline.measures import find_up
     from astm_fast.data.readers.errors import naming
-    from astm_fast.data.sources import layout_file_near
     from astm_fast.files import write_atomically
     from astm_fast.report.skeletons import clip_gif
 

@@ -1,14 +1,17 @@
-"""Clips: reading them, storing them and splitting them. None of this imports torch.
+"""Clips: reading them, storing them and splitting them. Of the names here, only `open_dataset` imports torch.
 
-`preprocessing`, `augmentation`, `corruptions` and `batches` turn clips into model input.
+`readers` makes a `Clip` from a file, `loading` a `ClipStore` from a data set, and `pipeline` model input from
+either.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from astm_fast.data.clip import Clip, NobodyError
-from astm_fast.data.loading import load_clips, prepare
+from astm_fast.data.loading.load import load_clips, prepare
+from astm_fast.data.loading.options import ReadOptions
+from astm_fast.data.loading.sources import list_clips
 from astm_fast.data.readers import as_clip, read_clip
-from astm_fast.data.sources import list_clips
 from astm_fast.data.store import ClipStore
 
 if TYPE_CHECKING:
@@ -18,6 +21,7 @@ __all__ = [
     "Clip",
     "ClipStore",
     "NobodyError",
+    "ReadOptions",
     "as_clip",
     "list_clips",
     "load_clips",
@@ -30,6 +34,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name != "open_dataset":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from astm_fast.data import dataset
-
-    return dataset.open_dataset
+    return importlib.import_module(f"{__name__}.dataset").open_dataset

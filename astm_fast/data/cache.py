@@ -13,7 +13,6 @@ from typing import Any
 from filelock import FileLock
 
 from astm_fast import __version__
-from astm_fast.data.sources import Source
 from astm_fast.data.store import INDEX_FILE, ClipStore
 
 # A store's folder is named after its source and options. The user's own folders may lie beside it.
@@ -24,18 +23,19 @@ Options = dict[str, Any]
 
 
 def cached_store(
-    source: Source, options: Options, refresh: Callable[[Path, Options], ClipStore]
+    source: Path, fingerprint: str, options: Options, refresh: Callable[[Path, Options], ClipStore]
 ) -> ClipStore:
     """`source` as read with `options`. `refresh(folder, options)` converts it unless the folder is current.
 
+    `fingerprint` changes whenever the source's files do.
     Options that turn out to change nothing share the earlier store, which gets an empty file of their name.
     """
-    cache, prefix, key = _cache_folder(), _hash(str(source.path.resolve())), _hash(options)
+    cache, prefix, key = _cache_folder(), _hash(str(source.resolve())), _hash(options)
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f".{prefix}.lock"):
         for mark in cache.glob(f"{prefix}*/{key}"):
             origin = _index(mark.parent).get("origin")
-            if origin and mark.read_text() == _state(origin) == f"{source.fingerprint} {__version__}":
+            if origin and mark.read_text() == _state(origin) == f"{fingerprint} {__version__}":
                 return refresh(mark.parent, origin["options"])
             mark.unlink()
 

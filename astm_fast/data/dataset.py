@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from astm_fast.data.augmentation import Augmentation
-from astm_fast.data.batches import Batcher
-from astm_fast.data.loading import PathLike, load_clips
-from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.loading.load import load_clips
+from astm_fast.data.loading.options import PathLike
+from astm_fast.data.pipeline.augmentation import Augmentation
+from astm_fast.data.pipeline.batches import Batcher
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
 
 
@@ -65,9 +66,17 @@ def open_dataset(
     repair: str = Preprocessing.repair,
     **options: Any,
 ) -> ClipDataset:
-    """One split of the data, or all of it, preprocessed as `train` does. `options` go to `load_clips`.
+    """One split of the data, or all of it, as items (x (C, T, V, M), label) preprocessed as `train` does.
 
-    Unless it is given, `num_person` comes from the training clips, so that it is the same for every split.
+    Args:
+        path: a folder, an archive or a store.
+        split: "train", "val" or "test"; by default every clip.
+        frames: T, the length that clips are resized to.
+        streams: what the C channels hold, such as "joint+bone".
+        num_person: M. By default it comes from the training clips, so that it is the same for every split.
+        augment: True for the default augmentation, or one of your own.
+        repair: "full", "gaps" or "off".
+        **options: fields of `ReadOptions`.
     """
     store = load_clips(path, **options)
     if split is not None and split not in store.splits:

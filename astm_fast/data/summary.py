@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from astm_fast.data.measures import find_up
+from astm_fast.data.pipeline.measures import find_up
 from astm_fast.data.store import ClipStore
 
 _SAMPLE = 300

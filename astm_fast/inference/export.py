@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from astm_fast import __version__
 from astm_fast.data.limits import check_shape
 from astm_fast.data.missing import is_sentinel
-from astm_fast.data.preprocessing import preprocess_reference
+from astm_fast.data.pipeline.preprocessing import preprocess_reference
 from astm_fast.files import write_atomically
 from astm_fast.inference.prediction import at_least_one
 from astm_fast.inference.recognizer import Recognizer

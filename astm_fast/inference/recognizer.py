@@ -11,9 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from astm_fast.checkpoint import Checkpoint, Member, load_checkpoint, weighted_mean
 from astm_fast.data import Clip, NobodyError, as_clip
-from astm_fast.data.preprocessing import Crop, RepairedClip, preprocess, repair_clip
+from astm_fast.data.pipeline.options import Crop
+from astm_fast.data.pipeline.preprocessing import RepairedClip, preprocess, repair_clip
 from astm_fast.data.readers.errors import naming
+from astm_fast.devices import choose_device
 from astm_fast.inference.prediction import Prediction, at_least_one
 from astm_fast.inference.stream import Stream
 from astm_fast.inference.timeline import Segment, label_recording
@@ -21,8 +24,6 @@ from astm_fast.layouts import LayoutLike
 from astm_fast.models import freeze
 from astm_fast.models.network import Network
 from astm_fast.nn import Graphs
-from astm_fast.training.checkpoint import Checkpoint, Member, load_checkpoint, weighted_mean
-from astm_fast.training.distributed import choose_device
 
 _BATCH_SIZE = {"cpu": 16, "cuda": 128}
 # A recording is taken for several actions beyond these multiples of the typical and of a long training clip.

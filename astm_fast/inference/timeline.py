@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from astm_fast.data import Clip
+from astm_fast.familiarity import KNOWN
 from astm_fast.inference.stream import LEAST_SEEN
-from astm_fast.training.familiarity import KNOWN
 
 if TYPE_CHECKING:
     from astm_fast.inference.recognizer import Recognizer

@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 
 from astm_fast import __version__
 from astm_fast.data import Clip
-from astm_fast.data.corruptions import corruptions_for
+from astm_fast.data.pipeline.corruptions import corruptions_for
 from astm_fast.files import write_atomically
 from astm_fast.inference import Recognizer
 from astm_fast.report import figures, graphs

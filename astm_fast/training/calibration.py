@@ -7,12 +7,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from astm_fast.data.repaired_store import repaired
+from astm_fast.checkpoint import Checkpoint, Member, load_checkpoint, save_checkpoint
+from astm_fast.data.pipeline.repaired_store import repaired
+from astm_fast.familiarity import Posture, Prototypes
 from astm_fast.models import freeze
 from astm_fast.training import distributed
-from astm_fast.training.checkpoint import Checkpoint, Member, load_checkpoint, save_checkpoint
 from astm_fast.training.evaluation import Evaluator
-from astm_fast.training.familiarity import Posture, Prototypes
 from astm_fast.training.metrics import cross_entropy
 from astm_fast.training.runs import Data, Run
 from astm_fast.training.task import Task

@@ -1,4 +1,4 @@
-"""The device, and the little that training needs from several processes. Each works in one process too."""
+"""The little that training needs from several processes. Each works in one process too."""
 
 import datetime
 import gc
@@ -22,21 +22,6 @@ T = TypeVar("T")
 # Preparing a large data set can take hours. A process that dies still ends the wait at once.
 _PATIENCE = datetime.timedelta(days=30)
 _host_groups: "weakref.WeakValueDictionary[int, dist.ProcessGroup]" = weakref.WeakValueDictionary()
-
-
-def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """`auto` or None is the GPU when there is one. Under torchrun each process takes its own GPU."""
-    if name in (None, "auto"):
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, number = str(name).partition(":")
-    if kind not in ("cpu", "cuda") or (number and not number.isdecimal()):
-        raise ValueError(f"unknown device {name!r}; expected auto, cpu, cuda or cuda:N")
-    if kind == "cpu":
-        return torch.device("cpu")
-    index = int(number or os.environ.get("LOCAL_RANK", "0"))
-    if index >= torch.cuda.device_count():
-        raise ValueError(f"there is no device cuda:{index}; PyTorch sees {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", index)
 
 
 def _joined() -> bool:

@@ -10,17 +10,18 @@ import numpy as np
 import torch
 from torch import nn
 
-from astm_fast.data.batches import Batcher
+from astm_fast.checkpoint import Checkpoint, load_checkpoint
 from astm_fast.data.classes import class_key
-from astm_fast.data.loading import load_clips
+from astm_fast.data.loading.load import load_clips
+from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.splits import tests_on_val
 from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
+from astm_fast.devices import choose_device
 from astm_fast.layouts import LayoutLike
 from astm_fast.models import freeze
-from astm_fast.training.checkpoint import Checkpoint, load_checkpoint
-from astm_fast.training.distributed import choose_device, merge_over_processes, own_share
+from astm_fast.training.distributed import merge_over_processes, own_share
 from astm_fast.training.metrics import (
     accuracy,
     calibration_error,

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from astm_fast.checkpoint import Member
 from astm_fast.nn import synchronize_norms
 from astm_fast.training import distributed
-from astm_fast.training.checkpoint import Member
 from astm_fast.training.evaluation import in_order, score_model
 from astm_fast.training.members import member_seed, member_streams
 from astm_fast.training.metrics import accuracy, cross_entropy

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.checkpoint import Checkpoint, Member
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.layouts import Layout
 from astm_fast.models import create_model
 from astm_fast.ops.high_order_features import parse_streams, stream_channels
-from astm_fast.training.checkpoint import Checkpoint, Member
 from astm_fast.training.recipes import ALL_ROUND, OWN_STREAMS
 from astm_fast.training.settings import ModelOptions, Settings
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from astm_fast.data.preprocessing import Preprocessing
-from astm_fast.data.repaired_store import repaired
-from astm_fast.data.sides import why_not_mirror
+from astm_fast.data.pipeline.preprocessing import Preprocessing
+from astm_fast.data.pipeline.repaired_store import repaired
+from astm_fast.data.pipeline.sides import why_not_mirror
 from astm_fast.data.store import ClipStore
 from astm_fast.models import PRESETS
 from astm_fast.training.recipes import ALL_ROUND, TRIO

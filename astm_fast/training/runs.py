@@ -16,12 +16,12 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from astm_fast.data.conversion import Progress
-from astm_fast.data.loading import load_clips
+from astm_fast.checkpoint import CHECKPOINT_FILE, Checkpoint, is_foreign
+from astm_fast.data.loading.conversion import ProgressCallback
+from astm_fast.data.loading.load import load_clips
 from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.files import write_atomically
-from astm_fast.training.checkpoint import CHECKPOINT_FILE, Checkpoint, is_foreign
 from astm_fast.training.recipes import from_format_1
 from astm_fast.training.seen import SeenClips
 from astm_fast.training.settings import MACHINE_KEYS, Settings, read_config
@@ -40,7 +40,9 @@ _FILES = (CHECKPOINT_FILE, _SPLITS, _SEEN, _SETTINGS, _METRICS, _SCORES, _REPORT
 _REPLACEMENT, _MOVING_IN = ".replacement", ".moving-in"
 
 
-def open_data(data: Data, settings: Settings, progress: Progress | None = None, **more: Any) -> ClipStore:
+def open_data(
+    data: Data, settings: Settings, progress: ProgressCallback | None = None, **more: Any
+) -> ClipStore:
     """The clips, read and split as `settings` say. `more` options of `load_clips` go on top."""
     if str(data) == SYNTHETIC:
         return synthetic_clips()

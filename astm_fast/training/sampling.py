@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from astm_fast.data.batches import Batcher
+from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.training.distributed import own_share
 
 

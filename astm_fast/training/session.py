@@ -13,13 +13,14 @@ import torch
 from torch import Tensor
 
 from astm_fast import __version__
-from astm_fast.data.repaired_store import repaired
+from astm_fast.checkpoint import Checkpoint, Progress, load_checkpoint, save_checkpoint
+from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.splits import require_separate_groups
 from astm_fast.data.store import ClipStore
+from astm_fast.devices import choose_device
 from astm_fast.models import count_flops
 from astm_fast.training import distributed
 from astm_fast.training.calibration import calibrated
-from astm_fast.training.checkpoint import Checkpoint, Progress, load_checkpoint, save_checkpoint
 from astm_fast.training.loop import MemberLoop, Position
 from astm_fast.training.members import build_members, fit_weights, inherited_settings, start_from
 from astm_fast.training.monitor import Monitor
@@ -49,9 +50,7 @@ def train(
     given = (read_config(config) if config else {}) | checked(settings)
     folder = Run(out)
     started = resume and folder.latest().started()
-    device = distributed.choose_device(
-        given.get("device", folder.latest().settings().device if started else None)
-    )
+    device = choose_device(given.get("device", folder.latest().settings().device if started else None))
     with ExitStack() as stack:
         stack.enter_context(distributed.process_group(device))
         stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))

@@ -13,8 +13,8 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import yaml
 
-from astm_fast.data.augmentation import Augmentation
-from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.pipeline.augmentation import Augmentation
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.layouts import get_layout
 from astm_fast.training.recipes import OPTIMIZERS, OWN_STREAMS, RECIPES
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from astm_fast.data.augmentation import Augmentation
-from astm_fast.data.batches import Batcher
-from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.checkpoint import Checkpoint
+from astm_fast.data.pipeline.augmentation import Augmentation
+from astm_fast.data.pipeline.batches import Batcher
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.splits import hold_out, tests_on_val
 from astm_fast.data.store import ClipStore
 from astm_fast.training import distributed
-from astm_fast.training.checkpoint import Checkpoint
 from astm_fast.training.evaluation import Scores, score_clips, seen_before
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.plan import make_plan, validation_share

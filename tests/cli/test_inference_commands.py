@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
+from astm_fast.checkpoint import save_checkpoint
 from astm_fast.cli import app
 from astm_fast.inference import Recognizer
-from astm_fast.training.checkpoint import save_checkpoint
 from tests.inference.tiny import body, checkpoint
 from tests.training.tiny import train, write_folder
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from astm_fast.data.augmentation import NO_AUGMENTATION
-from astm_fast.data.batches import Batcher
 from astm_fast.data.clip import Clip
-from astm_fast.data.corruptions import corruptions_for
-from astm_fast.data.preprocessing import Preprocessing
-from astm_fast.data.resampling import BONES_PER_UNIT
+from astm_fast.data.pipeline.augmentation import NO_AUGMENTATION
+from astm_fast.data.pipeline.batches import Batcher
+from astm_fast.data.pipeline.corruptions import corruptions_for
+from astm_fast.data.pipeline.preprocessing import Preprocessing
+from astm_fast.data.pipeline.resampling import BONES_PER_UNIT
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import get_layout, parts
 from tests.data.feature_paths import KINECT, on_each_path, random_clip

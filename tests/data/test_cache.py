@@ -3,7 +3,7 @@ import shutil
 import numpy as np
 import pytest
 
-from astm_fast.data import load_clips, loading, prepare
+from astm_fast.data import load_clips, prepare
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def test_options_that_change_nothing_share_one_store(stores, monkeypatch):
     assert len({load_clips("data", **options).path for options in alike}) == stores() == 1
     assert load_clips("data", layout=[0] * 20).layout.parents == (0,) * 20
     assert stores() == 2
-    monkeypatch.setattr(loading, "convert", None)
+    monkeypatch.setattr("astm_fast.data.loading.load.convert", None)
     assert [len(load_clips("data", **options)) for options in alike] == [6] * 3
 
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 from numpy.testing import assert_array_equal
 
-from astm_fast.data import ClipStore, load_clips, open_dataset, prepare, workers
+from astm_fast.data import ClipStore, load_clips, open_dataset, prepare
+from astm_fast.data.loading import workers
 from tests.data.samples import class_folders, long_csv, metres, pose_frames, skeleton, wide_csv, write
 
 

@@ -9,12 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from astm_fast.data import Clip, ClipStore, load_clips, open_dataset, prepare, repaired_store
-from astm_fast.data.augmentation import Augmentation
-from astm_fast.data.batches import Batcher
-from astm_fast.data.preprocessing import Preprocessing, preprocess, preprocess_reference, repair_clip
-from astm_fast.data.repair import REPAIRS, repair
-from astm_fast.data.repaired_store import repaired
+from astm_fast.data import Clip, ClipStore, load_clips, open_dataset, prepare
+from astm_fast.data.pipeline import repaired_store
+from astm_fast.data.pipeline.augmentation import Augmentation
+from astm_fast.data.pipeline.batches import Batcher
+from astm_fast.data.pipeline.options import REPAIRS
+from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess, preprocess_reference, repair_clip
+from astm_fast.data.pipeline.repair import repair
+from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.layouts import get_layout
 from astm_fast.training.recipes import RECIPES

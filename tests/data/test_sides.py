@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from astm_fast.data.clip import Clip
-from astm_fast.data.preprocessing import Preprocessing
-from astm_fast.data.sides import why_not_mirror
+from astm_fast.data.pipeline.preprocessing import Preprocessing
+from astm_fast.data.pipeline.sides import why_not_mirror
 from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.layouts import get_layout

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import astm_fast
+from astm_fast.checkpoint import save_checkpoint
 from astm_fast.data import Clip, ClipStore, NobodyError
 from astm_fast.inference import Recognizer
 from astm_fast.layouts import LAYOUTS
-from astm_fast.training.checkpoint import save_checkpoint
 from astm_fast.training.evaluation import score_clips
 from tests.inference import tiny
 from tests.inference.tiny import CLASSES, assert_differs, assert_same, body

@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from astm_fast.data.preprocessing import Preprocessing, preprocess_reference
+from astm_fast.checkpoint import Checkpoint, Member
+from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess_reference
 from astm_fast.inference import Recognizer
 from astm_fast.layouts import get_layout
-from astm_fast.training.checkpoint import Checkpoint, Member
 from astm_fast.training.members import build_members
 from astm_fast.training.recipes import OWN_STREAMS
 from astm_fast.training.settings import Settings

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from astm_fast.data.synthetic import synthetic_clips
+from astm_fast.familiarity import KNOWN, Posture, Prototypes
 from astm_fast.inference import Recognizer
 from astm_fast.layouts import get_layout
 from astm_fast.training import Evaluator, calibrate, load_checkpoint, save_checkpoint
 from astm_fast.training.calibration import _draws, expected_temperature, fit_temperature
-from astm_fast.training.familiarity import KNOWN, Posture, Prototypes
 from tests.training.test_resume import after_steps, interrupt
 from tests.training.tiny import clips, train
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from astm_fast import Recognizer, create_model
 from astm_fast.data.clip import Clip
-from astm_fast.data.preprocessing import Preprocessing, preprocess
+from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess
 from astm_fast.layouts import get_layout
 from astm_fast.training import Checkpoint, Member, load_checkpoint, save_checkpoint
 

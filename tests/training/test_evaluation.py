@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from astm_fast.data.preprocessing import preprocess
+from astm_fast.data.pipeline.preprocessing import preprocess
 from astm_fast.data.store import ClipStore
 from astm_fast.inference import Recognizer
 from astm_fast.training import Evaluator, compare, evaluate, load_checkpoint

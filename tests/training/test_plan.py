@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import astm_fast
-from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
 from astm_fast.training import TrainingStep, plan
 from astm_fast.training.members import member_streams

@@ -8,8 +8,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import astm_fast
-from astm_fast.data.batches import Batcher
 from astm_fast.data.clip import Clip
+from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.training import Member, Run, load_checkpoint

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from astm_fast.data.augmentation import Augmentation
+from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.layouts import get_layout
 from astm_fast.training.recipes import RECIPES, Schedule
 from astm_fast.training.settings import Settings, parse_assignments, read_config, resolve_settings

@@ -25,7 +25,7 @@ _AGCN_NAME = re.compile(r"(.+)_data(?:_joint)?\.npy")
 _NTU = LAYOUTS["ntu25"]
 
 
-class Member(NamedTuple):
+class ArchivedClip(NamedTuple):
     """A clip in an archive. `read` may raise, and that is a fault of this clip only."""
 
     id: str
@@ -47,7 +47,7 @@ def is_archive(path: Path) -> bool:
     return path.suffix.lower() in PICKLE_SUFFIXES or agcn_labels(path) is not None
 
 
-def read_archive(path: Path) -> Iterator[Member]:
+def read_archive(path: Path) -> Iterator[ArchivedClip]:
     with naming(path):
         if labels := agcn_labels(path):
             yield from _agcn(path, labels)
@@ -55,7 +55,7 @@ def read_archive(path: Path) -> Iterator[Member]:
             yield from _ctr_gcn(path) if path.suffix.lower() == ".npz" else _pyskl(path)
 
 
-def _ctr_gcn(path: Path) -> Iterator[Member]:
+def _ctr_gcn(path: Path) -> Iterator[ArchivedClip]:
     with open_npz(path) as arrays:
         splits = [split for split in ("train", "val", "test") if f"x_{split}" in arrays]
         for split in splits:
@@ -69,7 +69,7 @@ def _ctr_gcn(path: Path) -> Iterator[Member]:
         for split in splits:
             rows = zip(arrays[f"x_{split}"].rows(), arrays[f"y_{split}"].read(), strict=True)
             for i, (x_row, y_row) in enumerate(rows):
-                yield Member(f"{split}/{i:06}", [split], partial(_ctr_gcn_clip, x_row, y_row))
+                yield ArchivedClip(f"{split}/{i:06}", [split], partial(_ctr_gcn_clip, x_row, y_row))
 
 
 def _ctr_gcn_clip(values: np.ndarray, label: np.ndarray) -> Recording:
@@ -85,7 +85,7 @@ def _ctr_gcn_clip(values: np.ndarray, label: np.ndarray) -> Recording:
     return Recording(points, False, _NTU.joints, name, centred=True)
 
 
-def _agcn(path: Path, label_file: Path) -> Iterator[Member]:
+def _agcn(path: Path, label_file: Path) -> Iterator[ArchivedClip]:
     with naming(label_file.name):
         content = as_list(load_pickle(label_file), "its content")
         if len(content) != 2:
@@ -99,7 +99,7 @@ def _agcn(path: Path, label_file: Path) -> Iterator[Member]:
             )
         check_points_shape([array.shape[axis] for axis in (4, 2, 3, 1)])
         for name, label, values in zip(names, labels, array.rows(), strict=True):
-            yield Member(_id(name), [split], partial(_agcn_clip, values, label))
+            yield ArchivedClip(_id(name), [split], partial(_agcn_clip, values, label))
 
 
 def _agcn_clip(values: np.ndarray, label: Any) -> Recording:
@@ -121,7 +121,7 @@ def _period(person: np.ndarray) -> int:
     return len(frames)
 
 
-def _pyskl(path: Path) -> Iterator[Member]:
+def _pyskl(path: Path) -> Iterator[ArchivedClip]:
     content = load_pickle(path)
     content = content if isinstance(content, dict) else {"annotations": content}
     annotations = as_list(content.get("annotations"), "`annotations`")
@@ -136,7 +136,7 @@ def _pyskl(path: Path) -> Iterator[Member]:
         if not isinstance(entry, dict):
             raise ValueError(f"annotation {i} is not a dictionary; this is not PYSKL's or MMAction2's form")
         name = _id(entry.get("frame_dir", entry.get("filename", i)))
-        yield Member(name, splits.get(name, []), partial(_pyskl_clip, entry))
+        yield ArchivedClip(name, splits.get(name, []), partial(_pyskl_clip, entry))
 
 
 def _pyskl_clip(entry: dict[str, Any]) -> Recording:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from astm_fast.data import read_clip
-from astm_fast.data.preprocessing import Preprocessing, repair_clip
+from astm_fast.data.pipeline.preprocessing import Preprocessing, repair_clip
 from astm_fast.data.readers.timing import index_frames, index_times, parse_times
 from tests.data.samples import COCO, pixels, table, write
 

@@ -11,14 +11,15 @@ from typing import Any, BinaryIO
 
 from astm_fast.data.classes import choose_labels, order_classes
 from astm_fast.data.clip import Clip, Hints, NobodyError
+from astm_fast.data.loading.sources import Entry, Source
+from astm_fast.data.loading.workers import map_files
 from astm_fast.data.readers import read_clip
-from astm_fast.data.readers.archives import Member, read_archive
+from astm_fast.data.readers.archives import ArchivedClip, read_archive
 from astm_fast.data.readers.errors import naming
-from astm_fast.data.sources import Entry, Source
 from astm_fast.data.store import Packed, StoreWriter, conform, describe, pack
-from astm_fast.data.workers import map_files
 
-Progress = Callable[[int, int | None], None]
+# Called with the number of clips read and, if it is known, the total.
+ProgressCallback = Callable[[int, int | None], None]
 
 
 @dataclass
@@ -42,7 +43,7 @@ def convert(
     ignored: frozenset[str],
     skip_bad: bool,
     workers: int | None,
-    progress: Progress | None,
+    progress: ProgressCallback | None,
 ) -> dict[str, Any]:
     """Write the points of all clips to `file`, and return the store's index."""
     entries = [entry for entry in source.clips if not is_ignored(entry.id, ignored)]
@@ -115,7 +116,7 @@ def _report(path: Path, problems: list[str], good: int) -> str:
     causes = {problem.rpartition(": ")[2] for problem in problems}
     if not good and len(causes) == 1:
         return f"{problems[0]} (and so for all {len(problems)} clips)"
-    advice = "; mend them, or leave them out with --skip-bad" * bool(good)
+    advice = "; mend them, or leave them out with --skip-bad" if good else ""
     return "\n  ".join(
         [f"{len(problems)} of {len(problems) + good} clips in {path} are bad{advice}:", *problems]
     )
@@ -139,13 +140,13 @@ def _read_entry(entry: Entry, hints: Hints) -> _Result:
 
 def _read_archives(source: Source, hints: Hints, ignored: frozenset[str]) -> Generator[_Result, None, None]:
     for archive in source.archives:
-        for member in read_archive(archive):
-            if not is_ignored(member.id, ignored):
-                place = f"{archive}: clip {member.id}"
-                outcome = _attempt(place, partial(_read_member, place, member, hints))
-                yield _Result(member.id, place, outcome, member.splits)
+        for archived in read_archive(archive):
+            if not is_ignored(archived.id, ignored):
+                place = f"{archive}: clip {archived.id}"
+                outcome = _attempt(place, partial(_read_archived, place, archived, hints))
+                yield _Result(archived.id, place, outcome, archived.splits)
 
 
-def _read_member(place: str, member: Member, hints: Hints) -> Clip:
+def _read_archived(place: str, archived: ArchivedClip, hints: Hints) -> Clip:
     with naming(place):
-        return member.read().to_clip(member.id, hints)
+        return archived.read().to_clip(archived.id, hints)

@@ -13,8 +13,8 @@ from filelock import FileLock
 
 from astm_fast import __version__
 from astm_fast.data.cache import repaired_folder
-from astm_fast.data.preprocessing import Preprocessing
-from astm_fast.data.repair import repair
+from astm_fast.data.pipeline.preprocessing import Preprocessing
+from astm_fast.data.pipeline.repair import repair
 from astm_fast.data.store import POINTS_FILE, ClipStore, map_points
 
 # A memory-mapped store of more bytes than this is repaired into a file in the cache.

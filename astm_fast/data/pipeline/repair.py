@@ -4,10 +4,8 @@ The same code runs on NumPy arrays, for training and prediction, and on tensors,
 shape depends on the data: what is dropped becomes NaN. Between the steps, points are `x` (C, N, M, T, V).
 """
 
-from __future__ import annotations
-
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,12 +21,8 @@ from astm_fast.data.array_ops import (
 )
 from astm_fast.data.missing import LEAST_CONFIDENCE, is_sentinel, relative_confidence
 from astm_fast.data.people import FRAGMENT_FRAMES, FRAGMENT_JOINTS
-
-if TYPE_CHECKING:
-    from astm_fast.data.preprocessing import Preprocessing
-    from astm_fast.layouts import Layout
-
-REPAIRS = ("full", "gaps", "off")
+from astm_fast.data.pipeline.options import PreprocessingOptions
+from astm_fast.layouts import Layout
 
 # With fewer sightings of a joint than this, a jump cannot be told from a movement.
 _LEAST_FOR_JUMPS = 5
@@ -51,7 +45,7 @@ class Repaired(NamedTuple):
     people: Array
 
 
-def repair(points: Array, layout: Layout, preprocessing: Preprocessing) -> Repaired:
+def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -> Repaired:
     """Repair raw clips (N, M, T, V, C), with NaN for what is missing, as far as `preprocessing` says."""
     dims, slots = preprocessing.dims, preprocessing.num_person
     full = preprocessing.repair == "full"
@@ -73,7 +67,7 @@ def repair(points: Array, layout: Layout, preprocessing: Preprocessing) -> Repai
     return Repaired(permute(x, 1, 2, 3, 4, 0), frames, order, people)
 
 
-def count_people(points: Array, preprocessing: Preprocessing) -> Array:
+def count_people(points: Array, preprocessing: PreprocessingOptions) -> Array:
     """`repair(...).people`, without the cost of the other steps."""
     x = _real_points(permute(points, 4, 0, 1, 2, 3), preprocessing)
     return (_seen(x).sum((2, 3)) > 0).sum(1)
@@ -87,7 +81,7 @@ def _keep(x: Array, kept: Array) -> Array:
     return x if surely(kept) else namespace(x).where(kept, x, math.nan)
 
 
-def _real_points(x: Array, preprocessing: Preprocessing) -> Array:
+def _real_points(x: Array, preprocessing: PreprocessingOptions) -> Array:
     """`x` with NaN for sentinels, doubtful joints and fragments of people."""
     xp, dims = namespace(x), preprocessing.dims
     x = _keep(x, xp.isfinite(x).all(0))
@@ -238,7 +232,7 @@ def bone_extents(x: Array, layout: Layout) -> Array:
     return abs(x[:2, :, 0] - x[:2, :, 0][..., list(layout.parents)])
 
 
-def _restore_proportions(x: Array, layout: Layout, preprocessing: Preprocessing) -> Array:
+def _restore_proportions(x: Array, layout: Layout, preprocessing: PreprocessingOptions) -> Array:
     """Stretch y until the main person's bones are as tall, for their width, as in the training clips.
 
     Coordinates from 0 to 1 divide x by the picture's width and y by its height, and no file says what those

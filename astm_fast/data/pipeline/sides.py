@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from astm_fast.data.augmentation import NO_AUGMENTATION
-from astm_fast.data.batches import Batcher
-from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.pipeline.augmentation import NO_AUGMENTATION
+from astm_fast.data.pipeline.batches import Batcher
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts.names import joint_key
 

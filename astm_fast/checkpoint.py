@@ -18,11 +18,11 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from astm_fast import __version__
-from astm_fast.data.preprocessing import Preprocessing
+from astm_fast.data.pipeline.preprocessing import Preprocessing
+from astm_fast.familiarity import Posture, Prototypes
 from astm_fast.files import write_atomically
 from astm_fast.layouts import Layout
 from astm_fast.models import Model, create_model
-from astm_fast.training.familiarity import Posture, Prototypes
 
 FORMAT_VERSION = 2
 CHECKPOINT_FILE = "model.safetensors"

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from astm_fast.data.draws import CORRUPTION, DROPPED, NOISE, NOISY, OCCLUDED, Draws
-from astm_fast.data.resampling import mean_bone_length
+from astm_fast.data.pipeline.draws import CORRUPTION, DROPPED, NOISE, NOISY, OCCLUDED, Draws
+from astm_fast.data.pipeline.resampling import mean_bone_length
 from astm_fast.layouts import Layout, parts
 
 CORRUPTIONS = {

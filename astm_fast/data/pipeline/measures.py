@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from astm_fast.data.repair import PIXELS_FROM, bone_extents
+from astm_fast.data.pipeline.repair import PIXELS_FROM, bone_extents
 from astm_fast.layouts import LAYOUTS, Layout
 
 # The clips' mean direction of the spine, a unit vector each, must reach this along an axis for it to be up.

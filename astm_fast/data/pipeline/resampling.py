@@ -1,13 +1,10 @@
 """The feature kernel on windows of ragged clips, and its steps before the streams in plain PyTorch."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 from torch import Tensor
 
-from astm_fast.data.variation import hide, stretch_and_shake
+from astm_fast.data.pipeline.options import PreprocessingOptions
+from astm_fast.data.pipeline.variation import hide, stretch_and_shake
 from astm_fast.layouts import Layout
 from astm_fast.ops.high_order_features import (
     HIP,
@@ -21,9 +18,6 @@ from astm_fast.ops.high_order_features import (
     native_module,
 )
 
-if TYPE_CHECKING:
-    from astm_fast.data.preprocessing import Preprocessing
-
 # The columns of a table of windows, one row a clip, as in `Window` in csrc/high_order_features.h.
 OFFSET, STRIDE, PEOPLE, FRAMES, START, LENGTH, MIRRORED = range(7)
 BONES_PER_UNIT = 4
@@ -35,7 +29,7 @@ def model_input(
     variation: Variation | None,
     longest: int,
     layout: Layout,
-    preprocessing: Preprocessing,
+    preprocessing: PreprocessingOptions,
     streams: Streams,
 ) -> Tensor:
     """Model input from ragged `points` (rows, V, C), through the kernel where it is built.
@@ -70,7 +64,11 @@ def mean_bone_length(points: Tensor, layout: Layout) -> Tensor:
 
 
 def resample(
-    points: Tensor, windows: Tensor, variation: Variation | None, layout: Layout, preprocessing: Preprocessing
+    points: Tensor,
+    windows: Tensor,
+    variation: Variation | None,
+    layout: Layout,
+    preprocessing: PreprocessingOptions,
 ) -> Tensor:
     """Smooth, centre, scale, crop, resize and vary (N, M, T, V, C) to (N, C, frames, V, M), keeping NaN."""
     dims, device = preprocessing.dims, points.device

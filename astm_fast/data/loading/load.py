@@ -2,31 +2,30 @@
 
 import contextlib
 import json
-import os
 import shutil
 import warnings
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from filelock import FileLock
 
 from astm_fast import __version__
 from astm_fast.data.cache import cached_store
 from astm_fast.data.clip import Hints
-from astm_fast.data.conversion import Progress, convert, is_ignored
-from astm_fast.data.limits import check_file
-from astm_fast.data.readers import READERS
+from astm_fast.data.loading.conversion import ProgressCallback, convert, is_ignored
+from astm_fast.data.loading.options import PathLike, ReadOptions
+from astm_fast.data.loading.sources import Source, is_note, scan
 from astm_fast.data.readers.errors import naming
-from astm_fast.data.sources import Source, is_note, scan
 from astm_fast.data.splits import split_store
 from astm_fast.data.store import INDEX_FILE, POINTS_FILE, ClipStore, is_store
-from astm_fast.layouts import LayoutLike, get_layout
-
-PathLike = str | os.PathLike[str]
+from astm_fast.layouts import get_layout
 
 _LOCK_FILE = ".lock"
 _PARTIAL = ".partial"
+_SHOWN_OMISSIONS = 5
 # Files of these kinds in a class folder may be clips that the user expects to be read.
 _DATA_SUFFIXES = (
     ".txt",
@@ -46,100 +45,75 @@ _DATA_SUFFIXES = (
 
 def load_clips(
     source: PathLike | ClipStore,
+    options: ReadOptions | None = None,
     *,
-    layout: LayoutLike | None = None,
-    protocol: str | None = None,
-    group: str | None = None,
-    seed: int = 0,
-    ignore: PathLike | None = None,
-    scored: bool | None = None,
-    skip_bad: bool = False,
-    default_layout: LayoutLike | None = None,
-    default_scored: bool | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
+    **changes: Any,
 ) -> ClipStore:
-    """The clips of a folder, an archive or a prepared store, split into "train" and "test".
+    """The clips of a data set, split into "train" and "test".
 
-    A folder or archive is converted into the cache, and again whenever one of its files changes. The options
-    are those of `prepare` and `read_clip`; `seed` draws the split where the data has none.
+    Args:
+        source: a folder, an archive or a store. The first two are converted into the cache, and again
+            whenever one of their files changes.
+        options: how to read and split it.
+        progress: called with the number of clips read and, if it is known, the total.
+        **changes: fields of `ReadOptions`, which go on top of `options`.
     """
+    options = replace(options or ReadOptions(), **changes)
     if isinstance(source, ClipStore):
-        return split_store(source, protocol, group, seed)
+        return split_store(source, options.protocol, options.group, options.seed)
     path = Path(source).expanduser()
-    options = _options(layout, scored, ignore, skip_bad)
-    if default_layout is not None:
-        options |= {"default_layout": get_layout(default_layout).to_dict(), "default_scored": default_scored}
+    conversion = options.for_conversion()
     if is_store(path):
-        store = _open_prepared(path, options)
+        store = _open_prepared(path, conversion)
     else:
         found = scan(path)
-        store = cached_store(found, options, lambda out, chosen: _refresh(found, out, chosen, None, progress))
+        refresh = partial(_refresh, found, workers=None, progress=progress)
+        store = cached_store(found.path, found.fingerprint, conversion, refresh)
     _warn_of_omissions(store)
     with naming(path):
-        return split_store(store, protocol, group, seed)
+        return split_store(store, options.protocol, options.group, options.seed)
 
 
 def prepare(
     source: PathLike,
     out: PathLike,
+    options: ReadOptions | None = None,
     *,
-    layout: LayoutLike | None = None,
-    protocol: str | None = None,
-    group: str | None = None,
-    ignore: PathLike | None = None,
-    scored: bool | None = None,
-    skip_bad: bool = False,
     overwrite: bool = False,
     workers: int | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
+    **changes: Any,
 ) -> ClipStore:
     """Convert a folder or an archive into a store at `out`, unless that store is up to date.
 
-    `layout` and `scored` are as in `read_clip`. `protocol` and `group` become the store's way to split.
-    `ignore` is a text file with names of clips to leave out. Bad clips raise one `ValueError` that lists them
-    all, unless `skip_bad`. A store of other data is replaced only with `overwrite`.
-    `progress` is called with the number of clips read and, if known, the total.
+    Args:
+        options, progress, **changes: as in `load_clips`. The store keeps `protocol` and `group` as its
+            way to split.
+        overwrite: replace a store of other data.
+        workers: the number of processes that read; by default one a core.
     """
+    options = replace(options or ReadOptions(), **changes)
     path, out = Path(source).expanduser(), Path(out).expanduser()
     if is_store(path):
         raise ValueError(f"{path}: this is a prepared store already")
     _check_destination(path, out, overwrite)
-    options = _options(layout, scored, ignore, skip_bad)
+    conversion = options.for_conversion()
     created = not out.exists()
     try:
-        store = _refresh(scan(path), out, options, workers, progress)
+        store = _refresh(scan(path), out, conversion, workers, progress)
     finally:
         if created and not is_store(out):
             shutil.rmtree(out, ignore_errors=True)
     _warn_of_omissions(store)
     # A mistyped protocol costs no second conversion, because the store is complete by now.
+    protocol, group = options.protocol, options.group
     with naming(path):
-        split = split_store(replace(store, protocol=protocol, group=group))
+        split = split_store(replace(store, protocol=protocol, group=group), seed=options.seed)
     if (store.protocol, store.group) != (protocol, group):
         index = json.loads((out / INDEX_FILE).read_bytes()) | {"protocol": protocol, "group": group}
         _write_index(out, index).replace(out / INDEX_FILE)
     return split
-
-
-def _options(
-    layout: LayoutLike | None, scored: bool | None, ignore: PathLike | None, skip_bad: bool
-) -> dict[str, Any]:
-    """All that decides how a source is read, in JSON's types."""
-    return {
-        "layout": None if layout is None else get_layout(layout).to_dict(),
-        "scored": scored,
-        "ignore": [] if ignore is None else _read_names(Path(ignore)),
-        "skip_bad": skip_bad,
-    }
-
-
-def _read_names(path: Path) -> list[str]:
-    """Each line as a clip's name, with or without its extension. Lines of prose match no clip."""
-    with naming(path):
-        check_file(path)
-        lines = [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines()]
-    stems = {stem for stem, suffix in map(os.path.splitext, lines) if suffix.lower() in READERS}
-    return sorted({*lines, *stems} - {""})
 
 
 def _check_destination(source: Path, out: Path, overwrite: bool) -> None:
@@ -157,11 +131,9 @@ def _check_destination(source: Path, out: Path, overwrite: bool) -> None:
 
 
 def _refresh(
-    source: Source, out: Path, options: dict[str, Any], workers: int | None, progress: Progress | None
+    source: Source, out: Path, options: dict[str, Any], workers: int | None, progress: ProgressCallback | None
 ) -> ClipStore:
     """The store at `out`, converted anew if it is out of date. A failure leaves the old one as it was."""
-    from filelock import FileLock
-
     origin = {
         "source": str(source.path.resolve()),
         "fingerprint": source.fingerprint,
@@ -210,9 +182,8 @@ def _open_prepared(path: Path, options: dict[str, Any]) -> ClipStore:
             raise ValueError(f"{path}: it was prepared with layout {store.layout.name}, not {layout.name}")
         store = replace(store, layout=layout)
     if options["scored"] not in (None, store.scored) and store.points.shape[-1] == 3:
-        raise ValueError(
-            f"{path}: it was prepared with{'out' * (not store.scored)} a confidence; prepare it again"
-        )
+        kind = "with" if store.scored else "without"
+        raise ValueError(f"{path}: it was prepared {kind} a confidence; prepare it again")
     if ignored := frozenset(options["ignore"]):
         store = store.subset(np.array([not is_ignored(name, ignored) for name in store.ids]))
     with contextlib.suppress(ValueError, OSError):  # the source is often gone, or on another machine
@@ -224,9 +195,9 @@ def _open_prepared(path: Path, options: dict[str, Any]) -> ClipStore:
 
 def _warn_of_omissions(store: ClipStore) -> None:
     if skipped := store.origin.get("skipped"):
-        shown = [*skipped[:5], f"and {len(skipped) - 5} more, which `astm-fast inspect` lists"][
-            : len(skipped)
-        ]
+        shown = skipped[:_SHOWN_OMISSIONS]
+        if more := len(skipped) - len(shown):
+            shown.append(f"and {more} more, which `astm-fast inspect` lists")
         warnings.warn("\n  ".join([f"{len(skipped)} clips are left out:", *shown]), stacklevel=3)
     strays = store.origin.get("strays", ())
     if odd := [it for it in strays if "/" in it and it.lower().endswith(_DATA_SUFFIXES) and not is_note(it)]:

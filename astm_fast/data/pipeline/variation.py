@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from astm_fast.data.draws import KERNEL_NOISE, Draws
+from astm_fast.data.pipeline.draws import KERNEL_NOISE, Draws
 from astm_fast.layouts import Layout
 from astm_fast.ops.high_order_features import PARENT, Variation, joint_table
 

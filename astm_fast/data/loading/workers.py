@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import TypeVar
 
-from astm_fast.data.sources import Entry
+from astm_fast.data.loading.sources import Entry
 
 T = TypeVar("T")
 

@@ -1,0 +1,61 @@
+"""How a data set is read and split."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from astm_fast.data.limits import check_file
+from astm_fast.data.readers import READERS
+from astm_fast.data.readers.errors import naming
+from astm_fast.layouts import LayoutLike, get_layout
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    """All that the caller may say about a data set.
+
+    Attributes:
+        layout: the skeleton, where the data does not say.
+        scored: whether the third of three channels is a confidence, where the data does not say.
+        default_layout, default_scored: these serve only where the data leaves the choice open.
+        ignore: a text file with the names of clips to leave out.
+        skip_bad: leave out bad clips. Otherwise one `ValueError` lists them all.
+        protocol: a standard split, such as "xsub".
+        group: a regular expression. Clips whose names match alike stay on one side of the split.
+        seed: draws the split, where the data has none.
+    """
+
+    layout: LayoutLike | None = None
+    scored: bool | None = None
+    default_layout: LayoutLike | None = None
+    default_scored: bool | None = None
+    ignore: PathLike | None = None
+    skip_bad: bool = False
+    protocol: str | None = None
+    group: str | None = None
+    seed: int = 0
+
+    def for_conversion(self) -> dict[str, Any]:
+        """Those that decide which points a store holds, with files read, as its index keeps them."""
+        options = {
+            "layout": None if self.layout is None else get_layout(self.layout).to_dict(),
+            "scored": self.scored,
+            "ignore": [] if self.ignore is None else _read_names(Path(self.ignore)),
+            "skip_bad": bool(self.skip_bad),
+        }
+        if self.default_layout is not None:
+            options["default_layout"] = get_layout(self.default_layout).to_dict()
+            options["default_scored"] = self.default_scored
+        return options
+
+
+def _read_names(path: Path) -> list[str]:
+    """Each line as a clip's name, with or without its extension. Lines of prose match no clip."""
+    with naming(path):
+        check_file(path)
+        lines = [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines()]
+    stems = {stem for stem, suffix in map(os.path.splitext, lines) if suffix.lower() in READERS}
+    return sorted({*lines, *stems} - {""})

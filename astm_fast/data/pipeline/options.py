@@ -1,0 +1,88 @@
+"""The options that every step from raw points to model input reads."""
+
+from dataclasses import dataclass
+from numbers import Integral
+
+from astm_fast.data.array_ops import Array, namespace
+
+REPAIRS = ("full", "gaps", "off")
+
+# Crop number k of n.
+Crop = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class PreprocessingOptions:
+    """What a model's input is made of.
+
+    At test time the middle `crop` of a clip is resized to `frames`. When several crops are averaged, each
+    covers `multi_crop` of it. `smoothing` is a mean over three frames.
+
+    `repair` is "full"; or "gaps", which leaves a clean clip exactly as it is; or "off", which only drops the
+    empty frames at either end. `up` is the vertical axis of the training clips, if they show one.
+
+    If the training clips are points in a picture, `proportions` holds the usual width of each joint's bone,
+    and then the usual heights. `in_fractions` says that their coordinates run from 0 to 1, not over pixels.
+    """
+
+    frames: int = 64
+    num_person: int = 1
+    dims: int = 3
+    scored: bool = False
+    smoothing: bool = False
+    crop: float = 0.95
+    multi_crop: float = 0.85
+    repair: str = "full"
+    up: int | None = None
+    proportions: tuple[tuple[float, ...], ...] | None = None
+    in_fractions: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("frames", "num_person"):
+            if not isinstance(getattr(self, name), int) or getattr(self, name) < 1:
+                raise ValueError(f"{name} must be a whole number, at least 1, not {getattr(self, name)!r}")
+        for name in ("crop", "multi_crop"):
+            if not 0 < getattr(self, name) <= 1:
+                raise ValueError(f"{name} must be above 0 and at most 1, not {getattr(self, name)!r}")
+        if self.dims not in (2, 3):
+            raise ValueError(f"dims must be 2 or 3, not {self.dims!r}")
+        if self.repair not in REPAIRS:
+            raise ValueError(f"repair must be one of {', '.join(REPAIRS)}, not {self.repair!r}")
+        if self.up not in (None, 0, 1, 2):
+            raise ValueError(f"up must be an axis from 0 to 2, not {self.up!r}")
+        if self.proportions is not None:
+            widths, heights = self.proportions  # JSON has lists
+            object.__setattr__(self, "proportions", (tuple(map(float, widths)), tuple(map(float, heights))))
+
+    @property
+    def channels(self) -> int:
+        """Of a raw point."""
+        return self.dims + self.scored
+
+    def window(self, frames: int | Array, crop: Crop = (0, 1)) -> tuple[Array, Array]:
+        """The start and length of a test crop. Several are spread evenly from end to end.
+
+        `frames` is a clip's length, or a tensor (N,) of lengths; the results are of the same kind.
+        """
+        number, count = crop
+        if not 0 <= number < count:
+            raise ValueError(f"crop must be (k, n) with 0 <= k < n, not {crop}")
+        share = self.crop if count == 1 else self.multi_crop
+        if isinstance(frames, int | Integral):
+            length = max(round(int(frames) * share), 1)
+        else:
+            torch = namespace(frames)
+            # As a tensor, since an exporter would round a Python number to float32.
+            exact_share = torch.tensor(share, dtype=torch.float64, device=frames.device)
+            length = (frames.double() * exact_share).round().long().clamp(min=1)
+        spare = frames - length
+        return spare // 2 if count == 1 else spare * number // (count - 1), length
+
+    def check(self, what: str, dims: int, scored: bool) -> None:
+        """Refuse points of another kind than the model's."""
+        if (dims, scored) != (self.dims, self.scored):
+            given, needed = (
+                f"{axes}D points with{'' if has_score else 'out'} a confidence"
+                for axes, has_score in ((dims, scored), (self.dims, self.scored))
+            )
+            raise ValueError(f"{what} has {given}, but the model takes {needed}")

@@ -1,0 +1,137 @@
+"""From raw points to model input. Training, prediction and export all come through here."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from astm_fast.data.clip import Clip, NobodyError
+from astm_fast.data.pipeline.measures import find_proportions, find_up
+from astm_fast.data.pipeline.options import Crop, PreprocessingOptions
+from astm_fast.data.pipeline.repair import count_people, repair
+from astm_fast.data.pipeline.resampling import FRAMES, model_input, resample
+from astm_fast.data.store import ClipStore
+from astm_fast.layouts import Layout
+from astm_fast.ops.high_order_features import (
+    Streams,
+    high_order_features_reference,
+)
+
+# So many training clips are enough to measure the camera by.
+_SAMPLE = 300
+
+
+@dataclass(frozen=True)
+class Preprocessing(PreprocessingOptions):
+    """The options of a model's input, as they are fitted to its training clips and stored with it."""
+
+    @classmethod
+    def for_store(cls, store: ClipStore, train: np.ndarray, **settings: Any) -> "Preprocessing":
+        """Suit the clips of `store` whose indices are `train`. `settings` override any field."""
+        kind = cls(**{"dims": int(store.dims), "scored": bool(store.scored), **settings})
+        people = store.people[train].copy()
+        for i in np.flatnonzero(people > 1):  # fragments earn no slot
+            people[i] = count_people(store[train[i]].points[None], kind)[0]
+        sample = (store[i].points[None] for i in train[:: len(train) // _SAMPLE + 1])
+        bodies = [repair(points, store.layout, kind).points[0, 0, :, :, : kind.dims] for points in sample]
+        found: dict[str, Any] = {"num_person": _filled_slots(people, store.labels[train])}
+        if kind.repair != "gaps":  # a run of format 1 goes on as it began
+            found["up"] = find_up(bodies, store.layout)
+        if kind.repair == "full":
+            found |= find_proportions(bodies, store.layout)
+        return replace(kind, **found | settings)
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Preprocessing":
+        """Undo `to_dict`. A checkpoint of format 1 has no `repair`, and learnt on clips as they were."""
+        return cls(**{"repair": "gaps", **fields})
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def _filled_slots(people: np.ndarray, labels: np.ndarray) -> int:
+    """A slot counts if one clip in twenty fills it, or most clips of some class do.
+
+    The input norm of a slot that is almost always empty would blow up the one stray body that lands there.
+    """
+    classes = np.unique(labels, return_inverse=True)[1]
+    slots = 1
+    while (filled := people > slots).any():
+        by_class = np.bincount(classes, filled)
+        if filled.mean() < 0.05 and not ((by_class >= 3) & (by_class > np.bincount(classes) / 2)).any():
+            break
+        slots += 1
+    return slots
+
+
+class RepairedClip(NamedTuple):
+    """`points` (M, T, V, C) in the order of the slots, and the people of the raw clip who found no slot."""
+
+    points: np.ndarray
+    left_out: tuple[int, ...]
+
+
+def repair_clip(clip: Clip, layout: Layout, preprocessing: Preprocessing) -> RepairedClip:
+    """Check and repair a clip whose joints are in `layout`'s order."""
+    name, point = clip.name or "the clip", (layout.num_joints, preprocessing.channels)
+    preprocessing.check(name, clip.dims, clip.scored)
+    if clip.points.shape[2:] != point:
+        raise ValueError(f"{name}: expected points (M, T, {point[0]}, {point[1]}), not {clip.points.shape}")
+    if clip.points.size:
+        repaired = repair(clip.points.astype(np.float32, copy=False)[None], layout, preprocessing)
+        if people := int(repaired.people[0]):
+            left_out = repaired.order[0, preprocessing.num_person : people]
+            return RepairedClip(repaired.points[0, :people], tuple(sorted(left_out.tolist())))
+    raise NobodyError(f"{name}: nobody is in it")
+
+
+def preprocess(
+    clips: Sequence[Clip | RepairedClip],
+    layout: Layout,
+    preprocessing: Preprocessing,
+    streams: Streams,
+    crop: Crop = (0, 1),
+    device: torch.device | str = "cpu",
+) -> Tensor:
+    """Model input (N, C, T, V, M) for clips whose joints are in `layout`'s order.
+
+    A clip that is needed several times, for other streams or crops, can be given as `repair_clip` left it.
+    """
+    point = (layout.num_joints, preprocessing.channels)
+    rows, windows, offset = [np.empty((0, *point), np.float32)], [], 0
+    for clip in clips:
+        points = (clip if isinstance(clip, RepairedClip) else repair_clip(clip, layout, preprocessing)).points
+        people, frames = points.shape[:2]
+        rows.append(points.reshape(-1, *point))
+        windows.append((offset, frames, people, frames, *preprocessing.window(frames, crop), 0))
+        offset += people * frames
+    ragged = torch.from_numpy(np.concatenate(rows, dtype=np.float32))
+    table = torch.from_numpy(np.array(windows, np.int64).reshape(-1, 7))
+    longest = max((window[FRAMES] for window in windows), default=1)
+    return model_input(ragged, table, None, longest, layout, preprocessing, streams).to(device)
+
+
+def preprocess_reference(
+    points: Tensor, layout: Layout, preprocessing: Preprocessing, streams: Streams, crop: Crop = (0, 1)
+) -> Tensor:
+    """`preprocess` for clips padded to one length, (N, M, T, V, C), in operators that ONNX has."""
+    points, windows = repair_batch(points, layout, preprocessing, crop)
+    x = resample(points, windows, None, layout, preprocessing)
+    return high_order_features_reference(x, layout, streams, scored=preprocessing.scored)
+
+
+def repair_batch(
+    points: Tensor, layout: Layout, preprocessing: Preprocessing, crop: Crop = (0, 1)
+) -> tuple[Tensor, Tensor]:
+    """Raw clips padded with NaN, (N, M, T, V, C), as repaired ones (N, num_person, T, V, C) and windows."""
+    points, frames, _, _ = repair(points, layout, preprocessing)
+    slots, longest = preprocessing.num_person, points.shape[2]
+    empty = [torch.full_like(points[:, :1], torch.nan) for _ in range(points.shape[1], slots)]
+    zero = torch.zeros_like(frames)
+    offsets = torch.arange(points.shape[0], device=points.device) * (slots * longest)
+    columns = [offsets, zero + longest, zero + slots, frames, *preprocessing.window(frames, crop), zero]
+    return torch.cat([points, *empty], 1), torch.stack(columns, 1)
