@@ -15,14 +15,15 @@ from typing import Any
 import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
+from torch import Tensor, nn
 
 from astm_fast import __version__
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.familiarity import Posture, Prototypes
 from astm_fast.files import write_atomically
 from astm_fast.layouts import Layout
-from astm_fast.models import Model, create_model
+from astm_fast.models import DEFAULT_MODEL, Model
+from astm_fast.models.registry import get_model_spec
 
 FORMAT_VERSION = 2
 CHECKPOINT_FILE = "model.safetensors"
@@ -33,19 +34,32 @@ _DAMAGED = "the file is damaged, so copy it again"
 
 @dataclass
 class Member:
-    """One model of a run. `architecture` is its name in `create_model`; `streams` is its input."""
+    """One model of a run.
+
+    Attributes:
+        streams: its input.
+        weight: its weight in the mean of the members' logits.
+        architecture: the name under which it is registered.
+        arguments: what its constructor was given. One of our models knows its own.
+    """
 
     name: str
-    model: Model
+    model: nn.Module
     streams: str
     weight: float = 1.0
-    architecture: str = "astmnet"
+    architecture: str = DEFAULT_MODEL
     prototypes: Prototypes | None = None
+    arguments: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The arguments that build this model again, with the checkpoint's layout as its graph."""
+        return get_model_spec(self.architecture).stored_arguments(self.model, self.arguments)
 
 
 @dataclass
 class Progress:
-    """Where an unfinished run stands: JSON-able counters, and the optimiser's tensors."""
+    """The training state of an unfinished run, as it is stored: counters for JSON, and named tensors."""
 
     counters: dict[str, Any]
     tensors: dict[str, Tensor] = field(default_factory=dict)
@@ -72,7 +86,7 @@ class Checkpoint:
     posture: Posture | None = None
 
     def fuse(self, logits: Sequence[Any]) -> Any:
-        """The run's calibrated logits from its members' logits for the same clips, in the members' order."""
+        """The run's calibrated logits (N, classes), from each member's logits (N, classes) in their order."""
         return weighted_mean(logits, [member.weight for member in self.members]) / self.temperature
 
 
@@ -93,6 +107,13 @@ def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str])
     if path.suffix != ".safetensors" or path.is_dir():
         path /= CHECKPOINT_FILE
     path.parent.mkdir(parents=True, exist_ok=True)
+    description, tensors = encode_checkpoint(checkpoint)
+    write_atomically(path, safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)}))
+    return path
+
+
+def encode_checkpoint(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """What the file holds: a description for JSON, and tensors by name."""
     progress = checkpoint.progress
     description = {
         "format_version": FORMAT_VERSION,
@@ -108,7 +129,7 @@ def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str])
             {
                 "name": member.name,
                 "architecture": member.architecture,
-                "config": member.model.config,
+                "config": member.config,
                 "streams": member.streams,
                 "weight": float(member.weight),
             }
@@ -119,23 +140,33 @@ def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str])
     }
     groups = {f"members.{i}": member.model.state_dict() for i, member in enumerate(checkpoint.members)}
     for i, member in enumerate(checkpoint.members):
-        if member.model.layout != checkpoint.layout:  # its graph came from a class, or as an array
+        if _has_own_graph(member, checkpoint.layout):
             groups[f"members.{i}"][_ADJACENCY] = torch.tensor(member.model.adjacency)
         if member.prototypes:
             groups[f"prototypes.{i}"] = {key: torch.tensor(it) for key, it in vars(member.prototypes).items()}
     groups["progress"] = progress.tensors if progress else {}
+    # Each is a copy, because safetensors refuses tied weights.
     tensors = {
-        f"{group}.{key}": tensor.detach().cpu().contiguous()
+        f"{group}.{key}": tensor.detach().to("cpu", copy=True).contiguous()
         for group, state in groups.items()
         for key, tensor in state.items()
     }
     description["checksum"] = _checksum(tensors)
-    write_atomically(path, safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)}))
-    return path
+    return description, tensors
+
+
+def _has_own_graph(member: Member, layout: Layout) -> bool:
+    """Whether one of our models got its graph from a class, or as an array."""
+    built_in = get_model_spec(member.architecture).built_in
+    return built_in and isinstance(member.model, Model) and member.model.layout != layout
 
 
 def load_checkpoint(run_or_file: str | os.PathLike[str], *, resuming: bool = False) -> Checkpoint:
-    """Open a run's folder or a checkpoint file. The models come on the CPU, in eval mode."""
+    """Open a run's folder or a checkpoint file. The models come on the CPU, in eval mode.
+
+    Each must be registered by now: nothing that the file names is imported. An unfinished run gives a
+    warning, unless it is opened for `resuming`.
+    """
     path = checkpoint_path(run_or_file)
     if not path.is_file():
         raise ValueError(f"{run_or_file}: no checkpoint here; expected a run's folder or a .safetensors file")
@@ -145,7 +176,7 @@ def load_checkpoint(run_or_file: str | os.PathLike[str], *, resuming: bool = Fal
             if _METADATA_KEY not in metadata:
                 raise ValueError("it has no astm-fast description")
             tensors = {key: file.get_tensor(key) for key in list(file.keys())}
-        checkpoint = _build(json.loads(metadata[_METADATA_KEY]), tensors)
+        checkpoint = decode_checkpoint(json.loads(metadata[_METADATA_KEY]), tensors)
     except KeyError as error:
         raise ValueError(f"{path}: cannot open this checkpoint: its description lacks {error}") from error
     except (SafetensorError, ValueError, TypeError, IndexError, RuntimeError) as error:
@@ -155,7 +186,8 @@ def load_checkpoint(run_or_file: str | os.PathLike[str], *, resuming: bool = Fal
     return checkpoint
 
 
-def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoint:
+def decode_checkpoint(description: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoint:
+    """Undo `encode_checkpoint`, of this or any earlier format."""
     if description["format_version"] > FORMAT_VERSION:
         raise ValueError(f"its format version is {description['format_version']}; upgrade astm-fast")
     if description["format_version"] == 1:
@@ -169,8 +201,9 @@ def _build(description: dict[str, Any], tensors: dict[str, Tensor]) -> Checkpoin
     ]
     if not sum(member.weight for member in members) > 0:
         raise ValueError("it has no member with a positive fusion weight")
-    if any(member.model.config["num_class"] != len(description["classes"]) for member in members):
-        raise ValueError(f"its {len(description['classes'])} class names do not fit its models")
+    classes = len(description["classes"])
+    if any(member.config.get("num_class", classes) != classes for member in members):
+        raise ValueError(f"its {classes} class names do not fit its models")
     if not 0 < description["temperature"] < math.inf:
         raise ValueError(f"its temperature is {description['temperature']}")
     posture = Posture(**description["posture"]) if description["posture"] else None
@@ -222,27 +255,15 @@ def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 def _build_member(
     entry: dict[str, Any], layout: Layout, state: dict[str, Tensor], calibration: dict[str, Tensor]
 ) -> Member:
+    spec = get_model_spec(entry["architecture"])
     # The graph is never a string from the file, which a constructor might import.
-    graph = state.pop(_ADJACENCY).numpy() if _ADJACENCY in state else layout
-    _check_size(entry["config"], layout, sum(tensor.numel() for tensor in state.values()))
+    config = {key: value for key, value in dict(entry["config"]).items() if key != "graph"}
+    graph = state.pop(_ADJACENCY).numpy() if spec.built_in and _ADJACENCY in state else layout
+    if spec.fewest_weights(config, layout) > sum(tensor.numel() for tensor in state.values()):
+        raise ValueError("it describes a larger model than it holds")
     with torch.random.fork_rng(devices=[]):
-        model = create_model(entry["architecture"], **{**entry["config"], "graph": graph})
+        model = spec.build(config | {"graph": graph} if spec.takes("graph") else config)
     model.load_state_dict(state)
     prototypes = Prototypes(**{key: it.numpy() for key, it in calibration.items()}) if calibration else None
-    return Member(
-        entry["name"],
-        model.eval(),
-        entry["streams"],
-        float(entry["weight"]),
-        entry["architecture"],
-        prototypes,
-    )
-
-
-def _check_size(config: dict[str, Any], layout: Layout, stored: int) -> None:
-    """Refuse, before anything is allocated, a description of a model much larger than the file."""
-    widths, taps = config["widths"], config.get("temporal_kernel", 1)
-    inputs = config["in_channels"] * max(config["num_person"] * layout.num_joints, widths[0])
-    least = max(sum(width * width for width in widths) * taps, widths[-1] * config["num_class"], inputs)
-    if config.get("depth") or least > stored:
-        raise ValueError("it describes a larger model than it holds")
+    weight = float(entry["weight"])
+    return Member(entry["name"], model.eval(), entry["streams"], weight, spec.name, prototypes, config)

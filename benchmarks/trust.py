@@ -17,8 +17,8 @@ from scipy.stats import mannwhitneyu
 from astm_fast import Recognizer, train
 from astm_fast.data import Clip, load_clips
 from astm_fast.training import Evaluator
+from astm_fast.training.config import parse_assignments
 from astm_fast.training.metrics import calibration_error
-from astm_fast.training.settings import parse_assignments
 
 TAUGHT_SHARE = 0.7
 app = typer.Typer(add_completion=False)

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.evaluate import AsJson, Corrupt, Device, Split
+from astm_fast.cli.model_options import Imports, import_models
 
 
 def compare(
@@ -19,10 +20,12 @@ def compare(
     corrupt: Corrupt = None,
     device: Device = "auto",
     as_json: AsJson = False,
+    imports: Imports = None,
 ) -> None:
     """Test whether two groups of runs differ, pairing them by seed."""
     from astm_fast import training
 
+    import_models(imports)
     corrupt = corrupt and corrupt.lower()
     result = training.compare(
         runs_a, runs_b, data, metric=metric, corrupt=corrupt, split=split, device=device

@@ -18,7 +18,8 @@ def demo(
     report: Report = True,
 ) -> None:
     """Train and score a small model on built-in synthetic skeletons."""
-    from astm_fast.training.runs import SYNTHETIC, Run
+    from astm_fast.training.datasets import SYNTHETIC
+    from astm_fast.training.runs import Run
 
     typer.echo(
         "These clips are synthetic, animated by formulas. Their score says nothing about real recordings."

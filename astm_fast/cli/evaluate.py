@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import LayoutOption, ProtocolOption, ScoredOption, SkipBadOption
+from astm_fast.cli.model_options import Imports, import_models
 
 Split = Annotated[str, Option(help="test, val, train or all.")]
 Corrupt = Annotated[
@@ -32,10 +33,12 @@ def evaluate(
     seed: Annotated[int, Option(help="The corruption's seed.")] = 0,
     device: Device = "auto",
     as_json: AsJson = False,
+    imports: Imports = None,
 ) -> None:
     """Score a run: top-1 with its interval, top-5 and mean per-class accuracy."""
     from astm_fast.training import Evaluator, distributed
 
+    import_models(imports)
     names = [name.strip().lower() for name in members.split(",")] if members else None
     corrupt = corrupt and corrupt.lower()
     evaluator = Evaluator(

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from astm_fast.cli.model_options import Imports, import_models
+
 
 def export(
     run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
@@ -14,12 +16,14 @@ def export(
         int | None, Option(help="Fix the clips' length; by default the graph takes any.")
     ] = None,
     people: Annotated[int | None, Option(help="People in a clip; by default the model's slots.")] = None,
+    imports: Imports = None,
 ) -> None:
     """Write a run as one graph, from raw points to probabilities, and check it."""
     from astm_fast.inference import Recognizer
     from astm_fast.inference.export import export as write
     from astm_fast.inference.export import input_shape
 
+    import_models(imports)
     recognizer = Recognizer.load(run)
     typer.echo("Tracing the graph; a large model or ensemble takes minutes.", err=True)
     error = write(recognizer, out, frames, people)

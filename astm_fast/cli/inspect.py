@@ -57,7 +57,7 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         sizes.append(f"{unused:,} in no split")
     by_joint = sorted(summary["missing_by_joint"].items(), key=lambda item: -item[1])
     worst = [f"{joint} {share:.0%}" for joint, share in by_joint if share >= 0.005]
-    confidence = " with a confidence" * summary["scored"]
+    confidence = " with a confidence" if summary["scored"] else ""
     split_by = _SPLIT_BY.get(summary["split_by"], f"protocol {summary['split_by']}")
     facts = {
         "Clips": f"{summary['clips']:,} in {len(summary['classes'])} classes",
@@ -83,4 +83,5 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
 
 
 def _some(items: Sequence[str], limit: int = 3) -> str:
-    return f" ({', '.join(items[:limit])}{', ...' * (len(items) > limit)})" if items else ""
+    shown = [*items[:limit], "..."] if len(items) > limit else items
+    return f" ({', '.join(shown)})" if shown else ""

@@ -13,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.evaluate import Device
+from astm_fast.cli.model_options import Imports, import_models
 
 if TYPE_CHECKING:
     from astm_fast.data import Clip
@@ -44,6 +45,7 @@ def predict(
     layout: LayoutName = None,
     scored: Scored = None,
     device: Device = "cpu",
+    imports: Imports = None,
 ) -> None:
     """Classify clips, label long recordings, or follow a live stream."""
     live = Path("-") in files
@@ -59,6 +61,7 @@ def predict(
     from astm_fast.inference import Recognizer
     from astm_fast.layouts import get_layout
 
+    import_models(imports)
     recognizer = Recognizer.load(run, device)
     reading: Any = {"layout": layout and get_layout(layout), "scored": scored}
     if live:

@@ -7,14 +7,17 @@ import typer
 from typer import Argument
 
 from astm_fast.cli.evaluate import Device
+from astm_fast.cli.model_options import Imports, import_models
 
 
 def report(
     run: Annotated[Path, Argument(help="A run's folder.")],
     data: Annotated[Path | None, Argument(help="Labelled clips; by default the run's own.")] = None,
     device: Device = "auto",
+    imports: Imports = None,
 ) -> None:
     """Write report.html into a run: curves, mistakes, robustness and learned graphs."""
     from astm_fast.report import write_report
 
+    import_models(imports)
     typer.echo(f"Report: {write_report(run, data, device=device)}")

@@ -1,6 +1,7 @@
 """`astm-fast train`."""
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +17,7 @@ from astm_fast.cli.data_options import (
     SkipBadOption,
 )
 from astm_fast.cli.evaluate import print_scores
+from astm_fast.cli.model_options import Imports, import_models
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that is in the folder.")]
 Report = Annotated[bool, Option(help="End by writing report.html.")]
@@ -29,7 +31,9 @@ def train(
     context: typer.Context,
     data: Annotated[Path | None, Argument(help="A folder, a file or a store of labelled clips.")] = None,
     out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = Path("run"),
-    model: Annotated[str | None, _setting("astmnet (default), stgcn, agcn, ems-agcn or mb-agcn.")] = None,
+    model: Annotated[
+        str | None, _setting("astmnet (default), stgcn, agcn, ems-agcn, mb-agcn, or your own.")
+    ] = None,
     preset: Annotated[str | None, _setting("shallow, small, light or paper; else chosen.")] = None,
     streams: Annotated[str | None, _setting("A model for each of joint,bone,...; + stacks streams.")] = None,
     fusion_weights: Annotated[str | None, _setting("paper (default), fitted, or numbers.")] = None,
@@ -56,18 +60,25 @@ def train(
     resume: Annotated[bool, Option("--resume", help="Go on from the run's last checkpoint.")] = False,
     overwrite: Overwrite = False,
     report: Report = True,
+    imports: Imports = None,
 ) -> None:
     """Train a model and score it. Its size and the steps follow from the data, unless you give them."""
-    from astm_fast.training.settings import Settings, parse_assignments
+    from astm_fast.training.config import parse_assignments
+    from astm_fast.training.settings import Settings
 
+    import_models(imports)
     flags = {
         key: value for key, value in context.params.items() if hasattr(Settings, key) and value is not None
     }
     settings = parse_assignments(assignments or []) | flags
-    train_and_report(data, out, report, config=config, resume=resume, overwrite=overwrite, **settings)
+    train_and_report(
+        data, out, report, imports or (), config=config, resume=resume, overwrite=overwrite, **settings
+    )
 
 
-def train_and_report(data: Path | str | None, out: Path, report: bool, **arguments: Any) -> None:
+def train_and_report(
+    data: Path | str | None, out: Path, report: bool, imports: Sequence[str] = (), **arguments: Any
+) -> None:
     from astm_fast import training
     from astm_fast.training.distributed import is_main
 
@@ -75,7 +86,10 @@ def train_and_report(data: Path | str | None, out: Path, report: bool, **argumen
         run = training.train(data, out, **arguments)
     except KeyboardInterrupt:
         if is_main() and training.Run(out).latest().started():
-            typer.echo(f"Stopped. To go on: astm-fast train --out {shlex.quote(str(out))} --resume", err=True)
+            command = ["astm-fast", "train", "--out", str(out), "--resume"]
+            for module in imports:
+                command += ["--import", module]
+            typer.echo(f"Stopped. To go on: {shlex.join(command)}", err=True)
         raise typer.Exit(130) from None
     if not is_main():
         return

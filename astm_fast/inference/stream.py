@@ -1,12 +1,10 @@
 """Live recognition: a sliding window for each person, in memory that does not grow with time."""
 
-from __future__ import annotations
-
 from collections.abc import Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,11 +15,9 @@ from astm_fast.data.people import GATE, match_people
 from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.json_files import Frame
+from astm_fast.inference.classifier import ClipClassifier
 from astm_fast.inference.prediction import Prediction
 from astm_fast.layouts import LayoutLike
-
-if TYPE_CHECKING:
-    from astm_fast.inference.recognizer import Recognizer
 
 # Someone who is seen in less than this share of a window is not classified.
 LEAST_SEEN = 0.25
@@ -64,7 +60,7 @@ class Stream:
 
     def __init__(
         self,
-        recognizer: Recognizer,
+        recognizer: ClipClassifier,
         window: int,
         hop: int,
         *,

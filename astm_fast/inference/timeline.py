@@ -3,21 +3,16 @@
 Frames whose windows are unknown on average get no label.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from astm_fast.data import Clip
 from astm_fast.familiarity import KNOWN
+from astm_fast.inference.classifier import ClipClassifier
 from astm_fast.inference.stream import LEAST_SEEN
-
-if TYPE_CHECKING:
-    from astm_fast.inference.recognizer import Recognizer
 
 _NO_LABEL = -1
 
@@ -38,7 +33,7 @@ class Segment:
 
 
 def label_recording(
-    recognizer: Recognizer, clip: Clip, window: int, hop: int, together: bool
+    recognizer: ClipClassifier, clip: Clip, window: int, hop: int, together: bool
 ) -> list[Segment]:
     """The segments of a clip that came from `recognizer.read`, by their start."""
     if hop > window:
@@ -65,7 +60,7 @@ def _visits(points: np.ndarray, window: int) -> list[tuple[int, int]]:
 
 
 def _runs(
-    recognizer: Recognizer, visit: Clip, window: int, hop: int
+    recognizer: ClipClassifier, visit: Clip, window: int, hop: int
 ) -> Iterator[tuple[int, int, str, float]]:
     frames = visit.points.shape[1]
     starts = np.append(np.arange(0, frames - window, hop), frames - window)

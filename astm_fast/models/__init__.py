@@ -2,7 +2,7 @@
 
 from astm_fast.models.agcn import AGCN
 from astm_fast.models.astmnet import STGCN, ASTMNet
-from astm_fast.models.catalogue import PRESETS, count_flops
+from astm_fast.models.catalogue import DEFAULT_MODEL, PRESETS, count_flops
 from astm_fast.models.frozen import freeze
 from astm_fast.models.high_order import EMSAGCN, MBAGCN
 from astm_fast.models.network import Model
@@ -10,6 +10,7 @@ from astm_fast.models.registry import create_model, list_models, register_model
 
 __all__ = [
     "AGCN",
+    "DEFAULT_MODEL",
     "EMSAGCN",
     "MBAGCN",
     "PRESETS",

@@ -111,10 +111,6 @@ class ModelSpec:
         return inspect.signature(self.constructor).parameters
 
 
-class UnknownModelError(ValueError):
-    """No model of this name is registered."""
-
-
 _registry: dict[str, ModelSpec] = {}
 
 
@@ -170,7 +166,7 @@ def add_model(spec: ModelSpec) -> None:
 def get_model_spec(name: str) -> ModelSpec:
     """The model that is registered as `name`. The name never decides what is imported."""
     if name not in _registry and name not in list_models():
-        raise UnknownModelError(
+        raise ValueError(
             f"unknown model {name!r}: expected one of {', '.join(_registry)}. For a model of your own, "
             "name the module that registers it with --import MODULE or, in Python, import it first"
         )

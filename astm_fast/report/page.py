@@ -25,8 +25,10 @@ from astm_fast.inference import Recognizer
 from astm_fast.report import figures, graphs
 from astm_fast.report.skeletons import clip_svg
 from astm_fast.training import metrics
-from astm_fast.training.evaluation import Evaluator, Scores, score_clips
-from astm_fast.training.runs import Data, Run
+from astm_fast.training.datasets import Data
+from astm_fast.training.evaluation import Evaluator
+from astm_fast.training.runs import Run
+from astm_fast.training.scores import Scores, score_clips
 
 REPORT_FILE = "report.html"
 _SPLIT_NAMES = {"test": "test", "val": "validation", "train": "training"}
@@ -167,11 +169,13 @@ def _robustness(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
     return {"svg": _inline(figures.robustness(top1)), "clips": len(rows), "corruptions": corruptions}
 
 
-def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
+def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any] | None:
     """The first member's graphs for the clip of which the run is surest, in the block that uses `C` most."""
     row = int(_probabilities(scores)[np.arange(len(scores.ids)), scores.labels].argmax())
     clip = _clip(evaluator, row)
     blocks = Recognizer(evaluator.checkpoint).graphs(clip)
+    if not blocks:
+        return None
     block = int(np.argmax([(it.fused - it.static[:, None]).flatten(1).std(1).sum() for it in blocks]))
     static, adaptive, fused = blocks[block]
     return {

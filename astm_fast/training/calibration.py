@@ -10,18 +10,21 @@ import torch
 from astm_fast.checkpoint import Checkpoint, Member, load_checkpoint, save_checkpoint
 from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.familiarity import Posture, Prototypes
-from astm_fast.models import freeze
+from astm_fast.inference.member_model import MemberModel
 from astm_fast.training import distributed
+from astm_fast.training.datasets import Data
 from astm_fast.training.evaluation import Evaluator
+from astm_fast.training.experiment import Experiment
 from astm_fast.training.metrics import cross_entropy
-from astm_fast.training.runs import Data, Run
-from astm_fast.training.task import Task
+from astm_fast.training.runs import Run
 
 # However large the data, about this many augmented clips are drawn, and enough of each class for its mean.
 _DRAWS, _LEAST_A_CLASS, _MOST_A_CLIP = 2048, 16, 8
 _BATCH_SIZE = 32
 # How far the best temperature's logarithm usually is from `expected_temperature`'s.
 _PRIOR_SPREAD = 0.15
+# That rule holds for the cross-entropy. Another loss may leave the logits on quite another scale.
+_UNKNOWN_LOSS_SPREAD = 1.0
 
 
 def calibrate(
@@ -41,28 +44,36 @@ def calibrate(
         splits = {
             name: np.array([position[clip] for clip in listed[name]], np.int64) for name in ("train", "val")
         }
-        task = Task(run.settings(), store, splits, evaluator.checkpoint.preprocessing, evaluator.device)
-        checkpoint = calibrated(evaluator.checkpoint, task)
+        experiment = Experiment(
+            run.settings(), store, splits, evaluator.checkpoint.preprocessing, evaluator.device
+        )
+        checkpoint = calibrated(evaluator.checkpoint, experiment)
         save_checkpoint(checkpoint, run.checkpoint)
     return checkpoint
 
 
-def calibrated(checkpoint: Checkpoint, task: Task) -> Checkpoint:
-    """`checkpoint`, calibrated on the task's training and validation clips. Every process must call it."""
-    store, train = task.store, task.splits["train"]
+def calibrated(checkpoint: Checkpoint, experiment: Experiment) -> Checkpoint:
+    """`checkpoint`, calibrated on the training and validation clips. Every process must call it."""
+    store, train = experiment.store, experiment.splits["train"]
     clips_a_class = len(train) / len(np.unique(store.labels[train]))
     rounds, slack = _draws(train, store.labels[train]), _scarcity(clips_a_class)
-    posture = distributed.on_main(lambda: _fit_posture(task, rounds[0]))
+    posture = distributed.on_main(lambda: _fit_posture(experiment, rounds[0]))
     prototypes = distributed.on_main(
-        lambda: [_fit_prototypes(it, task, rounds, slack) for it in checkpoint.members]
+        lambda: [_fit_prototypes(it, experiment, rounds, slack) for it in checkpoint.members]
     )
     members = [replace(it, prototypes=own) for it, own in zip(checkpoint.members, prototypes, strict=True)]
 
-    temperature = expected_temperature(task.settings.label_smoothing, clips_a_class)
-    if len(task.splits["val"]):
-        val = task.score(replace(checkpoint, temperature=1.0), "val")
+    temperature, spread = (
+        expected_temperature(experiment.settings.label_smoothing, clips_a_class),
+        _PRIOR_SPREAD,
+    )
+    if experiment.settings.loss == "custom":
+        temperature, spread = 1.0, _UNKNOWN_LOSS_SPREAD
+    if len(experiment.splits["val"]):
+        val = experiment.score(replace(checkpoint, temperature=1.0), "val")
         # A copy of a training clip is right with ease, and would make the model too sure.
-        temperature = fit_temperature(val.logits[~val.duplicate], val.labels[~val.duplicate], temperature)
+        fresh = ~val.duplicate
+        temperature = fit_temperature(val.logits[fresh], val.labels[fresh], temperature, spread)
     return replace(checkpoint, members=members, temperature=temperature, posture=posture)
 
 
@@ -81,10 +92,13 @@ def _scarcity(clips_a_class: float) -> float:
     return 1 + 1.3 / max(clips_a_class, 2)
 
 
-def fit_temperature(logits: np.ndarray, labels: np.ndarray, expected: float) -> float:
-    """The likeliest temperature for held-out clips, given the `expected` one.
+def fit_temperature(
+    logits: np.ndarray, labels: np.ndarray, expected: float, spread: float = _PRIOR_SPREAD
+) -> float:
+    """The likeliest temperature for held-out `logits` (N, classes) and `labels` (N,).
 
-    That prior keeps a few dozen clips, which may all be right, from making every answer certain.
+    Its logarithm is taken to lie about `spread` from that of the `expected` one. That prior keeps a few
+    dozen clips, which may all be right, from making every answer certain.
     """
     from scipy.optimize import minimize_scalar  # slow to import
 
@@ -93,7 +107,7 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray, expected: float) -> 
 
     def loss(shift: float) -> float:
         misfit = len(labels) * cross_entropy(logits / (expected * math.exp(shift)), labels)
-        return misfit + (shift / _PRIOR_SPREAD) ** 2 / 2
+        return misfit + (shift / spread) ** 2 / 2
 
     return round(expected * math.exp(minimize_scalar(loss, bounds=(-3, 3), method="bounded").x), 3)
 
@@ -107,21 +121,22 @@ def _draws(train: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     return [np.sort(np.concatenate(clips)) for clips in rounds if clips]
 
 
-def _fit_posture(task: Task, indices: np.ndarray) -> Posture:
-    store = repaired(task.store, task.preprocessing)
+def _fit_posture(experiment: Experiment, indices: np.ndarray) -> Posture:
+    store = repaired(experiment.store, experiment.preprocessing)
     starts, ends = store.offsets[indices], store.offsets[indices] + store.frames[indices]
     bodies = [store.points[start:end, :, : store.dims] for start, end in zip(starts, ends, strict=True)]
-    return Posture.fit(bodies, store.labels[indices], store.layout, task.preprocessing.up)
+    return Posture.fit(bodies, store.labels[indices], store.layout, experiment.preprocessing.up)
 
 
-@torch.no_grad()
-def _fit_prototypes(member: Member, task: Task, rounds: list[np.ndarray], slack: float) -> Prototypes:
-    model, batcher = freeze(member.model).to(task.device), task.batcher(member.streams, augmented=True)
-    embeddings = [
-        model.embed(batcher(batch, torch.tensor([0, number])))
-        for number, clips in enumerate(rounds)
-        for batch in torch.from_numpy(clips).split(_BATCH_SIZE)
-    ]
-    return Prototypes.fit(
-        torch.cat(embeddings).float().cpu().numpy(), task.store.labels[np.concatenate(rounds)], slack
-    )
+def _fit_prototypes(
+    member: Member, experiment: Experiment, rounds: list[np.ndarray], slack: float
+) -> Prototypes:
+    model = MemberModel(member.model, len(experiment.store.classes), experiment.device)
+    batcher = experiment.batcher(member.streams, augmented=True)
+    embeddings = []
+    for number, clips in enumerate(rounds):
+        for batch in torch.from_numpy(clips).split(_BATCH_SIZE):
+            _, own = model(batcher(batch, torch.tensor([0, number])))
+            embeddings.append(own.float().cpu().numpy())
+    labels = experiment.store.labels[np.concatenate(rounds)]
+    return Prototypes.fit(np.concatenate(embeddings), labels, slack)

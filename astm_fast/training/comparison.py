@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from astm_fast.training.evaluation import Evaluator, Scores
+from astm_fast.training.datasets import Data
+from astm_fast.training.evaluation import Evaluator
 from astm_fast.training.metrics import paired_test
-from astm_fast.training.runs import Data, Run
+from astm_fast.training.runs import Run
+from astm_fast.training.scores import Scores
 
 METRICS = ("top1", "top5", "mean_class")
 Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]

@@ -87,9 +87,9 @@ def paired_test(a: Sequence[float], b: Sequence[float]) -> dict[str, float | Non
     if len(a) != len(b) or len(a) < 2:
         raise ValueError(f"a paired test needs two or more scores on each side; got {len(a)} and {len(b)}")
     differences = np.subtract(a, b)
-    mean, freedom = float(differences.mean()), len(a) - 1
-    error = float(differences.std(ddof=1)) / math.sqrt(len(a))
-    margin = float(stats.t.ppf(0.975, freedom)) * error
-    t = mean / error if error > 1e-12 else None
-    p = None if t is None else float(2 * stats.t.sf(abs(t), freedom))
-    return {"difference": mean, "low": mean - margin, "high": mean + margin, "t": t, "p": p}
+    mean = float(differences.mean())
+    if stats.sem(differences) <= 1e-12:
+        return {"difference": mean, "low": mean, "high": mean, "t": None, "p": None}
+    test = stats.ttest_rel(a, b)
+    low, high = map(float, test.confidence_interval(0.95))
+    return {"difference": mean, "low": low, "high": high, "t": float(test.statistic), "p": float(test.pvalue)}

@@ -15,7 +15,7 @@ from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.pipeline.sides import why_not_mirror
 from astm_fast.data.store import ClipStore
-from astm_fast.models import PRESETS
+from astm_fast.models.registry import get_model_spec
 from astm_fast.training.recipes import ALL_ROUND, TRIO
 from astm_fast.training.settings import Settings
 
@@ -27,6 +27,8 @@ _SIGHTINGS = 1_100
 _FEWEST_EPOCHS = {"cpu": 30, "cuda": 60}
 # 16 frames serve clips of up to this many; longer ones would lose their quick movements.
 _SHORT_CLIP = 64
+# A model gets the first of these that it has. With none, it keeps its constructor's defaults.
+_SHALLOW_PRESETS, _DEEP_PRESETS = ("shallow",), ("light", "paper")
 _PRESET_FRAMES: dict[str | None, int] = {"small": 32, "light": 64, "paper": 64}
 
 
@@ -59,8 +61,10 @@ def make_plan(
     """Fill in what `settings` leave open, for the clips of `store` at the indices `train`."""
     deep = device.type == "cuda" and len(train) >= LARGE
     chosen: dict[str, Any] = {}
-    if settings.preset is None and settings.widths is None:
-        chosen["preset"] = _deep_preset(settings.model) if deep else "shallow"
+    if settings.preset is None and "widths" not in settings.model_arguments():
+        presets = get_model_spec(settings.model).presets
+        if suitable := [name for name in (_DEEP_PRESETS if deep else _SHALLOW_PRESETS) if name in presets]:
+            chosen["preset"] = suitable[0]
     if settings.streams is None:
         # Small data is learnt before the time is up. Whoever names a model's size, though, means one model.
         several = "preset" in chosen and len(train) < LARGE and settings.ensemble == 1
@@ -86,7 +90,3 @@ def _describe(key: str, value: Any) -> str:
     if key == "streams":  # each member names its own as it starts
         return "three models" if value == TRIO else "one stack of streams"
     return f"{key} {value}"
-
-
-def _deep_preset(model: str) -> str:
-    return "light" if "light" in PRESETS.get(model, ()) else "paper"

@@ -17,18 +17,13 @@ import numpy as np
 import safetensors.numpy
 
 from astm_fast.checkpoint import CHECKPOINT_FILE, Checkpoint, is_foreign
-from astm_fast.data.loading.conversion import ProgressCallback
-from astm_fast.data.loading.load import load_clips
 from astm_fast.data.store import ClipStore
-from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.files import write_atomically
+from astm_fast.training.config import read_config
+from astm_fast.training.datasets import SYNTHETIC
 from astm_fast.training.recipes import from_format_1
 from astm_fast.training.seen import SeenClips
-from astm_fast.training.settings import MACHINE_KEYS, Settings, read_config
-
-# In place of a path, this names the built-in synthetic clips.
-SYNTHETIC = ":synthetic:"
-Data = str | os.PathLike[str] | ClipStore
+from astm_fast.training.settings import MACHINE_KEYS, Settings
 
 METRICS = ("member", "epoch", "learning_rate", "train_loss", "train_top1", "val_loss", "val_top1", "seconds")
 _RECORD, _SETTINGS, _SPLITS = "run.json", "settings.yaml", "splits.json"
@@ -40,30 +35,12 @@ _FILES = (CHECKPOINT_FILE, _SPLITS, _SEEN, _SETTINGS, _METRICS, _SCORES, _REPORT
 _REPLACEMENT, _MOVING_IN = ".replacement", ".moving-in"
 
 
-def open_data(
-    data: Data, settings: Settings, progress: ProgressCallback | None = None, **more: Any
-) -> ClipStore:
-    """The clips, read and split as `settings` say. `more` options of `load_clips` go on top."""
-    if str(data) == SYNTHETIC:
-        return synthetic_clips()
-    options = {
-        key: getattr(settings, key) for key in ("layout", "protocol", "group", "ignore", "scored", "skip_bad")
-    }
-    return load_clips(data, seed=settings.split_seed, progress=progress, **options | more)
-
-
 def list_splits(store: ClipStore, splits: Mapping[str, np.ndarray]) -> dict[str, dict[str, list[Any]]]:
     """Each split's clips by id, with their class and the digest of their points."""
     return {
         name: {store.ids[i]: [store.classes[store.labels[i]], f"{store.digests[i]:016x}"] for i in indices}
         for name, indices in splits.items()
     }
-
-
-def listed_digests(folder: str | os.PathLike[str] | None, splits: Sequence[str]) -> np.ndarray:
-    """The digests of a run's clips in `splits`, and of those of the runs that it was fine-tuned from."""
-    seen = seen_by(folder)
-    return seen.digests[np.where(seen.trained, "train" in splits, "val" in splits)]
 
 
 def seen_by(folder: str | os.PathLike[str] | None) -> SeenClips:

@@ -28,7 +28,7 @@ def epoch_order(labels: np.ndarray, batch_size: int, balanced: bool, seed: int, 
     return np.resize(order, (steps, batch_size))
 
 
-class Feed:
+class BatchLoader:
     """The batches of a `TrainingStep`: this process's share of each global batch.
 
     When the clips are on the device, a batch is made inside the step, from the step's own counter. Otherwise

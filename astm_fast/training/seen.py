@@ -64,9 +64,9 @@ class SeenClips:
 
     def before(self, split: str) -> "SeenClips":
         """Those that a clip of `split` must not repeat. Validation clips steer a run too, so they count."""
-        return (
-            SeenClips(*(column[self.trained] for column in vars(self).values())) if split == "val" else self
-        )
+        if split != "val":
+            return self
+        return SeenClips(*(column[self.trained] for column in vars(self).values()))
 
     def copies(self, store: ClipStore, indices: np.ndarray) -> np.ndarray:
         """For each clip at `indices`, whether it is the same recording as one of these."""

@@ -2,32 +2,46 @@
 
 import os
 import platform
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from importlib import metadata
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from astm_fast import __version__
-from astm_fast.checkpoint import Checkpoint, Progress, load_checkpoint, save_checkpoint
+from astm_fast.checkpoint import (
+    Checkpoint,
+    Member,
+    decode_checkpoint,
+    encode_checkpoint,
+    load_checkpoint,
+    save_checkpoint,
+)
 from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.splits import require_separate_groups
-from astm_fast.data.store import ClipStore
 from astm_fast.devices import choose_device
-from astm_fast.models import count_flops
+from astm_fast.models import Model, count_flops
+from astm_fast.models.registry import get_model_spec
 from astm_fast.training import distributed
 from astm_fast.training.calibration import calibrated
-from astm_fast.training.loop import MemberLoop, Position
-from astm_fast.training.members import build_members, fit_weights, inherited_settings, start_from
+from astm_fast.training.config import checked, merged, read_config, resolve_settings
+from astm_fast.training.custom import custom_parts, require_custom_parts
+from astm_fast.training.datasets import SYNTHETIC, Data, data_path
+from astm_fast.training.ensembles import build_members, fit_weights
+from astm_fast.training.experiment import Experiment, set_up_experiment
+from astm_fast.training.finetuning import inherited_settings, start_from
 from astm_fast.training.monitor import Monitor
-from astm_fast.training.runs import SYNTHETIC, Data, Run, list_splits, seen_by
+from astm_fast.training.optimizers import OptimizerFactory
+from astm_fast.training.resuming import listed_splits, resumed_settings, saved_checkpoint
+from astm_fast.training.runs import Run, list_splits, seen_by
 from astm_fast.training.seen import SeenClips
-from astm_fast.training.settings import MACHINE_KEYS, Settings, checked, read_config, resolve_settings
-from astm_fast.training.task import Task, make_task
+from astm_fast.training.settings import Settings
+from astm_fast.training.state import TrainingState
+from astm_fast.training.step import Loss
+from astm_fast.training.trainer import Trainer
 
 
 def train(
@@ -38,16 +52,30 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     quiet: bool = False,
+    loss: str | Loss | None = None,
+    optimizer: str | OptimizerFactory | None = None,
     **settings: Any,
 ) -> Run:
-    """Train on `data`, a path or a `ClipStore`, into the folder `out`, and score the result.
+    """Train a model or an ensemble, and score the result.
 
-    `settings` are fields of `Settings`, and go on top of the YAML file `config`. With `resume` the run in
-    `out` goes on from its last checkpoint, with its own settings and data; if there is none, it starts.
+    Args:
+        data: a folder, a file or a store of labelled clips, or a `ClipStore`.
+        out: the run's folder.
+        config: a YAML file of settings.
+        resume: go on from the last checkpoint in `out`, with that run's settings and data. If there is no
+            run, start one. A loss or optimiser of your own must be given again.
+        overwrite: replace the run in `out`, once the new one has finished.
+        quiet: print nothing.
+        loss: a function or module from float32 logits (N, classes) and labels (N,) to their mean loss.
+        optimizer: "adamw", "sgd", or a function from the model to a `torch.optim.Optimizer`. The schedule
+            scales the rates that it starts with.
+        **settings: fields of `Settings`, which go on top of `config`.
     """
     if resume and overwrite:
         raise ValueError("choose one of --resume and --overwrite")
-    given = (read_config(config) if config else {}) | checked(settings)
+    custom = custom_parts(loss, optimizer)
+    settings |= {"loss": loss, "optimizer": optimizer} | dict.fromkeys(custom, "custom")
+    given = merged(read_config(config) if config else {}, checked(settings))
     folder = Run(out)
     started = resume and folder.latest().started()
     device = choose_device(given.get("device", folder.latest().settings().device if started else None))
@@ -64,25 +92,38 @@ def train(
         run = distributed.on_main(lambda: _working_run(folder, resume, overwrite))
         main = distributed.is_main()
         monitor = Monitor(run.tensorboard if main else None, quiet or not main)
-        choose = partial(_resumed, run, given) if resume else partial(_fresh, folder, given)
         data = distributed.on_main(run.source) if data is None else data
-        task = make_task(data, distributed.on_main(choose), device, monitor)
-        saved = None
+        chosen = distributed.on_main(
+            lambda: resumed_settings(run, given) if resume else _fresh(folder, given)
+        )
+        require_custom_parts(chosen, custom)
+        experiment = replace(set_up_experiment(data, chosen, device, monitor), **custom)
+        saved = _shared_checkpoint(lambda: saved_checkpoint(run)) if resume else None
         if resume:
-            saved = distributed.on_main(lambda: _saved_checkpoint(run))
-            splits = distributed.on_main(lambda: _listed_splits(run, data, task, saved))
-            task = replace(task, splits=splits, preprocessing=(saved or task).preprocessing)
-        checkpoint = distributed.on_main(lambda: _starting_point(run, data, task, resume, saved, monitor))
+            splits = distributed.on_main(lambda: listed_splits(run, data, experiment, saved))
+            experiment = replace(experiment, splits=splits, preprocessing=(saved or experiment).preprocessing)
+        checkpoint = _shared_checkpoint(
+            lambda: _starting_point(run, data, experiment, resume, saved, monitor)
+        )
+        assert checkpoint is not None
         try:
-            _train_members(run, task, checkpoint, monitor)
+            _train_members(run, experiment, checkpoint, monitor)
         except FloatingPointError as error:
             raise FloatingPointError(
                 f"{error}; {_kept(folder, run)}. A lower learning_rate usually helps"
             ) from None
-        _finish(run, task, checkpoint)
+        _finish(run, experiment, checkpoint)
         if run.path != folder.path:
             distributed.on_main(folder.adopt_replacement)
     return folder
+
+
+def _shared_checkpoint(make: Callable[[], Checkpoint | None]) -> Checkpoint | None:
+    """Made by the first process, for all. It travels as its file would, since a model need not pickle."""
+    if distributed.world_size() == 1:
+        return make()
+    encoded = distributed.on_main(lambda: (checkpoint := make()) and encode_checkpoint(checkpoint))
+    return decode_checkpoint(*encoded) if encoded else None
 
 
 def _working_run(folder: Run, resume: bool, overwrite: bool) -> Run:
@@ -105,147 +146,106 @@ def _fresh(run: Run, given: dict[str, Any]) -> Settings:
         return resolve_settings(given)
     if Run(given["init"]).path.resolve() == run.path.resolve():
         raise ValueError(f"{run}: a run cannot replace the one that it starts from; choose another folder")
-    inherited = inherited_settings(load_checkpoint(given["init"]))
-    if "preset" in given:  # it must then agree with the widths, rather than be ignored
-        del inherited["widths"]
+    inherited = inherited_settings(load_checkpoint(given["init"]), given.get("preset"))
     return resolve_settings(given, inherited)
 
 
-def _resumed(run: Run, given: dict[str, Any]) -> Settings:
-    run.require_unedited()
-    saved = run.settings()
-    for key, value in given.items():
-        if key not in MACHINE_KEYS and value != getattr(saved, key):
-            raise ValueError(
-                f"{run} was started with {key} {getattr(saved, key)!r} and cannot resume with {value!r}; "
-                "--init starts a new run from its weights"
-            )
-    return replace(saved, **given)
-
-
-def _saved_checkpoint(run: Run) -> Checkpoint | None:
-    if not run.checkpoint.exists():
-        return None
-    saved = load_checkpoint(run.checkpoint, resuming=True)
-    run.require_own(saved)
-    return saved
-
-
-def _listed_splits(run: Run, data: Data, task: Task, saved: Checkpoint | None) -> dict[str, np.ndarray]:
-    """The clips that the run began with, in their order, which decides the batches too."""
-    store, listed = task.store, run.splits()
-    position = {store.ids[i]: i for clips in task.splits.values() for i in clips}
-    changed = ValueError(f"{data} has changed since {run} began; --init starts a new run from its weights")
-    if position.keys() != {clip for clips in listed.values() for clip in clips}:
-        raise changed
-    splits = {name: np.array([position[clip] for clip in clips], np.int64) for name, clips in listed.items()}
-    format_1 = run.is_format_1()
-    for name, clips in list_splits(store, splits).items():
-        for clip, (label, digest) in clips.items():
-            listed_label, listed_digest = listed[name][clip]
-            # At the time of format 1, readers kept as points some of what they now mark as missing.
-            same = digest == listed_digest or (format_1 and np.isnan(store[position[clip]].points).any())
-            if label != listed_label or not same:
-                raise changed
-    if saved and saved.layout != store.layout:
-        raise changed
-    return splits
-
-
 def _starting_point(
-    run: Run, data: Data, task: Task, resume: bool, saved: Checkpoint | None, monitor: Monitor
+    run: Run, data: Data, experiment: Experiment, resume: bool, saved: Checkpoint | None, monitor: Monitor
 ) -> Checkpoint:
     """Every member, as far as it has been trained. Its `progress` is None if the run has finished."""
-    settings, store = task.settings, task.store
-    if resume and (source := _source(data)):  # the data may have moved
+    settings, store = experiment.settings, experiment.store
+    if resume and (source := data_path(data)):  # the data may have moved
         run.write_record(run.record() | {"data": source})
     if saved and not saved.progress:
         monitor.say(f"{run} has already finished")
         return saved
 
-    members = build_members(settings, store.layout, task.preprocessing, len(store.classes))
-    frames = repaired(store, task.preprocessing).frames[task.splits["train"]]
+    members = build_members(settings, store.layout, experiment.preprocessing, len(store.classes))
+    frames = repaired(store, experiment.preprocessing).frames[experiment.splits["train"]]
     typical_frames, long_frames = (round(float(it)) for it in np.quantile(frames, [0.5, 0.99]))
-    beginning = Progress({"member": 0, "position": {}})
     checkpoint = Checkpoint(
         store.layout,
-        task.preprocessing,
+        experiment.preprocessing,
         store.classes,
         typical_frames,
         members,
-        beginning,
+        TrainingState().to_progress(),
         long_frames=long_frames,
     )
 
-    task.introduce(monitor)
+    experiment.introduce(monitor)
     if settings.init and not (saved and len(saved.members) == len(members)):
         fresh = start_from(load_checkpoint(settings.init), checkpoint, settings.init)
-        monitor.say(f"Starting from {settings.init}" + f"; new: {', '.join(sorted(fresh))}" * bool(fresh))
+        new = f"; new: {', '.join(sorted(fresh))}" if fresh else ""
+        monitor.say(f"Starting from {settings.init}{new}")
     if saved:
-        members[: len(saved.members)], checkpoint.progress = saved.members, saved.progress
+        members[: len(saved.members)] = saved.members
+        checkpoint.progress = saved.progress
     if not resume:
         require_separate_groups(store, data)
-        seen = SeenClips.of(store, task.splits["train"], task.splits["val"]) + seen_by(settings.init)
-        run.start(settings, _record(data, task), list_splits(store, task.splits), seen)
+        seen = SeenClips.of(store, experiment.splits["train"], experiment.splits["val"]) + seen_by(
+            settings.init
+        )
+        run.start(settings, _record(data, experiment), list_splits(store, experiment.splits), seen)
     checkpoint.run_id = run.record().get("id")
     return checkpoint
 
 
-def _train_members(run: Run, task: Task, checkpoint: Checkpoint, monitor: Monitor) -> None:
+def _train_members(run: Run, experiment: Experiment, checkpoint: Checkpoint, monitor: Monitor) -> None:
     if checkpoint.progress is None:
         return
-    position, state = Position(**checkpoint.progress.counters["position"]), checkpoint.progress.tensors
 
-    def save(number: int, position: dict[str, Any], state: dict[str, Tensor]) -> None:
-        progress = Progress({"member": number, "position": position}, state)
-        run.write_history(position["history"])
-        save_checkpoint(
-            replace(checkpoint, members=checkpoint.members[: number + 1], progress=progress), run.checkpoint
-        )
+    def save(state: TrainingState) -> None:
+        begun = checkpoint.members[: state.member + 1]
+        run.write_history(state.history)
+        save_checkpoint(replace(checkpoint, members=begun, progress=state.to_progress()), run.checkpoint)
 
-    for number in range(checkpoint.progress.counters["member"], len(checkpoint.members)):
-        member = checkpoint.members[number]
-        parameters = sum(parameter.numel() for parameter in member.model.parameters())
-        flops = count_flops(member.model, task.preprocessing.frames)
-        size = f"{parameters:,} parameters, {flops / 1e9:.3g} GFLOPs a clip"
-        monitor.say(f"{member.architecture} on {member.streams}: {size}")
-        if position.step:
-            monitor.say(f"Resuming after step {position.step}")
-        MemberLoop(member, task, position, monitor, partial(save, number)).run(state)
-        position, state = Position(position.history), {}
+    state = TrainingState.from_progress(checkpoint.progress)
+    for member in checkpoint.members[state.member :]:
+        monitor.say(_describe(member, experiment.preprocessing.frames))
+        if state.step:
+            monitor.say(f"Resuming after step {state.step}")
+        Trainer(member, experiment, state, monitor, save).run()
+        state = state.next_member()
 
 
-def _finish(run: Run, task: Task, checkpoint: Checkpoint) -> None:
-    """Settle the fusion, calibrate, drop the optimiser's state, and only then look at the test clips."""
+def _describe(member: Member, frames: int) -> str:
+    parameters = sum(parameter.numel() for parameter in member.model.parameters())
+    line = f"{member.architecture} on {member.streams}: {parameters:,} parameters"
+    if get_model_spec(member.architecture).built_in and isinstance(member.model, Model):
+        line += f", {count_flops(member.model, frames) / 1e9:.3g} GFLOPs a clip"
+    return line
+
+
+def _finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
+    """Fit the fusion, calibrate, drop the optimiser's state, and only then look at the test clips."""
     if checkpoint.progress:
-        if task.settings.fusion_weights == "fitted":
-            val = task.score(checkpoint, "val")
+        if experiment.settings.fusion_weights == "fitted":
+            val = experiment.score(checkpoint, "val")
             checkpoint.members = fit_weights(checkpoint.members, list(val.members.values()), val.labels)
-        checkpoint = calibrated(replace(checkpoint, progress=None), task)
+        checkpoint = calibrated(replace(checkpoint, progress=None), experiment)
         distributed.on_main(lambda: save_checkpoint(checkpoint, run.checkpoint))
     scores = {
-        split: _summary(run, task, checkpoint, split) for split in ("val", "test") if len(task.splits[split])
+        split: _summary(run, experiment, checkpoint, split)
+        for split in ("val", "test")
+        if len(experiment.splits[split])
     }
     distributed.on_main(lambda: run.write_scores(scores))
 
 
-def _summary(run: Run, task: Task, checkpoint: Checkpoint, split: str) -> dict[str, Any]:
-    copies = distributed.on_main(lambda: seen_by(run).before(split).copies(task.store, task.splits[split]))
-    return replace(task.score(checkpoint, split), duplicate=copies).summary()
+def _summary(run: Run, experiment: Experiment, checkpoint: Checkpoint, split: str) -> dict[str, Any]:
+    copies = distributed.on_main(
+        lambda: seen_by(run).before(split).copies(experiment.store, experiment.splits[split])
+    )
+    return replace(experiment.score(checkpoint, split), duplicate=copies).summary()
 
 
-def _source(data: Data) -> str | None:
-    path = data.path if isinstance(data, ClipStore) else data
-    if path is None:
-        return None
-    return SYNTHETIC if str(path) == SYNTHETIC else os.path.abspath(os.path.expanduser(path))
-
-
-def _record(data: Data, task: Task) -> dict[str, Any]:
+def _record(data: Data, experiment: Experiment) -> dict[str, Any]:
     versions = {"astm-fast": __version__, "python": platform.python_version()}
     for package in ("torch", "triton", "numpy"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    source = _source(data)
-    where = {"data": source, "synthetic": source == SYNTHETIC, "split_by": task.store.split_by}
-    return where | task.machine() | {"platform": platform.platform(), "versions": versions}
+    source = data_path(data)
+    where = {"data": source, "synthetic": source == SYNTHETIC, "split_by": experiment.store.split_by}
+    return where | experiment.machine() | {"platform": platform.platform(), "versions": versions}

@@ -1,27 +1,20 @@
-"""Every setting of a run, and how they are read from YAML, flags and keyword arguments."""
+"""Every setting of a run, with its default and its range."""
 
-import difflib
-import math
-import numbers
-import os
-import re
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
-from pathlib import Path
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Literal
 
 import yaml
 
+from astm_fast.data import ReadOptions
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.preprocessing import Preprocessing
-from astm_fast.layouts import get_layout
-from astm_fast.training.recipes import OPTIMIZERS, OWN_STREAMS, RECIPES
+from astm_fast.models import DEFAULT_MODEL
+from astm_fast.training.recipes import OPTIMIZERS
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """Arguments of the model's constructor. None leaves one at the preset's value."""
+    """Short forms of common `model_args`. None leaves one at the preset's value."""
 
     widths: tuple[int, ...] | None = None
     depth: int | None = None
@@ -45,7 +38,8 @@ class Settings(ModelOptions, Augmentation):
     `training.plan` chooses it from the data.
     """
 
-    model: str = "astmnet"
+    model: str = DEFAULT_MODEL
+    model_args: dict | None = None
     preset: str | None = None
     streams: str | None = None
     ensemble: int = 1
@@ -72,7 +66,7 @@ class Settings(ModelOptions, Augmentation):
     recipe: str = "default"
     epochs: int | None = None
     batch_size: int | None = None
-    optimizer: Literal["sgd", "adamw"] = "adamw"
+    optimizer: Literal["sgd", "adamw", "custom"] = "adamw"
     learning_rate: float = OPTIMIZERS["adamw"]["learning_rate"]
     momentum: float = 0.9
     weight_decay: float = OPTIMIZERS["adamw"]["weight_decay"]
@@ -80,6 +74,7 @@ class Settings(ModelOptions, Augmentation):
     warmup: float = 0.08
     drops: tuple[float, ...] = (0.5, 0.75)
     weight_decay_growth: float = 1.0
+    loss: Literal["cross_entropy", "custom"] = "cross_entropy"
     label_smoothing: float = 0.1
     balanced: bool = False
     seed: int = 0
@@ -97,6 +92,14 @@ class Settings(ModelOptions, Augmentation):
                 value = getattr(self, key)
                 if value is not None and not all(map(holds, value if isinstance(value, tuple) else [value])):
                     raise ValueError(f"{key} must be {rule}, not {value!r}")
+        if self.optimizer == "custom":
+            for key, neutral in OPTIMIZERS["custom"].items():
+                if getattr(self, key) != neutral:
+                    raise ValueError(f"{key} does not apply to an optimizer of your own; set it in there")
+        if self.loss == "custom" and self.label_smoothing:
+            raise ValueError("label_smoothing does not apply to a loss of your own; set it in there")
+        if twice := sorted(self.part(ModelOptions).keys() & (self.model_args or {}).keys()):
+            raise ValueError(f"{twice[0]} is given both as a setting and in model_args")
         if self.weight_decay_growth != 1 and self.schedule != "step":
             raise ValueError(
                 "weight_decay_growth acts at the drops of `schedule: step`; set it to 1 for cosine"
@@ -105,6 +108,13 @@ class Settings(ModelOptions, Augmentation):
     def part(self, kind: type) -> dict[str, Any]:
         """The settings that are fields of the dataclass `kind`, without those left at None."""
         return {f.name: value for f in fields(kind) if (value := getattr(self, f.name, None)) is not None}
+
+    def model_arguments(self) -> dict[str, Any]:
+        """`model_args` with its short forms."""
+        return self.part(ModelOptions) | (self.model_args or {})
+
+    def read_options(self) -> ReadOptions:
+        return replace(ReadOptions(**self.part(ReadOptions)), seed=self.split_seed)
 
     def to_yaml(self) -> str:
         values = asdict(self)
@@ -120,110 +130,5 @@ _RULES = (
     ("validation momentum label_smoothing drop_out", "at least 0 and below 1", lambda x: 0 <= x < 1),
     ("warmup drops", "given as a share of the whole run, at least 0 and below 1", lambda x: 0 <= x < 1),
 )
-_TYPES = get_type_hints(Settings)
 # These say where and how a run is computed, so they may change when it resumes.
 MACHINE_KEYS = ("device", "cuda_graph", "checkpoint_minutes")
-
-
-def resolve_settings(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Settings:
-    """The defaults, then the recipe, then what is `inherited` from `init`, then what the user has `given`."""
-    given = checked(given)
-    recipe = given.get("recipe", "default")
-    if recipe not in RECIPES:
-        raise ValueError(f"unknown recipe {recipe!r}; expected one of {', '.join(RECIPES)}")
-    values: dict[str, Any] = {"optimizer": Settings.optimizer} | RECIPES[recipe]
-    if given.get("model") in OWN_STREAMS:
-        values["streams"] = OWN_STREAMS[given["model"]]
-    if given.get("optimizer", values["optimizer"]) != values["optimizer"]:
-        values |= OPTIMIZERS[given["optimizer"]]
-    values |= checked(inherited or {}) | given
-    return Settings(**values)
-
-
-def read_config(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The settings in a YAML file. A path in it is relative to the working folder, as a flag's is."""
-    try:
-        content = yaml.safe_load(Path(path).read_bytes())
-        if not isinstance(content, dict | None):
-            raise ValueError("expected lines of `key: value`")
-        return checked(content or {})
-    except (ValueError, RecursionError, yaml.YAMLError) as error:
-        raise ValueError(f"{path}: {' '.join(str(error).split())}") from None
-
-
-def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """The settings in `key=value` strings."""
-    pairs = [assignment.partition("=") for assignment in assignments]
-    for key, equals, _ in pairs:
-        if not equals:
-            raise ValueError(f"expected KEY=VALUE, not {key!r}")
-    return checked({key: value for key, _, value in pairs})
-
-
-def checked(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Known keys with values of their types. A None counts as not given."""
-    values = {}
-    for name, value in given.items():
-        key = str(name).strip().lower().replace("-", "_")
-        if key not in _TYPES:
-            raise ValueError(f"unknown setting {name!r}; did you mean {_nearest(key)!r}?")
-        if value is not None:
-            values[key] = _convert(key, _normalised(key, value))
-    return values
-
-
-def _nearest(key: str) -> str:
-    known_as = {"lr": "learning_rate", "base_lr": "learning_rate", "wd": "weight_decay", "step": "drops"}
-    return known_as.get(key) or difflib.get_close_matches(key, _TYPES, n=1, cutoff=0)[0]
-
-
-def _normalised(key: str, value: Any) -> Any:
-    """Paths become absolute, so that a run resumes from any folder."""
-    if key == "streams" and isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    if key == "layout" and not isinstance(value, str | os.PathLike):
-        return yaml.safe_load(yaml.safe_dump(get_layout(value).to_dict()))
-    is_path = key in ("init", "ignore", "layout") and isinstance(value, str | os.PathLike)
-    if is_path and (key != "layout" or os.path.isfile(value)):
-        return os.path.abspath(os.path.expanduser(value))
-    return os.fspath(value) if is_path else value
-
-
-def _convert(key: str, value: Any) -> Any:
-    hint = _TYPES[key]
-    union = get_origin(hint) in (Union, type(int | None))
-    kinds = [kind for kind in (get_args(hint) if union else [hint]) if kind is not type(None)]
-    for kind in kinds:
-        with suppress(ValueError, TypeError, KeyError, OverflowError):
-            return _as(kind, value)
-    raise ValueError(f"{key} must be {' or '.join(map(_describe, kinds))}, not {value!r}")
-
-
-def _as(kind: Any, value: Any) -> Any:
-    """Text is accepted for every type: flags are text, and so is `1e-3` in YAML."""
-    if get_origin(kind) is Literal:
-        return {choice: choice for choice in get_args(kind)}[str(value).lower()]
-    if get_origin(kind) is tuple:
-        items = re.findall(r"[^\s,\[\]]+", str(value)) if isinstance(value, str | numbers.Real) else value
-        return tuple(_as(get_args(kind)[0], item) for item in items)
-    if kind is bool:
-        return yaml.SafeLoader.bool_values[str(value).lower()]
-    if kind is int:
-        return int(str(value))
-    if kind is float and math.isfinite(float(str(value))):
-        return float(value)
-    if kind is str and type(value) in (str, int):
-        return str(value)
-    if kind is dict and isinstance(value, dict):
-        return value
-    raise TypeError
-
-
-def _describe(kind: Any) -> str:
-    if get_origin(kind) is Literal:
-        return " or ".join(get_args(kind))
-    if get_origin(kind) is tuple:
-        return f"a list of {'whole ' * (get_args(kind)[0] is int)}numbers"
-    return {bool: "true or false", int: "a whole number", float: "a number", str: "text"}.get(
-        kind, "a mapping"
-    )

@@ -7,8 +7,8 @@ from astm_fast.checkpoint import Checkpoint, Member
 from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess_reference
 from astm_fast.inference import Recognizer
 from astm_fast.layouts import get_layout
-from astm_fast.training.members import build_members
-from astm_fast.training.recipes import OWN_STREAMS
+from astm_fast.models.registry import get_model_spec
+from astm_fast.training.ensembles import build_members
 from astm_fast.training.settings import Settings
 from benchmarks.workloads import calibrate, randomise
 
@@ -32,7 +32,7 @@ def checkpoint(models=("astmnet",), streams=None, layout="kinect20", shallow=(),
     points = torch.from_numpy(np.stack(bodies)).unflatten(0, (6, -1))
     members, widths = [], (8, 16)
     for name in models:
-        inputs = streams or OWN_STREAMS.get(name, "joint+joint_motion")
+        inputs = streams or get_model_spec(name).streams or "joint+joint_motion"
         settings = Settings(model=name, streams=inputs, widths=widths[:1] if name in shallow else widths)
         for it in build_members(settings, layout, preprocessing, len(CLASSES)):
             x = preprocess_reference(points, layout, preprocessing, it.streams)

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 
 from astm_fast.training import Run, evaluate
+from astm_fast.training.datasets import SYNTHETIC
 from astm_fast.training.distributed import on_main, process_group
-from astm_fast.training.runs import SYNTHETIC
 from tests.training.tiny import assert_same_weights, clips, curves, train
 
 CASES = {

@@ -11,8 +11,8 @@ import astm_fast
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
 from astm_fast.training import TrainingStep, plan
-from astm_fast.training.members import member_streams
-from astm_fast.training.settings import resolve_settings
+from astm_fast.training.config import resolve_settings
+from astm_fast.training.ensembles import member_streams
 from tests.data.feature_paths import random_clip
 from tests.training.tiny import assert_same_weights, clips
 

@@ -13,7 +13,7 @@ from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.training import Member, Run, load_checkpoint
-from astm_fast.training.members import fit_weights
+from astm_fast.training.ensembles import fit_weights
 from tests.training.tiny import TINY, assert_same_weights, clips, train, weights
 
 

@@ -6,8 +6,10 @@ import pytest
 
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.layouts import get_layout
-from astm_fast.training.recipes import RECIPES, Schedule
-from astm_fast.training.settings import Settings, parse_assignments, read_config, resolve_settings
+from astm_fast.training.config import parse_assignments, read_config, resolve_settings
+from astm_fast.training.recipes import RECIPES
+from astm_fast.training.schedule import Schedule
+from astm_fast.training.settings import Settings
 
 
 def test_given_settings_go_on_top_of_the_recipe():

@@ -14,18 +14,27 @@ from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.splits import hold_out, tests_on_val
 from astm_fast.data.store import ClipStore
 from astm_fast.training import distributed
-from astm_fast.training.evaluation import Scores, score_clips, seen_before
+from astm_fast.training.datasets import Data, open_data
 from astm_fast.training.monitor import Monitor
+from astm_fast.training.optimizers import OptimizerFactory
 from astm_fast.training.plan import make_plan, validation_share
-from astm_fast.training.runs import Data, listed_digests, open_data
+from astm_fast.training.runs import seen_by
+from astm_fast.training.scores import Scores, score_clips
 from astm_fast.training.settings import Settings
+from astm_fast.training.step import Loss
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
-class Task:
-    """`splits` has "train", "val" and "test". `choices` says which of the `settings` were left to us."""
+class Experiment:
+    """All that decides a run, but for its weights.
+
+    Attributes:
+        splits: the indices in `store` of the "train", "val" and "test" clips.
+        choices: a phrase for each of the `settings` that was chosen from the data.
+        loss, optimizer: the user's own, where `settings` call them "custom".
+    """
 
     settings: Settings
     store: ClipStore
@@ -33,6 +42,8 @@ class Task:
     preprocessing: Preprocessing
     device: torch.device
     choices: tuple[str, ...] = ()
+    loss: Loss | None = None
+    optimizer: OptimizerFactory | None = None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -65,7 +76,7 @@ class Task:
     def introduce(self, monitor: Monitor) -> None:
         store, test = self.store, self.splits["test"]
         sizes = ", ".join(f"{len(clips):,} {name}" for name, clips in self.splits.items())
-        points = f"{store.dims}D{' with a confidence' * store.scored}"
+        points = f"{store.dims}D with a confidence" if store.scored else f"{store.dims}D"
         kind = f"{len(store.classes)} classes; layout {store.layout.name}, {points}"
         monitor.say(f"Clips: {sizes} (split: {store.split_by}); {kind}")
         if repeated := np.isin(store.digests[test], self._seen("test")).sum():
@@ -83,17 +94,18 @@ class Task:
             monitor.say(f"Chosen for these clips: {', '.join(self.choices)}")
 
     def _seen(self, split: str) -> np.ndarray:
-        names = seen_before(split)
-        own = self.store.digests[np.concatenate([self.splits[name] for name in names])]
-        return np.concatenate([own, listed_digests(self.settings.init, names)])
+        """The digests that a clip of `split` must not repeat. Validation clips steer a run, so they count."""
+        names = ["train"] if split == "val" else ["train", "val"]
+        own = [self.store.digests[self.splits[name]] for name in names]
+        return np.concatenate([*own, seen_by(self.settings.init).before(split).digests])
 
 
-def make_task(data: Data, settings: Settings, device: torch.device, monitor: Monitor) -> Task:
-    """Read the clips, split them, settle the open settings, and refuse what could not train."""
+def set_up_experiment(data: Data, settings: Settings, device: torch.device, monitor: Monitor) -> Experiment:
+    """Read the clips, split them, choose the open settings, and refuse what could not train."""
     with monitor.bar("reading clips") as progress:
         if distributed.world_size() > 1:  # the first process prepares them, and the others find them ready
-            distributed.on_main(lambda: len(open_data(data, settings, progress)))
-        store = open_data(data, settings, progress)
+            distributed.on_main(lambda: len(open_data(data, settings.read_options(), progress)))
+        store = open_data(data, settings.read_options(), progress)
     if len(set(store.ids)) < len(store):
         raise ValueError(f"{data}: several clips have the same name, so their scores could not be told apart")
     train, val, test = (store.splits.get(name, np.zeros(0, np.int64)) for name in ("train", "val", "test"))
@@ -115,10 +127,11 @@ def make_task(data: Data, settings: Settings, device: torch.device, monitor: Mon
     settings, choices = distributed.on_main(lambda: make_plan(settings, store, train, preprocessing, device))
     preprocessing = replace(preprocessing, **settings.part(Preprocessing))
     splits = {"train": train, "val": val, "test": test}
-    task = Task(settings, store, splits, preprocessing, device, choices)
-    if task.batch_size < distributed.world_size():
+    experiment = Experiment(settings, store, splits, preprocessing, device, choices)
+    processes = distributed.world_size()
+    if experiment.batch_size < processes:
         raise ValueError(
-            f"a batch of {task.batch_size} clips cannot be shared by {distributed.world_size()} processes"
+            f"a batch of {experiment.batch_size} clips cannot be shared by {processes} processes"
         )
-    task.batcher("joint", augmented=True)  # refuses an augmentation that does not suit the clips
-    return task
+    experiment.batcher("joint", augmented=True)  # refuses an augmentation that does not suit the clips
+    return experiment

@@ -1,0 +1,32 @@
+"""`--import`, which every command that builds a model has."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+Imports = Annotated[
+    list[str] | None,
+    Option("--import", metavar="MODULE", help="A module or .py file that registers your models; repeatable."),
+]
+
+
+def import_models(modules: list[str] | None) -> None:
+    """Import each module, so that its `register_model` calls run. The working folder is searched first."""
+    for given in modules or ():
+        file = Path(given).expanduser().resolve() if given.endswith(".py") else None
+        folder, name = (file.parent, file.stem) if file else (Path.cwd(), given)
+        if file and not file.is_file():
+            raise ValueError(f"--import {given}: no such file")
+        if not all(part.isidentifier() for part in name.replace("-", "_").split(".")):
+            raise ValueError(f"--import {given}: expected a module's name, such as my_models, or a .py file")
+        if str(folder) not in sys.path:
+            sys.path.insert(0, str(folder))
+        try:
+            module = importlib.import_module(name)
+        except ModuleNotFoundError as error:
+            raise ValueError(f"--import {given}: {error}") from None
+        if file and Path(getattr(module, "__file__", None) or "").resolve() != file:
+            raise ValueError(f"--import {given}: another module is already called {name}; rename the file")

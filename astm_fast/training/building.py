@@ -1,0 +1,68 @@
+"""Building one untrained member from the settings and the data."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from astm_fast.checkpoint import Member
+from astm_fast.models.registry import DataShape, ModelSpec, as_stored, get_model_spec
+from astm_fast.ops.high_order_features import stream_channels
+from astm_fast.training.settings import Settings
+
+_EXAMPLE_CLIPS = 3
+
+
+def build_member(name: str, streams: str, settings: Settings, data: DataShape, seed: int) -> Member:
+    """The model of `settings` on `streams`, with weights drawn from `seed`."""
+    chosen = get_model_spec(settings.model)
+    spec = get_model_spec(chosen.member_model)
+    given = settings.model_arguments()
+    from_data = spec.data_arguments(data, streams)
+    if fixed := sorted(given.keys() & {"graph", *from_data}):
+        raise ValueError(f"model_args cannot set {fixed[0]}, which follows from the data and other settings")
+    arguments = as_stored(chosen.preset_arguments(settings.preset) | given) | from_data
+    if missing := spec.missing_arguments(arguments):
+        raise ValueError(
+            f"{chosen.name} needs {missing[0]}; give it with --set model_args.{missing[0]}=VALUE"
+        )
+
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        try:
+            model = spec.build(arguments)
+        except TypeError as error:
+            if foreign := [key for key in given if f"unexpected keyword argument {key!r}" in str(error)]:
+                raise ValueError(f"the setting {foreign[0]} does not apply to {chosen.name}") from None
+            raise
+        if not spec.built_in:
+            channels = stream_channels(streams, data.dims, data.scored)
+            example = torch.randn(
+                _EXAMPLE_CLIPS, channels, data.frames, data.layout.num_joints, data.num_person
+            )
+            _check_model(spec, model, arguments, example, data.num_class)
+    return Member(name, model, streams, architecture=spec.name, arguments=arguments)
+
+
+@torch.no_grad()
+def _check_model(
+    spec: ModelSpec, model: nn.Module, arguments: dict[str, Any], x: Tensor, classes: int
+) -> None:
+    """Refuse, before it has trained, a model that gives no logits or that a checkpoint could not restore."""
+    logits = model.eval()(x.clone())  # this also gives lazy layers their sizes
+    if not isinstance(logits, Tensor) or logits.shape != (len(x), classes):
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
+        raise ValueError(
+            f"{spec.name} must turn clips (N, C, T, V, M) = {tuple(x.shape)} into logits "
+            f"{(len(x), classes)}, not into {found}"
+        )
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ValueError(f"{spec.name} has no parameters to train")
+    restored = spec.build(arguments)
+    restored.load_state_dict(model.state_dict())
+    if not torch.allclose(restored.eval()(x.clone()), logits, rtol=1e-3, atol=1e-5, equal_nan=True):
+        raise ValueError(
+            f"{spec.name} gives other logits when it is built again from its state_dict, so it could not be "
+            "saved. Keep its layers in an nn.ModuleList and its random tensors in buffers, and let it "
+            "draw nothing in eval mode"
+        )

@@ -1,0 +1,134 @@
+"""The scores of labelled clips: of each member, of their fusion, and without the duplicates."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from astm_fast.checkpoint import Checkpoint
+from astm_fast.data.classes import class_key
+from astm_fast.data.pipeline.batches import Batcher
+from astm_fast.data.pipeline.options import Crop
+from astm_fast.data.store import ClipStore
+from astm_fast.inference.scoring import BATCH_SIZE, Scorer
+from astm_fast.training.distributed import from_each_process, own_share
+from astm_fast.training.metrics import (
+    accuracy,
+    calibration_error,
+    class_scores,
+    confusion_matrix,
+    wilson_interval,
+)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Of the N clips in `ids`.
+
+    Attributes:
+        labels: (N,), indices into `classes`.
+        logits: (N, classes), fused with `weights` and calibrated.
+        members: each member's own logits (N, classes), by its name.
+        duplicate: (N,), true for a clip whose points the run has seen before.
+    """
+
+    ids: list[str]
+    labels: np.ndarray
+    logits: np.ndarray
+    members: dict[str, np.ndarray]
+    weights: list[float]
+    classes: Sequence[str]
+    duplicate: np.ndarray
+
+    def summary(self) -> dict[str, Any]:
+        """Scores as fractions: of the fusion, then under `members` of each member."""
+        members = zip(self.members.items(), self.weights, strict=True)
+        by_class = class_scores(confusion_matrix(self.logits, self.labels))
+        f1 = [scores["f1"] for scores in by_class if scores["f1"] is not None]
+        return self._accuracy(self.logits) | {
+            "duplicates": int(self.duplicate.sum()),
+            "macro_f1": sum(f1) / len(f1),
+            "calibration_error": round(calibration_error(self.logits, self.labels), 3),
+            "per_class": dict(zip(self.classes, by_class, strict=True)),
+            "members": {
+                name: {"weight": weight} | self._accuracy(logits) for (name, logits), weight in members
+            },
+        }
+
+    def _accuracy(self, logits: np.ndarray) -> dict[str, Any]:
+        fresh = ~self.duplicate
+        duplicate_free = _accuracy(logits[fresh], self.labels[fresh]) if fresh.any() else None
+        return _accuracy(logits, self.labels) | {"duplicate_free": duplicate_free}
+
+
+def _accuracy(logits: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
+    interval = wilson_interval(int((logits.argmax(1) == labels).sum()), len(labels))
+    return {"clips": len(labels)} | accuracy(logits, labels) | {"interval": interval}
+
+
+def map_batches(function: Callable[[Tensor], np.ndarray], indices: np.ndarray, batch_size: int) -> np.ndarray:
+    """The rows that `function` gives for batches of `indices` (N,), joined in their order.
+
+    Processes share the clips out, and each of them gets all N rows.
+    """
+    own = torch.from_numpy(own_share(indices))
+    batches = [function(own[start : start + batch_size]) for start in range(0, len(own), batch_size)]
+    return np.concatenate([rows for share in from_each_process(batches) for rows in share])
+
+
+def score_clips(
+    checkpoint: Checkpoint,
+    store: ClipStore,
+    indices: np.ndarray,
+    seen: np.ndarray,
+    device: torch.device,
+    corruption: str | None = None,
+    crops: int = 1,
+    seed: int = 0,
+) -> Scores:
+    """Score the clips of `store` at `indices` (N,). Every process must call it.
+
+    Args:
+        seen: the digests of the clips that count as duplicates.
+        corruption: a robustness test, drawn from `seed`.
+        crops: the number of temporal crops whose logits are averaged.
+    """
+    if crops < 1:
+        raise ValueError(f"crops must be at least 1, not {crops}")
+    ids = [store.ids[i] for i in indices]
+    labels = _labels_in(checkpoint.classes, store, indices)
+    scorer = Scorer(checkpoint, device)
+    key = torch.tensor([seed, 0])
+
+    @functools.cache
+    def batcher(streams: str, crop: Crop) -> Batcher:
+        return Batcher(store, checkpoint.preprocessing, streams, None, corruption, device, crop)
+
+    def score_batch(batch: Tensor) -> np.ndarray:
+        scores = scorer(lambda streams, crop: batcher(streams, crop)(batch, key), crops)
+        return np.stack([scores.logits, *scores.member_logits], axis=1)
+
+    rows = map_batches(score_batch, indices, max(BATCH_SIZE[device.type] // crops, 1))
+    fused, *member_logits = rows.swapaxes(0, 1).copy()
+    members = {member.name: logits for member, logits in zip(checkpoint.members, member_logits, strict=True)}
+    for name, logits in members.items():
+        if (bad := ~np.isfinite(logits).all(1)).any():
+            raise FloatingPointError(f"member {name} gives clip {ids[bad.argmax()]} non-finite scores")
+    weights = [member.weight for member in checkpoint.members]
+    duplicate = np.isin(store.digests[indices], seen)
+    return Scores(ids, labels, fused, members, weights, checkpoint.classes, duplicate)
+
+
+def _labels_in(classes: Sequence[str], store: ClipStore, indices: np.ndarray) -> np.ndarray:
+    """By name: other data may order or spell its classes differently, or lack some."""
+    alike = {class_key(name): i for i, name in enumerate(classes)}
+    number = {name: alike[class_key(name)] for name in store.classes if class_key(name) in alike}
+    number |= {name: i for i, name in enumerate(classes)}
+    names = [store.classes[label] for label in store.labels[indices]]
+    if unknown := sorted(set(names) - number.keys()):
+        raise ValueError(f"the data has classes that the run does not know, such as {unknown[0]!r}")
+    return np.array([number[name] for name in names])

@@ -1,0 +1,237 @@
+"""The epochs of one member: steps, validation, and the moments at which the run is saved."""
+
+import copy
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from astm_fast.checkpoint import Member
+from astm_fast.inference.scoring import BATCH_SIZE
+from astm_fast.nn import synchronize_norms
+from astm_fast.training import distributed
+from astm_fast.training.ensembles import member_seed, member_streams
+from astm_fast.training.experiment import Experiment
+from astm_fast.training.metrics import accuracy, cross_entropy
+from astm_fast.training.monitor import Monitor
+from astm_fast.training.sampling import BatchLoader
+from astm_fast.training.schedule import Schedule
+from astm_fast.training.scores import map_batches
+from astm_fast.training.state import TrainingState
+from astm_fast.training.step import TrainingStep, autocast
+
+# Reading the losses waits for the device, so a GPU is left to run ahead for this many steps.
+_STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 50}
+# Short epochs are saved and printed several at a time: about this often in a run, and at least this often.
+_REPORTS, _MOST_STEPS_UNREPORTED = 25, 250
+# The time left is first printed after this many steps, not counting those that compile kernels.
+_STEPS_TO_TIME = 30
+# Far below float32's limit, so that clips other than the few that are tried cannot overflow either.
+_LARGEST_LOGIT = 1e12
+
+
+class Trainer:
+    """Trains `member` in place from `state`, which it advances and now and then passes to `save`."""
+
+    def __init__(
+        self,
+        member: Member,
+        experiment: Experiment,
+        state: TrainingState,
+        monitor: Monitor,
+        save: Callable[[TrainingState], None],
+    ) -> None:
+        self.member, self.experiment, self.state = member, experiment, state
+        self.monitor, self.save = monitor, save
+        settings = experiment.settings
+        self.model = member.model.to(experiment.device).train()
+        batcher = experiment.batcher(member.streams, augmented=True)
+        seed = member_seed(settings.seed, member.name)
+        self.loader = BatchLoader(
+            batcher, experiment.splits["train"], experiment.batch_size, settings.balanced, seed
+        )
+        self.validation_batcher = experiment.batcher(member.streams, augmented=False)
+        self.schedule = Schedule(settings, self.loader.steps_per_epoch)
+        if settings.sync_norms:
+            synchronize_norms(self.model)
+        loss = experiment.loss
+        if isinstance(loss, nn.Module):  # it may hold class weights
+            loss = copy.deepcopy(loss).to(experiment.device)
+        self.step = TrainingStep(
+            self.model,
+            self.loader,
+            [self.schedule.rate(step) for step in range(self.schedule.steps)],
+            optimizer=experiment.optimizer or settings.optimizer,
+            momentum=settings.momentum,
+            loss=loss,
+            label_smoothing=settings.label_smoothing,
+            dtype=experiment.dtype,
+            cuda_graph=settings.cuda_graph,
+            average_gradients=True,
+            # Each process's gradient is a mean over its own clips.
+            share=self.loader.own_size * distributed.world_size() / self.loader.batch_size,
+        )
+        self._saved_at = self._clock = time.monotonic()
+        self._later_members = len(member_streams(settings)) - 1 - state.member
+        # The step and the time of the first read, by which the kernels have been compiled.
+        self._timed_from: tuple[int, float] | None = None
+
+    def run(self) -> None:
+        if self.state.optimizer:
+            self.step.restore(self.state.optimizer)
+        else:
+            self._start_statistics()
+        steps = self.loader.steps_per_epoch
+        name, state = self.member.name, self.state
+        with (
+            closing(self.step),
+            self.monitor.curves(name, state.history),
+            self.monitor.bar(name, state.step) as advance,
+        ):
+            for epoch in range(state.step // steps, self.schedule.epochs):
+                self.loader.start_epoch(epoch)
+                if self.experiment.optimizer is None:
+                    self.step.set_weight_decay(self.schedule.weight_decay(epoch))
+                self._train_until((epoch + 1) * steps, advance)
+                self._finish_epoch(epoch)
+        self.model.cpu().eval()
+
+    def _start_statistics(self) -> None:
+        """Start the norms' running statistics from the first batch's.
+
+        Their initial variance of 1 takes over a hundred steps to fade below a motion channel's, and a small
+        data set may not have that many: it would train well and then predict badly.
+        """
+        momenta = {norm: norm.momentum for norm in self.model.modules() if isinstance(norm, _BatchNorm)}
+        for norm in momenta:
+            norm.momentum = 1.0
+        self._seed_dropout(0)
+        self.loader.prepare(0)
+        inputs, _ = self.loader(self.step.counter)
+        with torch.no_grad(), autocast(self.experiment.device, self.experiment.dtype):
+            self.model(inputs)
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum
+
+    def _train_until(self, end: int, advance: Callable[[int, int], None]) -> None:
+        state, settings = self.state, self.experiment.settings
+        while state.step < end:
+            stop = min(state.step + _STEPS_BETWEEN_READS[self.experiment.device.type], end)
+            for step in range(state.step, stop):
+                self._seed_dropout(step)
+                self.loader.prepare(step)
+                self.step()
+            self._read_log(stop)
+            advance(stop, self.schedule.steps)
+            self._announce_time()
+            if stop < end and time.monotonic() - self._saved_at >= 60 * settings.checkpoint_minutes:
+                self._require_finite()
+                self._save()
+
+    def _announce_time(self) -> None:
+        self._timed_from = self._timed_from or (self.state.step, time.monotonic())
+        if self.state.step - self._timed_from[0] >= _STEPS_TO_TIME:
+            self.monitor.announce_time(self._steps_left(), self._seconds_left())
+
+    def _steps_left(self) -> int:
+        """In the whole run."""
+        return self.schedule.steps * (1 + self._later_members) - self.state.step
+
+    def _seconds_left(self) -> float | None:
+        if self._timed_from is None or self._timed_from[0] == self.state.step:
+            return None
+        step, then = self._timed_from
+        return self._steps_left() * (time.monotonic() - then) / (self.state.step - step)
+
+    def _seed_dropout(self, step: int) -> None:
+        device = self.experiment.device
+        generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+        )
+        key = np.random.SeedSequence([self.loader.seed, step, distributed.rank()])
+        generator.manual_seed(int(key.generate_state(1)[0]))
+
+    def _read_log(self, stop: int) -> None:
+        state = self.state
+        own = self.step.log[state.step : stop] * (self.loader.own_size / self.loader.batch_size)
+        for loss, top1 in distributed.sum_over_processes(own).tolist():
+            state.step += 1
+            if not np.isfinite(loss):
+                raise self._diverged(f"the loss is {loss}")
+            state.loss_sum += loss
+            state.top1_sum += top1
+
+    def _finish_epoch(self, epoch: int) -> None:
+        state, steps, epochs = self.state, self.loader.steps_per_epoch, self.schedule.epochs
+        every = max(min(epochs // _REPORTS, _MOST_STEPS_UNREPORTED // steps), 1)
+        # Norms that do not share their statistics have drifted apart, and the first process's get saved.
+        distributed.share_buffers(self.model)
+        reported = (epoch + 1) % every == 0 or epoch + 1 == epochs
+        if reported:
+            self._require_finite()
+        row = {
+            "member": self.member.name,
+            "epoch": epoch + 1,
+            "learning_rate": self.schedule.rate(state.step - 1) * self.step.peak_rate,
+            "train_loss": state.loss_sum / steps,
+            "train_top1": state.top1_sum / steps,
+            **self._validate(),
+        }
+        self._count_time()
+        state.history.append(row | {"seconds": round(state.seconds, 3)})
+        state.loss_sum = state.top1_sum = state.seconds = 0.0
+        self.monitor.plot(state.history[-1])
+        if reported:
+            self._save()
+            self.monitor.epoch(state.history[-1], epochs, self._seconds_left())
+
+    def _validate(self) -> dict[str, float | None]:
+        store, clips = self.experiment.store, self.experiment.splits["val"]
+        if not len(clips):
+            return {"val_loss": None, "val_top1": None}
+        device = self.experiment.device
+        self.model.eval()
+        with torch.no_grad(), autocast(device, self.experiment.dtype):
+            logits = map_batches(self._logits, clips, BATCH_SIZE[device.type])
+        self.model.train()
+        labels = store.labels[clips]
+        return {"val_loss": cross_entropy(logits, labels), "val_top1": accuracy(logits, labels)["top1"]}
+
+    def _logits(self, clips: Tensor) -> np.ndarray:
+        """Of the clips at these indices (N,), without augmentation: (N, classes)."""
+        return self.model(self.validation_batcher(clips)).float().cpu().numpy()
+
+    def _count_time(self) -> None:
+        then, self._clock = self._clock, time.monotonic()
+        self.state.seconds += self._clock - then
+
+    def _require_finite(self) -> None:
+        """A step can have a finite loss and still leave weights that are not finite, or that overflow."""
+        tensors = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
+        if not torch.cat([tensor.flatten() for tensor in tensors]).isfinite().all():
+            raise self._diverged("the weights are not finite")
+        self.model.eval()
+        with torch.no_grad():
+            logits = self.model(
+                self.validation_batcher(torch.from_numpy(self.experiment.splits["train"][:4]))
+            )
+        self.model.train()
+        overflowing = ~(logits.abs() < _LARGEST_LOGIT)  # NaN too
+        if distributed.sum_over_processes(overflowing.sum()):
+            raise self._diverged("the model's scores overflow")
+
+    def _save(self) -> None:
+        self._count_time()
+        if distributed.is_main():
+            self.state.optimizer = self.step.state()
+            self.save(self.state)
+        self._saved_at = time.monotonic()
+
+    def _diverged(self, what: str) -> FloatingPointError:
+        step = self.state.step
+        epoch = (step - 1) // self.loader.steps_per_epoch + 1
+        return FloatingPointError(f"{what} at step {step} (epoch {epoch}) of member {self.member.name}")

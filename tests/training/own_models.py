@@ -1,0 +1,66 @@
+"""Models as a user would write them. Importing this registers them, so tests run it from a fixture."""
+
+import torch
+from torch import nn
+
+import astm_fast
+from astm_fast.models import ASTMNet
+
+
+@astm_fast.register_model(presets={"wide": {"width": 12}})
+class Plain(nn.Module):
+    """Nothing of ours, though `embed`, `config` and `adjacency` are names that our models have too."""
+
+    def __init__(self, num_class, in_channels, graph, width=8, dropout=0.2):
+        super().__init__()
+        self.config = "not a mapping"
+        self.register_buffer("adjacency", torch.tensor(graph.adjacency().sum(0), dtype=torch.float32))
+        self.embed = nn.Conv2d(in_channels, width, 1)
+        self.dropout = nn.Dropout(dropout)
+        self.norm = nn.BatchNorm2d(width)
+        self.mix = nn.Linear(width * graph.num_joints, width)
+        self.tied = self.mix
+        self.out = nn.Linear(width, num_class)
+        self.activation = lambda x: x.relu()  # it does not pickle
+
+    def features(self, x):
+        x = self.norm(self.dropout(self.embed(x.mean(-1) @ self.adjacency)))
+        return self.tied(self.activation(x).mean(2).flatten(1))
+
+    def forward(self, x):
+        return self.out(self.features(x))
+
+
+@astm_fast.register_model(streams="joint")
+def no_linear(num_class, width):
+    return nn.Sequential(
+        nn.Flatten(3),
+        nn.LazyConv2d(width, 3),
+        nn.ReLU(),
+        nn.Conv2d(width, num_class, 1),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+    )
+
+
+class Tempered(ASTMNet):
+    def __init__(self, scale, **arguments):
+        super().__init__(**arguments)
+        self.scale = scale
+
+    def forward(self, x):
+        return self.scale * super().forward(x)
+
+
+@astm_fast.register_model
+def tempered(scale=3.0, widths=(8,), **arguments):
+    return Tempered(scale, widths=widths, **arguments)
+
+
+@astm_fast.register_model
+def faulty(num_class, fault):
+    model = nn.Sequential(nn.Flatten(), nn.LazyLinear(num_class + (fault == "shape")))
+    if fault == "unsaved":
+        offset = torch.randn(num_class)
+        model.register_forward_hook(lambda module, inputs, logits: logits + offset)
+    return model
