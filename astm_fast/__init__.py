@@ -24,7 +24,18 @@ _HOMES = {
     "train": "training",
     "use_backend": "backends",
 }
-_PACKAGES = ("backends", "data", "inference", "layouts", "models", "nn", "ops", "report", "training")
+_PACKAGES = (
+    "backends",
+    "data",
+    "inference",
+    "layouts",
+    "models",
+    "nn",
+    "ops",
+    "report",
+    "testing",
+    "training",
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -93,8 +93,9 @@ def train_and_report(
         raise typer.Exit(130) from None
     if not is_main():
         return
-    for split, summary in list(run.scores().items())[-1:]:  # the test clips or, failing those, validation
-        print_scores(summary, split)
+    if scores := run.scores():
+        split = "test" if "test" in scores else "val"
+        print_scores(scores[split], split)
     typer.echo(f"Run: {run}")
     if report:
         from astm_fast.report import write_report

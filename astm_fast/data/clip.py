@@ -79,11 +79,17 @@ class Clip:
         if (self.dims, self.scored) == (dims, scored):
             return clip
         if self.dims != dims and not (self.dims == 3 and self.layout == LAYOUTS["mediapipe33"]):
-            advice = "; --scored or --no-scored says what a third channel is" * (self.points.shape[3] == 3)
-            raise ValueError(f"it has {self.dims}D points, but the model takes {dims}D points{advice}")
+            problem = f"it has {self.dims}D points, but the model takes {dims}D points"
+            if self.points.shape[3] == 3:
+                problem += "; --scored or --no-scored says what a third channel is"
+            raise ValueError(problem)
         points = clip.points[..., :dims]
         if scored:
-            score = clip.points[..., -1:] if self.scored else 0 * points[..., :1] + 1
+            score = (
+                clip.points[..., -1:]
+                if self.scored
+                else np.where(np.isnan(points[..., :1]), points[..., :1], 1)
+            )
             points = np.concatenate([points, score], axis=-1)
         elif self.scored:
             sure = relative_confidence(clip.points[None, ..., -1])[0] >= LEAST_CONFIDENCE
@@ -140,7 +146,7 @@ class Recording:
         if np.isinf(points).any():
             _, frame, joint, _ = np.argwhere(np.isinf(points))[0]
             raise ValueError(f"frame {self.first_frame + frame * self.frame_step}, joint {joint} is infinite")
-        points, layout = _settle_layout(points, self.joints, hints)
+        points, layout = _choose_layout(points, self.joints, hints)
         scored = hints.is_scored(points, layout, self.scored)
         dims = points.shape[-1] - scored
         zero = _at_origin(points, dims)
@@ -149,7 +155,7 @@ class Recording:
         elif layout is not None and zero.any():
             _spare_origin_joint(zero, points[..., :dims], layout)
         if _blank(points, zero, scored).all():
-            raise NobodyError(f"{NobodyError()}{' with a confidence above 0' * scored}")
+            raise NobodyError(f"{NobodyError()} with a confidence above 0") if scored else NobodyError
         return Clip(points, layout, scored, name, self.label, self.first_frame, self.frame_step)
 
 
@@ -195,7 +201,7 @@ def _spare_origin_joint(zero: np.ndarray, coordinates: np.ndarray, layout: Layou
             zero[:, :, first] &= ~(always[:, first, None] & surrounded)
 
 
-def _settle_layout(
+def _choose_layout(
     points: np.ndarray, names: Sequence[str] | None, hints: Hints
 ) -> tuple[np.ndarray, Layout | None]:
     """Choose the layout, and put named joints in its order."""

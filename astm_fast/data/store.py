@@ -90,7 +90,7 @@ class ClipStore:
         return second[np.isin(self.digests[second], self.digests[first])]
 
     def subset(self, keep: np.ndarray) -> ClipStore:
-        """The clips for which `keep` is true, with only the classes that they use. No points are copied."""
+        """The clips for which `keep` (N,) is true, with only their classes. No points are copied."""
         used, labels = np.unique(self.labels[keep], return_inverse=True)
         position = np.cumsum(keep) - 1
         return replace(
@@ -126,7 +126,7 @@ class ClipStore:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> ClipStore:
-        """Open a prepared store with the splits that its source had. `load_clips` also settles the splits."""
+        """Open a prepared store with its source's splits. `load_clips` also draws those that it lacks."""
         path = Path(path).resolve()
         try:
             index = json.loads((path / INDEX_FILE).read_bytes())
@@ -218,10 +218,10 @@ class StoreWriter:
         self._file.write(clip.points.data)
         self.ids.append(clip_id)
         self.labels.append(clip.label)
-        for column, value in zip(
-            self._columns.values(), (*clip.points.shape[:2], packed.digest), strict=True
-        ):
-            column.append(value)
+        people, frames = clip.points.shape[:2]
+        self._columns["people"].append(people)
+        self._columns["frames"].append(frames)
+        self._columns["digests"].append(packed.digest)
 
     def index(
         self, labels: Sequence[str], classes: Sequence[str] | None, splits: Mapping[str, Iterable[int]]
@@ -232,7 +232,7 @@ class StoreWriter:
         number = {name: i for i, name in enumerate(classes or sorted(set(labels)))}
         if unknown := set(labels) - number.keys():
             raise ValueError(f"labels {sorted(unknown)} are not among the classes")
-        rows = sum(map(int.__mul__, self._columns["people"], self._columns["frames"]))
+        rows = int(np.dot(self._columns["people"], self._columns["frames"]))
         return {
             "format_version": FORMAT_VERSION,
             "shape": [rows, *self.first.points.shape[2:]],
@@ -251,7 +251,8 @@ class StoreWriter:
 
 def describe(clip: Clip) -> str:
     """What all the clips of a store have in common."""
-    return f"{clip.points.shape[2]} joints in {clip.dims}D{' with a confidence' * clip.scored}"
+    form = f"{clip.points.shape[2]} joints in {clip.dims}D"
+    return f"{form} with a confidence" if clip.scored else form
 
 
 def conform(packed: Packed, usual: Clip) -> Packed:

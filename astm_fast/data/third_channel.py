@@ -19,7 +19,7 @@ _PIXEL_SPAN = 10
 
 
 def looks_scored(points: np.ndarray, layout: Layout | None = None, default: bool | None = None) -> bool:
-    """Whether the last channel of `points` (..., T, V, C) is a confidence. `default` settles a doubt."""
+    """Whether the last channel of `points` (..., T, V, C) is a confidence. `default` decides in doubt."""
     if points.shape[-1] != 3:
         return bool(points.shape[-1] == 4)
     marked = is_sentinel([points[..., 0], points[..., 1]]) | (points[..., 2] == -1)

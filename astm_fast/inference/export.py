@@ -117,7 +117,12 @@ def export(
 ) -> float:
     """Write a `.onnx` or `.pt2` file, once it has given the Recognizer's answers on generated clips.
 
-    Returns the largest difference between their probabilities.
+    Args:
+        frames: fixes T in the graph's points (N, M, T, V, C). By default it takes any length.
+        people: M, by default the model's slots.
+
+    Returns:
+        The largest difference between their probabilities.
     """
     path, shape = Path(path), _example_shape(recognizer, frames, people)
     writers: dict[str, Callable[..., tuple[bytes, Runner]]] = {

@@ -150,7 +150,8 @@ class _Joints:
     def pair(self, value: Any, key: str, single: bool = True) -> Pair:
         ends = value if isinstance(value, list | tuple) else [value]
         if len(ends) not in ((1, 2) if single else (2,)):
-            raise ValueError(f"`{key}` needs {'one or ' * single}two joints, not {reprlib.repr(value)}")
+            count = "one or two" if single else "two"
+            raise ValueError(f"`{key}` needs {count} joints, not {reprlib.repr(value)}")
         return self.index(ends[0], key), self.index(ends[-1], key)
 
     def middle(self, *names: str, sides: str = "") -> Pair | None:

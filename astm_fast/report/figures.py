@@ -51,7 +51,7 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
 
 
 def class_accuracy(confusion: np.ndarray, classes: Sequence[str]) -> Figure:
-    """A bar for each class that has clips, worst first. `confusion` holds counts as [true, predicted]."""
+    """A bar for each class that has clips, worst first. `confusion` (true, predicted) holds counts."""
     right, totals = confusion.diagonal(), confusion.sum(axis=1)
     order = sorted(np.flatnonzero(totals).tolist(), key=lambda i: right[i] / totals[i])
     bars = [(classes[i], right[i] / totals[i], f"{right[i]}/{totals[i]}") for i in order]

@@ -49,7 +49,9 @@ def _check_model(
     spec: ModelSpec, model: nn.Module, arguments: dict[str, Any], x: Tensor, classes: int
 ) -> None:
     """Refuse, before it has trained, a model that gives no logits or that a checkpoint could not restore."""
-    logits = model.eval()(x.clone())  # this also gives lazy layers their sizes
+    if model.eval() is not model:
+        raise ValueError(f"{spec.name} overrides train(), which must return self")
+    logits = model(x.clone())  # this also gives lazy layers their sizes
     if not isinstance(logits, Tensor) or logits.shape != (len(x), classes):
         found = tuple(logits.shape) if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise ValueError(
@@ -58,6 +60,8 @@ def _check_model(
         )
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError(f"{spec.name} has no parameters to train")
+    if odd := [key for key, value in model.state_dict().items() if not isinstance(value, Tensor)]:
+        raise ValueError(f"{spec.name} has {odd[0]} in its state_dict, and a checkpoint holds only tensors")
     restored = spec.build(arguments)
     restored.load_state_dict(model.state_dict())
     if not torch.allclose(restored.eval()(x.clone()), logits, rtol=1e-3, atol=1e-5, equal_nan=True):

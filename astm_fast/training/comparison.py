@@ -47,7 +47,15 @@ def compare(
     corrupt: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """A's score minus B's, paired by seed: see `paired_test`. `options` are those of `Evaluator`."""
+    """A's score minus B's, paired by seed, with the interval and the t-test of `paired_test`.
+
+    Args:
+        runs_a, runs_b: each a folder of runs, a pattern such as `runs/full-*`, or a list of these.
+        data: labelled clips; by default each run's own.
+        metric: "top1", "top5" or "mean_class".
+        corrupt: a robustness test, such as "rnd".
+        **options: those of `Evaluator`.
+    """
     if metric not in METRICS:
         raise ValueError(f"unknown metric {metric!r}; expected one of {', '.join(METRICS)}")
     a, b = find_runs(runs_a), find_runs(runs_b)

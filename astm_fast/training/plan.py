@@ -22,9 +22,9 @@ from astm_fast.training.settings import Settings
 # From this many training clips on, a data set can spare some for validation, and can feed a deep model.
 LARGE = 5_000
 _VALIDATION = 0.05
-# A model sees this many clips times the root of their number: more data takes more steps, but fewer epochs.
+# On small data a model sees this many clips times the root of their number: more steps, but fewer epochs.
 _SIGHTINGS = 1_100
-_FEWEST_EPOCHS = {"cpu": 30, "cuda": 60}
+_LARGE_EPOCHS = {"cpu": 30, "cuda": 60}
 # 16 frames serve clips of up to this many; longer ones would lose their quick movements.
 _SHORT_CLIP = 64
 # A model gets the first of these that it has. With none, it keeps its constructor's defaults.
@@ -76,7 +76,8 @@ def make_plan(
     if settings.batch_size is None:
         chosen["batch_size"] = 64 if deep else 16
     if settings.epochs is None:
-        chosen["epochs"] = max(round(_SIGHTINGS / math.sqrt(len(train))), _FEWEST_EPOCHS[device.type])
+        by_the_root = round(_SIGHTINGS / math.sqrt(len(train)))
+        chosen["epochs"] = by_the_root if len(train) < LARGE else _LARGE_EPOCHS[device.type]
     choices = [_describe(key, value) for key, value in chosen.items()]
 
     if settings.mirror is None:

@@ -11,7 +11,7 @@ from astm_fast.training.distributed import own_share
 
 
 def epoch_order(labels: np.ndarray, batch_size: int, balanced: bool, seed: int, epoch: int) -> np.ndarray:
-    """Positions in `labels`, a row for each step.
+    """Positions in `labels` (N,), as (steps, batch_size).
 
     Every clip is seen, and the last batch is filled up from the first, so that all have one shape. With
     `balanced` each class gets the same number of places instead, and goes round its own clips to fill them.
@@ -38,6 +38,7 @@ class BatchLoader:
     def __init__(
         self, batcher: Batcher, clips: np.ndarray, batch_size: int, balanced: bool, seed: int
     ) -> None:
+        """`clips` (N,) are indices into the batcher's store. `batch_size` counts over all processes."""
         self.batcher, self.clips, self.balanced, self.seed = batcher, clips, balanced, seed
         self.batch_size = min(batch_size, len(clips))
         home = batcher.device if batcher.resident else torch.device("cpu")
@@ -51,6 +52,7 @@ class BatchLoader:
         self._order.copy_(self._draw(epoch))
 
     def prepare(self, step: int) -> None:
+        """Call it before each step, outside any CUDA graph."""
         if self.batcher.resident:
             return
         batch = self._make(torch.tensor([step]))
@@ -59,6 +61,7 @@ class BatchLoader:
             staged.copy_(part, non_blocking=True)
 
     def __call__(self, counter: Tensor) -> tuple[Tensor, Tensor]:
+        """The model input (N, C, T, V, M) and the labels (N,) of the step that `counter` (1,) holds."""
         return self._make(counter) if self.batcher.resident else (self._staged[0], self._staged[1])
 
     def _make(self, counter: Tensor) -> tuple[Tensor, Tensor]:

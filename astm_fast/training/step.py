@@ -128,6 +128,10 @@ class TrainingStep:
         weights = {key: tensor.to("cpu", copy=True) for key, tensor in self.model.state_dict().items()}
         state = self.state()
         with torch.random.fork_rng(devices=[self.device] if self.device.type == "cuda" else []):
+            # A fresh model's zeros would leave some GPU kernels without a telling first-use check.
+            with torch.no_grad():
+                for parameter in self._parameters:
+                    parameter.add_(torch.randn_like(parameter), alpha=0.05)
             for _ in range(_WARM_UP_STEPS):
                 self._run()
                 self.restore(state)

@@ -48,7 +48,8 @@ class Trainer:
         self.member, self.experiment, self.state = member, experiment, state
         self.monitor, self.save = monitor, save
         settings = experiment.settings
-        self.model = member.model.to(experiment.device).train()
+        self.model = member.model.to(experiment.device)
+        self.model.train()
         batcher = experiment.batcher(member.streams, augmented=True)
         seed = member_seed(settings.seed, member.name)
         self.loader = BatchLoader(
@@ -75,6 +76,12 @@ class Trainer:
             # Each process's gradient is a mean over its own clips.
             share=self.loader.own_size * distributed.world_size() / self.loader.batch_size,
         )
+        # An attention mask, say, is infinite by design.
+        self._finite_keys = [
+            key
+            for key, tensor in self.model.state_dict().items()
+            if tensor.is_floating_point() and not tensor.isinf().any()
+        ]
         self._saved_at = self._clock = time.monotonic()
         self._later_members = len(member_streams(settings)) - 1 - state.member
         # The step and the time of the first read, by which the kernels have been compiled.
@@ -109,7 +116,7 @@ class Trainer:
         momenta = {norm: norm.momentum for norm in self.model.modules() if isinstance(norm, _BatchNorm)}
         for norm in momenta:
             norm.momentum = 1.0
-        self._seed_dropout(0)
+        self._seed_generator(0)
         self.loader.prepare(0)
         inputs, _ = self.loader(self.step.counter)
         with torch.no_grad(), autocast(self.experiment.device, self.experiment.dtype):
@@ -122,7 +129,7 @@ class Trainer:
         while state.step < end:
             stop = min(state.step + _STEPS_BETWEEN_READS[self.experiment.device.type], end)
             for step in range(state.step, stop):
-                self._seed_dropout(step)
+                self._seed_generator(step)
                 self.loader.prepare(step)
                 self.step()
             self._read_log(stop)
@@ -147,7 +154,8 @@ class Trainer:
         step, then = self._timed_from
         return self._steps_left() * (time.monotonic() - then) / (self.state.step - step)
 
-    def _seed_dropout(self, step: int) -> None:
+    def _seed_generator(self, step: int) -> None:
+        """Dropout, and whatever else the model draws, then follows from the step alone."""
         device = self.experiment.device
         generator = (
             torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
@@ -211,14 +219,13 @@ class Trainer:
 
     def _require_finite(self) -> None:
         """A step can have a finite loss and still leave weights that are not finite, or that overflow."""
-        tensors = [tensor for tensor in self.model.state_dict().values() if tensor.is_floating_point()]
-        if not torch.cat([tensor.flatten() for tensor in tensors]).isfinite().all():
+        weights = self.model.state_dict()
+        if not torch.cat([weights[key].flatten() for key in self._finite_keys]).isfinite().all():
             raise self._diverged("the weights are not finite")
+        some_clips = torch.from_numpy(self.experiment.splits["train"][:4])
         self.model.eval()
         with torch.no_grad():
-            logits = self.model(
-                self.validation_batcher(torch.from_numpy(self.experiment.splits["train"][:4]))
-            )
+            logits = self.model(self.validation_batcher(some_clips))
         self.model.train()
         overflowing = ~(logits.abs() < _LARGEST_LOGIT)  # NaN too
         if distributed.sum_over_processes(overflowing.sum()):

@@ -15,6 +15,7 @@ class Plain(nn.Module):
         super().__init__()
         self.config = "not a mapping"
         self.register_buffer("adjacency", torch.tensor(graph.adjacency().sum(0), dtype=torch.float32))
+        self.register_buffer("mask", torch.tensor([0, -torch.inf]))
         self.embed = nn.Conv2d(in_channels, width, 1)
         self.dropout = nn.Dropout(dropout)
         self.norm = nn.BatchNorm2d(width)

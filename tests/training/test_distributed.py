@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import runpy
 import shlex
 import socket
 import subprocess
@@ -14,11 +15,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from astm_fast.models import registry
 from astm_fast.training import Run, evaluate
 from astm_fast.training.datasets import SYNTHETIC
 from astm_fast.training.distributed import on_main, process_group
 from tests.training.tiny import assert_same_weights, clips, curves, train
 
+OWN_MODELS = Path(__file__).with_name("own_models.py")
 CASES = {
     "even": {},
     "uneven": {"batch_size": 7, "balanced": True},
@@ -43,6 +46,8 @@ def train_every_case(folder):
     for name, settings in CASES.items():
         train(folder / name, odd_clips(), **settings)
     train(folder / "own norms", odd_clips(), sync_norms=False)
+    runpy.run_path(str(OWN_MODELS))
+    train(folder / "own model", odd_clips(), model="Plain", widths=None, validation=0)
     try:
         train(folder / "even", odd_clips())
     except ValueError as error:
@@ -95,6 +100,13 @@ def test_without_shared_norms_the_scores_are_still_those_of_the_saved_model(fold
     assert run.scores()["test"] == evaluate(run, odd_clips(), device="cpu")
     with pytest.raises(AssertionError):
         assert_same_weights(run, folder / "even", rtol=1e-3, atol=1e-4)
+
+
+def test_so_are_those_of_a_users_model_with_plain_norms(folder, monkeypatch):
+    monkeypatch.setattr(registry, "_registry", dict(registry._registry))
+    runpy.run_path(str(OWN_MODELS))
+    run = Run(folder / "own model")
+    assert run.scores()["test"] == evaluate(run, odd_clips(), device="cpu")
 
 
 def test_every_process_hears_of_a_refusal(folder):

@@ -28,11 +28,12 @@ def size(settings):
 
 
 def test_more_clips_take_more_steps_and_fewer_epochs():
-    counts = [16, 70, 1000, 4000, 40_000]
+    counts = [16, 70, 1000, 4000]
     epochs = [planned(count).settings.epochs for count in counts]
     steps = [passes * math.ceil(count / 16) for passes, count in zip(epochs, counts, strict=True)]
     assert epochs == sorted(epochs, reverse=True) and steps == sorted(steps)
-    assert steps[0] >= 250 and epochs[-1] >= 30
+    assert steps[0] >= 250 and planned(1000, "cuda").settings.epochs == epochs[2] == 35
+    assert [planned(40_000, device).settings.epochs for device in ("cpu", "cuda")] == [30, 60]
 
 
 def test_only_large_data_on_a_gpu_gets_a_deep_model():

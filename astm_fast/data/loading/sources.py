@@ -178,20 +178,20 @@ def _place(root: Path, found: list[Entry]) -> list[Entry]:
             del names[0]
     parents = {names[0] for names in nested if len(names) > 1}
     splits = _splits(tops) if len(tops) > 1 or parents else {}
-    has_splits = bool(splits)
+    class_level = 1 if splits else 0  # which of a path's folders names the class
     if not splits and (lone := {name for name in parents if _splits({name})}):
         other = min(tops - lone or tops)
         raise ValueError(
             f"{root}: {other}/ lies beside {min(lone)}/; move it into a split, or out of the folder"
         )
 
-    has_classes = any(len(names) > has_splits for names in nested)
+    has_classes = any(len(names) > class_level for names in nested)
     stems = Counter(os.path.splitext(entry.id)[0] for entry in found)
     entries = []
     for entry in found:
         names, stem = parts[entry.id.rpartition("/")[0]], os.path.splitext(entry.id)[0]
         split = splits.get(names[0]) if names else None
-        label = next(iter(names[has_splits:]), None)
+        label = names[class_level] if len(names) > class_level else None
         loose = has_classes and label is None
         entries.append(
             Entry(stem if stems[stem] == 1 else entry.id, entry.path, entry.size, split, label, loose)

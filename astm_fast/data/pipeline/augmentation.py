@@ -51,7 +51,7 @@ class Augmentation:
         for name, value in asdict(self).items():
             limit = {"rotation": 2 * math.pi, "yaw": 2 * math.pi}.get(name, 1)
             if not 0 <= value <= limit:
-                unit = " radians" * (limit != 1)
+                unit = "" if limit == 1 else " radians"
                 raise ValueError(f"{name} must be from 0 to {limit:.3g}{unit}, not {value!r}")
 
     @property
@@ -119,7 +119,7 @@ class Augmenter:
         self.chances = chances.to(device)
 
     def __call__(self, windows: Tensor, draws: Draws) -> Variation:
-        """Set the crop and the mirroring in `windows`, and return the rest."""
+        """Set the crop and the mirroring in `windows` (N, 7), and return the rest of what was drawn."""
         numbers = torch.addcmul(self.low, draws.uniform(AUGMENTATION, len(self.low)), self.span)
         drawn = dict(zip(self.counts, numbers.split(list(self.counts.values()), 1), strict=True))
 

@@ -66,6 +66,7 @@ class Batcher:
         self._corrupt = Corruptor(chances, *kind) if any(chances.values()) else None
 
     def __call__(self, indices: Tensor, seed: Tensor | None = None) -> Tensor:
+        """The model input (N, C, T, V, M) of the clips at `indices` (N,), with draws from `seed` (2,)."""
         points, variation, longest = self._points, None, self._longest
         indices = indices.to(points.device, torch.int64)
         windows = self._windows.index_select(0, indices)

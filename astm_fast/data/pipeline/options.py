@@ -76,13 +76,15 @@ class PreprocessingOptions:
             exact_share = torch.tensor(share, dtype=torch.float64, device=frames.device)
             length = (frames.double() * exact_share).round().long().clamp(min=1)
         spare = frames - length
-        return spare // 2 if count == 1 else spare * number // (count - 1), length
+        start = spare // 2 if count == 1 else spare * number // (count - 1)
+        return start, length
 
     def check(self, what: str, dims: int, scored: bool) -> None:
         """Refuse points of another kind than the model's."""
         if (dims, scored) != (self.dims, self.scored):
-            given, needed = (
-                f"{axes}D points with{'' if has_score else 'out'} a confidence"
-                for axes, has_score in ((dims, scored), (self.dims, self.scored))
-            )
+            given, needed = _describe(dims, scored), _describe(self.dims, self.scored)
             raise ValueError(f"{what} has {given}, but the model takes {needed}")
+
+
+def _describe(dims: int, scored: bool) -> str:
+    return f"{dims}D points {'with' if scored else 'without'} a confidence"

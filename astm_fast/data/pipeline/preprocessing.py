@@ -97,9 +97,13 @@ def preprocess(
     crop: Crop = (0, 1),
     device: torch.device | str = "cpu",
 ) -> Tensor:
-    """Model input (N, C, T, V, M) for clips whose joints are in `layout`'s order.
+    """Model input (N, C, T, V, M), with `preprocessing`'s frames and slots.
 
-    A clip that is needed several times, for other streams or crops, can be given as `repair_clip` left it.
+    Args:
+        clips: N clips of any lengths, with their joints in `layout`'s order. One that is needed several
+            times, for other streams or crops, can be given as `repair_clip` left it.
+        streams: what the C channels hold, such as "joint+bone".
+        crop: (k, n) for test crop number k of n.
     """
     point = (layout.num_joints, preprocessing.channels)
     rows, windows, offset = [np.empty((0, *point), np.float32)], [], 0

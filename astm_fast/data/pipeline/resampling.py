@@ -32,7 +32,7 @@ def model_input(
     preprocessing: PreprocessingOptions,
     streams: Streams,
 ) -> Tensor:
-    """Model input from ragged `points` (rows, V, C), through the kernel where it is built.
+    """Model input (N, C, T, V, M) from ragged `points` (rows, V, C), through the kernel where it is built.
 
     `windows` (N, 7) must lie within `points` and have at most `longest` frames.
     """
@@ -130,6 +130,5 @@ def _norm(vectors: Tensor) -> Tensor:
 def _mean(values: Tensor, axes: tuple[int, ...]) -> Tensor:
     """`nanmean`, which ONNX lacks."""
     seen = ~values.isnan()
-    return torch.where(seen, values, 0).sum(axes, keepdim=True) / seen.to(values.dtype).sum(
-        axes, keepdim=True
-    )
+    total = torch.where(seen, values, 0).sum(axes, keepdim=True)
+    return total / seen.to(values.dtype).sum(axes, keepdim=True)

@@ -72,5 +72,5 @@ def as_clip(
     if source.layout is not None:
         return source
     recording = Recording(arrays.as_points(source.points), source.scored)
-    settled = recording.to_clip(source.name, hints)
-    return replace(source, points=settled.points, layout=settled.layout, scored=settled.scored)
+    laid_out = recording.to_clip(source.name, hints)
+    return replace(source, points=laid_out.points, layout=laid_out.layout, scored=laid_out.scored)

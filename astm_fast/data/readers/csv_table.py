@@ -121,7 +121,8 @@ class Table:
         mark = min(",." if commas else ".", key=lambda it: len(misfits[it]))
         if misfits[mark]:
             raise fault(
-                misfits[mark][0], "which is not a number" + " as the others are written" * bool(commas)
+                misfits[mark][0],
+                "which is not a number as the others are written" if commas else "which is not a number",
             )
         if commas and not misfits["."] and mark == "," and self.separator != ";":
             raise fault(commas[0], "whose comma could mark decimals or thousands; write a decimal point")

@@ -186,7 +186,8 @@ def _smarthome_person(person: dict[str, Any]) -> Frame:
 def _check_alike(frame: Frame, first: Frame, other: str) -> None:
     def describe(it: Frame) -> str:
         _, joints, values = it.poses.shape
-        return f"{joints} joints of {values} values{' with a confidence' * bool(it.scored)}"
+        form = f"{joints} joints of {values} values"
+        return f"{form} with a confidence" if it.scored else form
 
     if describe(frame) != describe(first):
         raise ValueError(f"{describe(frame)}, but {other} has {describe(first)}")

@@ -1,0 +1,37 @@
+"""How a run ends: fusion weights, calibration, the final checkpoint, and the scores."""
+
+from dataclasses import replace
+from typing import Any
+
+from astm_fast.checkpoint import (
+    Checkpoint,
+    save_checkpoint,
+)
+from astm_fast.training import distributed
+from astm_fast.training.calibration import calibrated
+from astm_fast.training.ensembles import fit_weights
+from astm_fast.training.experiment import Experiment
+from astm_fast.training.runs import Run, seen_by
+
+
+def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
+    """Fit the fusion, calibrate, drop the optimiser's state, and only then look at the test clips."""
+    if checkpoint.progress:
+        if experiment.settings.fusion_weights == "fitted":
+            val = experiment.score(checkpoint, "val")
+            checkpoint.members = fit_weights(checkpoint.members, list(val.members.values()), val.labels)
+        checkpoint = calibrated(replace(checkpoint, progress=None), experiment)
+        distributed.on_main(lambda: save_checkpoint(checkpoint, run.checkpoint))
+    scores = {
+        split: _summary(run, experiment, checkpoint, split)
+        for split in ("val", "test")
+        if len(experiment.splits[split])
+    }
+    distributed.on_main(lambda: run.write_scores(scores))
+
+
+def _summary(run: Run, experiment: Experiment, checkpoint: Checkpoint, split: str) -> dict[str, Any]:
+    copies = distributed.on_main(
+        lambda: seen_by(run).before(split).copies(experiment.store, experiment.splits[split])
+    )
+    return replace(experiment.score(checkpoint, split), duplicate=copies).summary()

@@ -1,0 +1,90 @@
+"""How a run begins: its settings, its members before their next step, and its folder's description."""
+
+import platform
+from contextlib import suppress
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from astm_fast import __version__
+from astm_fast.checkpoint import (
+    Checkpoint,
+    load_checkpoint,
+)
+from astm_fast.data.pipeline.repaired_store import repaired
+from astm_fast.data.splits import require_separate_groups
+from astm_fast.training.config import resolve_settings
+from astm_fast.training.datasets import SYNTHETIC, Data, data_path
+from astm_fast.training.ensembles import build_members
+from astm_fast.training.experiment import Experiment
+from astm_fast.training.finetuning import inherited_settings, start_from
+from astm_fast.training.monitor import Monitor
+from astm_fast.training.runs import Run, list_splits, seen_by
+from astm_fast.training.seen import SeenClips
+from astm_fast.training.settings import Settings
+from astm_fast.training.state import TrainingState
+
+
+def new_settings(run: Run, given: dict[str, Any]) -> Settings:
+    """Those of a run that is to begin in `run`'s folder, with what it inherits if it is fine-tuned."""
+    if "init" not in given:
+        return resolve_settings(given)
+    if Run(given["init"]).path.resolve() == run.path.resolve():
+        raise ValueError(f"{run}: a run cannot replace the one that it starts from; choose another folder")
+    inherited = inherited_settings(load_checkpoint(given["init"]), given.get("preset"))
+    return resolve_settings(given, inherited)
+
+
+def starting_point(
+    run: Run, data: Data, experiment: Experiment, resume: bool, saved: Checkpoint | None, monitor: Monitor
+) -> Checkpoint:
+    """Every member, as far as `saved` has trained it. Its `progress` is None if the run has finished.
+
+    Unless it is to `resume`, this also describes the new run in its folder, once nothing can refuse it.
+    """
+    settings, store = experiment.settings, experiment.store
+    if resume and (source := data_path(data)):  # the data may have moved
+        run.write_record(run.record() | {"data": source})
+    if saved and not saved.progress:
+        monitor.say(f"{run} has already finished")
+        return saved
+
+    members = build_members(settings, store.layout, experiment.preprocessing, len(store.classes))
+    frames = repaired(store, experiment.preprocessing).frames[experiment.splits["train"]]
+    typical_frames, long_frames = (round(float(it)) for it in np.quantile(frames, [0.5, 0.99]))
+    checkpoint = Checkpoint(
+        store.layout,
+        experiment.preprocessing,
+        store.classes,
+        typical_frames,
+        members,
+        TrainingState().to_progress(),
+        long_frames=long_frames,
+    )
+
+    experiment.introduce(monitor)
+    if settings.init and not (saved and len(saved.members) == len(members)):
+        fresh = start_from(load_checkpoint(settings.init), checkpoint, settings.init)
+        new = f"; new: {', '.join(sorted(fresh))}" if fresh else ""
+        monitor.say(f"Starting from {settings.init}{new}")
+    if saved:
+        members[: len(saved.members)] = saved.members
+        checkpoint.progress = saved.progress
+    if not resume:
+        require_separate_groups(store, data)
+        seen = SeenClips.of(store, experiment.splits["train"], experiment.splits["val"])
+        seen += seen_by(settings.init)
+        run.start(settings, _record(data, experiment), list_splits(store, experiment.splits), seen)
+    checkpoint.run_id = run.record().get("id")
+    return checkpoint
+
+
+def _record(data: Data, experiment: Experiment) -> dict[str, Any]:
+    versions = {"astm-fast": __version__, "python": platform.python_version()}
+    for package in ("torch", "triton", "numpy"):
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    source = data_path(data)
+    where = {"data": source, "synthetic": source == SYNTHETIC, "split_by": experiment.store.split_by}
+    return where | experiment.machine() | {"platform": platform.platform(), "versions": versions}
