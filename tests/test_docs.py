@@ -12,6 +12,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+import astm_fast
 from astm_fast import Recognizer
 from astm_fast.cli import app
 from astm_fast.inference.export import export
@@ -82,7 +83,7 @@ OWN_TESTS = (*TUTORIALS, NEEDS_A_GPU, "training.md", "prediction.md", "export.md
 
 @pytest.mark.parametrize("page", [it for it in PAGES if it not in OWN_TESTS and blocks(it, "python")])
 def test_the_code_runs(page, demo):
-    run_page(page)
+    run_page(page, astm_fast=astm_fast)
 
 
 def test_training():

@@ -121,5 +121,6 @@ def test_the_cosine_falls_from_the_peak_to_almost_nothing():
 
 
 def test_the_manual_lists_every_setting():
-    manual = (Path(__file__).parents[2] / "docs" / "training.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
+    manual = "".join((docs / page).read_text(encoding="utf-8") for page in ("training.md", "extending.md"))
     assert [field.name for field in fields(Settings) if f"`{field.name}`" not in manual] == []
