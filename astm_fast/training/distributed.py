@@ -96,10 +96,6 @@ def own_share(items: np.ndarray) -> np.ndarray:
     return np.array_split(items, world_size(), axis=-1)[rank()]
 
 
-def merge_over_processes(own: dict[str, T]) -> dict[str, T]:
-    return {key: value for part in from_each_process(own) for key, value in part.items()}
-
-
 def sum_over_processes(tensor: Tensor) -> Tensor:
     if world_size() > 1:
         dist.all_reduce(tensor)
