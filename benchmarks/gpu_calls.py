@@ -2,21 +2,19 @@
 
 import functools
 import itertools
-import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 
-from astm_fast.backends import registry
-from astm_fast.backends.interface import tensors_of
+from astm_fast.backends import triton as backend
+from astm_fast.backends.primitive import PRIMITIVES
 from astm_fast.kernels import launch, tiles
-from astm_fast.kernels.launchers import LAUNCHERS
+from astm_fast.kernels.interface import tensors_of
 from astm_fast.kernels.plans import Plan
 from astm_fast.models import create_model
 from astm_fast.models.bodies import body_weights, find_absent
-from astm_fast.ops import weights
 from astm_fast.ops.context import Context
 from benchmarks.gpu_stub import Driver, targeting
 from benchmarks.workloads import randomise
@@ -29,6 +27,9 @@ class Workload(NamedTuple):
     frames: int = 64
     training: bool = True
     dtype: torch.dtype = torch.bfloat16
+    layout: str = "ntu25"
+    people: int = 2
+    in_channels: int = 3
 
 
 WORKLOADS = {
@@ -36,13 +37,15 @@ WORKLOADS = {
     "infer": Workload(training=False),
     "single": Workload(clips=1, training=False),
     "small": Workload(preset="small", clips=8, frames=32),
+    # The first member of the default recipe for small data sets, on NW-UCLA.
+    "clips": Workload(preset="shallow", clips=16, frames=16, layout="kinect20", people=1, in_channels=30),
     "agcn": Workload("agcn"),
     "float32": Workload(clips=8, dtype=torch.float32),
 }
 
 
 class Call(NamedTuple):
-    """A primitive, its arguments, and the entries of the tile table that it looks up."""
+    """A primitive's name, the primitive with its outputs, and the tile table's entries that it looks up."""
 
     name: str
     args: tuple[Any, ...]
@@ -50,7 +53,7 @@ class Call(NamedTuple):
 
     def plan(self) -> Plan:
         """With the tiles that the table has now."""
-        return Plan(LAUNCHERS[self.name], self.args)
+        return Plan(backend.launch_call, self.args)
 
     def runner(self) -> Callable[[], Any]:
         plan, tensors = self.plan(), tensors_of(self.args)
@@ -58,36 +61,48 @@ class Call(NamedTuple):
         return functools.partial(plan, tensors)
 
 
-def record(workload: Workload, device: str) -> list[Call]:
-    """One forward pass, and in training its backward pass. On the meta device nothing is launched."""
+def record_calls(step: Callable[[], None], device: str) -> list[Call]:
+    """The calls that `step` makes. On the meta device nothing is launched."""
     calls: list[Call] = []
     tile_key = tiles.tile_key
 
-    def recorded(name: str, *args: Any) -> Any:
-        calls.append(Call(name, args, []))
-        return launch.launches_of(LAUNCHERS[name], args)[1] if device == "meta" else calls[-1].runner()()
+    def recorded(*args: Any) -> Any:
+        calls.append(Call(PRIMITIVES[type(args[0]).__name__].name, args, []))
+        return launch.launches_of(backend.launch_call, args)[1] if device == "meta" else calls[-1].runner()()
 
     def looked_up(*args: Any) -> str:
         calls[-1].keys.append(tile_key(*args))
         return calls[-1].keys[-1]
 
-    model: Any = randomise(create_model(workload.model, workload.preset)).to(device).train(workload.training)
-    x = torch.randn(workload.clips, 3, workload.frames, model.num_point, model.num_person, device=device)
-    functions = {name: functools.partial(recorded, name) for name in LAUNCHERS}
-    backend = types.SimpleNamespace(empty=launch.empty, **functions)
     with (
-        mock.patch.object(registry, "_caller", lambda _: lambda function, args: function(backend, *args)),
-        mock.patch.object(weights, "load_backend", lambda _: backend),
+        mock.patch.multiple(backend, run=lambda call: call.run(backend), fill=recorded),
         mock.patch.object(tiles, "tile_key", looked_up),
-        torch.set_grad_enabled(workload.training),
     ):
-        context = Context(
-            "triton", workload.dtype, body_weights(find_absent(x)) if workload.clips > 1 else None
-        )
-        features = model._pooled(model._to_bodies(model._features(x)), context)
+        step()
+    return calls
+
+
+def record(workload: Workload, device: str) -> list[Call]:
+    """One forward pass, and in training its backward pass."""
+    options: Any = {
+        "graph": workload.layout,
+        "num_person": workload.people,
+        "in_channels": workload.in_channels,
+    }
+    model: Any = randomise(create_model(workload.model, workload.preset, **options))
+    model.to(device).train(workload.training)
+    shape = workload.clips, workload.in_channels, workload.frames, model.num_point, workload.people
+    x = torch.randn(shape, device=device)
+    skipping = workload.clips > 1 and workload.people > 1
+
+    def step() -> None:
+        context = Context("triton", workload.dtype, body_weights(find_absent(x)) if skipping else None)
+        with torch.set_grad_enabled(workload.training):
+            features = model._pooled(model._to_bodies(model._features(x)), context)
         if workload.training:
             features.backward(torch.randn_like(features))
-    return calls
+
+    return record_calls(step, device)
 
 
 class Timer:

@@ -4,7 +4,8 @@
     python -m benchmarks.gpu_compile --quick    # every tile for sm_90, and every kernel for one other target
 
 Each kernel must fit the shared memory of a consumer card. In 16 bits, one with a product must use tensor
-cores, and none may spill registers. None may have a pattern that Triton is known to compile wrongly.
+cores, and none may spill registers from Triton 3.6 on, for which the tiles are chosen. None may have a
+pattern that Triton is known to compile wrongly.
 """
 
 import argparse
@@ -20,7 +21,12 @@ from typing import Any
 import torch
 import triton
 
-from benchmarks.gpu_calls import WORKLOADS, Call, Workload, compile_calls, record
+from astm_fast.backends.triton import RELEASE
+from astm_fast.ops.activate import materialize
+from astm_fast.ops.context import Context
+from astm_fast.ops.temporal_branches import branches_norm, describe_branches
+from astm_fast.ops.temporal_conv import conv_norm
+from benchmarks.gpu_calls import WORKLOADS, Call, Workload, compile_calls, record, record_calls
 
 CORES = len(os.sched_getaffinity(0))
 SHARED_LIMIT = 99 * 1024
@@ -72,7 +78,7 @@ def faults(kernel: Any, dtype: torch.dtype) -> list[str]:
             r"mma\.(sync|mma_async)|tcgen05\.mma", kernel.asm["ptx"]
         ):
             found.append("no tensor cores")
-        if resources(kernel)[1]:
+        if RELEASE >= (3, 6) and resources(kernel)[1]:
             found.append("spills")
     return found
 
@@ -109,6 +115,26 @@ def _workloads(dtype: torch.dtype) -> list[Workload]:
     ]
 
 
+def _other_branches(dtype: torch.dtype) -> list[Call]:
+    """The temporal modules of CTR-GCN and ST-GCN++, and a dilated convolution, which no workload has."""
+
+    def tensor(*shape: int) -> torch.Tensor:
+        return torch.empty(shape, device="meta", requires_grad=True)
+
+    def step() -> None:
+        context, x = Context("triton", dtype), tensor(64, 64, 25, 64).to(dtype)
+        for widths, dilations in (((16, 16), (1, 2)), ((14, 10, 10, 10), (1, 2, 3, 4))):
+            weights = [tensor(width, width, 3) for width in widths]
+            branches = describe_branches(64, weights, dilations, pool=3)
+            norms = [torch.nn.BatchNorm1d(width, device="meta") for width in (64 - branches.widths[-1], 64)]
+            y = branches_norm(x, tensor(64, 64), norms[0], weights, norms[1], 1, context, branches)
+            x = materialize(y, context)
+        y = conv_norm(x, tensor(64, 64, 5), None, None, 2, context, dilation=2)
+        materialize(y, context).sum().backward()
+
+    return distinct(record_calls(step, "meta"))
+
+
 def _covering_jobs() -> list[tuple[Call, int, torch.dtype]]:
     """For sm_90, where a tile decides whether there is a race: the headline step, and each tile in use.
 
@@ -127,6 +153,7 @@ def _covering_jobs() -> list[tuple[Call, int, torch.dtype]]:
     turns = zip(by_role.values(), others, itertools.cycle(DTYPES))
     headline = record(WORKLOADS["train"], "meta")
     jobs = [(call, 90, torch.bfloat16) for call in distinct([*headline, *by_keys.values()])]
+    jobs += [(call, 90, torch.bfloat16) for call in _other_branches(torch.bfloat16)]
     for turn, (calls, target, dtype) in enumerate(turns):
         dtype = dtype if dtype in calls else torch.bfloat16
         jobs.append((calls[dtype][turn % len(calls[dtype])], target, dtype))

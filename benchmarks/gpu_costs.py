@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 
 from astm_fast import create_model
-from astm_fast.backends.interface import tensors_of
+from astm_fast.kernels.interface import tensors_of
 from astm_fast.kernels.launch import Launch
 from astm_fast.models.astmnet import PAPER_WIDTHS
 from benchmarks.gpu_calls import WORKLOADS, Call, record

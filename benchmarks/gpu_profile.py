@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from astm_fast.backends.interface import tensors_of
+from astm_fast.kernels.interface import tensors_of
 from astm_fast.kernels.plans import current_stream
 from benchmarks.gpu_calls import WORKLOADS, Call, Timer, record
 from benchmarks.gpu_costs import bytes_moved

@@ -13,6 +13,7 @@ from triton.backends.compiler import GPUTarget
 from astm_fast.backends import triton as backend
 from astm_fast.kernels import launch
 from astm_fast.models import network
+from astm_fast.nn import layer
 from astm_fast.ops.context import Context
 
 
@@ -44,7 +45,10 @@ def targeting(driver: Driver) -> Iterator[None]:
 def as_on_a_gpu(dtype: torch.dtype) -> Iterator[None]:
     """Models take a GPU's path under autocast to `dtype`, wherever their tensors are."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(network, "start_context", lambda *_: Context("triton", dtype)))
+        for caller in (network, layer):
+            stack.enter_context(
+                mock.patch.object(caller, "start_context", lambda *_: Context("triton", dtype))
+            )
         for name in ("adaptive_graph", "temporal_conv"):
             module = importlib.import_module(f"astm_fast.ops.{name}")
             stack.enter_context(mock.patch.object(module, "worth_recomputing", lambda x: True))

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from astm_fast.backends.interface import tensors_of
+from astm_fast.kernels.interface import tensors_of
 from astm_fast.kernels.tiles import Tile, table
 from benchmarks.gpu_calls import WORKLOADS, Call, Timer, compile_calls, record
 from benchmarks.gpu_compile import CORES, capability, distinct, faults

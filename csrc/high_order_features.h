@@ -92,7 +92,7 @@ ASTM_CELL T clamp(T value, T low, T high) {
 
 ASTM_CELL float or_zero(float value) { return value == value ? value : 0.0f; }
 
-// Number `counter` of `Draws.uniform` in data/draws.py, whose shifts keep the sign.
+// Number `counter` of `Draws.uniform` in data/pipeline/draws.py, whose shifts keep the sign.
 ASTM_CELL float uniform(int64_t key, uint64_t purpose, uint64_t counter) {
   uint64_t x = key + ((purpose << 40) + 1 + counter) * 0x9E3779B97F4A7C15;
   x = (x ^ (static_cast<int64_t>(x) >> 30)) * 0xBF58476D1CE4E5B9;

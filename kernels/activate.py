@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends.interface import Activation, InputGradient
 from astm_fast.kernels.batch_norm import new_parts
+from astm_fast.kernels.interface import Activation, InputGradient
 from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, scratch
 from astm_fast.kernels.partial_sums import NormParts, add_parts
 from astm_fast.kernels.rows import (

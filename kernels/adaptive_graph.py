@@ -11,7 +11,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends.interface import Similarity
 from astm_fast.kernels.launch import count_rows, fit, launch, precision
 from astm_fast.kernels.rows import begin, body_weight, load_floats, segment_span
 from astm_fast.kernels.tiles import Tile, tile_for
@@ -142,11 +141,13 @@ def _adaptive_graph(
     tl.store(graph + offsets_out, fused, stored)
 
 
-def plan(role: str, e: Tensor, similarity: Similarity, graph: Tensor) -> tuple[Tile, Tensor, dict[str, Any]]:
+def plan(
+    role: str, e: Tensor, metric: Tensor | None, bias: Tensor | None, graph: Tensor
+) -> tuple[Tile, Tensor, dict[str, Any]]:
     """The tile, the metric or bias, and the kernel's constants."""
     count_rows(e)
-    motion = similarity.metric is not None
-    parameter = similarity.metric if motion else similarity.bias
+    motion = metric is not None
+    parameter = metric if motion else bias
     assert parameter is not None
     depth = parameter.shape[2]
     tile = tile_for(f"motion{role}" if motion else f"pairs{role}", e, depth * (8 if motion else 4))
@@ -157,24 +158,16 @@ def plan(role: str, e: Tensor, similarity: Similarity, graph: Tensor) -> tuple[T
 
 def adaptive_graph(
     e: Tensor,
-    similarity: Similarity,
+    scale: float,
+    metric: Tensor | None,
+    bias: Tensor | None,
     base: Tensor,
     alpha: Tensor,
     bodies: Tensor | None,
     graph: Tensor,
     attention: Tensor,
 ) -> None:
-    tile, parameter, constants = plan("", e, similarity, graph)
-    args = (
-        e,
-        parameter,
-        float(similarity.scale),
-        base,
-        alpha,
-        graph,
-        attention,
-        bodies,
-        e.shape[1],
-        graph.shape[2],
-    )
+    tile, parameter, constants = plan("", e, metric, bias, graph)
+    frames, segments = e.shape[1], graph.shape[2]
+    args = e, parameter, float(scale), base, alpha, graph, attention, bodies, frames, segments
     launch(_adaptive_graph, graph.shape[:3].numel(), tile, *args, **constants)

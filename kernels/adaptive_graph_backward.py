@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends.interface import Similarity
 from astm_fast.kernels.adaptive_graph import (
     load_biased,
     load_motion,
@@ -166,7 +165,9 @@ def _undo_difference(
 def adaptive_graph_backward(
     dgraph: Tensor,
     e: Tensor,
-    similarity: Similarity,
+    scale: float,
+    metric: Tensor | None,
+    bias: Tensor | None,
     alpha: Tensor,
     attention: Tensor,
     bodies: Tensor | None,
@@ -175,26 +176,14 @@ def adaptive_graph_backward(
     dbase: Tensor,
     dalpha: Tensor,
 ) -> None:
-    tile, parameter, constants = plan("_input", e, similarity, attention)
+    tile, parameter, constants = plan("_input", e, metric, bias, attention)
     (body_count, frames, joints, width), segments, motion = e.shape, attention.shape[2], constants["MOTION"]
     pieces = cdiv(constants["D"], constants["SLICE"])
     out = scratch(e, body_count, pieces, frames, joints * width) if motion else de
     part = cdiv(dsimilarity.numel() + dbase.numel() + dalpha.numel(), 16) * 16
     parts = scratch(e, body_count * segments, part, dtype=torch.float32)
     programs = attention.shape[:3].numel() * (pieces * pieces if motion else pieces)
-    args = (
-        dgraph,
-        e,
-        parameter,
-        float(similarity.scale),
-        alpha,
-        attention,
-        out,
-        parts,
-        bodies,
-        frames,
-        segments,
-    )
+    args = dgraph, e, parameter, float(scale), alpha, attention, out, parts, bodies, frames, segments
     launch(_adaptive_graph_backward, programs, tile, *args, PART=part, **constants)
     add_parts(parts, (dsimilarity, dbase, dalpha))
     if motion:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends.interface import Norm
+from astm_fast.kernels.interface import Norm
 from astm_fast.kernels.launch import cdiv, launch, scratch
 from astm_fast.kernels.rows import INV_COUNT, MEAN, RSTD, SCALE, SHIFT, begin, load_floats, store_part
 from astm_fast.kernels.tiles import Tile
@@ -79,9 +79,9 @@ def _update(running: tensor, value: tensor, momentum: tensor, columns: tensor, m
 def _norm_affine(
     moments: tensor,
     parts: tensor,
-    gain: tensor,
+    gamma: tensor,
+    beta: tensor,
     bias: tensor,
-    offset: tensor,
     running_mean: tensor,
     running_var: tensor,
     steps: tensor,
@@ -97,35 +97,36 @@ def _norm_affine(
     program = begin(SM)
     columns = program * COLUMNS + tl.arange(0, COLUMNS)
     covered, zeros = columns < COVERED, tl.zeros((COLUMNS,), tl.float32)
-    gains, biases, offsets = load_floats(gain, columns, covered), load_floats(bias, columns, covered), zeros
-    if offset is not None:
-        offsets = load_floats(offset, columns, covered)
+    gammas, betas = load_floats(gamma, columns, covered), load_floats(beta, columns, covered)
+    biases = zeros
+    if bias is not None:
+        biases = load_floats(bias, columns, covered)
     if moments is None:
-        mean = load_floats(running_mean, columns, covered) - offsets
+        mean = load_floats(running_mean, columns, covered) - biases
         var, inv_count = load_floats(running_var, columns, covered), zeros
     else:
         count, mean, squares = _merged(moments, parts, columns, C, ROWS)
         inv_count = 1.0 / tl.maximum(count, 1.0)
         var = squares * inv_count
         if running_mean is not None:
-            _update(running_mean, mean + offsets, momentum, columns, covered & (count > 0))
+            _update(running_mean, mean + biases, momentum, columns, covered & (count > 0))
             _update(
                 running_var, squares / tl.maximum(count - 1.0, 1.0), momentum, columns, covered & (count > 0)
             )
             if program == 0:
                 tl.atomic_add(steps, 1, sem="relaxed")
     rstd = tl.where(covered, 1.0 / tl.sqrt_rn(var + eps), 1.0)
-    scale = tl.where(covered, gains * rstd, 1.0)
+    scale = tl.where(covered, gammas * rstd, 1.0)
     mean = tl.where(covered, mean, 0.0)
     tl.store(affine + SCALE * C + columns, scale, columns < C)
-    tl.store(affine + SHIFT * C + columns, biases - mean * scale, columns < C)
+    tl.store(affine + SHIFT * C + columns, betas - mean * scale, columns < C)
     tl.store(affine + MEAN * C + columns, mean, columns < C)
     tl.store(affine + RSTD * C + columns, rstd, columns < C)
     tl.store(affine + INV_COUNT * C + columns, tl.where(covered, inv_count, 0.0), columns < C)
 
 
 def norm_affine(moments: Tensor | None, norm: Norm, affine: Tensor) -> None:
-    assert norm.gain is not None
+    assert norm.gamma is not None
     tile, channels = _RUNNING if moments is None else MERGE, affine.shape[1]
     launch(
         _norm_affine,
@@ -133,11 +134,11 @@ def norm_affine(moments: Tensor | None, norm: Norm, affine: Tensor) -> None:
         tile,
         moments,
         0 if moments is None else len(moments),
-        *norm[:6],
+        *(norm.gamma, norm.beta, norm.bias, norm.running_mean, norm.running_var, norm.steps),
         float(norm.momentum),
         float(norm.eps),
         affine,
-        COVERED=len(norm.gain),
+        COVERED=len(norm.gamma),
         C=channels,
         ROWS=tile.rows,
         COLUMNS=tile.columns,

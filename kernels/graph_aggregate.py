@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends.interface import Activation, Weight
 from astm_fast.kernels.batch_norm import new_parts
+from astm_fast.kernels.interface import Activation, Norm, Weight
 from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, precision
 from astm_fast.kernels.rows import begin, body_weight, store_empty_part, store_output
 from astm_fast.kernels.tiles import tile_for
@@ -93,16 +93,16 @@ def graph_aggregate(
     graph: Tensor,
     weight: Weight,
     after: Activation,
-    measure: bool,
+    norm: Norm,
     bodies: Tensor | None,
     out: Tensor,
 ) -> Tensor | None:
     count_rows(x)
     (body_count, frames, joints, c_in), channels = x.shape, out.shape[3]
-    tile = tile_for("aggregate" if measure else "aggregate_closed", x, channels)
+    tile = tile_for("aggregate" if norm.training else "aggregate_closed", x, channels)
     rows, columns = max(tile.rows, fit(joints)), fit(channels, tile.columns)
     tiles = body_count * cdiv(frames, rows // fit(joints))
-    moments = new_parts(out, tiles, channels, measure)
+    moments = new_parts(out, tiles, channels, norm.training)
     launch(
         _graph_aggregate,
         tiles * cdiv(channels, columns),

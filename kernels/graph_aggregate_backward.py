@@ -6,8 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends.interface import Gradient
 from astm_fast.kernels.graph_aggregate import frames_tile
+from astm_fast.kernels.interface import Gradient
 from astm_fast.kernels.launch import cdiv, fit, launch, precision, scratch
 from astm_fast.kernels.partial_sums import add_parts
 from astm_fast.kernels.rows import Source, begin, body_weight, finished, segment_span

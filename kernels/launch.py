@@ -1,6 +1,7 @@
 """What every launcher needs. It only describes its scratch memory and launches; `plans.py` runs them."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor
 from triton import knobs
 
-from astm_fast.backends.interface import allows_tf32
+from astm_fast.kernels.interface import allows_tf32
 from astm_fast.kernels.tiles import Tile
 
 INTERPRETED = bool(knobs.runtime.interpret)
@@ -59,6 +60,11 @@ def cdiv(count: int, size: int) -> int:
 def fit(size: int, limit: int = 2**30, least: int = 16) -> int:
     """The smallest tile side that covers `size`, up to `limit`. A product needs sides of at least 16."""
     return max(min(1 << (size - 1).bit_length(), limit), least)
+
+
+def starts(widths: Sequence[int]) -> tuple[int, ...]:
+    """Where each of these widths begins when they lie side by side, and then where the last one ends."""
+    return 0, *itertools.accumulate(widths)
 
 
 def count_rows(x: Tensor) -> int:

@@ -8,13 +8,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends.interface import InputGradient
 from astm_fast.kernels.batch_norm import MERGE, load_parts
+from astm_fast.kernels.interface import InputGradient
 from astm_fast.kernels.launch import cdiv, launch
 from astm_fast.kernels.rows import (
     CONSTANT_TERM,
-    D_BIAS,
-    D_GAIN,
+    D_BETA,
+    D_GAMMA,
     GRAD_TERM,
     INV_COUNT,
     MEAN,
@@ -45,18 +45,18 @@ _NO_NORM = NormParts()
 
 @triton.jit
 def _store_norm_sums(
-    sums: tensor, affine: tensor, dbias: tensor, centred: tensor, columns: tensor, C: constexpr
+    sums: tensor, affine: tensor, dbeta: tensor, centred: tensor, columns: tensor, C: constexpr
 ) -> None:
     ok = columns < C
     scale, rstd = tl.load(affine + SCALE * C + columns, ok), tl.load(affine + RSTD * C + columns, ok)
     mean, inv_count = tl.load(affine + MEAN * C + columns, ok), tl.load(affine + INV_COUNT * C + columns, ok)
-    dgain = centred * rstd
-    raw_term = -scale * rstd * dgain * inv_count
-    tl.store(sums + D_GAIN * C + columns, dgain, ok)
-    tl.store(sums + D_BIAS * C + columns, dbias, ok)
+    dgamma = centred * rstd
+    raw_term = -scale * rstd * dgamma * inv_count
+    tl.store(sums + D_GAMMA * C + columns, dgamma, ok)
+    tl.store(sums + D_BETA * C + columns, dbeta, ok)
     tl.store(sums + GRAD_TERM * C + columns, scale, ok)
     tl.store(sums + RAW_TERM * C + columns, raw_term, ok)
-    tl.store(sums + CONSTANT_TERM * C + columns, -scale * dbias * inv_count - raw_term * mean, ok)
+    tl.store(sums + CONSTANT_TERM * C + columns, -scale * dbeta * inv_count - raw_term * mean, ok)
 
 
 @triton.jit
@@ -69,11 +69,11 @@ def _norm_sums(
     for first in range(0, count, ROWS):
         a, b, c = load_parts(norm.parts, first, count, columns, C, ROWS)
         grad, with_x, with_residual = grad + a, with_x + b, with_residual + c
-    dbias = tl.sum(grad, 0)
-    _store_norm_sums(norm.sums, norm.affine, dbias, tl.sum(with_x, 0), columns, C)
+    dbeta = tl.sum(grad, 0)
+    _store_norm_sums(norm.sums, norm.affine, dbeta, tl.sum(with_x, 0), columns, C)
     if norm.residual_affine is not None:
         _store_norm_sums(
-            norm.residual_sums, norm.residual_affine, dbias, tl.sum(with_residual, 0), columns, C
+            norm.residual_sums, norm.residual_affine, dbeta, tl.sum(with_residual, 0), columns, C
         )
 
 

@@ -14,8 +14,8 @@ import torch
 import triton
 from torch import Tensor
 
-from astm_fast.backends.interface import allows_tf32, map_tensors, tensors_of
 from astm_fast.kernels import launch
+from astm_fast.kernels.interface import allows_tf32, map_tensors, tensors_of
 from astm_fast.kernels.launch import Launch
 
 _ALIGNMENT = 16  # in bytes; Triton compiles another binary for a pointer that lacks it
@@ -97,7 +97,7 @@ class Plan:
     def _place(self, value: Any) -> int:
         if id(value) in self._places:
             return self._places[id(value)]
-        items = self._pick(value) if isinstance(value, tuple) else None
+        items = self._pick(value) if isinstance(value, tuple) and tensors_of(value) else None
         place = self._places[id(value)] = self._given + len(self._constants)
         self._constants.append(value)
         if items is not None:

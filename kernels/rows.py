@@ -11,10 +11,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends import interface
+from astm_fast.kernels import interface
 
 SCALE, SHIFT, MEAN, RSTD, INV_COUNT = (constexpr(row) for row in range(interface.NORM_ROWS))
-D_GAIN, D_BIAS, GRAD_TERM, RAW_TERM, CONSTANT_TERM = (constexpr(row) for row in range(interface.NORM_ROWS))
+D_GAMMA, D_BETA, GRAD_TERM, RAW_TERM, CONSTANT_TERM = (constexpr(row) for row in range(interface.NORM_ROWS))
 
 
 class Source(NamedTuple):
@@ -69,6 +69,15 @@ def finished(product: tensor, SM: constexpr) -> tensor:
 def only_if(condition: tensor, mask: tensor) -> tensor:
     """`mask & condition` for a scalar condition, which the interpreter would turn into integers."""
     return tl.where(condition, mask, False)
+
+
+@triton.jit
+def pick(index: tensor, VALUES: constexpr, COUNT: constexpr) -> tensor:
+    """`VALUES[index]`, for an index below COUNT. The compiler sees through it where the values are equal."""
+    value = tl.full((), VALUES[0], tl.int32)
+    for i in tl.static_range(1, COUNT):
+        value = tl.where(index == i, VALUES[i], value)
+    return value
 
 
 @triton.jit

@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.backends.interface import Activation, Gradient, InputGradient, Weight
 from astm_fast.kernels.activate import materialize
 from astm_fast.kernels.batch_norm import new_parts
+from astm_fast.kernels.interface import Activation, Gradient, InputGradient, Norm, Weight
 from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, precision, scratch
 from astm_fast.kernels.partial_sums import NormParts, add_parts
 from astm_fast.kernels.rows import (
@@ -58,6 +58,7 @@ def source_rows(
 def convolve(
     source: tl.tuple,
     first_channel: tensor,
+    width: tensor,
     weight: tensor,
     weight_ok: tensor,
     rows: tensor,
@@ -77,7 +78,7 @@ def convolve(
     PRECISION: constexpr,
     SM: constexpr,
 ) -> tensor:
-    """One tile of a convolution of `USED` of the source's C channels.
+    """One tile of a convolution of `width`, at most `USED`, of the source's C channels.
 
     `weight` points, for each column of the tile, at its first tap and channel. The source is plain, or has
     an activation.
@@ -94,12 +95,12 @@ def convolve(
             read, exists = source_rows(rows, shift, frames, source_frames, V, STRIDE, TRANSPOSED)
             ok &= exists
         channels = first_channel + used
-        offsets, mask = read[:, None] * C + channels[None, :], ok[:, None] & (used < USED)[None, :]
+        offsets, mask = read[:, None] * C + channels[None, :], ok[:, None] & (used < width)[None, :]
         x = load_source(source, offsets, mask, channels, weights, C)
         if (padded or USED % DEPTH != 0) and source.affine is not None:
             x = tl.where(mask, x, 0.0)
         place = weight[None, :] + (tap * TAP_STEP + used * CHANNEL_STEP)[:, None]
-        w = tl.load(place, (used < USED)[:, None] & weight_ok[None, :], 0.0)
+        w = tl.load(place, (used < width)[:, None] & weight_ok[None, :], 0.0)
         total = tl.dot(x, w, total, input_precision=PRECISION)
         if source.affine is not None:  # then `x` is in registers, which the next turn overwrites
             total = finished(total, SM)
@@ -150,6 +151,7 @@ def _temporal_conv(
     C_SLICE: constexpr,
     TAPS: constexpr,
     STRIDE: constexpr,
+    DILATION: constexpr,
     TRANSPOSED: constexpr,
     TURNS: constexpr,
     ROWS: constexpr,
@@ -182,7 +184,7 @@ def _temporal_conv(
         else:
             firsts = weight + columns * C_SOURCE
         total = convolve(
-            source, 0, firsts, ok, rows, weights, frames, source_frames, 1,
+            source, 0, C_SOURCE, firsts, ok, rows, weights, frames, source_frames, DILATION,
             V, C_SOURCE, C_SOURCE, TAPS, STRIDE, TRANSPOSED, C_SOURCE * C, C_SLICE if TRANSPOSED else 1,
             DEPTH, PRECISION, SM,
         )  # fmt: skip
@@ -236,8 +238,13 @@ def _run(
     return parts
 
 
-def _role(taps: int, c_out: int, c_in: int) -> str:
-    return "taps" if taps > 1 else "narrow" if c_out < c_in else "pointwise"
+def _role(weight: Tensor, activated: bool = False) -> str:
+    """The kind of product, by which its tile is looked up."""
+    taps, c_out, c_in = weight.shape
+    if taps > 1:
+        return "taps"
+    role = "narrow" if c_out < c_in else "pointwise"
+    return f"{role}_activated" if activated else role
 
 
 def temporal_conv(
@@ -245,17 +252,17 @@ def temporal_conv(
     before: Activation,
     weight: Weight,
     stride: int,
-    measure: bool,
+    dilation: int,
+    norm: Norm,
     bodies: Tensor | None,
     out: Tensor,
 ) -> Tensor | None:
     source, taps = Source(x, *before), len(weight.value)
-    role = _role(*weight.value.shape) + ("_activated" if taps == 1 and not source.is_plain() else "")
-    tile = tile_for(role, x, max(weight.value.shape[1:]))
+    tile = tile_for(_role(weight.value, activated=not source.is_plain()), x, max(weight.value.shape[1:]))
     if taps > 1:
         source = materialize(source, bodies)
-    geometry: dict[str, Any] = {"TAPS": taps, "STRIDE": stride, "TRANSPOSED": False}
-    return _run(tile, source, weight.value, out, measure, bodies, Source(out), **geometry)
+    geometry: dict[str, Any] = {"TAPS": taps, "STRIDE": stride, "DILATION": dilation, "TRANSPOSED": False}
+    return _run(tile, source, weight.value, out, norm.training, bodies, Source(out), **geometry)
 
 
 def transposed_conv(
@@ -267,8 +274,9 @@ def transposed_conv(
     bodies: Tensor | None,
     dx: Tensor,
     target_copy: Tensor | None = None,
+    dilation: int = 1,
 ) -> tuple[Tensor, Tensor | None]:
-    """Fill `dx`, and `target_copy` with the target's value. ReTURNS the gradient and the parts of the sums.
+    """Fill `dx`, and `target_copy` with the target's value. Returns the gradient and the parts of the sums.
 
     If `dx` has the channels of all the weight's slices, they are laid side by side rather than used as taps.
     """
@@ -281,7 +289,7 @@ def transposed_conv(
         source = materialize(source, bodies)
     elif not source.is_plain():
         source, pending = Source(scratch(source.x, *source.x.shape)), source
-    geometry = {"TAPS": taps, "STRIDE": stride, "TRANSPOSED": True}
+    geometry = {"TAPS": taps, "STRIDE": stride, "DILATION": dilation, "TRANSPOSED": True}
     measure = not target.is_plain()
     return source.x, _run(tile, source, weight, dx, measure, bodies, target, pending, target_copy, **geometry)
 
@@ -292,19 +300,22 @@ def temporal_conv_backward(
     before: Activation,
     weight: Tensor,
     stride: int,
+    dilation: int,
     bodies: Tensor | None,
     dx: InputGradient,
     dweight: Tensor | None,
 ) -> None:
-    role, target = _role(*weight.shape), Source(x, *before)
+    target = Source(x, *before)
     activated = None if dweight is None or target.is_plain() else scratch(x, *x.shape)
     norm_parts = weight_parts = None
     if dx.grad is not None:
-        fused = role + ("_activated" if len(weight) == 1 and not target.is_plain() else "")
-        dy, norm_parts = transposed_conv(fused, grad, weight, stride, target, bodies, dx.grad, activated)
+        role = _role(weight, activated=not target.is_plain())
+        dy, norm_parts = transposed_conv(
+            role, grad, weight, stride, target, bodies, dx.grad, activated, dilation
+        )
     elif dweight is not None:
         dy = materialize(Source.of_gradient(grad), bodies).x
     if dweight is not None:
         factor = x if activated is None else activated
-        weight_parts = weight_gradient(role, dy, factor, Taps(stride=stride), bodies, dweight)
+        weight_parts = weight_gradient(_role(weight), dy, factor, Taps((dilation,), stride), bodies, dweight)
     add_parts(weight_parts, [dweight], NormParts.of(norm_parts, target, dx))

@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, precision, scratch
-from astm_fast.kernels.rows import begin
+from astm_fast.kernels.launch import cdiv, count_rows, fit, launch, precision, scratch, starts
+from astm_fast.kernels.rows import begin, pick
 from astm_fast.kernels.tiles import tile_for
 
 # A span's bodies are held as the bits of one integer, so that no load of its loop waits for another.
@@ -19,11 +19,13 @@ _SPAN_BODIES = 60
 class Taps(NamedTuple):
     """Which channels and frames of `x` each slice of a weight `(groups * taps, C_out, C_in)` multiplies.
 
-    Group g has the g-th `C_in` channels of `x`, the g-th `C_out` of the gradient, and `dilations[g]`.
+    Group g has `dilations[g]`, and the next `widths[g]` channels of both `x` and the gradient; the rest of
+    its slices is padding. Without `widths`, one group has all channels.
     """
 
     dilations: tuple[int, ...] = (1,)
     stride: int = 1
+    widths: tuple[int, ...] = ()
 
 
 @triton.jit(do_not_specialize=["count", "span", "frames", "x_frames"])
@@ -44,8 +46,10 @@ def _weight_gradient(
     C_OUT: constexpr,
     C_IN: constexpr,
     STRIDE: constexpr,
-    DILATION: constexpr,
-    LAST_DILATION: constexpr,
+    DILATIONS: constexpr,
+    FIRSTS: constexpr,
+    WIDTHS: constexpr,
+    PADDED: constexpr,
     ROWS: constexpr,
     COLUMNS: constexpr,
     DEPTH: constexpr,
@@ -60,8 +64,13 @@ def _weight_gradient(
     group, part = program // (across * down) % GROUPS, program // (across * down * GROUPS)
     tap, channel = ins // C_IN, ins % C_IN
     shifted: constexpr = TAPS > 1 or STRIDE > 1
-    shift = (tap - TAPS // 2) * tl.where(group == 0, DILATION, LAST_DILATION)
-    x_columns = shift * (V * X_WIDTH) + group * C_IN + channel if shifted else group * C_IN + ins
+    shift = (tap - TAPS // 2) * pick(group, DILATIONS, GROUPS)
+    first_channel = pick(group, FIRSTS, GROUPS)
+    x_columns = shift * (V * X_WIDTH) + first_channel + channel if shifted else first_channel + ins
+    ins_ok, outs_ok = ins < TAPS * C_IN, outs < C_OUT
+    if PADDED:
+        ins_ok &= channel < pick(group, WIDTHS, GROUPS)
+        outs_ok &= outs < pick(group, WIDTHS, GROUPS)
 
     first, body_rows = part * span, frames * V
     end, first_body = tl.minimum(first + span, count), first // body_rows
@@ -76,15 +85,15 @@ def _weight_gradient(
         body, ok = rows // body_rows, rows < end
         if bodies is not None:
             ok &= (bits >> ((body - first_body) & 63).to(tl.int64)) & 1 != 0
-        x_rows, x_mask = rows, ok[:, None] & (ins < TAPS * C_IN)[None, :]
+        x_rows, x_mask = rows, ok[:, None] & ins_ok[None, :]
         if shifted:
             frame = (rows - body * body_rows) // V * STRIDE
             x_rows = (body * x_frames + frame) * V + rows % V
             source_frame = frame[:, None] + shift[None, :]
             x_mask &= (source_frame >= 0) & (source_frame < x_frames)
         left = tl.load(x + x_rows.to(tl.int64)[:, None] * X_WIDTH + x_columns[None, :], x_mask, 0.0)
-        place = grad + rows.to(tl.int64)[:, None] * GRAD_WIDTH + (group * C_OUT + outs)[None, :]
-        right = tl.load(place, ok[:, None] & (outs < C_OUT)[None, :], 0.0)
+        place = grad + rows.to(tl.int64)[:, None] * GRAD_WIDTH + (first_channel + outs)[None, :]
+        right = tl.load(place, ok[:, None] & outs_ok[None, :], 0.0)
         total = tl.dot(tl.trans(left), right, total, input_precision=PRECISION)
 
     result = parts + (part.to(tl.int64) * GROUPS + group) * (TAPS * C_OUT * C_IN)
@@ -118,8 +127,10 @@ def weight_gradient(
         C_OUT=c_out,
         C_IN=c_in,
         STRIDE=taps.stride,
-        DILATION=taps.dilations[0],
-        LAST_DILATION=taps.dilations[-1],
+        DILATIONS=taps.dilations,
+        FIRSTS=starts(taps.widths),
+        WIDTHS=taps.widths or (c_in,),
+        PADDED=any(width < c_in for width in taps.widths),
         ROWS=rows,
         COLUMNS=columns,
         DEPTH=tile.depth,

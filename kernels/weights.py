@@ -1,6 +1,5 @@
 """All of a model's weights, cast and laid out for the products in one launch."""
 
-import itertools
 from collections.abc import Sequence
 
 import triton
@@ -8,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr
 
-from astm_fast.kernels.launch import cdiv, launch
+from astm_fast.kernels.launch import cdiv, launch, starts
 from astm_fast.kernels.rows import begin
 from astm_fast.kernels.tiles import Tile
 
@@ -43,7 +42,7 @@ def cast_weights(parameters: Sequence[Tensor], taps: Sequence[int], outs: Sequen
     for first in range(0, len(parameters), _AT_ONCE):
         some = slice(first, first + _AT_ONCE)
         sizes = tuple(out.numel() for out in outs[some])
-        first_programs = (0, *itertools.accumulate(cdiv(size, _ELEMENTS) for size in sizes))
+        first_programs = starts([cdiv(size, _ELEMENTS) for size in sizes])
         launch(
             _cast_weights,
             first_programs[-1],

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import astm_fast
-from astm_fast.backends.registry import load_backend
+from astm_fast.backends import load_backend
 
 GPU = torch.cuda.is_available()
 if not GPU:

@@ -1,10 +1,12 @@
-"""Which primitives run where, and why not."""
+"""Which back ends there are, and the choice of one. They know no op by name."""
 
 from astm_fast.backends.selection import (
     BACKENDS,
     choose_backend,
     fall_back,
     kernels_of,
+    load_backend,
+    needs_pytorch_ops,
     requested_backend,
     use_backend,
     warn_once,
@@ -16,6 +18,8 @@ __all__ = [
     "choose_backend",
     "fall_back",
     "kernels_of",
+    "load_backend",
+    "needs_pytorch_ops",
     "requested_backend",
     "use_backend",
     "warn_once",

@@ -1,6 +1,6 @@
 """The guard on the CPU kernels' raw pointers: turns checked tensors into the structs of `csrc/cpu/kernels.h`.
 
-A struct travels as a tuple of machine words, in which an absent tensor is 0.
+A struct travels as a tuple of integers, in which an absent tensor is 0.
 """
 
 import functools
@@ -11,18 +11,14 @@ import torch
 from torch import Tensor
 
 from astm_fast.backends import extensions
-from astm_fast.backends.interface import (
-    BRANCH_TAPS,
+from astm_fast.kernels.interface import (
     NORM_ROWS,
     Activation,
     Gradient,
     InputGradient,
-    Norm,
-    Similarity,
-    padded_joints,
 )
 
-Words = tuple[int, ...]
+Struct = tuple[int, ...]
 
 CPU = torch.device("cpu")
 _FLOAT = torch.float32
@@ -40,7 +36,12 @@ def optional(name: str, tensor: Tensor | None, shape: Sequence[int]) -> int:
     return 0 if tensor is None else given(name, tensor, shape)
 
 
-def batch_words(shape: Sequence[int], bodies: Tensor | None) -> Words:
+def padded(values: Sequence[int], size: int) -> Struct:
+    """The values as a C array of this size."""
+    return *values, *[0] * (size - len(values))
+
+
+def batch_struct(shape: Sequence[int], bodies: Tensor | None) -> Struct:
     if len(shape) != 4:
         raise ValueError(
             f"expected activations of shape (bodies, frames, joints, channels), not {tuple(shape)}"
@@ -49,7 +50,7 @@ def batch_words(shape: Sequence[int], bodies: Tensor | None) -> Words:
     return weights, shape[0], shape[1], shape[2], torch.get_num_threads()
 
 
-def activation_words(activation: Activation, shape: Sequence[int], required: bool = False) -> Words:
+def activation_struct(activation: Activation, shape: Sequence[int], required: bool = False) -> Struct:
     affine, residual, residual_affine = activation
     if affine is None and residual is None and not required:
         return 0, 0, 0
@@ -61,12 +62,12 @@ def activation_words(activation: Activation, shape: Sequence[int], required: boo
     )
 
 
-def gradient_words(grad: Gradient, shape: Sequence[int]) -> Words:
+def gradient_struct(grad: Gradient, shape: Sequence[int]) -> Struct:
     raw = 0 if grad.sums is None else given("raw", grad.raw, shape)
     return given("grad", grad.grad, shape), raw, optional("sums", grad.sums, (NORM_ROWS, shape[3]))
 
 
-def input_gradient_words(dx: InputGradient, activation: Activation, shape: Sequence[int]) -> Words:
+def input_gradient_struct(dx: InputGradient, activation: Activation, shape: Sequence[int]) -> Struct:
     if activation.affine is None:
         return optional("dx", dx.grad, shape), 0, 0
     rows = NORM_ROWS, shape[3]
@@ -78,12 +79,12 @@ def input_gradient_words(dx: InputGradient, activation: Activation, shape: Seque
 
 
 @functools.cache
-def packed_shape(shape: torch.Size) -> Words:
+def packed_shape(shape: torch.Size) -> Struct:
     native: Any = extensions.load("_cpu")
     return (native.baseline.packed_size((0, 0, *shape)),)  # the same on every instruction set
 
 
-def weight_words(value: Tensor, packed: Tensor | None, c_in: int) -> Words:
+def weight_struct(value: Tensor, packed: Tensor | None, c_in: int) -> Struct:
     shape = value.shape
     if len(shape) != 3 or shape[2] != c_in or shape[0] == 0:
         raise ValueError(f"weight must have shape (taps, C_out, {c_in}), not {tuple(shape)}")
@@ -91,74 +92,8 @@ def weight_words(value: Tensor, packed: Tensor | None, c_in: int) -> Words:
     return given("weight", value, shape), panels, *shape
 
 
-def _strided(shape: Sequence[int], stride: int, channels: int) -> Words:
-    if not 1 <= stride < 2**31:
-        raise ValueError(f"stride must be at least 1 and below 2**31, not {stride}")
-    return shape[0], -(-shape[1] // stride), shape[2], channels
-
-
-def conv_words(
-    shape: Sequence[int], value: Tensor, packed: Tensor | None, stride: int
-) -> tuple[Words, Words]:
-    """The weight and the output's shape."""
-    weight = weight_words(value, packed, shape[3])
-    if weight[2] % 2 == 0:
-        raise ValueError(f"a convolution needs an odd number of taps, not {weight[2]}")
-    return weight, _strided(shape, stride, weight[3])
-
-
-def branches_words(
-    shape: Sequence[int], value: Tensor, packed: Tensor | None, stride: int
-) -> tuple[Words, Words]:
-    """The weight and the output's shape."""
-    quarter, rest = divmod(shape[3], 4)
-    if rest:
-        raise ValueError(f"the branches need a multiple of 4 channels, not {shape[3]}")
-    given("weight", value, (2 * BRANCH_TAPS, quarter, quarter))
-    return weight_words(value, packed, quarter), _strided(shape, stride, shape[3])
-
-
-def graph_shape(shape: Sequence[int], subsets: int, graph: Tensor) -> Words:
-    if graph.dim() != 5 or not 1 <= graph.shape[2] <= shape[1]:
-        raise ValueError(f"expected graphs for 1 to {shape[1]} segments, not of shape {tuple(graph.shape)}")
-    side = padded_joints(shape[2])
-    return shape[0], subsets, graph.shape[2], side, side
-
-
-def similarity_words(similarity: Similarity, shape: Sequence[int], graphs: Words) -> tuple[Words, Words]:
-    """The similarity and the shape of its metric or bias."""
-    _, subsets, segments, *_ = graphs
-    groups = subsets * (2 if similarity.metric is None else 1)
-    if not 0 < groups <= shape[3] or shape[3] % groups:
-        raise ValueError(f"embeddings need a multiple of {groups} channels, not {shape[3]}")
-    depth = shape[3] // groups
-    if similarity.metric is None:
-        size = 2, subsets, depth
-        return (0, given("bias", similarity.bias, size), subsets, depth, segments), size
-    size = subsets, depth, depth
-    return (given("metric", similarity.metric, size), 0, subsets, depth, segments), size
-
-
-def aggregate_words(
-    x: Tensor, graph: Tensor, value: Tensor, packed: Tensor | None
-) -> tuple[tuple[Any, ...], Words]:
-    """The inputs that both directions take, and the output's shape."""
-    shape = x.shape
-    weight = weight_words(value, packed, shape[3])
-    graphs = graph_shape(shape, weight[2], graph)
-    inputs = given("x", x, shape), given("graph", graph, graphs), graphs[2], weight
-    return inputs, (shape[0], shape[1], shape[2], weight[3])
-
-
-def norm_words(norm: Norm, channels: int, measured: bool) -> Words:
-    covered = (channels if norm.gain is None else min(norm.gain.numel(), channels),)
-    running = optional if measured and norm.running_mean is None else given
-    return (
-        given("gain", norm.gain, covered),
-        optional("bias", norm.bias, covered),
-        optional("offset", norm.offset, covered),
-        running("running_mean", norm.running_mean, covered),
-        running("running_var", norm.running_var, covered),
-        extensions.pointer("steps", norm.steps, torch.int64, (), CPU) if measured else 0,
-        *covered,
-    )
+def checked_step(name: str, frames: int) -> int:
+    """A stride or a dilation."""
+    if not 1 <= frames < 2**31:
+        raise ValueError(f"{name} must be at least 1 and below 2**31, not {frames}")
+    return frames

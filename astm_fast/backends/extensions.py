@@ -1,6 +1,5 @@
 """Loads the compiled modules `_cpu` and `_cuda`, and guards the raw pointers that they take."""
 
-import filecmp
 import functools
 import importlib.machinery
 import importlib.util
@@ -52,34 +51,27 @@ def pointer(
 @functools.cache
 def _load(name: str) -> ModuleType | str:
     module_name = f"astm_fast.{name}"
-    chosen = os.environ.get("ASTM_FAST_EXTENSIONS")
-    folders = [Path(chosen)] if chosen else [_PACKAGE, *_shadowed_installs()]
-    for folder in folders:
-        spec = importlib.machinery.PathFinder.find_spec(module_name, [str(folder)])
-        if spec and spec.loader:
-            try:
-                module = importlib.util.module_from_spec(spec)
-                spec.loader.exec_module(module)
-            except ImportError as error:
-                return f"{module_name} does not load: {error}"
-            return module
-        if (reason := folder / f"{name}.txt").exists():
-            return f"{module_name} was not built: {reason.read_text(encoding='utf-8')}"
-    return f"{module_name} is not built in {folders[0]}; in a checkout, `pip install -e .` builds it"
+    folder = Path(os.environ.get("ASTM_FAST_EXTENSIONS") or _PACKAGE)
+    spec = importlib.machinery.PathFinder.find_spec(module_name, [str(folder)])
+    if spec and spec.loader:
+        try:
+            module = importlib.util.module_from_spec(spec)
+            spec.loader.exec_module(module)
+        except ImportError as error:
+            return f"{module_name} does not load: {error}"
+        return module
+    if (reason := folder / f"{name}.txt").exists():
+        return f"{module_name} was not built: {reason.read_text(encoding='utf-8')}"
+    if folder == _PACKAGE and (installed := _hidden_install()):
+        return (
+            f"Python imported astm_fast from the source folder {_PACKAGE}, where {module_name} is not built. "
+            f"That hides the package installed in {installed}. "
+            "Start Python in another folder, or build this one with `pip install -e .`"
+        )
+    return f"{module_name} is not built in {folder}; in a checkout, `pip install -e .` builds it"
 
 
-def _shadowed_installs() -> list[Path]:
-    """Installed copies that this checkout hides, and whose modules are safe to call from it.
-
-    After `pip install .`, Python started in the checkout imports the source folder, which has no compiled
-    modules. The installed ones fit as long as the code that calls them is the same in both places.
-    """
-    callers = [
-        path.relative_to(_PACKAGE) for part in ("backends", "ops") for path in _PACKAGE.glob(f"{part}/*.py")
-    ]
+def _hidden_install() -> Path | None:
+    """Another copy of the package on Python's path."""
     copies = [Path(entry, "astm_fast").resolve() for entry in sys.path]
-    return [
-        copy
-        for copy in copies
-        if copy != _PACKAGE and copy.is_dir() and filecmp.cmpfiles(_PACKAGE, copy, callers)[0] == callers
-    ]
+    return next((copy for copy in copies if copy != _PACKAGE and (copy / "__init__.py").is_file()), None)

@@ -8,14 +8,15 @@ import collections
 import functools
 import logging
 from collections.abc import Callable, Hashable, Iterator, Sequence, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from astm_fast.backends import oracle, plain
-from astm_fast.backends.interface import GRAD_TERM, Norm, map_tensors, tensors_of
+from astm_fast.backends import plain
+from astm_fast.backends.primitive import PRIMITIVES
 from astm_fast.backends.selection import requested_backend, warn_once
+from astm_fast.kernels.interface import GRAD_TERM, INV_COUNT, MEAN, RAW_TERM, Norm, map_tensors, tensors_of
 from astm_fast.kernels.plans import Plan
 
 Runner = Callable[[list[Tensor]], Any]
@@ -25,6 +26,8 @@ Runner = Callable[[list[Tensor]], Any]
 _ATTEMPTS = 32
 # Rounding that flips one ReLU can move a float32 result by much more than it moves any value.
 _LEAST_ALLOWANCE = 1e-2
+# A norm's terms scale sums that are checked closely, and one nearly constant channel can outweigh all others.
+_PER_COUNT_ALLOWANCE = 0.25
 
 _trusted: set[Hashable] = set()
 _attempts: collections.Counter[frozenset[Hashable]] = collections.Counter()
@@ -36,12 +39,19 @@ class CheckError(RuntimeError):
     """A kernel's results are wrong."""
 
 
+class _Piece(NamedTuple):
+    """Outputs of one scale. Those `per_count` have the factor INV_COUNT, so they may rightly be 0."""
+
+    values: Tensor
+    per_count: bool = False
+
+
 def trusts(binaries: Set[Hashable]) -> bool:
     return binaries <= _trusted
 
 
-def admit(name: str, plan: Plan, tensors: list[Tensor], checking: bool) -> tuple[Runner, bool]:
-    """What runs this call of the named primitive, and whether that is settled for all calls like it.
+def admit(plan: Plan, tensors: list[Tensor], checking: bool) -> tuple[Runner, bool]:
+    """What runs this call of a primitive, and whether that is settled for all calls like it.
 
     It is the plan, or PyTorch if the plan fails to compile or fails its check.
     """
@@ -54,17 +64,18 @@ def admit(name: str, plan: Plan, tensors: list[Tensor], checking: bool) -> tuple
         if plan.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return plan, False
         _attempts[binaries] += 1
-        if _check(name, plan, _with(plan.args, tensors)) or _attempts[binaries] >= _ATTEMPTS:
+        if _check(plan, _with(plan.args, tensors)) or _attempts[binaries] >= _ATTEMPTS:
             _trusted.update(binaries)
         return plan, trusts(binaries)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # whatever keeps a kernel from compiling or launching, too
+        name = PRIMITIVES[type(plan.args[0]).__name__].name
         reason = f"the kernels of {name} failed on {plan.device}: {type(error).__name__}: {error}"
         if requested_backend() == "triton":
             raise RuntimeError(reason) from error
         warn_once(f"astm_fast runs on slower PyTorch code: {failures.setdefault(plan.device, reason)}")
-        return lambda tensors: plain.run(name, _with(plan.args, tensors), plan.device), True
+        return lambda tensors: plain.fill(*_with(plan.args, tensors)), True
 
 
 @functools.cache
@@ -80,61 +91,72 @@ def _with(args: Sequence[Any], tensors: list[Tensor]) -> Sequence[Any]:
     return map_tensors(args, lambda _: next(remaining))
 
 
-def _check(name: str, plan: Plan, args: Sequence[Any]) -> bool:
+def _check(plan: Plan, args: Sequence[Any]) -> bool:
     """Raises `CheckError`, or returns whether the results were fit to show a fault."""
 
-    def kernels(args: Sequence[Any]) -> Tensor | None:
+    def kernels(*args: Any) -> Tensor | None:
         return plan(tensors_of(args))
 
-    got = _outcome(name, args, kernels)
-    if not all(map(_same_bits, got, _outcome(name, args, kernels))):
+    got = _outcome(args, kernels)
+    if not all(map(_same_bits, got, _outcome(args, kernels))):
         raise CheckError("two runs on the same input differ")
-    exact = _outcome(name, args, lambda args: plain.run(name, args, plan.device, exact=True))
-    if not all(tensor.isfinite().all() for tensor in exact):
+    exact = _outcome(args, functools.partial(plain.fill, exact=True))
+    if not all(piece.values.isfinite().all() for piece in exact):
         return False
     errors = _errors(got, exact)
     del got
-    pytorch_errors = _errors(_outcome(name, args, lambda args: plain.run(name, args, plan.device)), exact)
+    pytorch_errors = _errors(_outcome(args, plain.fill), exact)
     eps = max(torch.finfo(tensor.dtype).eps for tensor in tensors_of(args) if tensor.is_floating_point())
-    sizes = [_norm(tensor) for tensor in exact]
-    for error, pytorch_error, size in zip(errors, pytorch_errors, sizes, strict=True):
+    conclusive = True
+    for piece, error, pytorch_error in zip(exact, errors, pytorch_errors, strict=True):
+        size = _norm(piece.values)
         # Where PyTorch overflows in float16, the kernels may too.
-        telling = size > 0 and pytorch_error < torch.inf
-        if telling and not error <= 3 * pytorch_error + max(4 * eps, _LEAST_ALLOWANCE) * size:
-            raise CheckError(f"off by {error / size:.1e}, where PyTorch is off by {pytorch_error / size:.1e}")
-    return all(size > 0 and error < torch.inf for size, error in zip(sizes, pytorch_errors, strict=True))
+        if not (pytorch_error < torch.inf and (size > 0 or piece.per_count)):
+            conclusive = False
+            continue
+        allowance = _PER_COUNT_ALLOWANCE if piece.per_count else max(4 * eps, _LEAST_ALLOWANCE)
+        if not error <= 3 * pytorch_error + allowance * size:
+            scale = size or 1.0
+            raise CheckError(
+                f"off by {error / scale:.1e}, where PyTorch is off by {pytorch_error / scale:.1e}"
+            )
+    return conclusive
 
 
-def _outcome(name: str, args: Sequence[Any], run: Callable[[Sequence[Any]], Tensor | None]) -> list[Tensor]:
-    """All that `run` writes, in pieces of one scale each. The caller's tensors stay as they are."""
-    split = plain.count_inputs(name)
-    inputs = [map_tensors(arg, torch.clone) if isinstance(arg, Norm) else arg for arg in args[:split]]
-    outputs = map_tensors(args[split:], lambda tensor: torch.full_like(tensor, torch.nan))
-    moments = run([*inputs, *outputs])
+def _outcome(args: Sequence[Any], fill: Callable[..., Tensor | None]) -> list[_Piece]:
+    """All that `fill` writes, in pieces of one scale each. The caller's tensors stay as they are."""
+    call, *outputs = args
+    norm: Norm = map_tensors(getattr(call, "norm", Norm()), torch.clone)
+    if "norm" in call._fields:
+        call = call._replace(norm=norm)
+    outputs = map_tensors(outputs, lambda tensor: torch.full_like(tensor, torch.nan))
+    moments = fill(call, *outputs)
     pieces = [] if moments is None else list(_summary(moments))
-    for norm in (arg for arg in inputs if isinstance(arg, Norm)):
-        if norm.running_mean is not None and norm.running_var is not None:
-            pieces.append(torch.cat([norm.running_mean, norm.running_var]))
+    if norm.running_mean is not None and norm.running_var is not None:
+        pieces.append(_Piece(torch.cat([norm.running_mean, norm.running_var])))
+    bodies = getattr(call, "bodies", None)
     for out in tensors_of(outputs):
-        if name == "merge_moments":
+        if out.dim() == 3 and "moments" in call._fields:
             pieces += _summary(out)
-        elif out.dim() == 2 and name != "norm_affine":  # a norm's sums
-            pieces += out[:GRAD_TERM], out[GRAD_TERM:]
-        elif out.dim() == 4 and (bodies := inputs[-1]) is not None:  # skipped bodies stay unwritten
-            pieces.append(out.masked_fill_(bodies.view(-1, 1, 1, 1) == 0, 0))
+        elif out.dim() == 2 and "moments" in call._fields:  # a norm's affine
+            pieces += _Piece(out[:MEAN]), _Piece(out[MEAN:INV_COUNT]), _Piece(out[INV_COUNT], per_count=True)
+        elif out.dim() == 2:  # a norm's sums
+            pieces += _Piece(out[:GRAD_TERM]), _Piece(out[GRAD_TERM]), _Piece(out[RAW_TERM:], per_count=True)
+        elif out.dim() == 4 and bodies is not None:  # skipped bodies stay unwritten
+            pieces.append(_Piece(out.masked_fill_(bodies.view(-1, 1, 1, 1) == 0, 0)))
         else:
-            pieces.append(out)
+            pieces.append(_Piece(out))
     return pieces
 
 
-def _summary(moments: Tensor) -> Iterator[Tensor]:
-    count, mean, squares = oracle.merge_moments(moments)[0]
-    yield count
-    yield torch.cat([mean, (squares / count.clamp(min=1)).sqrt()])
+def _summary(moments: Tensor) -> Iterator[_Piece]:
+    count, mean, squares = plain.merged_moments(moments)[0]
+    yield _Piece(count)
+    yield _Piece(torch.cat([mean, (squares / count.clamp(min=1)).sqrt()]))
 
 
-def _same_bits(a: Tensor, b: Tensor) -> bool:
-    return torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+def _same_bits(a: _Piece, b: _Piece) -> bool:
+    return torch.equal(a.values.view(torch.uint8), b.values.view(torch.uint8))
 
 
 def _norm(tensor: Tensor) -> float:
@@ -143,5 +165,5 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.stack([part.double().norm() for part in parts]).norm())
 
 
-def _errors(got: list[Tensor], exact: list[Tensor]) -> list[float]:
-    return [_norm(a - b) for a, b in zip(got, exact, strict=True)]
+def _errors(got: list[_Piece], exact: list[_Piece]) -> list[float]:
+    return [_norm(a.values - b.values) for a, b in zip(got, exact, strict=True)]

@@ -4,6 +4,7 @@ Between kernels that have swept the caches, Python takes a tenth of a large mode
 half of a small one's.
 """
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -13,10 +14,11 @@ import torch
 from torch import Tensor
 
 from astm_fast.backends import cpu, extensions
-from astm_fast.backends.interface import tensors_of
+from astm_fast.kernels.interface import tensors_of
 
 NAME = "recording"
 _LINE = 16  # floats in a cache line
+_GAP = 6  # cache lines between two tensors
 
 
 class Program(NamedTuple):
@@ -70,16 +72,21 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     return _thread.tensors.adopt(cpu.empty(shape, dtype, device))
 
 
-def __getattr__(name: str) -> Callable[..., Any]:
-    """The CPU back end's primitive of this name."""
-    primitive = getattr(cpu, name)
+def pack(weight: Tensor) -> Tensor:
+    packed = cpu.pack(weight)
+    _thread.tensors.others.append(weakref.ref(weight))
+    return packed
 
-    def watched(*args: Any) -> Any:
-        tensors: _Tensors = _thread.tensors
-        tensors.others += [weakref.ref(tensor) for tensor in tensors_of(args) if not tensors.is_own(tensor)]
-        return primitive(*args)
 
-    return watched
+def fill(call: Any, *outputs: Any) -> Tensor | None:
+    tensors: _Tensors = _thread.tensors
+    touched = tensors_of((call, outputs))
+    tensors.others += [weakref.ref(tensor) for tensor in touched if not tensors.is_own(tensor)]
+    return cpu.fill(call, *outputs)
+
+
+def run(call: Any) -> Any:
+    return call.run(sys.modules[__name__])
 
 
 def record(function: Callable[[Tensor], Tensor], x: Tensor) -> Program | None:
@@ -105,7 +112,10 @@ def record(function: Callable[[Tensor], Tensor], x: Tensor) -> Program | None:
     starts, size = {}, 0
     for address, floats in tensors.sizes.items():
         starts[address] = size
-        size += (floats // _LINE + 6 | 1) * _LINE  # an odd number of lines, so that sets do not collide
+        lines = floats // _LINE + _GAP
+        if lines % 2 == 0:
+            lines += 1  # so that the tensors do not fall into the same cache sets
+        size += lines * _LINE
     calls.relocate({address: start * x.element_size() for address, start in starts.items()})
     first = starts[out.data_ptr()]
     return Program(calls, size, slice(first, first + out.numel()), out.shape, fixed, addresses)

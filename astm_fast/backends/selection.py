@@ -1,13 +1,14 @@
 """The choice of back end: the user's if there is one, else the kernels of the input's device."""
 
 import contextlib
+import functools
+import importlib
 import os
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
-
-from astm_fast.backends.registry import load_backend
 
 BACKENDS = ("reference", "cpu", "triton")
 
@@ -15,6 +16,15 @@ BACKENDS = ("reference", "cpu", "triton")
 # and compiled code is guarded on it.
 _requested = os.environ.get("ASTM_FAST_BACKEND", "").strip().lower()
 _warned: set[str] = set()
+
+
+@functools.cache
+def load_backend(name: str) -> Any:
+    """The module `astm_fast.backends.<name>`. It loads on demand, because Triton is optional and slow.
+
+    It has `why_not(device, dtype)`, `pack(weight)`, `run(call)`, and what `primitive.Backend` asks for.
+    """
+    return importlib.import_module(f"astm_fast.backends.{name}")
 
 
 def _checked(name: str) -> str:
@@ -53,7 +63,7 @@ def warn_once(message: str) -> None:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def why_not(name: str, device: torch.device, dtype: torch.dtype, joints: int) -> str | None:
+def why_not(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the named back end cannot take such an input, or `None` if it can."""
     if _checked(name) == "reference":
         return None
@@ -63,10 +73,10 @@ def why_not(name: str, device: torch.device, dtype: torch.dtype, joints: int) ->
         return f"{error.name} is not installed"
     except ImportError as error:
         return f"the {name} back end does not load: {error}"
-    return backend.why_not(device, dtype, joints)
+    return backend.why_not(device, dtype)
 
 
-def _needs_pytorch_ops() -> bool:
+def needs_pytorch_ops() -> bool:
     """Whether a trace, a `torch.func` transform or forward-mode AD must see each step."""
     return (
         torch.compiler.is_exporting()
@@ -76,11 +86,11 @@ def _needs_pytorch_ops() -> bool:
     )
 
 
-def _choose(requested: str | None, device: torch.device, dtype: torch.dtype, joints: int) -> str:
-    if device.type == "meta" or _needs_pytorch_ops():
+def _choose(requested: str | None, device: torch.device, dtype: torch.dtype) -> str:
+    if device.type == "meta" or needs_pytorch_ops():
         return "reference"
     name = requested or kernels_of(device)
-    reason = why_not(name, device, dtype, joints)
+    reason = why_not(name, device, dtype)
     if reason is None:
         return name
     if requested:
@@ -101,9 +111,9 @@ _choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
 _fall_back._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
-def choose_backend(device: torch.device, dtype: torch.dtype, joints: int) -> str:
+def choose_backend(device: torch.device, dtype: torch.dtype) -> str:
     """The back end for such an input. Whatever must see each step always gets the reference."""
-    return _choose(requested_backend(), device, dtype, joints)
+    return _choose(requested_backend(), device, dtype)
 
 
 def fall_back(op: str, reason: str) -> bool:

@@ -1,11 +1,12 @@
 """BatchNorm statistics shared between processes."""
 
 import weakref
+from collections.abc import Callable
 
 import torch.distributed as dist
 from torch import Tensor
 
-from astm_fast.backends.interface import RAW_TERM, Backend
+from astm_fast.kernels.interface import RAW_TERM
 
 # Primitives take plain values only, so groups travel by name.
 _GROUPS: "weakref.WeakValueDictionary[str, dist.ProcessGroup]" = weakref.WeakValueDictionary()
@@ -25,11 +26,11 @@ def find_group(name: str) -> "dist.ProcessGroup | None":
     return None if name == "world" else _GROUPS[name]
 
 
-def gather_moments(backend: Backend, moments: Tensor, name: str) -> Tensor:
-    """Moments with one part for each process of the group."""
+def gather_moments(moments: Tensor, name: str, merge_into: Callable[[Tensor], object]) -> Tensor:
+    """Moments with one part for each process of the group. `merge_into` writes this one's, `(1, 3, C)`."""
     group = find_group(name)
     parts = moments.new_zeros(dist.get_world_size(group), *moments.shape[1:])
-    backend.merge_moments(moments, parts.narrow(0, dist.get_rank(group), 1))
+    merge_into(parts.narrow(0, dist.get_rank(group), 1))
     dist.all_reduce(parts, group=group)  # unlike `all_gather`, it needs no copy for each process
     return parts
 

@@ -1,9 +1,9 @@
 """The GPU back end: the launchers of `astm_fast.kernels`, each run as a plan that is checked at first use."""
 
-import functools
+import importlib
+import inspect
 import sys
-import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,12 @@ import triton
 from torch import Tensor
 
 from astm_fast.backends import first_use
-from astm_fast.backends.interface import Norm
+from astm_fast.backends.primitive import PRIMITIVES
 from astm_fast.kernels import launch
-from astm_fast.kernels.launchers import LAUNCHERS
+from astm_fast.kernels.interface import Norm
 from astm_fast.kernels.plans import Plan, describe
 
 RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
-MAX_JOINTS = 64
 # The compute capabilities and Triton releases with which every GPU test has passed on real hardware, the
 # hundred identical steps at full size included. The first-use check is skipped there.
 _PROVEN: set[tuple[int, tuple[int, ...]]] = set()
@@ -27,11 +26,9 @@ _KEPT_PLANS = 4096
 plans: dict[Hashable, first_use.Runner] = {}
 
 
-def why_not(device: torch.device, dtype: torch.dtype, joints: int) -> str | None:
+def why_not(device: torch.device, dtype: torch.dtype) -> str | None:
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"the Triton kernels take float32, float16 and bfloat16, not {dtype}"
-    if joints > MAX_JOINTS:
-        return f"the Triton kernels take up to {MAX_JOINTS} joints, not {joints}"
     # Processes that share their norms must stay on one path, so there only the failed kernels are replaced.
     if device in first_use.failures and not (dist.is_available() and dist.is_initialized()):
         return first_use.failures[device]
@@ -62,40 +59,51 @@ def _keep(key: Hashable, runner: first_use.Runner) -> None:
     plans[key] = runner
 
 
-def _checked(name: str) -> Callable[..., Tensor | None]:
-    def fill(*args: Any) -> Tensor | None:
-        key, tensors = describe(args)
-        runner = plans.get((name, key))
-        if runner is None:
-            plan = Plan(LAUNCHERS[name], args)
-            runner, settled = first_use.admit(name, plan, tensors, needs_check(plan.device))
-            if settled:
-                _keep((name, key), runner)
-        return runner(tensors)
-
-    return fill
+def launch_call(call: Any, *outputs: Any) -> Tensor | None:
+    """Have the primitive's launcher describe its launches."""
+    name, module, _ = PRIMITIVES[type(call).__name__]
+    launcher = getattr(importlib.import_module(f"astm_fast.kernels.{module}"), name)
+    fields = list(inspect.signature(launcher).parameters)[: -len(outputs)]
+    return launcher(*[getattr(call, field) for field in fields], *outputs)
 
 
-globals().update({name: _checked(name) for name in LAUNCHERS})
-
-# The back end as a plan sees it: nothing is allocated or launched, only described.
-_DESCRIBED = types.SimpleNamespace(
-    empty=lambda shape, dtype, _: torch.empty(shape, dtype=dtype, device="meta"), **LAUNCHERS
-)
-
-
-def run_primitive(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-    """`function(backend, *args)`. Once its kernels are trusted, one plan also allocates its outputs."""
+def fill(call: Any, *outputs: Any) -> Tensor | None:
+    args = call, *outputs
     key, tensors = describe(args)
-    runner = plans.get((function, key))
+    runner = plans.get((type(call).__name__, "fill", key))
+    if runner is None:
+        plan = Plan(launch_call, args)
+        runner, settled = first_use.admit(plan, tensors, needs_check(plan.device))
+        if settled:
+            _keep((type(call).__name__, "fill", key), runner)
+    return runner(tensors)
+
+
+class _Described:
+    """The back end as a plan sees it: nothing is allocated or launched, only described."""
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def fill(self, call: Any, *outputs: Any) -> Tensor | None:
+        return launch_call(call, *outputs)
+
+
+def _exchanges(call: Any) -> bool:
+    """Whether the primitive talks to other processes, as it does if it is given a group's name."""
+    return any(isinstance(arg, str) or (isinstance(arg, Norm) and arg.group) for arg in call)
+
+
+def run(call: Any) -> Any:
+    """Once a primitive's kernels are trusted, one plan launches them all and also allocates its outputs."""
+    key, tensors = describe(call)
+    runner = plans.get((type(call).__name__, key))
     if runner is not None:
         return runner(tensors)
-    result = function(sys.modules[__name__], *args)
-    # A plan cannot hold an exchange between processes, which a primitive has if it is given a group's name.
-    exchanges = any(isinstance(arg, str) or (isinstance(arg, Norm) and arg.group) for arg in args)
-    if not exchanges and tensors[0].device not in first_use.failures:
-        plan = Plan(functools.partial(function, _DESCRIBED), args)
+    result = call.run(sys.modules[__name__])
+    if not _exchanges(call) and tensors[0].device not in first_use.failures:
+        plan = Plan(lambda call: call.run(_Described()), (call,))
         binaries = plan.load(tensors)
         if not needs_check(plan.device) or first_use.trusts(binaries):
-            _keep((function, key), plan)
+            _keep((type(call).__name__, key), plan)
     return result

@@ -14,19 +14,19 @@ def check(
     """Compare every kernel with the float64 reference on this machine."""
     import torch
 
-    from astm_fast.backends import kernels_of
-    from astm_fast.backends.registry import load_backend
+    from astm_fast.backends import kernels_of, why_not
     from astm_fast.devices import choose_device
-    from astm_fast.ops.check import check_features, check_kernels
+    from astm_fast.ops.check import check_kernels
+    from astm_fast.ops.high_order_features import check_features
 
     place = choose_device(device)
     backend = kernels_of(place)
     dtypes = (torch.bfloat16, torch.float16, torch.float32) if backend == "triton" else (torch.float32,)
-    if reason := load_backend(backend).why_not(place, dtypes[0], 25):
+    if reason := why_not(backend, place, dtypes[0]):
         raise ValueError(f"there are no kernels to check on {place}: {reason}")
     where = torch.cuda.get_device_name(place) if backend == "triton" else "the CPU"
     typer.echo(f"Relative errors against float64, on {where}")
-    typer.echo(f"{'op':24}{'pass':11}{'dtype':10}{'kernels':>9}{'PyTorch':>9}")
+    typer.echo(f"{'op':25}{'pass':11}{'dtype':10}{'kernels':>9}{'PyTorch':>9}")
     checks = [(dtype, check_kernels(backend, place, dtype)) for dtype in dtypes]
     failures = 0
     for dtype, results in [*checks, (torch.float32, check_features(place))]:
@@ -34,7 +34,7 @@ def check(
             failures += not passed
             name = str(dtype).removeprefix("torch.")
             typer.echo(
-                f"{op:24}{part:11}{name:10}{error:9.1e}{pytorch_error:9.1e}  {'ok' if passed else 'FAILED'}"
+                f"{op:25}{part:11}{name:10}{error:9.1e}{pytorch_error:9.1e}  {'ok' if passed else 'FAILED'}"
             )
     typer.echo(f"{failures} failed" if failures else "All passed")
     raise typer.Exit(int(failures > 0))

@@ -23,7 +23,7 @@ def info() -> None:
 
     def verdict(device: torch.device, dtype: torch.dtype) -> str:
         name = requested_backend() or kernels_of(device)
-        if reason := why_not(name, device, dtype, joints=25):
+        if reason := why_not(name, device, dtype):
             return f"{'an error' if requested_backend() else 'reference'}, because {reason}"
         return (
             f"cpu kernels ({cpu.active_isa()}, {torch.get_num_threads()} threads)" if name == "cpu" else name

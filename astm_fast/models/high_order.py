@@ -85,7 +85,7 @@ class EMSAGCN(Model):
 
     def _each(self, x: Tensor) -> list[tuple[Any, Tensor]]:
         self._check(x)
-        start_context(x, any_parameter(self, x), self.num_point)
+        start_context(x, any_parameter(self, x))
         return [
             (member, high_order_features(x, _layout(self), stream, scored=self.config["scored"]))
             for member, stream in zip(self.members, self.config["streams"], strict=True)

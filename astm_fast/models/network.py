@@ -121,7 +121,7 @@ class Network(Model):
 
     def _start(self, x: Tensor) -> Context:
         self._check(x)
-        return start_context(x, any_parameter(self, x), self.num_point)
+        return start_context(x, any_parameter(self, x))
 
     def _may_skip(self, x: Tensor) -> bool:
         if x.shape[0] == 1 or self.num_person == 1:

@@ -40,7 +40,7 @@ class Layer(nn.Module):
 
     def _start(self, x: Tensor) -> Context:
         self._check(x)
-        return start_context(x, any_parameter(self, x), x.shape[2])
+        return start_context(x, any_parameter(self, x))
 
     def _check(self, x: Tensor) -> None:
         check_shapes(x=(x, f"B T {self.joints or 'V'} {self.in_channels or 'C'}"))

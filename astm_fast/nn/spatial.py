@@ -11,11 +11,10 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from astm_fast.backends.interface import Similarity
 from astm_fast.nn.layer import Layer, batch_norm, constant, normal
 from astm_fast.nn.shortcuts import Projection, is_closed_projection
 from astm_fast.ops.activate import Value, add_relu, materialize
-from astm_fast.ops.adaptive_graph import fuse_graph, motion_similarity
+from astm_fast.ops.adaptive_graph import Similarity, fuse_graph, motion_similarity
 from astm_fast.ops.batch_norm import is_plain_norm
 from astm_fast.ops.context import Context, check_shapes
 from astm_fast.ops.graph_aggregate import aggregate_norm, pad_graph

@@ -2,13 +2,14 @@
 
 from typing import ClassVar
 
-from astm_fast.backends.interface import BRANCH_TAPS
 from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, normal
 from astm_fast.ops.activate import Value
 from astm_fast.ops.context import Context
 from astm_fast.ops.temporal_branches import branches_norm
 from astm_fast.ops.temporal_conv import conv_norm
 from astm_fast.ops.weights import by_tap
+
+_TMGM_TAPS = 5
 
 
 class Temporal(Layer):
@@ -32,7 +33,7 @@ class TMGM(Temporal):
         q = channels // 4
         self.reduce = normal(channels, channels, variance=2 / channels)
         self.reduce_norm = batch_norm(3 * q)
-        self.weight = normal(2, q, q, BRANCH_TAPS, variance=2 / (BRANCH_TAPS * q))
+        self.weight = normal(2, q, q, _TMGM_TAPS, variance=2 / (_TMGM_TAPS * q))
         self.norm = batch_norm(channels)
 
     def _compute(self, x: Value, context: Context) -> Value:

@@ -1,6 +1,7 @@
-"""BatchNorm over the last axis: its reference, and a norm module as the kernels see it."""
+"""BatchNorm over the last axis: a norm module as the kernels see it, its reference, and its primitives."""
 
-from typing import Any, cast
+import functools
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -8,9 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as _modules
 
-from astm_fast.backends import primitives, sync
-from astm_fast.backends.interface import D_BIAS, D_GAIN, GRAD_TERM, NORM_ROWS, RSTD, SCALE, Gradient, Norm
+from astm_fast.backends import cpu_guard as guard
+from astm_fast.backends import extensions, plain, sync
+from astm_fast.backends.primitive import Backend, ShapesOnly, empty_floats, primitive, run
+from astm_fast.kernels.interface import D_BETA, D_GAMMA, GRAD_TERM, NORM_ROWS, RSTD, SCALE, Gradient, Norm
 from astm_fast.ops.context import Context, refuse_double_backward
+from astm_fast.ops.weights import as_dense
 
 BatchNorm = nn.BatchNorm1d | nn.SyncBatchNorm
 
@@ -18,6 +22,7 @@ BatchNorm = nn.BatchNorm1d | nn.SyncBatchNorm
 def synchronize_norms(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> nn.Module:
     """Make the model's norms share their statistics over the group (by default all processes), in place.
 
+    `group` is a `torch.distributed` process group. Returns `model`.
     `nn.SyncBatchNorm.convert_sync_batchnorm` has the same effect, but DDP refuses its result on a CPU.
     """
     for module in model.modules():
@@ -77,18 +82,21 @@ def _group(module: nn.Module) -> str:
     return module.__dict__.get("shared_with", "") if dist.is_available() and dist.is_initialized() else ""
 
 
-def describe(module: BatchNorm | None, offset: Tensor | None = None) -> Norm:
-    """The module for the kernels. `offset` is the bias of the layer before it."""
+def describe(module: BatchNorm | None, bias: Tensor | None = None) -> Norm:
+    """The module for the kernels. `bias` is that of the layer before it."""
     if module is None:
         return Norm()
-    gain, bias = module.weight, module.bias
+    if bias is not None:
+        bias = as_dense(bias, torch.float32)
     training, momentum = _uses_batch(module), module.momentum
-    running = module.running_mean, module.running_var, module.num_batches_tracked
+    mean, var, steps = module.running_mean, module.running_var, module.num_batches_tracked
     if training and not module.track_running_stats:
-        running = None, None, None
-    if momentum is None:
-        momentum = 1 / (int(running[2]) + 1) if training and running[2] is not None else 0.0
-    return Norm(gain, bias, offset, *running, momentum, module.eps, training, _group(module))
+        mean, var, steps = None, None, None
+    if momentum is None:  # a cumulative average
+        momentum = 1 / (int(steps) + 1) if training and steps is not None else 0.0
+    return Norm(
+        module.weight, module.bias, bias, mean, var, steps, momentum, module.eps, training, _group(module)
+    )
 
 
 def is_constant(module: BatchNorm | None) -> bool:
@@ -96,18 +104,31 @@ def is_constant(module: BatchNorm | None) -> bool:
     return not torch.is_grad_enabled() and (module is None or not _uses_batch(module))
 
 
-def identity_affine(x: Tensor) -> Tensor:
-    """The affine that leaves the channels of `x` as they are."""
-    affine = x.new_zeros((NORM_ROWS, x.shape[-1]), dtype=torch.float32)
+def identity_affine(channels: int, device: torch.device) -> Tensor:
+    """The affine that leaves every channel as it is."""
+    affine = torch.zeros(NORM_ROWS, channels, dtype=torch.float32, device=device)
     affine[SCALE] = 1
     affine[RSTD] = 1
     return affine
 
 
-def constant_affine(module: BatchNorm, offset: Tensor | None, channels: int, context: Context) -> Tensor:
+def constant_affine(module: BatchNorm, bias: Tensor | None, channels: int, context: Context) -> Tensor:
+    """The affine of a norm that uses its running statistics."""
     return context.remember(
-        module, lambda: primitives.running_affine(context.backend, describe(module, offset), channels)
+        module, lambda: run(context.backend, NormAffine(None, describe(module, bias), channels))
     )
+
+
+def affine_after(backend: Backend, out: Tensor, moments: Tensor | None, norm: Norm) -> Tensor | None:
+    """Within a primitive's `run`: the affine of the norm after `out`, if any, from `out`'s moments."""
+    if norm.gamma is None:
+        return None
+    if norm.training and not norm.group and out.numel() == out.shape[-1]:
+        raise ValueError(f"a norm in training needs more than 1 value a channel, not {tuple(out.shape)}")
+    if moments is not None and norm.group:
+        merge = functools.partial(backend.fill, MergeMoments(moments))
+        moments = sync.gather_moments(moments, norm.group, merge)
+    return NormAffine(moments, norm, out.shape[-1]).run(backend)
 
 
 class NormBackward:
@@ -118,24 +139,24 @@ class NormBackward:
     """
 
     def __init__(self, norm: Norm, backend: str) -> None:
-        self.channels = 0 if norm.gain is None else norm.gain.shape[0]
-        self.has_offset, self.training, self.group = norm.offset is not None, norm.training, norm.group
+        self.channels = 0 if norm.gamma is None else norm.gamma.shape[0]
+        self.has_bias, self.training, self.group = norm.bias is not None, norm.training, norm.group
         self.backend = backend
 
     def __call__(
         self, grad: Tensor, raw: Tensor | None, sums: Tensor | None
     ) -> tuple[Gradient, tuple[Tensor | None, Tensor | None, Tensor | None]]:
-        """The gradient of `raw`, and those of the norm's gain, bias and offset."""
+        """The gradient of `raw`, and those of the norm's gamma and beta, and of the bias before it."""
         refuse_double_backward()
         if sums is None:
             return Gradient(grad.contiguous()), (None, None, None)
         own = sums if self.channels == sums.shape[1] else sums.narrow(1, 0, self.channels)
-        doffset = None
-        if self.has_offset:
-            doffset = torch.zeros_like(own[D_BIAS]) if self.training else own[GRAD_TERM] * own[D_BIAS]
+        dbias = None
+        if self.has_bias:
+            dbias = torch.zeros_like(own[D_BETA]) if self.training else own[GRAD_TERM] * own[D_BETA]
         if self.group:
-            sums = primitives.shared_sums(self.backend, sums, self.group)
-        return Gradient(grad.contiguous(), raw, sums), (own[D_GAIN], own[D_BIAS], doffset)
+            sums = run(self.backend, SharedSums(sums, self.group))
+        return Gradient(grad.contiguous(), raw, sums), (own[D_GAMMA], own[D_BETA], dbias)
 
 
 class _GroupSum(torch.autograd.Function):
@@ -167,6 +188,14 @@ class _SharedStatistics(torch.overrides.TorchFunctionMode):
         return _shared_batch_norm(rows, norm)
 
 
+def _update_running(norm: Norm, mean: Tensor, unbiased_var: Tensor, momentum: float | Tensor) -> None:
+    if norm.running_mean is not None and norm.running_var is not None:
+        norm.running_mean.add_(momentum * (mean - norm.running_mean))
+        norm.running_var.add_(momentum * (unbiased_var - norm.running_var))
+    if norm.steps is not None:
+        norm.steps.add_(1)
+
+
 def _shared_batch_norm(rows: Tensor, norm: Norm) -> Tensor:
     dtype = rows.dtype
     rows = rows.to(torch.promote_types(dtype, torch.float32))
@@ -175,17 +204,12 @@ def _shared_batch_norm(rows: Tensor, norm: Norm) -> Tensor:
     mean = totals[:-1] / count
     var = _GroupSum.apply((rows - mean).square().sum(0), norm.group) / count
     with torch.no_grad():
-        if norm.running_mean is not None and norm.running_var is not None:
-            unbiased = var * count / (count - 1).clamp(min=1)
-            norm.running_mean.add_(norm.momentum * (mean - norm.running_mean))
-            norm.running_var.add_(norm.momentum * (unbiased - norm.running_var))
-        if norm.steps is not None:
-            norm.steps.add_(1)
+        _update_running(norm, mean, var * count / (count - 1).clamp(min=1), norm.momentum)
     out = (rows - mean) * (var + norm.eps).rsqrt()
-    if norm.gain is not None:
-        out = out * norm.gain
-    if norm.bias is not None:
-        out = out + norm.bias
+    if norm.gamma is not None:
+        out = out * norm.gamma
+    if norm.beta is not None:
+        out = out + norm.beta
     return out.to(dtype)
 
 
@@ -208,3 +232,91 @@ def norm_reference(x: Tensor, bias: Tensor | None, module: nn.Module | None) -> 
     if bias is not None:
         x = x + bias.to(x.dtype)
     return x if module is None else batch_norm_reference(x, module)
+
+
+@primitive("norm_affine", triton="batch_norm")
+class NormAffine(NamedTuple):
+    """The norm as an affine `(5, channels)`: from the moments if any, else from the running statistics."""
+
+    moments: Tensor | None
+    norm: Norm
+    channels: int
+
+    def run(self, backend: Backend) -> Tensor:
+        assert self.norm.gamma is not None
+        affine = empty_floats(backend, self.norm.gamma, (NORM_ROWS, self.channels))
+        backend.fill(self, affine)
+        return affine
+
+    def reference(self) -> plain.Results:
+        norm = self.norm
+        assert norm.gamma is not None and norm.beta is not None
+        covered, bias = len(norm.gamma), 0 if norm.bias is None else norm.bias
+        if self.moments is None:
+            assert norm.running_mean is not None and norm.running_var is not None
+            mean, var = norm.running_mean.double() - bias, norm.running_var.double()
+            inv_count = torch.zeros_like(mean)
+        else:
+            count, mean, squares = plain.merged_moments(self.moments)[0, :, :covered]
+            inv_count = 1 / count.clamp(min=1)
+            var = squares * inv_count
+            unbiased = squares / (count - 1).clamp(min=1)
+            _update_running(norm, mean + bias, unbiased, norm.momentum * (count > 0).double())
+        rstd = (var + norm.eps).rsqrt()
+        scale = norm.gamma * rstd
+        affine = identity_affine(self.channels, scale.device)
+        affine[:, :covered] = torch.stack([scale, norm.beta - mean * scale, mean, rstd, inv_count])
+        return [affine]
+
+    def on_cpu(self, kernels: Any, affine: Tensor) -> None:
+        moments, norm, channels = self
+        parts = 0 if moments is None else moments.shape[0]
+        if moments is not None and parts == 0:
+            raise ValueError("moments must have at least one part")
+        covered = (channels if norm.gamma is None else min(norm.gamma.numel(), channels),)
+        running = guard.optional if parts and norm.running_mean is None else guard.given
+        struct = (
+            guard.given("gamma", norm.gamma, covered),
+            guard.optional("beta", norm.beta, covered),
+            guard.optional("bias", norm.bias, covered),
+            running("running_mean", norm.running_mean, covered),
+            running("running_var", norm.running_var, covered),
+            extensions.pointer("steps", norm.steps, torch.int64, (), guard.CPU) if parts else 0,
+            *covered,
+        )
+        kernels.norm_affine(
+            guard.optional("moments", moments, (parts, 3, channels)),
+            parts,
+            channels,
+            struct,
+            norm.momentum,
+            norm.eps,
+            guard.given("affine", affine, (NORM_ROWS, channels)),
+        )
+
+
+@primitive("merge_moments", triton="batch_norm")
+class MergeMoments(NamedTuple):
+    """All parts as one, `(1, 3, C)`, which its caller allocates."""
+
+    moments: Tensor
+
+    def reference(self) -> plain.Results:
+        return [plain.merged_moments(self.moments)]
+
+    def on_cpu(self, kernels: Any, out: Tensor) -> None:
+        out.copy_(plain.merged_moments(self.moments))
+
+
+@primitive("shared_sums")
+class SharedSums(NamedTuple):
+    """A norm's sums, with the terms that depend on the whole batch added up over the group."""
+
+    sums: Tensor
+    group: str
+
+    def run(self, backend: Backend) -> Tensor:
+        out = empty_floats(backend, self.sums)
+        if not isinstance(backend, ShapesOnly):
+            sync.reduce_sums(out.copy_(self.sums), self.group)
+        return out

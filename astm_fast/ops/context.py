@@ -6,9 +6,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from astm_fast.backends import choose_backend, fall_back
-from astm_fast.backends.interface import Weight
-from astm_fast.backends.registry import load_backend
+from astm_fast.backends import choose_backend, fall_back, load_backend
+from astm_fast.kernels.interface import Weight
 from astm_fast.ops.weights import Arrangement, arranged, as_dense
 
 T = TypeVar("T")
@@ -17,20 +16,19 @@ T = TypeVar("T")
 class Context(NamedTuple):
     """One forward call.
 
-    `bodies` weighs each body (see `backends.interface`). `constants` keeps what is derived from parameters,
-    for as long as those cannot change. `watched` makes each module return a finished tensor, for hooks.
-    `graphs` collects the graphs of the spatial modules. `repeatable` says that, while the constants last, the
-    same input takes the same steps to the same result. `weights` has the parameters that are already cast,
-    by their `id`. `absent` is `(clips, people)`, and comes with `bodies`.
+    Attributes:
+        backend: the name of the back end.
+        dtype: that of the activations between kernels.
+        bodies: `(B,)`, each body's weight; 0 skips it (see `kernels/interface.py`).
+        constants: what is derived from parameters, for as long as those cannot change.
+        weights: the parameters that are already cast, by their `id`.
+        absent: `(clips, people)`, which slots hold nobody. It comes with `bodies`.
     """
 
     backend: str
     dtype: torch.dtype
     bodies: Tensor | None = None
     constants: dict[Hashable, Any] | None = None
-    watched: bool = False
-    graphs: list[Any] | None = None
-    repeatable: bool = False
     weights: dict[int, Weight] | None = None
     absent: Tensor | None = None
 
@@ -94,7 +92,7 @@ def autocasting(device: torch.device) -> bool:
     return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
-def start_context(x: Tensor, parameter: Tensor, joints: int) -> Context:
+def start_context(x: Tensor, parameter: Tensor) -> Context:
     """Check that `x` and a layer's parameter go together, and choose the back end and the precision."""
     if x.device != parameter.device:
         raise ValueError(f"expected the input on {parameter.device}, with the parameters, not on {x.device}")
@@ -103,7 +101,7 @@ def start_context(x: Tensor, parameter: Tensor, joints: int) -> Context:
         raise TypeError(f"expected a {parameter.dtype} input, like the parameters, not {x.dtype}")
     # The CPU kernels compute in float32, under autocast too.
     dtype = torch.get_autocast_dtype(x.device.type) if cast and x.is_cuda else parameter.dtype
-    return Context(choose_backend(x.device, dtype, joints), dtype)
+    return Context(choose_backend(x.device, dtype), dtype)
 
 
 def check_shapes(**tensors: tuple[Tensor, str]) -> dict[str, int]:
@@ -128,6 +126,17 @@ def check_shapes(**tensors: tuple[Tensor, str]) -> dict[str, int]:
             )
         sizes.update(zip(axes, tensor.shape, strict=True))
     return sizes
+
+
+def check_step(name: str, frames: int) -> None:
+    """Check a stride or a dilation."""
+    if not isinstance(frames, int) or not 1 <= frames < 2**15:
+        raise ValueError(f"expected a {name} of 1 to {2**15 - 1} frames, not {frames!r}")
+
+
+def check_norm(name: str, module: Any) -> None:
+    if module is not None and not isinstance(module, torch.nn.Module):
+        raise TypeError(f"expected {name} to be an nn.Module, not {type(module).__name__}")
 
 
 def refuse_double_backward() -> None:

@@ -1,16 +1,20 @@
 """The graph convolution: for each subset, a graph mixes the joints and a weight mixes the channels."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from astm_fast.backends import primitives
-from astm_fast.backends.interface import Activation, Norm, Weight, padded_joints
+from astm_fast.backends import cpu, plain
+from astm_fast.backends import cpu_guard as guard
+from astm_fast.backends.primitive import Backend, empty_floats, empty_like, primitive, run
+from astm_fast.kernels.interface import Activation, Gradient, Norm, Weight, padded_joints
 from astm_fast.ops.activate import Deferred, Pending, Value, materialize
 from astm_fast.ops.batch_norm import (
     NormBackward,
+    affine_after,
     call_norm,
     constant_affine,
     describe,
@@ -25,18 +29,30 @@ MAX_TRITON_JOINTS = 64
 
 
 def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
-    """`y[t, v] = sum over k, u of weight[k] x[t, u] * graph[k, segment(t), u, v]`: `(B, T, V, C_out)`.
+    """`y[t, v] = sum over k, u of weight[k] x[t, u] * graph[k, segment(t), u, v]`.
 
-    `x` is `(B, T, V, C_in)`, `graph` `(B, K, s, V, V)` with `s <= T`, and `weight` `(K, C_out, C_in)`.
-    Segment i starts at frame `i * T // s`.
+    Args:
+        x: `(B, T, V, C_in)`.
+        graph: `(B, K, s, V, V)`, for K subsets and `s <= T` segments, indexed `[source, target]`. Segment i
+            starts at frame `i * T // s`.
+        weight: `(K, C_out, C_in)`.
+
+    Returns:
+        `(B, T, V, C_out)`.
     """
     sizes = check_shapes(x=(x, "B T V C_in"), graph=(graph, "B K s V V"), weight=(weight, "K C_out C_in"))
     if sizes["s"] > sizes["T"]:
         raise ValueError(f"expected at most one segment a frame, not {sizes['s']} for {sizes['T']} frames")
-    context = start_context(x, weight, x.shape[2])
-    return materialize(
-        aggregate_norm(context.take(x), pad_graph(graph, context), weight, None, None, context), context
-    )
+    context = start_context(x, weight)
+    out = aggregate_norm(context.take(x), pad_graph(graph, context), weight, None, None, context)
+    return materialize(out, context)
+
+
+def why_not(backend: str, joints: int) -> str | None:
+    """Why the back end's kernels cannot take such an input, or `None` if they can."""
+    if backend == "triton" and joints > MAX_TRITON_JOINTS:
+        return f"the Triton kernels take up to {MAX_TRITON_JOINTS} joints, not {joints}"
+    return None
 
 
 def split_segments(x: Tensor, segments: int) -> list[Tensor]:
@@ -45,7 +61,8 @@ def split_segments(x: Tensor, segments: int) -> list[Tensor]:
     count = min(segments, frames)
     if isinstance(frames, int) and frames % count == 0:  # a traced length may later be any other
         return [x.unflatten(1, (count, frames // count))]
-    return list(x[:, None].split([(i + 1) * frames // count - i * frames // count for i in range(count)], 2))
+    lengths = [(i + 1) * frames // count - i * frames // count for i in range(count)]
+    return list(x[:, None].split(lengths, 2))
 
 
 def join(parts: list[Tensor], axis: int) -> Tensor:
@@ -64,54 +81,17 @@ def graph_aggregate_reference(x: Tensor, graph: Tensor, weight: Tensor) -> Tenso
 
 def pad_graph(graph: Tensor, context: Context) -> Tensor:
     """A `(B, K, s, V, V)` graph in the form that layers pass on: padded, if kernels will read it."""
-    if not context.fused:
-        return graph
+    return context.take(with_padding(graph)) if context.fused else graph
+
+
+def with_padding(graph: Tensor) -> Tensor:
     extra = padded_joints(graph.shape[4]) - graph.shape[4]
-    return context.take(F.pad(graph, (0, extra, 0, extra)))
+    return F.pad(graph, (0, extra, 0, extra))
 
 
 def unpad_graph(graph: Tensor, joints: int) -> Tensor:
     """The inverse of `pad_graph`."""
     return graph if graph.shape[4] == joints else graph[..., :joints, :joints]
-
-
-class GraphAggregate(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        graph: Tensor,
-        _weight: Tensor,
-        gain: Tensor | None,
-        bias: Tensor | None,
-        offset: Tensor | None,
-        norm_state: tuple[Any, ...],
-        weight: Weight,
-        context: Context,
-    ) -> tuple[Tensor, Tensor | None]:
-        norm = Norm(gain, bias, offset, *norm_state)
-        out, affine = primitives.graph_aggregate(
-            context.backend, x, graph, weight, Activation(), norm, context.bodies
-        )
-        ctx.backend, ctx.norm_backward = context.backend, NormBackward(norm, context.backend)
-        ctx.save_for_backward(x, graph, weight.value, None if gain is None else out, context.bodies)
-        return out, affine
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, sums: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, graph, weight, out, bodies = ctx.saved_tensors
-        gradient, dnorm = ctx.norm_backward(grad, out, sums)
-        grads = primitives.graph_aggregate_backward(
-            ctx.backend, gradient, x, graph, weight, bodies, ctx.needs_input_grad[2]
-        )
-        return *grads, *dnorm, *(None,) * 3
-
-
-def why_not(backend: str, joints: int) -> str | None:
-    """Why the back end's kernels cannot take such an input, or `None` if they can."""
-    if backend == "triton" and joints > MAX_TRITON_JOINTS:
-        return f"the Triton kernels take up to {MAX_TRITON_JOINTS} joints, not {joints}"
-    return None
 
 
 def aggregate_norm(
@@ -125,15 +105,132 @@ def aggregate_norm(
             return norm_reference(graph_aggregate_reference(x, graph, weight), bias, norm)
 
         return context.on_reference(reference, x, unpad_graph(graph, joints))
-    values, plain = context.weight(weight, by_subset), fusable(norm, channels)
-    if plain is not None and is_constant(plain):
+
+    values, fused_norm = context.weight(weight, by_subset), fusable(norm, channels)
+    if fused_norm is not None and is_constant(fused_norm):
 
         def launch(after: Activation) -> Tensor:
-            return primitives.graph_aggregate(
-                context.backend, x, graph, values, after, Norm(), context.bodies
-            )[0]
+            return run(context.backend, GraphAggregate(x, graph, values, after, Norm(), context.bodies))[0]
 
-        return Deferred(launch, constant_affine(plain, bias, channels, context), (*x.shape[:3], channels))
-    spec = describe(plain, bias)
-    out, affine = GraphAggregate.apply(x, graph, weight, *spec[:3], spec[3:], values, context)
-    return call_norm(out, bias, norm, context) if plain is None else Pending(out, Activation(affine))
+        affine = constant_affine(fused_norm, bias, channels, context)
+        return Deferred(launch, affine, (*x.shape[:3], channels))
+    after = describe(fused_norm, bias)
+    learned = weight, after.gamma, after.beta, after.bias
+    out, affine = GraphAggregateFunction.apply(x, graph, *learned, after.state(), values, context)
+    if fused_norm is None:
+        return call_norm(out, bias, norm, context)
+    return Pending(out, Activation(affine))
+
+
+class GraphAggregateFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        graph: Tensor,
+        parameter: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        bias: Tensor | None,
+        norm_state: tuple[Any, ...],
+        weight: Weight,
+        context: Context,
+    ) -> tuple[Tensor, Tensor | None]:
+        norm = Norm(gamma, beta, bias, *norm_state)
+        out, affine = run(
+            context.backend, GraphAggregate(x, graph, weight, Activation(), norm, context.bodies)
+        )
+        ctx.backend, ctx.norm_backward = context.backend, NormBackward(norm, context.backend)
+        ctx.save_for_backward(x, graph, weight.value, None if gamma is None else out, context.bodies)
+        return out, affine
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, sums: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, graph, weight, out, bodies = ctx.saved_tensors
+        gradient, dnorm = ctx.norm_backward(grad, out, sums)
+        call = GraphAggregateBackward(gradient, x, graph, weight, bodies, ctx.needs_input_grad[2])
+        return *run(ctx.backend, call), *dnorm, None, None, None
+
+
+@primitive("graph_aggregate", triton="graph_aggregate")
+class GraphAggregate(NamedTuple):
+    """Gives the result and, if there is a norm, its affine. `graph` is `(B, K, s, P, P)`, padded."""
+
+    x: Tensor
+    graph: Tensor
+    weight: Weight
+    after: Activation
+    norm: Norm
+    bodies: Tensor | None
+
+    def run(self, backend: Backend) -> tuple[Tensor, Tensor | None]:
+        out = empty_like(backend, self.x, (*self.x.shape[:3], self.weight.value.shape[1]))
+        moments = backend.fill(self, out)
+        return out, affine_after(backend, out, moments, self.norm)
+
+    def reference(self) -> plain.Results:
+        return [plain.activated(_on_padded(self.x, self.graph, self.weight.value), self.after)]
+
+    def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
+        batch, inputs, result = _cpu_inputs(self, *self.weight)
+        moments, address = cpu.empty_moments(batch, result[3], self.norm.training)
+        after = guard.activation_struct(self.after, result)
+        kernels.graph_aggregate(batch, *inputs, after, guard.given("out", out, result), address)
+        return moments
+
+
+@primitive("graph_aggregate_backward", triton="graph_aggregate_backward")
+class GraphAggregateBackward(NamedTuple):
+    """Gives the gradients of `x`, `graph` and `weight`. The padding of the graph's is 0."""
+
+    grad: Gradient
+    x: Tensor
+    graph: Tensor
+    weight: Tensor
+    bodies: Tensor | None
+    needs_dweight: bool
+
+    def run(self, backend: Backend) -> tuple[Tensor, Tensor, Tensor | None]:
+        dx, dgraph = empty_like(backend, self.x), empty_like(backend, self.graph)
+        dweight = empty_floats(backend, self.weight) if self.needs_dweight else None
+        backend.fill(self, dx, dgraph, dweight)
+        return dx, dgraph, dweight
+
+    def reference(self) -> plain.Results:
+        dy = plain.gradient_value(self.grad, self.bodies)
+        return plain.gradients(_on_padded, dy, self.x, self.graph, self.weight)
+
+    def on_cpu(self, kernels: Any, dx: Tensor, dgraph: Tensor, dweight: Tensor | None) -> None:
+        batch, inputs, result = _cpu_inputs(self, self.weight, None)
+        kernels.graph_aggregate_backward(
+            batch,
+            guard.gradient_struct(self.grad, result),
+            *inputs,
+            guard.given("dx", dx, self.x.shape),
+            guard.given("dgraph", dgraph, self.graph.shape),
+            guard.optional("dweight", dweight, self.weight.shape),
+        )
+
+
+def _on_padded(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
+    return graph_aggregate_reference(x, unpad_graph(graph, x.shape[2]), weight)
+
+
+def graph_shape(shape: Sequence[int], subsets: int, graph: Tensor) -> guard.Struct:
+    """The shape that a padded graph with this one's segments must have, for activations of this `shape`."""
+    if graph.dim() != 5 or not 1 <= graph.shape[2] <= shape[1]:
+        raise ValueError(f"expected graphs for 1 to {shape[1]} segments, not of shape {tuple(graph.shape)}")
+    side = padded_joints(shape[2])
+    return shape[0], subsets, graph.shape[2], side, side
+
+
+def _cpu_inputs(
+    call: GraphAggregate | GraphAggregateBackward, weight: Tensor, packed: Tensor | None
+) -> tuple[guard.Struct, tuple[Any, ...], guard.Struct]:
+    """The batch, the other inputs that both directions take, and the result's shape."""
+    shape = call.x.shape
+    batch, struct = guard.batch_struct(shape, call.bodies), guard.weight_struct(weight, packed, shape[3])
+    subsets, c_out, _ = weight.shape
+    graphs = graph_shape(shape, subsets, call.graph)
+    inputs = guard.given("x", call.x, shape), guard.given("graph", call.graph, graphs), graphs[2], struct
+    return batch, inputs, (*shape[:3], c_out)

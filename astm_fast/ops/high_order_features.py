@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from astm_fast.backends import cpu, extensions, requested_backend, warn_once
+from astm_fast.backends import cpu, extensions, fall_back, needs_pytorch_ops, requested_backend, warn_once
+from astm_fast.backends.comparison import Result, compare, failure_of
 from astm_fast.layouts import Layout, get_layout
 from astm_fast.layouts.parts import NUM_TIPS, tips
 
@@ -78,11 +79,20 @@ def stream_channels(streams: Streams, dims: int = 3, scored: bool = False) -> in
 def high_order_features(
     x: Tensor, layout: Layout | str | Sequence[int], streams: Streams, *, scored: bool = False
 ) -> Tensor:
-    """Stack `streams` of the points `x`, (N, C, T, V, M), as channels: (N, C', T, V, M), in `x`'s dtype.
+    """Stack `streams` of the points `x` as channels.
 
-    C is 2 or 3 coordinates, and then a confidence if `scored`. A joint with a NaN is missing, and a channel
-    that needs a missing joint is 0, as is every channel of an all-zero body. An input that needs a gradient,
-    or that is being compiled or exported, takes the reference.
+    A joint with a NaN is missing, and a channel that needs a missing joint is 0, as is every channel of an
+    all-zero body. An input that needs a gradient, or that is being compiled or exported, takes the reference.
+
+    Args:
+        x: `(N, C, T, V, M)`: clips, channels, frames, joints, people. C is 2 or 3 coordinates, and then a
+            confidence if `scored`.
+        layout: the skeleton of V joints: a `Layout`, its name, or each joint's parent.
+        streams: names from `STREAMS`, as a list or joined by "+".
+        scored: whether the last channel is a confidence.
+
+    Returns:
+        `(N, stream_channels(streams, dims, scored), T, V, M)`, in the dtype of `x`.
     """
     layout = layout if isinstance(layout, Layout) else get_layout(layout)
     if not x.is_floating_point():
@@ -166,7 +176,7 @@ def _angles(bone: Tensor) -> Tensor:
 
 
 def _traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or needs_pytorch_ops()
 
 
 def joint_table(layout: Layout, people: int, device: torch.device) -> Tensor:
@@ -191,26 +201,34 @@ def _joint_table(layout: Layout, people: int, device: torch.device) -> Tensor:
 _kept_joint_table = functools.cache(torch.inference_mode(False)(_joint_table))
 
 
+def why_not(backend: str | None, points: Tensor) -> str | None:
+    """Why the kernel cannot take these points under the named back end, or `None` if it can."""
+    if points.dtype != torch.float32:
+        return f"the feature kernel does not take {points.dtype}"
+    if not (points.is_cpu or (points.is_cuda and backend != "cpu")):
+        return f"the feature kernel does not take tensors on {points.device.type}"
+    return extensions.why_not("_cpu") if points.is_cpu else None
+
+
 def native_module(points: Tensor) -> ModuleType | None:
     """The compiled module for `points`, or None for the reference."""
-    requested, device = requested_backend(), points.device.type
-    if requested == "reference" or device == "meta":
+    requested = requested_backend()
+    if requested == "reference" or points.is_meta:
         return None
-    if points.dtype != torch.float32:
-        reason = f"the feature kernel does not take {points.dtype}"
-    elif device not in (("cpu",) if requested == "cpu" else ("cpu", "cuda")):
-        reason = f"the feature kernel does not take tensors on {device}"
-    elif (module := extensions.load(f"_{device}")) is None:
-        reason = str(extensions.why_not(f"_{device}"))
-    elif device == "cpu":
-        return getattr(module, str(cpu.active_isa()))
+    if reason := why_not(requested, points):
+        fall_back("high_order_features", reason)
+        return None
+    if points.is_cpu:
+        return getattr(extensions.load("_cpu"), str(cpu.active_isa()))
+    # The GPU's kernel is CUDA C++, which the Triton back end does not promise. Its absence is never an error.
+    module = extensions.load("_cuda")
+    if module is None:
+        reason = extensions.why_not("_cuda")
     elif refusal := _refusal(module, points.device) or _why_untrusted(module, points.device):
         reason = f"astm_fast._cuda does not run on {points.device}: {refusal}"
     else:
         return module
-    if requested == "cpu":
-        raise ValueError(f"the cpu back end cannot run high_order_features: {reason}")
-    warn_once(f"high_order_features runs on the reference path: {reason}")
+    warn_once(f"astm_fast runs high_order_features on the slower reference path: {reason}")
     return None
 
 
@@ -226,11 +244,23 @@ _verdicts: dict[torch.device, str | None] = {}
 def _why_untrusted(module: ModuleType, device: torch.device) -> str | None:
     """The first use on a GPU, outside a capture, compares the kernel with the reference."""
     if device not in _verdicts and not torch.cuda.is_current_stream_capturing():
-        from astm_fast.ops.check import check_features, failure_of  # the check is built on this module
-
         failure = failure_of(check_features(device, module))
         _verdicts[device] = failure and f"it failed its check: {failure}"
     return _verdicts.get(device)
+
+
+def check_features(device: torch.device, module: ModuleType | None = None) -> Iterator[Result]:
+    """The kernel on every stream, with a missing joint and an absent person, if it is built."""
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(4, 3, 13, 25, 2, generator=generator, dtype=torch.float32, device="cpu").to(device)
+    x[0, :, 3, 7] = torch.nan
+    x[1, ..., 1] = 0
+    layout, streams = get_layout("ntu25"), list(STREAMS)
+    if module := module or native_module(x):
+        got = launch(module, x, x.shape, layout, streams, False)
+        pytorch = high_order_features_reference(x, layout, streams)
+        exact = high_order_features_reference(x.cpu().double(), layout, streams)
+        yield compare("high_order_features", "forward", [got], [pytorch], [exact], torch.finfo(x.dtype).eps)
 
 
 @functools.lru_cache(maxsize=256)
@@ -253,7 +283,7 @@ def launch(
 ) -> Tensor:
     """Run the kernel on `points` of `shape` (N, C, T, V, M), or on ragged clips that it brings to that shape.
 
-    Ragged `points` are (rows, V, C); `windows` are those of `data.resampling`.
+    Ragged `points` are (rows, V, C); `windows` are those of `data.pipeline.resampling`.
     """
     clips, channels, frames, joints, people = shape
     device, dims, on_gpu = points.device, channels - scored, points.is_cuda

@@ -1,17 +1,27 @@
-"""The four temporal branches of TMGM."""
+"""The temporal branches of TMGM, CTR-GCN and ST-GCN++: convolutions, a max-pool and a 1x1 branch."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from astm_fast.backends import primitives
-from astm_fast.backends.interface import BRANCH_DILATIONS, BRANCH_TAPS, Activation, Norm, Weight
+from astm_fast.backends import cpu, plain
+from astm_fast.backends import cpu_guard as guard
+from astm_fast.backends.primitive import (
+    Backend,
+    empty_floats,
+    empty_input_gradient,
+    empty_like,
+    primitive,
+    run,
+)
+from astm_fast.kernels.interface import NORM_ROWS, Activation, Gradient, InputGradient, Norm, Weight
 from astm_fast.ops.activate import Deferred, Pending, Value, materialize
 from astm_fast.ops.batch_norm import (
     NormBackward,
-    batch_norm_reference,
+    affine_after,
     call_norm,
     constant_affine,
     describe,
@@ -20,122 +30,349 @@ from astm_fast.ops.batch_norm import (
     is_constant,
     norm_reference,
 )
-from astm_fast.ops.context import Context, check_shapes, start_context
-from astm_fast.ops.temporal_conv import fused_conv, temporal_conv_reference
+from astm_fast.ops.context import Context, check_norm, check_shapes, check_step, start_context
+from astm_fast.ops.temporal_conv import check_taps, fused_conv, strided_shape, temporal_conv_reference
 from astm_fast.ops.weights import by_tap, taps_last
+
+# The most that the kernels take, as in csrc/cpu/kernels.h.
+MAX_CONVOLUTIONS, MAX_POOL = 8, 9
+
+Weights = Tensor | Sequence[Tensor]
+
+
+class Branches(NamedTuple):
+    """Each convolution's dilation, the pool's frames, and the widths of all branches, in their order."""
+
+    dilations: tuple[int, ...]
+    pool: int
+    widths: tuple[int, ...]
 
 
 def temporal_branches(
-    x: Tensor, reduce: Tensor, reduce_norm: nn.Module, weight: Tensor, stride: int = 1
+    x: Tensor,
+    reduce: Tensor,
+    reduce_norm: nn.Module,
+    weight: Weights,
+    stride: int = 1,
+    *,
+    dilations: Sequence[int] = (1, 3),
+    pool: int = 5,
+    widths: Sequence[int] | None = None,
+    reduce_bias: Tensor | None = None,
+    bias: Tensor | None = None,
+    norm: nn.Module | None = None,
 ) -> Tensor:
-    """Two dilated convolutions, a max-pool and a 1x1 branch side by side: `(B, ceil(T / stride), V, C)`.
+    """Dilated convolutions, a max-pool and a 1x1 branch side by side. The defaults are TMGM's.
 
-    `x` is `(B, T, V, C)` and `reduce` `(C, C)`, the 1x1 products of all four branches. `reduce_norm` is an
-    `nn.BatchNorm1d(3 * C // 4)`, and follows its own training mode. `weight` is `(2, C / 4, C / 4, 5)`:
-    branch, out, in, tap.
+    A 1x1 product gives each branch its channels. All but the last branch, R channels together, then pass
+    `reduce_norm` and a ReLU. The last one only takes the stride.
+
+    Args:
+        x: `(B, T, V, C_in)`.
+        reduce: `(C, C_in)`, the 1x1 products of all branches.
+        reduce_norm: a module for rows `(B * T * V, R)`. The kernels apply an `nn.BatchNorm1d` themselves.
+        weight: `(n, W, W, taps)` for n convolutions of width W: branch, out, in, tap. Or a list with a
+            `(W, W, taps)` for each, which may differ in width and in taps. Taps are odd.
+        stride: the frames from one output to the next.
+        dilations: one for each convolution.
+        pool: the frames of the pool's window, an odd number.
+        widths: those of the n convolutions, the pool and the 1x1 branch; the last two may be 0. By default
+            the convolutions have their weights', and the other two share the rest equally.
+        reduce_bias: `(R,)`, added before `reduce_norm`.
+        bias: `(C,)`, added to the branches' results.
+        norm: a module like `reduce_norm`, for all C channels, which comes last.
+
+    Returns:
+        `(B, ceil(T / stride), V, C)`.
     """
-    channels = check_shapes(x=(x, "B T V C"), reduce=(reduce, "C C"))["C"]
-    if channels % 4 or stride < 1:
+    channels = check_shapes(x=(x, "B T V C_in"), reduce=(reduce, "C C_in"))["C"]
+    if isinstance(weight, Tensor):
+        check_shapes(x=(x, "B T V C_in"), weight=(weight, "n W W taps"))
+    else:
+        for one in weight:
+            check_shapes(x=(x, "B T V C_in"), weight=(one, "W W taps"))
+    check_step("stride", stride)
+    branches = describe_branches(channels, weight, dilations, pool, widths)
+    if reduce_bias is not None:
+        check_shapes(x=(x, "B T V C_in"), reduce_bias=(reduce_bias, str(channels - branches.widths[-1])))
+    if bias is not None:
+        check_shapes(x=(x, "B T V C_in"), bias=(bias, str(channels)))
+    check_norm("reduce_norm", reduce_norm)
+    check_norm("norm", norm)
+    context = start_context(x, reduce)
+    out = branches_norm(
+        context.take(x), reduce, reduce_norm, weight, norm, stride, context, branches, reduce_bias, bias
+    )
+    return materialize(out, context)
+
+
+def describe_branches(
+    channels: int,
+    weight: Weights,
+    dilations: Sequence[int] = (1, 3),
+    pool: int = 5,
+    widths: Sequence[int] | None = None,
+) -> Branches:
+    """Check that these arguments of `temporal_branches` go together, and fill in the widths."""
+    shapes = (
+        [weight.shape[1:]] * weight.shape[0] if isinstance(weight, Tensor) else [one.shape for one in weight]
+    )
+    if not shapes or len(shapes) != len(dilations):
         raise ValueError(
-            f"expected a multiple of 4 channels and a stride of 1 or more, not {channels} and {stride}"
+            f"expected a dilation for each of {len(shapes)} convolutions, not {tuple(dilations)}"
         )
-    if not isinstance(reduce_norm, nn.Module):
-        raise TypeError(f"expected reduce_norm to be an nn.Module, not {type(reduce_norm).__name__}")
-    q = channels // 4
-    check_shapes(
-        x=(x, "B T V C"),
-        weight=(weight, f"2 {q} {q} {BRANCH_TAPS}"),
-    )
-    context = start_context(x, reduce, x.shape[2])
-    return materialize(
-        branches_norm(context.take(x), reduce, reduce_norm, weight, None, stride, context), context
-    )
+    for shape, dilation in zip(shapes, dilations, strict=True):
+        check_taps(shape[2])
+        check_step("dilation", dilation)
+    if not isinstance(pool, int) or pool < 1 or pool % 2 == 0:
+        raise ValueError(f"expected a pool of an odd number of frames, not {pool!r}")
+    convolutions = tuple(int(shape[0]) for shape in shapes)
+    rest = int(channels) - sum(convolutions)
+    widths = (*convolutions, rest // 2, rest // 2) if widths is None else tuple(widths)
+    if widths[:-2] != convolutions or sum(widths) != channels or min(widths) < 0:
+        raise ValueError(
+            f"expected the widths of the convolutions, {convolutions}, and then two for the pool and the "
+            f"1x1 branch, {channels} channels in all, not {widths}"
+        )
+    return Branches(tuple(dilations), pool, widths)
 
 
-def temporal_branches_reference(
-    x: Tensor, reduce: Tensor, reduce_norm: nn.Module, weight: Tensor, stride: int = 1
+def why_not(branches: Branches) -> str | None:
+    """Why the kernels cannot take these branches, or `None` if they can."""
+    if len(branches.dilations) > MAX_CONVOLUTIONS:
+        return f"the kernels take up to {MAX_CONVOLUTIONS} convolutions, not {len(branches.dilations)}"
+    if branches.pool > MAX_POOL:
+        return f"the kernels take a pool of up to {MAX_POOL} frames, not {branches.pool}"
+    return None
+
+
+def branches_reference(
+    normed: Tensor, last: Tensor, weight: Weights, branches: Branches, stride: int
 ) -> Tensor:
-    q = x.shape[3] // 4
-    z, plain = F.linear(x, reduce).split([3 * q, q], -1)
-    a, b, c = batch_norm_reference(z, reduce_norm).relu().split(q, -1)
-    near = temporal_conv_reference(a, weight[0], stride, BRANCH_DILATIONS[0])
-    far = temporal_conv_reference(b, weight[1], stride, BRANCH_DILATIONS[1])
-    pooled = F.max_pool2d(c.permute(0, 3, 1, 2), (BRANCH_TAPS, 1), (stride, 1), (BRANCH_TAPS // 2, 0))
-    return torch.cat([near, far, pooled.permute(0, 2, 3, 1), plain[:, ::stride]], -1)
-
-
-class TemporalBranches(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        z: Tensor,
-        affine: Tensor,
-        parameter: Tensor,
-        gain: Tensor | None,
-        bias: Tensor | None,
-        norm_state: tuple[Any, ...],
-        weight: Weight,
-        stride: int,
-        context: Context,
-    ) -> tuple[Tensor, Tensor | None]:
-        norm = Norm(gain, bias, None, *norm_state)
-        out, out_affine = primitives.temporal_branches(
-            context.backend, z, affine, weight, stride, Activation(), norm, context.bodies
-        )
-        ctx.backend, ctx.stride, ctx.norm_backward = (
-            context.backend,
-            stride,
-            NormBackward(norm, context.backend),
-        )
-        ctx.shape = parameter.shape
-        ctx.save_for_backward(z, affine, weight.value, None if gain is None else out, context.bodies)
-        return out, out_affine
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, sums: Tensor | None) -> tuple[Tensor | None, ...]:
-        z, affine, weight, out, bodies = ctx.saved_tensors
-        gradient, dnorm = ctx.norm_backward(grad, out, sums)
-        dz, dsums, dweight = primitives.temporal_branches_backward(
-            ctx.backend, gradient, z, affine, weight, ctx.stride, bodies, ctx.needs_input_grad[2]
-        )
-        return dz, dsums, taps_last(dweight, ctx.shape), *dnorm[:2], *(None,) * 4
-
-
-def _reduced(x: Value, reduce: Tensor, reduce_norm: nn.Module, context: Context) -> tuple[Tensor, Tensor]:
-    """The branches' 1x1 products, and the affine that stands for their norm."""
-    covered = reduce.shape[0] // 4 * 3
-    z, affine = fused_conv(x, reduce, None, fusable(reduce_norm, covered), 1, context)
-    if affine is not None:
-        return z, affine
-    normed = call_norm(z[..., :covered], None, reduce_norm, context)
-    return torch.cat([normed, z[..., covered:]], 3), identity_affine(z)
+    """The branches after their 1x1 products. `normed` has the channels of all but the `last` branch."""
+    *inputs, to_pool = normed.relu().split(list(branches.widths[:-1]), -1)
+    results = [
+        temporal_conv_reference(inputs[index], weight[index], stride, dilation)
+        for index, dilation in enumerate(branches.dilations)
+    ]
+    if branches.widths[-2]:
+        window, padding = (branches.pool, 1), (branches.pool // 2, 0)
+        pooled = F.max_pool2d(to_pool.permute(0, 3, 1, 2), window, (stride, 1), padding)
+        results.append(pooled.permute(0, 2, 3, 1))
+    if branches.widths[-1]:
+        results.append(last[:, ::stride])
+    return torch.cat(results, -1)
 
 
 def branches_norm(
     x: Value,
     reduce: Tensor,
     reduce_norm: nn.Module,
-    weight: Tensor,
+    weight: Weights,
     norm: nn.Module | None,
     stride: int,
     context: Context,
+    branches: Branches | None = None,
+    reduce_bias: Tensor | None = None,
+    bias: Tensor | None = None,
 ) -> Value:
-    """The branches and, if there is one, the norm after them."""
-    if not context.fused:
-        out = temporal_branches_reference(materialize(x, context), reduce, reduce_norm, weight, stride)
-        return norm_reference(out, None, norm)
-    z, affine = _reduced(x, reduce, reduce_norm, context)
-    bodies, frames, joints, channels = z.shape
-    values, plain = context.weight(weight, by_tap), fusable(norm, channels)
-    if plain is not None and is_constant(plain):
+    """`temporal_branches` within a model. `branches` comes from `describe_branches`, and has its defaults."""
+    channels = reduce.shape[0]
+    if branches is None:
+        branches = describe_branches(channels, weight)
+    covered = channels - branches.widths[-1]
+    if not context.runs_kernels("temporal_branches", why_not(branches)):
+
+        def reference(x: Tensor) -> Tensor:
+            z, last = F.linear(x, reduce).split([covered, channels - covered], -1)
+            normed = norm_reference(z, reduce_bias, reduce_norm)
+            return norm_reference(branches_reference(normed, last, weight, branches, stride), bias, norm)
+
+        return context.on_reference(reference, materialize(x, context))
+
+    z, affine = fused_conv(x, reduce, reduce_bias, fusable(reduce_norm, covered), context)
+    if affine is None:
+        normed = call_norm(z[..., :covered], reduce_bias, reduce_norm, context)
+        z, affine = torch.cat([normed, z[..., covered:]], 3), identity_affine(channels, z.device)
+    stacked, values = _stacked(weight, context)
+    fused_norm = fusable(norm, channels)
+    if fused_norm is not None and is_constant(fused_norm):
 
         def launch(after: Activation) -> Tensor:
-            return primitives.temporal_branches(
-                context.backend, z, affine, values, stride, after, Norm(), context.bodies
-            )[0]
+            call = TemporalBranches(z, affine, values, *branches, stride, after, Norm(), context.bodies)
+            return run(context.backend, call)[0]
 
-        shape = bodies, (frames + stride - 1) // stride, joints, channels
-        return Deferred(launch, constant_affine(plain, None, channels, context), shape)
-    spec = describe(plain)
-    out, out_affine = TemporalBranches.apply(z, affine, weight, *spec[:2], spec[3:], values, stride, context)
-    return call_norm(out, None, norm, context) if plain is None else Pending(out, Activation(out_affine))
+        out_affine = constant_affine(fused_norm, bias, channels, context)
+        return Deferred(launch, out_affine, strided_shape(z.shape, stride, channels))
+    after = describe(fused_norm, bias)
+    learned = stacked, after.gamma, after.beta, after.bias
+    out, out_affine = TemporalBranchesFunction.apply(
+        z, affine, *learned, after.state(), values, branches, stride, context
+    )
+    if fused_norm is None:
+        return call_norm(out, bias, norm, context)
+    return Pending(out, Activation(out_affine))
+
+
+def _stacked(weight: Weights, context: Context) -> tuple[Tensor, Weight]:
+    """The weights as one `(n, W, W, taps)`, with zeros around the smaller ones; and that for the kernels."""
+    if isinstance(weight, Tensor):
+        return weight, context.weight(weight, by_tap)
+
+    def stack() -> tuple[Tensor, Weight]:
+        side, taps = max(one.shape[0] for one in weight), max(one.shape[2] for one in weight)
+        padded = []
+        for one in weight:
+            channels, frames = side - one.shape[0], (taps - one.shape[2]) // 2
+            padded.append(F.pad(one, (frames, frames, 0, channels, 0, channels)))
+        stacked = torch.stack(padded)
+        return stacked, context.weight(stacked, by_tap)
+
+    if all(isinstance(one, nn.Parameter) for one in weight):
+        key: Any = "stacked", *weight
+        return context.remember(key, stack)
+    return stack()
+
+
+class TemporalBranchesFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        z: Tensor,
+        affine: Tensor,
+        parameter: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        bias: Tensor | None,
+        norm_state: tuple[Any, ...],
+        weight: Weight,
+        branches: Branches,
+        stride: int,
+        context: Context,
+    ) -> tuple[Tensor, Tensor | None]:
+        norm = Norm(gamma, beta, bias, *norm_state)
+        call = TemporalBranches(z, affine, weight, *branches, stride, Activation(), norm, context.bodies)
+        out, out_affine = run(context.backend, call)
+        ctx.backend, ctx.branches, ctx.stride, ctx.shape = context.backend, branches, stride, parameter.shape
+        ctx.norm_backward = NormBackward(norm, context.backend)
+        ctx.save_for_backward(z, affine, weight.value, None if gamma is None else out, context.bodies)
+        return out, out_affine
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, sums: Tensor | None) -> tuple[Tensor | None, ...]:
+        z, affine, weight, out, bodies = ctx.saved_tensors
+        gradient, dnorm = ctx.norm_backward(grad, out, sums)
+        dilations, pool, widths = ctx.branches
+        call = TemporalBranchesBackward(
+            gradient, z, affine, weight, dilations, pool, widths, ctx.stride, bodies, ctx.needs_input_grad[2]
+        )
+        dz, dsums, dweight = run(ctx.backend, call)
+        return dz, dsums, taps_last(dweight, ctx.shape), *dnorm, *(None,) * 5
+
+
+@primitive("temporal_branches", triton="temporal_branches")
+class TemporalBranches(NamedTuple):
+    """The branches of `affine(z)`. Gives the result and, if there is a norm, its affine.
+
+    `affine` is the identity for the last branch. `weight` is `(n * taps, W, W)`, branch by branch, and a
+    narrower convolution has the first rows and columns of its slices.
+    """
+
+    z: Tensor
+    affine: Tensor
+    weight: Weight
+    dilations: tuple[int, ...]
+    pool: int
+    widths: tuple[int, ...]
+    stride: int
+    after: Activation
+    norm: Norm
+    bodies: Tensor | None
+
+    def run(self, backend: Backend) -> tuple[Tensor, Tensor | None]:
+        out = empty_like(backend, self.z, strided_shape(self.z.shape, self.stride, self.z.shape[3]))
+        moments = backend.fill(self, out)
+        return out, affine_after(backend, out, moments, self.norm)
+
+    def reference(self) -> plain.Results:
+        normed = plain.before_relu(self.z, Activation(self.affine))
+        return [plain.activated(_on_normed(self, normed, self.weight.value), self.after)]
+
+    def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
+        batch, inputs, result = _cpu_inputs(self, *self.weight)
+        moments, address = cpu.empty_moments(batch, result[3], self.norm.training)
+        after = guard.activation_struct(self.after, result)
+        kernels.temporal_branches(batch, *inputs, after, guard.given("out", out, result), address)
+        return moments
+
+
+@primitive("temporal_branches_backward", triton="temporal_branches_backward")
+class TemporalBranchesBackward(NamedTuple):
+    """Gives the gradient of `affine(z)`, its sums, and the weight's gradient, whose padding is 0."""
+
+    grad: Gradient
+    z: Tensor
+    affine: Tensor
+    weight: Tensor
+    dilations: tuple[int, ...]
+    pool: int
+    widths: tuple[int, ...]
+    stride: int
+    bodies: Tensor | None
+    needs_dweight: bool
+
+    def run(self, backend: Backend) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        dz = empty_input_gradient(backend, self.z, Activation(self.affine))
+        dweight = empty_floats(backend, self.weight) if self.needs_dweight else None
+        backend.fill(self, dz, dweight)
+        return dz.grad, dz.sums, dweight
+
+    def reference(self) -> plain.Results:
+        before = Activation(self.affine)
+        normed, du = plain.before_relu(self.z, before), plain.gradient_value(self.grad, self.bodies)
+        dnormed, dweight = plain.gradients(lambda z, w: _on_normed(self, z, w), du, normed, self.weight)
+        return *plain.input_gradient(dnormed, self.z, before), dweight
+
+    def on_cpu(self, kernels: Any, dz: InputGradient, dweight: Tensor | None) -> None:
+        batch, inputs, result = _cpu_inputs(self, self.weight, None)
+        kernels.temporal_branches_backward(
+            batch,
+            guard.gradient_struct(self.grad, result),
+            *inputs,
+            guard.input_gradient_struct(dz, Activation(self.affine), self.z.shape),
+            guard.optional("dweight", dweight, self.weight.shape),
+        )
+
+
+def _on_normed(call: TemporalBranches | TemporalBranchesBackward, normed: Tensor, weight: Tensor) -> Tensor:
+    """`branches_reference` with the kernels' form of the weight."""
+    pairs = zip(weight.chunk(len(call.dilations)), call.widths[:-2], strict=True)
+    weights = [slices[:, :width, :width].permute(1, 2, 0) for slices, width in pairs]
+    covered, last = normed.split([sum(call.widths[:-1]), call.widths[-1]], -1)
+    return branches_reference(
+        covered, last, weights, Branches(call.dilations, call.pool, call.widths), call.stride
+    )
+
+
+def _cpu_inputs(
+    call: TemporalBranches | TemporalBranchesBackward, weight: Tensor, packed: Tensor | None
+) -> tuple[guard.Struct, tuple[Any, ...], guard.Struct]:
+    """The batch, the other inputs that both directions take, and the result's shape."""
+    shape, dilations, pool, widths = call.z.shape, call.dilations, call.pool, call.widths
+    batch, count = guard.batch_struct(shape, call.bodies), len(dilations)
+    if not 1 <= count <= MAX_CONVOLUTIONS or pool not in range(1, MAX_POOL + 1, 2):
+        raise ValueError(f"the kernels cannot take {count} convolutions with a pool of {pool} frames")
+    if len(widths) != count + 2 or min(widths) < 0 or 0 in widths[:count] or sum(widths) != shape[3]:
+        raise ValueError(f"expected {count + 2} widths that add up to {shape[3]} channels, not {widths}")
+    side, taps = max(widths[:count]), len(weight) // count
+    guard.given("weight", weight, (count * taps, side, side))
+    check_taps(taps)
+    steps = [guard.checked_step("dilation", dilation) for dilation in dilations]
+    inputs = (
+        guard.given("z", call.z, shape),
+        guard.given("affine", call.affine, (NORM_ROWS, shape[3])),
+        guard.weight_struct(weight, packed, side),
+        (count, pool, *guard.padded(steps, MAX_CONVOLUTIONS), *guard.padded(widths, MAX_CONVOLUTIONS + 2)),
+        guard.checked_step("stride", call.stride),
+    )
+    return batch, inputs, strided_shape(shape, call.stride, shape[3])

@@ -1,17 +1,28 @@
 """A convolution over frames and the norm after it. With one tap it is the 1x1 convolution."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from astm_fast.backends import primitives
-from astm_fast.backends.interface import Activation, Norm, Weight
-from astm_fast.ops.activate import Pending, Value, materialize, residual_gradient
+from astm_fast.backends import cpu, plain
+from astm_fast.backends import cpu_guard as guard
+from astm_fast.backends.primitive import (
+    Backend,
+    empty_floats,
+    empty_input_gradient,
+    empty_like,
+    primitive,
+    run,
+)
+from astm_fast.kernels.interface import Activation, Gradient, InputGradient, Norm, Weight
+from astm_fast.ops.activate import Pending, Value, add_relu, materialize, residual_gradient
 from astm_fast.ops.batch_norm import (
     BatchNorm,
     NormBackward,
+    affine_after,
     call_norm,
     constant_affine,
     describe,
@@ -19,8 +30,54 @@ from astm_fast.ops.batch_norm import (
     is_constant,
     norm_reference,
 )
-from astm_fast.ops.context import Context
+from astm_fast.ops.context import Context, check_norm, check_shapes, check_step, start_context
 from astm_fast.ops.weights import by_tap, taps_last
+
+
+def temporal_conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    norm: nn.Module | None = None,
+    *,
+    stride: int = 1,
+    dilation: int = 1,
+    relu: bool = False,
+) -> Tensor:
+    """`relu(norm(conv(x) + bias))`: a convolution over each joint's frames, padded with zeros at both ends.
+
+    Args:
+        x: `(B, T, V, C_in)`.
+        weight: `(C_out, C_in, taps)` with an odd number of taps, or `(C_out, C_in)` for a 1x1 convolution.
+        bias: `(C_out,)`.
+        norm: a module for rows `(B * T_out * V, C_out)`. The kernels apply an `nn.BatchNorm1d` themselves.
+        stride: the frames from one output to the next.
+        dilation: the frames from one tap to the next.
+        relu: whether a ReLU comes last.
+
+    Returns:
+        `(B, T_out, V, C_out)`, with `T_out = ceil(T / stride)`.
+    """
+    pointwise = isinstance(weight, Tensor) and weight.dim() == 2
+    sizes = check_shapes(
+        x=(x, "B T V C_in"), weight=(weight, "C_out C_in" if pointwise else "C_out C_in taps")
+    )
+    check_taps(sizes.get("taps", 1))
+    if bias is not None:
+        check_shapes(x=(x, "B T V C_in"), bias=(bias, str(sizes["C_out"])))
+    check_norm("norm", norm)
+    check_step("stride", stride)
+    check_step("dilation", dilation)
+    context = start_context(x, weight)
+    out = conv_norm(context.take(x), weight, bias, norm, stride, context, dilation=dilation)
+    if relu:
+        out = add_relu(out, None, context)
+    return materialize(out, context)
+
+
+def check_taps(taps: int) -> None:
+    if taps % 2 == 0:
+        raise ValueError(f"a convolution needs an odd number of taps, not {taps}")
 
 
 def temporal_conv_reference(x: Tensor, weight: Tensor, stride: int = 1, dilation: int = 1) -> Tensor:
@@ -32,103 +89,6 @@ def temporal_conv_reference(x: Tensor, weight: Tensor, stride: int = 1, dilation
     return out.permute(0, 2, 3, 1)
 
 
-def project(backend: str, x: Tensor, weight: Weight, bodies: Tensor | None, stride: int = 1) -> Tensor:
-    """The bare product, outside autograd."""
-    return primitives.temporal_conv(backend, x, Activation(), weight, stride, Norm(), bodies)[0]
-
-
-def worth_recomputing(x: Tensor) -> bool:
-    """Whether a 1x1 product of `x` is better made again than kept: on a GPU, memory is the scarcer."""
-    return not x.is_cpu
-
-
-class TemporalConv(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        affine: Tensor | None,
-        residual: Tensor | None,
-        residual_affine: Tensor | None,
-        parameter: Tensor,
-        gain: Tensor | None,
-        bias: Tensor | None,
-        offset: Tensor | None,
-        norm_state: tuple[Any, ...],
-        weight: Weight,
-        stride: int,
-        recipe: tuple[Tensor, Tensor] | None,
-        keep: bool,
-        context: Context,
-    ) -> tuple[Tensor, Tensor | None]:
-        norm, before = Norm(gain, bias, offset, *norm_state), Activation(affine, residual, residual_affine)
-        out, out_affine = primitives.temporal_conv(
-            context.backend, x, before, weight, stride, norm, context.bodies
-        )
-        ctx.backend, ctx.stride, ctx.norm_backward = (
-            context.backend,
-            stride,
-            NormBackward(norm, context.backend),
-        )
-        ctx.shape = parameter.shape
-        shortcut = (residual, None) if recipe is None else recipe
-        ctx.save_for_backward(
-            x,
-            affine,
-            *shortcut,
-            residual_affine,
-            weight.value,
-            out if keep and gain is not None else None,
-            context.bodies,
-        )
-        return out, out_affine
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, sums: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, affine, residual, shortcut_weight, residual_affine, weight, out, bodies = ctx.saved_tensors
-        if shortcut_weight is not None:
-            residual = project(ctx.backend, residual, Weight(shortcut_weight), bodies)
-        if out is None and sums is not None:
-            out = project(ctx.backend, x, Weight(weight), bodies, ctx.stride)
-        gradient, dnorm = ctx.norm_backward(grad, out, sums)
-        before, needs = Activation(affine, residual, residual_affine), ctx.needs_input_grad
-        dx, dsums, residual_sums, dweight = primitives.temporal_conv_backward(
-            ctx.backend, gradient, x, before, weight, ctx.stride, bodies, needs[0], needs[4]
-        )
-        dweight = taps_last(dweight, ctx.shape)
-        return dx, dsums, residual_gradient(dx, residual), residual_sums, dweight, *dnorm, *(None,) * 6
-
-
-def fused_conv(
-    x: Value,
-    weight: Tensor,
-    bias: Tensor | None,
-    norm: BatchNorm | None,
-    stride: int,
-    context: Context,
-    keep: bool = True,
-) -> tuple[Tensor, Tensor | None]:
-    """The convolution on the kernels, and the affine that stands for `bias` and the norm, if there is a norm.
-
-    A norm narrower than the result leaves the other channels as they are.
-    """
-    if isinstance(x, Pending) and x.relu:
-        x.consume()
-        raw, before, recipe = x.raw, x.activation, x.recipe
-    else:
-        raw, before, recipe = materialize(x, context), Activation(), None
-    values = context.weight(weight, by_tap)
-    if is_constant(norm):
-        out, _ = primitives.temporal_conv(
-            context.backend, raw, before, values, stride, Norm(), context.bodies
-        )
-        return out, None if norm is None else constant_affine(norm, bias, weight.shape[0], context)
-    spec = describe(norm, bias)
-    return TemporalConv.apply(
-        raw, *before, weight, *spec[:3], spec[3:], values, stride, recipe, keep, context
-    )
-
-
 def conv_norm(
     x: Value,
     weight: Tensor,
@@ -137,17 +97,204 @@ def conv_norm(
     stride: int,
     context: Context,
     shortcut: bool = False,
+    dilation: int = 1,
 ) -> Value:
     """`norm(conv(x) + bias)`. The 1x1 product of a `shortcut` may be redone in backward, to save memory."""
     if not context.fused:
-        return norm_reference(temporal_conv_reference(materialize(x, context), weight, stride), bias, norm)
-    plain = fusable(norm, weight.shape[0])
-    if plain is None:
-        out, _ = fused_conv(x, weight, None, None, stride, context)
+        out = temporal_conv_reference(materialize(x, context), weight, stride, dilation)
+        return norm_reference(out, bias, norm)
+    fused_norm = fusable(norm, weight.shape[0])
+    if fused_norm is None:
+        out, _ = fused_conv(x, weight, None, None, context, stride, dilation)
         return call_norm(out, bias, norm, context)
     recipe = None
     cheap = shortcut and stride == 1 and weight.dim() == 2
     if cheap and isinstance(x, Tensor) and torch.is_grad_enabled() and worth_recomputing(x):
         recipe = x.detach(), context.weight(weight, by_tap).value
-    out, affine = fused_conv(x, weight, bias, plain, stride, context, keep=recipe is None)
+    out, affine = fused_conv(x, weight, bias, fused_norm, context, stride, dilation, keep=recipe is None)
     return Pending(out, Activation(affine), recipe=recipe)
+
+
+def fused_conv(
+    x: Value,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: BatchNorm | None,
+    context: Context,
+    stride: int = 1,
+    dilation: int = 1,
+    keep: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """The convolution on the kernels, and the affine that stands for `bias` and the norm, if there is a norm.
+
+    A norm narrower than the result leaves the other channels as they are. `keep` saves the result for the
+    norm's backward pass, which otherwise computes it again.
+    """
+    if isinstance(x, Pending) and x.relu:
+        x.consume()
+        raw, before, recipe = x.raw, x.activation, x.recipe
+    else:
+        raw, before, recipe = materialize(x, context), Activation(), None
+    values = context.weight(weight, by_tap)
+    if is_constant(norm):
+        out, _ = run(
+            context.backend, TemporalConv(raw, before, values, stride, dilation, Norm(), context.bodies)
+        )
+        return out, None if norm is None else constant_affine(norm, bias, weight.shape[0], context)
+    after = describe(norm, bias)
+    learned = weight, after.gamma, after.beta, after.bias
+    return TemporalConvFunction.apply(
+        raw, *before, *learned, after.state(), values, stride, dilation, recipe, keep, context
+    )
+
+
+def project(backend: str, x: Tensor, weight: Weight, bodies: Tensor | None) -> Tensor:
+    """The bare 1x1 product, outside autograd."""
+    return run(backend, TemporalConv(x, Activation(), weight, 1, 1, Norm(), bodies))[0]
+
+
+def worth_recomputing(x: Tensor) -> bool:
+    """Whether a 1x1 product of `x` is better made again than kept: on a GPU, memory is the scarcer."""
+    return not x.is_cpu
+
+
+def strided_shape(shape: Sequence[int], stride: int, channels: int) -> tuple[int, int, int, int]:
+    """The shape of a result that has every `stride`-th frame of an input of this shape."""
+    return shape[0], (shape[1] + stride - 1) // stride, shape[2], channels
+
+
+class TemporalConvFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        affine: Tensor | None,
+        residual: Tensor | None,
+        residual_affine: Tensor | None,
+        parameter: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        bias: Tensor | None,
+        norm_state: tuple[Any, ...],
+        weight: Weight,
+        stride: int,
+        dilation: int,
+        recipe: tuple[Tensor, Tensor] | None,
+        keep: bool,
+        context: Context,
+    ) -> tuple[Tensor, Tensor | None]:
+        norm, before = Norm(gamma, beta, bias, *norm_state), Activation(affine, residual, residual_affine)
+        call = TemporalConv(x, before, weight, stride, dilation, norm, context.bodies)
+        out, out_affine = run(context.backend, call)
+        ctx.backend, ctx.stride, ctx.dilation, ctx.shape = context.backend, stride, dilation, parameter.shape
+        ctx.norm_backward = NormBackward(norm, context.backend)
+        shortcut = (residual, None) if recipe is None else recipe
+        kept = out if keep and gamma is not None else None
+        ctx.save_for_backward(x, affine, *shortcut, residual_affine, weight.value, kept, context.bodies)
+        return out, out_affine
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, sums: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, affine, residual, shortcut_weight, residual_affine, weight, out, bodies = ctx.saved_tensors
+        if shortcut_weight is not None:
+            residual = project(ctx.backend, residual, Weight(shortcut_weight), bodies)
+        if out is None and sums is not None:
+            out = project(ctx.backend, x, Weight(weight), bodies)
+        gradient, dnorm = ctx.norm_backward(grad, out, sums)
+        before = Activation(affine, residual, residual_affine)
+        needs = ctx.needs_input_grad[0], ctx.needs_input_grad[4]
+        call = TemporalConvBackward(gradient, x, before, weight, ctx.stride, ctx.dilation, bodies, *needs)
+        dx, dsums, residual_sums, dweight = run(ctx.backend, call)
+        dbefore = dsums, residual_gradient(dx, residual), residual_sums
+        return dx, *dbefore, taps_last(dweight, ctx.shape), *dnorm, *(None,) * 7
+
+
+@primitive("temporal_conv", triton="temporal_conv")
+class TemporalConv(NamedTuple):
+    """The convolution, zero-padded after `before`. Gives the result and, if there is a norm, its affine."""
+
+    x: Tensor
+    before: Activation
+    weight: Weight
+    stride: int
+    dilation: int
+    norm: Norm
+    bodies: Tensor | None
+
+    def run(self, backend: Backend) -> tuple[Tensor, Tensor | None]:
+        out = empty_like(
+            backend, self.x, strided_shape(self.x.shape, self.stride, self.weight.value.shape[1])
+        )
+        moments = backend.fill(self, out)
+        return out, affine_after(backend, out, moments, self.norm)
+
+    def reference(self) -> plain.Results:
+        x, weight = plain.activated(self.x, self.before), self.weight.value.permute(1, 2, 0)
+        return [temporal_conv_reference(x, weight, self.stride, self.dilation)]
+
+    def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
+        batch, inputs, result = _cpu_inputs(self, *self.weight)
+        moments, address = cpu.empty_moments(batch, result[3], self.norm.training)
+        kernels.temporal_conv(batch, *inputs, guard.given("out", out, result), address)
+        return moments
+
+
+@primitive("temporal_conv_backward", triton="temporal_conv")
+class TemporalConvBackward(NamedTuple):
+    """Gives the fields of an `InputGradient`, and the weight's gradient."""
+
+    grad: Gradient
+    x: Tensor
+    before: Activation
+    weight: Tensor
+    stride: int
+    dilation: int
+    bodies: Tensor | None
+    needs_dx: bool
+    needs_dweight: bool
+
+    def run(self, backend: Backend) -> tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+        dx = InputGradient()
+        if self.needs_dx or self.before.affine is not None:
+            dx = empty_input_gradient(backend, self.x, self.before)
+        dweight = empty_floats(backend, self.weight) if self.needs_dweight else None
+        backend.fill(self, dx, dweight)
+        return *dx, dweight
+
+    def reference(self) -> plain.Results:
+        def convolve(x: Tensor, weight: Tensor) -> Tensor:
+            return temporal_conv_reference(x, weight.permute(1, 2, 0), self.stride, self.dilation)
+
+        value, dy = plain.activated(self.x, self.before), plain.gradient_value(self.grad, self.bodies)
+        dx, dweight = plain.gradients(convolve, dy, value, self.weight)
+        if self.before.affine is not None:
+            dx = dx * (value > 0)
+        return *plain.input_gradient(dx, self.x, self.before), dweight
+
+    def on_cpu(self, kernels: Any, dx: InputGradient, dweight: Tensor | None) -> None:
+        batch, inputs, result = _cpu_inputs(self, self.weight, None)
+        kernels.temporal_conv_backward(
+            batch,
+            guard.gradient_struct(self.grad, result),
+            *inputs,
+            guard.input_gradient_struct(dx, self.before, self.x.shape),
+            guard.optional("dweight", dweight, self.weight.shape),
+        )
+
+
+def _cpu_inputs(
+    call: TemporalConv | TemporalConvBackward, weight: Tensor, packed: Tensor | None
+) -> tuple[guard.Struct, tuple[Any, ...], guard.Struct]:
+    """The batch, the other inputs that both directions take, and the result's shape."""
+    shape = call.x.shape
+    batch = guard.batch_struct(shape, call.bodies)
+    inputs = (
+        guard.given("x", call.x, shape),
+        guard.activation_struct(call.before, shape),
+        guard.weight_struct(weight, packed, shape[3]),
+        guard.checked_step("stride", call.stride),
+        guard.checked_step("dilation", call.dilation),
+    )
+    taps, c_out, _ = weight.shape
+    check_taps(taps)
+    return batch, inputs, strided_shape(shape, call.stride, c_out)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from astm_fast.backends.interface import Weight
-from astm_fast.backends.registry import load_backend
+from astm_fast.backends import load_backend, plain
+from astm_fast.backends.primitive import primitive
+from astm_fast.kernels.interface import Weight
 
 # From a parameter's shape to the weight's, and to the size of the parameter's last axis if that holds taps.
 Arrangement = Callable[[Sequence[int]], tuple[tuple[int, ...], int]]
@@ -64,5 +66,20 @@ def cast_together(
             all_taps.append(taps)
             outs.append(kernels.empty(shape, dtype, parameter.device))
     if sources:
-        kernels.cast_weights(sources, all_taps, outs)
+        kernels.fill(CastWeights(sources, all_taps), outs)
     return {id(source): Weight(out) for source, out in zip(sources, outs, strict=True)}
+
+
+@primitive("cast_weights", triton="weights")
+class CastWeights(NamedTuple):
+    """Copies each contiguous parameter, with so many `taps` as its last axis, into a weight of any dtype.
+
+    The caller allocates the weights. Only a back end whose launches are costly has this kernel.
+    """
+
+    parameters: list[Tensor]
+    taps: list[int]
+
+    def reference(self) -> plain.Results:
+        pairs = zip(self.parameters, self.taps, strict=True)
+        return [parameter if taps == 1 else parameter.movedim(-1, -3) for parameter, taps in pairs]

@@ -1,5 +1,5 @@
-// The CPU primitives, as astm_fast/backends/interface.py defines them. Python allocates and checks every
-// tensor, these functions only fill them. An absent tensor is a null pointer.
+// The CPU kernels. Each has a class of the same name in astm_fast/ops, which says what it computes. Python
+// allocates and checks every tensor, these functions only fill them. An absent tensor is a null pointer.
 #pragma once
 
 #include <cstddef>
@@ -9,12 +9,11 @@ namespace astm {
 
 using Index = std::ptrdiff_t;
 
-constexpr Index kBranchTaps = 5;
-constexpr Index kBranchDilations[] = {1, 3};
+constexpr Index kMaxConvolutions = 8, kMaxPoolTaps = 9;  // of the temporal branches
 constexpr Index kPanel = 16;  // a weight's panels are (taps, ceil(C_out / kPanel), C_in, kPanel)
 
 enum AffineRow { kScale, kShift, kMean, kRstd, kInvCount };
-enum SumsRow { kDGain, kDBias, kGradTerm, kRawTerm, kConstantTerm };
+enum SumsRow { kDGamma, kDBeta, kGradTerm, kRawTerm, kConstantTerm };
 
 // Python passes each of these structs as a tuple of integers, so every field is a pointer or an Index.
 
@@ -46,8 +45,14 @@ struct Similarity {
   Index subsets, depth, segments;
 };
 
+// The widths are those of the convolutions, then the pool's, then that of the branch that is only copied.
+struct Branches {
+  Index convolutions, pool_taps;
+  Index dilations[kMaxConvolutions], widths[kMaxConvolutions + 2];
+};
+
 struct Norm {
-  const float *gain, *bias, *offset;
+  const float *gamma, *beta, *bias;
   float *running_mean, *running_var;
   std::int64_t* steps;
   Index covered;
@@ -68,13 +73,15 @@ using Activate = void(Batch batch, Index channels, const float* x, Activation ac
 using ActivateBackward = void(Batch batch, Index channels, Terms grad, const float* x, Activation activation,
                               bool relu, InputGradient dx);
 using TemporalConv = void(Batch batch, const float* x, Activation before, Weight weight, Index stride,
-                          float* out, float* moments);
+                          Index dilation, float* out, float* moments);
 using TemporalConvBackward = void(Batch batch, Gradient grad, const float* x, Activation before,
-                                  Weight weight, Index stride, InputGradient dx, float* dweight);
-using TemporalBranches = void(Batch batch, const float* z, const float* affine, Weight weight, Index stride,
-                              Activation after, float* out, float* moments);
+                                  Weight weight, Index stride, Index dilation, InputGradient dx,
+                                  float* dweight);
+using TemporalBranches = void(Batch batch, const float* z, const float* affine, Weight weight,
+                              Branches branches, Index stride, Activation after, float* out, float* moments);
 using TemporalBranchesBackward = void(Batch batch, Gradient grad, const float* z, const float* affine,
-                                      Weight weight, Index stride, InputGradient dz, float* dweight);
+                                      Weight weight, Branches branches, Index stride, InputGradient dz,
+                                      float* dweight);
 using GraphAggregate = void(Batch batch, const float* x, const float* graph, Index segments, Weight weight,
                             Activation after, float* out, float* moments);
 using GraphAggregateBackward = void(Batch batch, Gradient grad, const float* x, const float* graph,
@@ -85,20 +92,25 @@ using AdaptiveGraphBackward = void(Batch batch, const float* dgraph, const float
                                    float scale, const float* alpha, const float* attention, float* de,
                                    float* dsimilarity, float* dbase, float* dalpha);
 
-// What simd/ defines once for each instruction set.
+// What simd/ defines once for each instruction set: each function's type, and its name.
+#define ASTM_EACH_KERNEL(X)                               \
+  X(PackedSize, packed_size)                              \
+  X(Pack, pack)                                           \
+  X(Activate, activate)                                   \
+  X(ActivateBackward, activate_backward)                  \
+  X(TemporalConv, temporal_conv)                          \
+  X(TemporalConvBackward, temporal_conv_backward)         \
+  X(TemporalBranches, temporal_branches)                  \
+  X(TemporalBranchesBackward, temporal_branches_backward) \
+  X(GraphAggregate, graph_aggregate)                      \
+  X(GraphAggregateBackward, graph_aggregate_backward)     \
+  X(AdaptiveGraph, adaptive_graph)                        \
+  X(AdaptiveGraphBackward, adaptive_graph_backward)
+
 struct Kernels {
-  PackedSize* packed_size;
-  Pack* pack;
-  Activate* activate;
-  ActivateBackward* activate_backward;
-  TemporalConv* temporal_conv;
-  TemporalConvBackward* temporal_conv_backward;
-  TemporalBranches* temporal_branches;
-  TemporalBranchesBackward* temporal_branches_backward;
-  GraphAggregate* graph_aggregate;
-  GraphAggregateBackward* graph_aggregate_backward;
-  AdaptiveGraph* adaptive_graph;
-  AdaptiveGraphBackward* adaptive_graph_backward;
+#define ASTM_FIELD(Type, name) Type* name;
+  ASTM_EACH_KERNEL(ASTM_FIELD)
+#undef ASTM_FIELD
 };
 
 extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512, kernels_neon;

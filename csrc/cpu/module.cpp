@@ -16,7 +16,6 @@ namespace astm {
 
 void bind_high_order_features(py::module_& module);
 void bind_pool(py::module_& module);
-void bind_watch(py::module_& module);
 
 namespace {
 
@@ -48,18 +47,8 @@ void bind_isa(py::module_& parent, const char* name, const Kernels& kernels) {
   parent.attr("isas").attr("append")(name);
   py::module_ module = parent.def_submodule(name);
   bind(module, "norm_affine", norm_affine);
-  bind(module, "packed_size", kernels.packed_size);
-  bind(module, "pack", kernels.pack);
-  bind(module, "activate", kernels.activate);
-  bind(module, "activate_backward", kernels.activate_backward);
-  bind(module, "temporal_conv", kernels.temporal_conv);
-  bind(module, "temporal_conv_backward", kernels.temporal_conv_backward);
-  bind(module, "temporal_branches", kernels.temporal_branches);
-  bind(module, "temporal_branches_backward", kernels.temporal_branches_backward);
-  bind(module, "graph_aggregate", kernels.graph_aggregate);
-  bind(module, "graph_aggregate_backward", kernels.graph_aggregate_backward);
-  bind(module, "adaptive_graph", kernels.adaptive_graph);
-  bind(module, "adaptive_graph_backward", kernels.adaptive_graph_backward);
+#define ASTM_BIND(Type, name) bind(module, #name, kernels.name);
+  ASTM_EACH_KERNEL(ASTM_BIND)
 }
 
 void bind_program(py::module_& module) {
@@ -93,7 +82,6 @@ void bind_isas(py::module_& module) {
 
 PYBIND11_MODULE(_cpu, module) {
   astm::bind_isas(module);
-  astm::bind_watch(module);
   astm::bind_program(module);
   astm::bind_pool(module);
   astm::bind_high_order_features(module);

@@ -31,10 +31,10 @@ void norm_affine(const float* moments, Index parts, Index channels, Norm norm, d
   for (Index c = 0; c < channels; ++c) {
     double rows[] = {1, 0, 0, 1, 0};
     if (c < norm.covered) {
-      const double offset = norm.offset ? norm.offset[c] : 0;
+      const double bias = norm.bias ? norm.bias[c] : 0;
       double variance = 0;
       if (!moments) {
-        rows[kMean] = norm.running_mean[c] - offset;
+        rows[kMean] = norm.running_mean[c] - bias;
         variance = norm.running_var[c];
       } else if (const Merged all = merge(moments + c, parts, channels); all.count > 0) {
         rows[kMean] = all.mean;
@@ -42,13 +42,13 @@ void norm_affine(const float* moments, Index parts, Index channels, Norm norm, d
         variance = all.squares / all.count;
         if (norm.running_mean) {
           const double unbiased = all.squares / std::max(all.count - 1, 1.0);
-          norm.running_mean[c] = (1 - momentum) * norm.running_mean[c] + momentum * (all.mean + offset);
+          norm.running_mean[c] = (1 - momentum) * norm.running_mean[c] + momentum * (all.mean + bias);
           norm.running_var[c] = (1 - momentum) * norm.running_var[c] + momentum * unbiased;
         }
       }
       rows[kRstd] = 1 / std::sqrt(variance + eps);
-      rows[kScale] = norm.gain[c] * rows[kRstd];
-      rows[kShift] = (norm.bias ? norm.bias[c] : 0) - rows[kMean] * rows[kScale];
+      rows[kScale] = norm.gamma[c] * rows[kRstd];
+      rows[kShift] = (norm.beta ? norm.beta[c] : 0) - rows[kMean] * rows[kScale];
     }
     for (Index row = kScale; row <= kInvCount; ++row) affine[row * channels + c] = rows[row];
   }

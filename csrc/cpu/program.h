@@ -22,8 +22,8 @@ class Program {
   void add(Result (*kernel)(Args...), Args... args) {
     Call& call = calls_.emplace_back();
     (call.append(args), ...);
-    call.kernel = [kernel](const Index* word) {
-      std::apply(kernel, std::tuple<Args...>{read<Args>(word)...});
+    call.kernel = [kernel](const Index* field) {
+      std::apply(kernel, std::tuple<Args...>{read<Args>(field)...});
     };
   }
 
@@ -31,8 +31,8 @@ class Program {
   void relocate(const std::unordered_map<Index, Index>& offsets) {
     for (Call& call : calls_) {
       for (const std::size_t index : call.may_be_address) {
-        if (const auto found = offsets.find(call.words[index]); found != offsets.end()) {
-          call.words[index] = found->second;
+        if (const auto found = offsets.find(call.fields[index]); found != offsets.end()) {
+          call.fields[index] = found->second;
           call.offsets.push_back(index);
         }
       }
@@ -43,40 +43,40 @@ class Program {
   // each, `distance` bytes apart, and never wait for one another.
   void run(Index workspace, Index copies, Index distance) const {
     parallel(copies, [&](Index copy) {
-      std::vector<Index> words;
+      std::vector<Index> fields;
       for (const Call& call : calls_) {
-        words = call.words;
-        for (const std::size_t index : call.offsets) words[index] += workspace + copy * distance;
-        for (const std::size_t index : call.threads) words[index] = copies > 1 ? 1 : words[index];
-        call.kernel(words.data());
+        fields = call.fields;
+        for (const std::size_t index : call.offsets) fields[index] += workspace + copy * distance;
+        for (const std::size_t index : call.threads) fields[index] = copies > 1 ? 1 : fields[index];
+        call.kernel(fields.data());
       }
     });
   }
 
  private:
   template <class T>
-  static constexpr std::size_t kWords = (sizeof(T) + sizeof(Index) - 1) / sizeof(Index);
+  static constexpr std::size_t kFields = (sizeof(T) + sizeof(Index) - 1) / sizeof(Index);
 
   template <class T>
-  static T read(const Index*& word) {
+  static T read(const Index*& field) {
     T value;
-    std::memcpy(&value, word, sizeof value);
-    word += kWords<T>;
+    std::memcpy(&value, field, sizeof value);
+    field += kFields<T>;
     return value;
   }
 
   struct Call {
     std::function<void(const Index*)> kernel;
-    std::vector<Index> words;                                   // of the arguments
-    std::vector<std::size_t> may_be_address, offsets, threads;  // indices of words
+    std::vector<Index> fields;                                  // of the arguments
+    std::vector<std::size_t> may_be_address, offsets, threads;  // indices of fields
 
     template <class T>
     void append(T value) {
-      const std::size_t first = words.size();
-      words.resize(first + kWords<T>);
-      std::memcpy(&words[first], &value, sizeof value);
+      const std::size_t first = fields.size();
+      fields.resize(first + kFields<T>);
+      std::memcpy(&fields[first], &value, sizeof value);
       if (std::is_same_v<T, Batch>) threads.push_back(first + offsetof(Batch, threads) / sizeof(Index));
-      for (std::size_t i = first; !std::is_arithmetic_v<T> && i < words.size(); ++i)
+      for (std::size_t i = first; !std::is_arithmetic_v<T> && i < fields.size(); ++i)
         may_be_address.push_back(i);
     }
   };

@@ -11,10 +11,21 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from astm_fast.backends import cpu, oracle, primitives
-from astm_fast.backends.interface import MEAN, RSTD, Activation, Gradient, Norm, Similarity, Weight
-from tests.backends import test_primitives as checks
-from tests.backends.harness import Case
+from astm_fast.backends import cpu
+from astm_fast.backends.primitive import run
+from astm_fast.kernels.interface import MEAN, RSTD, Activation, Gradient, Norm, Weight
+from astm_fast.ops.activate import ActivateBackward
+from astm_fast.ops.adaptive_graph import AdaptiveGraph, AdaptiveGraphBackward, Similarity
+from astm_fast.ops.batch_norm import NormAffine
+from astm_fast.ops.graph_aggregate import GraphAggregate, GraphAggregateBackward
+from astm_fast.ops.temporal_branches import TemporalBranches, TemporalBranchesBackward
+from astm_fast.ops.temporal_conv import TemporalConv, TemporalConvBackward
+from tests.ops import oracle
+from tests.ops.harness import Case
+from tests.ops.test_adaptive_graph import check_graph
+from tests.ops.test_graph_aggregate import check_aggregate
+from tests.ops.test_temporal_branches import check_branches, tmgm
+from tests.ops.test_temporal_conv import check_conv
 
 MB = 1 << 20
 
@@ -38,7 +49,7 @@ def identity(channels):
 
 
 def convolve(x, weight, norm=None, stride=1):
-    return primitives.temporal_conv("cpu", x, Activation(), weight, stride, norm or Norm(), None)
+    return run("cpu", TemporalConv(x, Activation(), weight, stride, 1, norm or Norm(), None))
 
 
 @pytest.mark.usefixtures("nan_outputs")
@@ -55,12 +66,12 @@ def convolve(x, weight, norm=None, stride=1):
 )
 def test_any_cut_into_parts_and_tiles(cpu_kernels, threads, weights, frames, joints, channels, stride):
     case = Case(cpu_kernels, 0, weights)
-    checks.check_conv(case, frames, joints, channels - 1, 14, 9, stride, 3)
-    checks.check_conv(case, frames, joints, channels - 2, 13, 1, stride, 0)
-    checks.check_branches(case, frames, joints, channels, stride, 2)
-    checks.check_aggregate(case, frames, joints, channels - 3, 24, 2, 3, 2)
-    checks.check_graph(case, frames, joints, channels // 2, 2, 2, True)
-    checks.check_graph(case, frames, joints, channels // 2, 1, 1, False)
+    check_conv(case, frames, joints, channels - 1, 14, 9, stride, 3)
+    check_conv(case, frames, joints, channels - 2, 13, 1, stride, 0)
+    check_branches(case, frames, joints, tmgm(channels), stride, 2)
+    check_aggregate(case, frames, joints, channels - 3, 24, 2, 3, 2)
+    check_graph(case, frames, joints, channels // 2, 2, 2, True)
+    check_graph(case, frames, joints, channels // 2, 1, 1, False)
 
 
 @pytest.mark.parametrize("threads", [2], indirect=True)
@@ -80,23 +91,24 @@ def test_no_bodies(cpu_kernels, bodies):
     x, graph = torch.full((len(bodies), 3, 5, 8), torch.nan), torch.full((len(bodies), 2, 1, 8, 8), torch.nan)
     norm = Norm(torch.ones(8), torch.ones(8), None, torch.ones(8), torch.ones(8), training=True)
     weight, alpha, similarity = torch.ones(2, 8, 8), torch.ones(2), Similarity(1.0, torch.ones(2, 4, 4))
-    out, affine = primitives.graph_aggregate("cpu", x, graph, Weight(weight), Activation(), norm, bodies)
+    out, affine = run("cpu", GraphAggregate(x, graph, Weight(weight), Activation(), norm, bodies))
     assert out.shape == x.shape
     assert affine.isfinite().all()
     assert (norm.running_mean == 1).all() and (norm.running_var == 1).all()
     grad, before = Gradient(x), Activation(affine)
-    _, sums, _, dweight = primitives.temporal_conv_backward(
-        "cpu", grad, x, before, weight[:1], 1, bodies, True, True
+    _, sums, _, dweight = run(
+        "cpu", TemporalConvBackward(grad, x, before, weight[:1], 1, 1, bodies, True, True)
     )
     zeros = [
         sums[:2],
         dweight,
-        primitives.temporal_branches_backward("cpu", grad, x, affine, torch.ones(10, 2, 2), 1, bodies, True)[
-            2
-        ],
-        *primitives.graph_aggregate_backward("cpu", grad, x, graph, weight, bodies, True)[1:],
-        *primitives.adaptive_graph("cpu", x, similarity, torch.ones(2, 5, 5), alpha, 1, bodies),
-        *primitives.adaptive_graph_backward("cpu", graph, x, similarity, alpha, graph, bodies)[1:],
+        run(
+            "cpu",
+            TemporalBranchesBackward(grad, x, affine, torch.ones(10, 2, 2), *tmgm(8)[1:], 1, bodies, True),
+        )[2],
+        *run("cpu", GraphAggregateBackward(grad, x, graph, weight, bodies, True))[1:],
+        *run("cpu", AdaptiveGraph(x, *similarity, torch.ones(2, 5, 5), alpha, 1, bodies)),
+        *run("cpu", AdaptiveGraphBackward(graph, x, *similarity, alpha, graph, bodies))[1:],
     ]
     assert not any(tensor.any() for tensor in zeros)
 
@@ -106,15 +118,15 @@ def test_gradients_that_nobody_needs_change_no_other(cpu_kernels):
     x, grad, weight = torch.randn(2, 4, 5, 8), Gradient(torch.randn(2, 4, 5, 8)), torch.randn(3, 8, 8)
 
     def conv(*needs):
-        return primitives.temporal_conv_backward("cpu", grad, x, Activation(), weight, 1, None, *needs)
+        return run("cpu", TemporalConvBackward(grad, x, Activation(), weight, 1, 1, None, *needs))
 
     assert torch.equal(conv(True, False)[0], conv(True, True)[0])
     assert torch.equal(conv(False, True)[3], conv(True, True)[3])
     for primitive, args in [
-        (primitives.graph_aggregate_backward, (torch.randn(2, 3, 2, 8, 8), weight)),
-        (primitives.temporal_branches_backward, (torch.randn(5, 8), torch.randn(10, 2, 2), 1)),
+        (GraphAggregateBackward, (torch.randn(2, 3, 2, 8, 8), weight)),
+        (TemporalBranchesBackward, (torch.randn(5, 8), torch.randn(10, 2, 2), *tmgm(8)[1:], 1)),
     ]:
-        without, full = (primitive("cpu", grad, x, *args, None, needs) for needs in (False, True))
+        without, full = (run("cpu", primitive(grad, x, *args, None, needs)) for needs in (False, True))
         assert without[2] is None
         assert torch.equal(without[0], full[0]) and torch.equal(without[1], full[1])
 
@@ -124,8 +136,10 @@ def test_relu_and_max_pass_nan_on(cpu_kernels, frame):
     z, weight = torch.ones(1, 9, 1, 116), torch.ones(10, 29, 29)  # 29 = 16 + 8 + 4 + 1: every vector width
     z[:, frame] = torch.nan
     after = Activation(identity(116))
-    out, _ = primitives.temporal_branches("cpu", z, identity(116), Weight(weight), 1, after, Norm(), None)
-    torch.testing.assert_close(out, oracle.temporal_branches(z, weight, 1), equal_nan=True)
+    out, _ = run(
+        "cpu", TemporalBranches(z, identity(116), Weight(weight), *tmgm(116)[1:], 1, after, Norm(), None)
+    )
+    torch.testing.assert_close(out, oracle.temporal_branches(z, weight, *tmgm(116)[1:], 1), equal_nan=True)
 
 
 @pytest.mark.parametrize("threads", [1, 3], indirect=True)
@@ -142,7 +156,7 @@ def test_variance_survives_a_large_mean(cpu_kernels, threads):
 def test_tanh_and_softmax_over_their_range(cpu_kernels, motion, scale):
     e = torch.randn(1, 2, 29, 1, generator=torch.Generator().manual_seed(0)) * motion
     args = torch.zeros(1, 29, 29), torch.ones(1), 1
-    _, got = primitives.adaptive_graph("cpu", e, Similarity(scale, torch.ones(1, 1, 1)), *args, None)
+    _, got = run("cpu", AdaptiveGraph(e, scale, torch.ones(1, 1, 1), None, *args, None))
     _, expected = oracle.adaptive_graph(e.double(), Similarity(scale, torch.ones(1, 1, 1).double()), *args)
     torch.testing.assert_close(got.double(), expected, rtol=2e-5, atol=1e-20)
 
@@ -182,6 +196,7 @@ def test_the_fastest_instruction_set_is_the_default_and_others_are_refused():
         ),
         ({"stride": 0}, ValueError, "stride must be at least 1"),
         ({"stride": 2**62}, ValueError, "stride must be"),
+        ({"dilation": 0}, ValueError, "dilation must be at least 1"),
         ({"bodies": torch.ones(1)}, ValueError, "bodies must have shape"),
         ({"out": torch.ones(2, 3, 5, 8)}, ValueError, "out must have shape"),
     ],
@@ -193,28 +208,41 @@ def test_guard_refuses_what_would_crash_a_convolution(change, error, message):
         "before": Activation(),
         "weight": Weight(torch.ones(3, 8, 8)),
         "stride": 1,
+        "dilation": 1,
+        "norm": Norm(),
         "bodies": None,
     }
     with pytest.raises(error, match=message):
-        cpu.temporal_conv(measure=False, **(args | {"out": x.clone()} | change))
+        cpu.fill(
+            TemporalConv(**{name: change.get(name, value) for name, value in args.items()}),
+            change.get("out", x.clone()),
+        )
 
 
 def test_guard_refuses_what_would_crash_the_other_primitives():
     x, ones, plain = torch.ones(2, 4, 5, 6), torch.ones, (Activation(), Norm(), None)
-    with pytest.raises(ValueError, match="multiple of 4 channels"):
-        primitives.temporal_branches("cpu", x, ones(5, 6), Weight(ones(10, 1, 1)), 1, *plain)
+    for branches, message in [
+        (((1, 3), 5, (1, 1, 1, 1)), "add up to 6 channels"),
+        (((1, 3), 5, (1, 1, 5, -1)), "add up to 6 channels"),
+        (((1, 3), 5, (1, 2, 2, 1)), "weight must have shape"),
+        (((1, 3), 11, (1, 1, 2, 2)), "a pool of 11 frames"),
+        (((1, 0), 5, (1, 1, 2, 2)), "dilation must be"),
+        (((), 5, (3, 3)), "0 convolutions"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            run("cpu", TemporalBranches(x, ones(5, 6), Weight(ones(10, 1, 1)), *branches, 1, *plain))
     with pytest.raises(ValueError, match="1 to 4 segments"):
-        primitives.graph_aggregate("cpu", x, ones(2, 3, 5, 8, 8), Weight(ones(3, 4, 6)), *plain)
+        run("cpu", GraphAggregate(x, ones(2, 3, 5, 8, 8), Weight(ones(3, 4, 6)), *plain))
     with pytest.raises(ValueError, match="graph must have shape"):
-        primitives.graph_aggregate("cpu", x, ones(2, 3, 1, 5, 5), Weight(ones(3, 4, 6)), *plain)
+        run("cpu", GraphAggregate(x, ones(2, 3, 1, 5, 5), Weight(ones(3, 4, 6)), *plain))
     with pytest.raises(ValueError, match="metric must have shape"):
-        primitives.adaptive_graph("cpu", x, Similarity(1.0, ones(3, 3, 3)), ones(3, 5, 5), ones(3), 1, None)
+        run("cpu", AdaptiveGraph(x, 1.0, ones(3, 3, 3), None, ones(3, 5, 5), ones(3), 1, None))
     with pytest.raises(ValueError, match="running_mean is required"):
-        primitives.running_affine("cpu", Norm(ones(6), ones(6)), 6)
-    with pytest.raises(ValueError, match="gain must have shape"):
-        primitives.running_affine("cpu", Norm(ones(7), ones(7), None, ones(7), ones(7)), 6)
+        run("cpu", NormAffine(None, Norm(ones(6), ones(6)), 6))
+    with pytest.raises(ValueError, match="gamma must have shape"):
+        run("cpu", NormAffine(None, Norm(ones(7), ones(7), None, ones(7), ones(7)), 6))
     with pytest.raises(ValueError, match="1 to 4 terms"):
-        primitives.activate_backward("cpu", [x] * 5, x, Activation(ones(5, 6)), True, None)
+        run("cpu", ActivateBackward([x] * 5, x, Activation(ones(5, 6)), True, None))
 
 
 def pooled(size):

@@ -18,8 +18,8 @@ load_afresh = extensions._load.__wrapped__
 def checkout(tmp_path, monkeypatch):
     """A package with nothing compiled in it, which is the one that Python imported."""
     package = tmp_path / "checkout" / "astm_fast"
-    (package / "ops").mkdir(parents=True)
-    (package / "ops" / "caller.py").write_text("version = 1")
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
     monkeypatch.setattr(extensions, "_PACKAGE", package)
     monkeypatch.setattr(sys, "path", [str(package.parent), str(tmp_path / "site")])
     monkeypatch.delenv("ASTM_FAST_EXTENSIONS", raising=False)
@@ -40,12 +40,11 @@ def test_the_guard_passes_only_exactly_what_is_asked_for():
             extensions.pointer("x", wrong, torch.float32, [2, 3], CPU)
 
 
-def test_a_checkout_uses_the_install_that_it_hides_unless_the_code_differs(checkout):
+def test_a_checkout_says_which_install_it_hides_and_borrows_nothing(checkout):
+    assert "`pip install -e .` builds it" in load_afresh("_cpu")
     installed = shutil.copytree(checkout, checkout.parents[1] / "site" / "astm_fast")
     (installed / "_cpu.py").write_text("answer = 42")
-    assert load_afresh("_cpu").answer == 42
-    (checkout / "ops" / "caller.py").write_text("version = 22")
-    assert "`pip install -e .` builds it" in load_afresh("_cpu")
+    assert f"hides the package installed in {installed.resolve()}" in load_afresh("_cpu")
 
 
 def test_a_damaged_module_is_a_reason_and_not_a_crash(checkout):

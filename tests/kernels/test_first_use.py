@@ -9,11 +9,15 @@ import pytest
 import torch
 
 from astm_fast import use_backend
-from astm_fast.backends import first_use, plain, primitives, selection
+from astm_fast.backends import first_use, plain, selection
 from astm_fast.backends import triton as backend
-from astm_fast.backends.interface import Activation, Gradient
+from astm_fast.backends.primitive import PRIMITIVES
 from astm_fast.kernels import plans
+from astm_fast.kernels.interface import INV_COUNT, RAW_TERM, Activation, Gradient, Norm, map_tensors
 from astm_fast.models import freeze
+from astm_fast.ops.activate import ActivateBackward
+from astm_fast.ops.batch_norm import NormAffine
+from astm_fast.ops.temporal_conv import TemporalConvBackward
 from benchmarks.workloads import relative_error
 from tests.models import tiny
 
@@ -32,7 +36,9 @@ def unproven(monkeypatch, triton_kernels):
 @pytest.fixture
 def checks(monkeypatch):
     names, check = [], first_use._check
-    monkeypatch.setattr(first_use, "_check", lambda name, *args: names.append(name) or check(name, *args))
+    monkeypatch.setattr(
+        first_use, "_check", lambda plan, args: names.append(type(args[0]).__name__) or check(plan, args)
+    )
     return names
 
 
@@ -44,8 +50,8 @@ def product(triton_kernels):
     weight = torch.randn(1, 8, 8, device=triton_kernels.device)
 
     def run(scale=1.0):
-        args = Gradient(scale * grad), x, Activation(), weight, 1, None, True, True
-        return primitives.temporal_conv_backward("triton", *args)[-1]
+        args = Gradient(scale * grad), x, Activation(), weight, 1, 1, None, True, True
+        return backend.run(TemporalConvBackward(*args))[-1]
 
     return run, torch.einsum("btvo,btvi->oi", grad.double(), x.double())[None]
 
@@ -74,7 +80,7 @@ def test_every_binary_of_a_step_is_checked_and_the_step_is_unchanged(triton_kern
     got = tiny.outcome(model.to(triton_kernels.device), x.to(triton_kernels.device))
     tiny.assert_close(tiny.as_baseline(got, baseline), exact, 2e-5)
     assert loaded == first_use._trusted
-    assert set(checks) == set(backend.LAUNCHERS) - {"merge_moments"}
+    assert set(checks) == {kind for kind, known in PRIMITIVES.items() if known.triton} - {"MergeMoments"}
 
 
 def test_a_binary_is_checked_once_it_has_had_values_that_could_show_a_fault(product, checks):
@@ -102,7 +108,30 @@ def test_a_faulty_kernel_never_gives_its_result(fault, product, triton_kernels, 
         run()
     with use_backend(None), pytest.warns(RuntimeWarning, match=fault):
         assert relative_error(run(), expected) < 1e-5
-    assert fault in backend.why_not(expected.device, torch.float32, 25)
+    assert fault in backend.why_not(expected.device, torch.float32)
+
+
+@pytest.mark.parametrize("inv_count", [0, 1e-4])
+def test_the_small_terms_of_a_norm_are_checked_on_their_own(inv_count, triton_kernels, monkeypatch):
+    """They are rightly 0 with running statistics, and otherwise far smaller than the scale beside them."""
+    x, grad = torch.randn(2, 2, 3, 5, 8, device=triton_kernels.device).unbind()
+    affine = torch.ones(5, 8, device=triton_kernels.device)
+    affine[INV_COUNT] = inv_count
+    call = ActivateBackward([grad], x, Activation(affine), True, None)
+    with monkeypatch.context() as faulty:
+        after_each_plan(faulty, lambda sums: sums[RAW_TERM:].fill_(0 if inv_count else 1e-4))
+        with pytest.raises(RuntimeError, match="activate_backward failed"):
+            backend.run(call)
+    backend.run(call)
+    assert first_use._trusted
+
+
+def test_a_wrong_count_in_an_affine_is_found(triton_kernels, monkeypatch):
+    moments, ones = torch.full((4, 3, 8), 500.0), torch.ones(8)
+    call = NormAffine(moments, Norm(ones, ones, training=True), 8)
+    after_each_plan(monkeypatch, lambda affine: affine[INV_COUNT].zero_())
+    with pytest.raises(RuntimeError, match="norm_affine failed"):
+        backend.run(map_tensors(call, lambda tensor: tensor.to(triton_kernels.device)))
 
 
 @pytest.mark.parametrize("name", ["astmnet", "agcn"])

@@ -1,13 +1,13 @@
 """Whole models on the Triton kernels, against their float64 baselines."""
 
 import copy
+import sys
 
 import pytest
 import torch
 
 from astm_fast import use_backend
 from astm_fast.models import freeze
-from astm_fast.ops import temporal_conv
 from benchmarks.workloads import Case, relative_error
 from tests.models import tiny
 
@@ -28,7 +28,9 @@ def on_cpu(outcome):
 
 @pytest.mark.parametrize(("name", "options"), VARIANTS, ids=str)
 def test_a_step_and_inference_equal_the_baseline(name, options, triton_kernels, monkeypatch):
-    monkeypatch.setattr(temporal_conv, "worth_recomputing", lambda x: True)  # as on a GPU
+    monkeypatch.setattr(
+        sys.modules["astm_fast.ops.temporal_conv"], "worth_recomputing", lambda x: True
+    )  # as on a GPU
     model = tiny.tiny_model(name, **options)
     x = tiny.smooth_clips(name, model, clips=3, frames=5, absent=((0, 1), (2, 1)))
     plain, exact = tiny.baseline(name, model), tiny.exact_outcome(name, model, x)

@@ -3,14 +3,18 @@
 import pytest
 import torch
 
-from astm_fast.backends import oracle, primitives
 from astm_fast.backends import triton as backend
-from astm_fast.backends.interface import Activation
+from astm_fast.backends.primitive import run
 from astm_fast.kernels import tiles
+from astm_fast.kernels.interface import Activation
 from astm_fast.kernels.plans import describe
 from astm_fast.ops import weights
-from tests.backends.harness import Case
-from tests.backends.test_primitives import SKIPPING, check_aggregate, check_branches, check_conv
+from astm_fast.ops.activate import Activate
+from tests.ops import oracle
+from tests.ops.harness import SKIPPING, Case
+from tests.ops.test_graph_aggregate import check_aggregate
+from tests.ops.test_temporal_branches import check_branches, tmgm
+from tests.ops.test_temporal_conv import check_conv
 
 pytestmark = pytest.mark.usefixtures("guard_bands")
 
@@ -24,7 +28,7 @@ def test_a_kept_plan_reads_each_calls_own_tensors(triton_kernels):
     a, b, c = (torch.randn(2, 3, 5, 8, device=triton_kernels.device) for _ in range(3))
     affine = torch.randn(5, 8, device=triton_kernels.device)
     outs = [
-        (primitives.activate("triton", x, Activation(affine, residual), True, None), x, residual)
+        (run("triton", Activate(x, Activation(affine, residual), True, None)), x, residual)
         for x, residual in ((a, a), (b, c), (c, a))
     ]
     for out, x, residual in outs:
@@ -56,7 +60,7 @@ def test_the_paths_of_a_large_batch(triton_kernels, monkeypatch):
 
 @pytest.mark.parametrize("stride", [1, 2, 3])
 def test_the_pool_across_the_spans_of_its_programs(triton_kernels, stride):
-    check_branches(Case(triton_kernels, stride, SKIPPING), 19, 2, 8, stride, 2)
+    check_branches(Case(triton_kernels, stride, SKIPPING), 19, 2, tmgm(8), stride, 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
@@ -77,11 +81,3 @@ def test_weights_cast_together_equal_those_cast_alone(triton_kernels, dtype):
             assert torch.equal(
                 weights.taps_last(cast[id(parameter)].value, parameter.shape), parameter.to(dtype)
             )
-
-
-def test_moments_merge_into_one_part(triton_kernels):
-    parts = torch.rand(1500, 3, 6, device=triton_kernels.device)
-    parts[::3] = 0
-    merged = torch.empty(1, 3, 6, device=triton_kernels.device)
-    backend.merge_moments(parts, merged)
-    torch.testing.assert_close(merged, oracle.merge_moments(parts).float(), rtol=1e-5, atol=0)

@@ -137,7 +137,7 @@ def test_settings_and_unregistered_weights_never_go_stale(model, x):
 def test_a_frozen_models_weights_are_prepared_once(model, x, monkeypatch):
     model = freeze(model)
     first = model(x)
-    monkeypatch.setattr("astm_fast.backends.cpu.norm_affine", None)
+    monkeypatch.setattr("astm_fast.ops.batch_norm.NormAffine", None)
     assert torch.equal(model(x), first)
 
 

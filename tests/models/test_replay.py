@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from astm_fast import list_models, use_backend
-from astm_fast.backends import cpu, primitives, recording
-from astm_fast.backends.interface import Activation
+from astm_fast.backends import cpu, recording
+from astm_fast.kernels.interface import Activation
 from astm_fast.models import ASTMNet, freeze
 from astm_fast.nn import ASGM, Block
+from astm_fast.ops.activate import Activate
 from tests.models import tiny
 
 pytestmark = pytest.mark.usefixtures("on_kernels")
@@ -200,9 +201,9 @@ def test_a_constant_where_an_activation_lay_is_not_taken_for_it():
 
     def function(x):
         for _ in range(2):
-            x = primitives.activate(recording.NAME, x, Activation(affine), True, None)
+            x = recording.run(Activate(x, Activation(affine), True, None))
         kept.append(cpu.empty(x.shape, x.dtype, x.device).fill_(1))  # from the pool, as the first result was
-        return primitives.activate(recording.NAME, x, Activation(affine, kept[0]), True, None)
+        return recording.run(Activate(x, Activation(affine, kept[0]), True, None))
 
     assert recording.record(function, torch.zeros(1, 64, 25, 64)) is None
 

@@ -5,13 +5,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 import astm_fast
 from astm_fast.backends import cpu, extensions
+from astm_fast.backends.comparison import failure_of
 from astm_fast.layouts import Layout, get_layout
-from astm_fast.ops import check
 from astm_fast.ops.high_order_features import (
     STREAMS,
+    check_features,
     high_order_features,
     high_order_features_reference,
     stream_channels,
@@ -188,18 +190,25 @@ def test_without_the_extension_a_named_back_end_raises_and_the_automatic_choice_
         assert torch.equal(high_order_features(tiny_clip(3), TINY, "joint"), tiny_clip(3))
 
 
+def test_forward_mode_ad_keeps_its_tangent():
+    x = tiny_clip(3)
+    with forward_ad.dual_level():
+        out = high_order_features(forward_ad.make_dual(x, 2 * x), TINY, "bone")
+        assert torch.equal(forward_ad.unpack_dual(out).tangent, 2 * forward_ad.unpack_dual(out).primal)
+
+
 def spoil_the_kernel(monkeypatch):
     """Returns the op's module, which has checked no device yet."""
-    right = check.launch
-    monkeypatch.setattr(check, "launch", lambda *args: right(*args).roll(1, 3))
     features = importlib.import_module("astm_fast.ops.high_order_features")
+    right = features.launch
+    monkeypatch.setattr(features, "launch", lambda *args: right(*args).roll(1, 3))
     monkeypatch.setattr(features, "_verdicts", {})
     return features
 
 
 def test_the_first_use_check_finds_a_wrong_kernel_and_waits_for_a_capture_to_end(monkeypatch):
     module, device = getattr(extensions.load("_cpu"), cpu.active_isa()), torch.device("cpu")
-    assert check.failure_of(check.check_features(device, module)) is None
+    assert failure_of(check_features(device, module)) is None
     features = spoil_the_kernel(monkeypatch)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     assert features._why_untrusted(module, device) is None

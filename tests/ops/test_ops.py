@@ -8,9 +8,9 @@ from torch import nn
 
 from astm_fast import ops, use_backend
 from benchmarks.workloads import randomise, relative_error
-from tests.backends.harness import TOLERANCE
+from tests.ops.harness import TOLERANCE
 
-OPS = ("adaptive_graph", "graph_aggregate", "temporal_branches")
+OPS = ("adaptive_graph", "graph_aggregate", "temporal_branches", "temporal_conv")
 
 
 def arguments(op, bodies=2, frames=5, joints=6, width=8, device="cpu", dtype=torch.float64):
@@ -33,6 +33,8 @@ def arguments(op, bodies=2, frames=5, joints=6, width=8, device="cpu", dtype=tor
         ]
     if op == "graph_aggregate":
         return [x, tensor(bodies, 3, min(2, frames), joints, joints), tensor(3, 12, width)]
+    if op == "temporal_conv":
+        return [x, tensor(12, width, 3), tensor(12)]
     norm = randomise(nn.Sequential(nn.BatchNorm1d(width // 4 * 3)))[0].bfloat16().to(device, dtype)
     return [x, tensor(width, width), norm, tensor(2, width // 4, width // 4, 5), 2]
 

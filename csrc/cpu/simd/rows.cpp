@@ -159,13 +159,13 @@ void InputEpilogue::write_sums() const {
   const auto write = [&](In affine, Index row, Out out) {
     for (Index c = 0; affine.data && c < channels_; ++c) {
       const double scale = *affine.at(kScale, c), rstd = *affine.at(kRstd, c);
-      const double dbias = sums_.total(c), dgain = sums_.total(row * channels_ + c) * rstd;
-      const double factor = -scale * *affine.at(kInvCount, c), raw_term = factor * rstd * dgain;
-      *out.at(kDGain, c) = dgain;
-      *out.at(kDBias, c) = dbias;
+      const double dbeta = sums_.total(c), dgamma = sums_.total(row * channels_ + c) * rstd;
+      const double factor = -scale * *affine.at(kInvCount, c), raw_term = factor * rstd * dgamma;
+      *out.at(kDGamma, c) = dgamma;
+      *out.at(kDBeta, c) = dbeta;
       *out.at(kGradTerm, c) = scale;
       *out.at(kRawTerm, c) = raw_term;
-      *out.at(kConstantTerm, c) = factor * dbias - raw_term * *affine.at(kMean, c);
+      *out.at(kConstantTerm, c) = factor * dbeta - raw_term * *affine.at(kMean, c);
     }
   };
   write({activation_.affine, channels_}, 1, {dx_.sums, channels_});

@@ -7,30 +7,12 @@
 namespace astm {
 namespace ASTM_ISA {
 
-PackedSize packed_size;
-Pack pack;
-Activate activate;
-ActivateBackward activate_backward;
-TemporalConv temporal_conv;
-TemporalConvBackward temporal_conv_backward;
-TemporalBranches temporal_branches;
-TemporalBranchesBackward temporal_branches_backward;
-GraphAggregate graph_aggregate;
-GraphAggregateBackward graph_aggregate_backward;
-AdaptiveGraph adaptive_graph;
-AdaptiveGraphBackward adaptive_graph_backward;
+#define ASTM_DECLARE(Type, name) Type name;
+ASTM_EACH_KERNEL(ASTM_DECLARE)
 
 }  // namespace ASTM_ISA
 
-using namespace ASTM_ISA;
-
-const Kernels ASTM_KERNELS(ASTM_ISA) = {
-    packed_size,       pack,
-    activate,          activate_backward,
-    temporal_conv,     temporal_conv_backward,
-    temporal_branches, temporal_branches_backward,
-    graph_aggregate,   graph_aggregate_backward,
-    adaptive_graph,    adaptive_graph_backward,
-};
+#define ASTM_ADDRESS(Type, name) ASTM_ISA::name,
+const Kernels ASTM_KERNELS(ASTM_ISA) = {ASTM_EACH_KERNEL(ASTM_ADDRESS)};
 
 }  // namespace astm

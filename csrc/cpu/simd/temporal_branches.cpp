@@ -1,29 +1,42 @@
-// Four branches side by side, each on a quarter of the channels: two convolutions, a max-pool and a copy.
+// Branches side by side, each on channels of its own: some convolutions, a max-pool and a copy.
 #include "cpu/simd/temporal_conv.h"
 
 namespace astm::ASTM_ISA {
 namespace {
 
-struct Branches {
+// The channels of the branches before this one.
+Index first_channel(const Branches& branches, Index branch) {
+  Index channel = 0;
+  for (Index earlier = 0; earlier < branch; ++earlier) channel += branches.widths[earlier];
+  return channel;
+}
+
+// Which frames and channels each branch reads and writes.
+struct Windows {
+  const Branches& branches;
+  Index taps, stride, channels;
   Slice input, output;
-  Index quarter, stride;
 
-  Branches(const Batch& batch, Index quarter, Index stride)
-      : input{batch.frames, batch.joints, 4 * quarter},
-        output{ceil_div(batch.frames, stride), batch.joints, 4 * quarter},
-        quarter(quarter),
-        stride(stride) {}
+  Windows(const Batch& batch, const Branches& branches, const Weight& weight, Index stride)
+      : branches(branches),
+        taps(weight.taps / branches.convolutions),
+        stride(stride),
+        channels(first_channel(branches, branches.convolutions + 2)),
+        input{batch.frames, batch.joints, channels},
+        output{ceil_div(batch.frames, stride), batch.joints, channels} {}
 
-  Window window(Index branch, Index taps, Index dilation) const {
-    const Index column = branch * quarter;
-    return {input.channels(column, quarter), output.channels(column, quarter), taps, dilation, stride};
+  Window window(Index branch, Index size, Index dilation) const {
+    const Index first = first_channel(branches, branch), width = branches.widths[branch];
+    return {input.channels(first, width), output.channels(first, width), size, dilation, stride};
   }
-  Window convolution(Index branch) const { return window(branch, kBranchTaps, kBranchDilations[branch]); }
-  Window pool() const { return window(2, kBranchTaps, 1); }
-  Window copy() const { return window(3, 1, 1); }
+  Window convolution(Index branch) const { return window(branch, taps, branches.dilations[branch]); }
+  Window pool() const { return window(branches.convolutions, branches.pool_taps, 1); }
+  Window copy() const { return window(branches.convolutions + 1, 1, 1); }
 };
 
-// The pool's input for some output frames, activated.
+// The pool's input for some output frames, activated. Its window is a constant, so that it stays in
+// registers.
+template <Index Taps>
 class PoolInput {
  public:
   PoolInput(Scratch& scratch, const Window& window, Index body, Span outputs, const float* z,
@@ -39,15 +52,15 @@ class PoolInput {
   template <class F>
   void each_maximum(Index output, const F& f) const {
     const Index joints = window_.input.joints;
-    Index frames[kBranchTaps];
-    for (Index tap = 0; tap < kBranchTaps; ++tap) {
+    Index frames[Taps];
+    for (Index tap = 0; tap < Taps; ++tap) {
       frames[tap] = min(max(output * window_.stride + window_.shift(tap), 0), window_.input.frames - 1);
     }
     each_vector(window_.input.columns, [&](auto largest, Index column) {
       using V = decltype(largest);
       for (Index joint = 0; joint < joints; ++joint) {
-        V values[kBranchTaps];
-        for (Index tap = 0; tap < kBranchTaps; ++tap) {
+        V values[Taps];
+        for (Index tap = 0; tap < Taps; ++tap) {
           values[tap] = load<V>(values_.at((frames[tap] - frames_.begin) * joints + joint, column));
           largest = tap ? maximum(largest, values[tap]) : values[0];
         }
@@ -62,9 +75,13 @@ class PoolInput {
   Out values_;
 };
 
+template <Index Taps = kMaxPoolTaps>
 void pool(const Window& window, const Tile& tile, const float* z, const Activation& norm, float* out) {
+  if constexpr (Taps > 1) {
+    if (window.taps < Taps) return pool<Taps - 2>(window, tile, z, norm, out);
+  }
   Scratch scratch;
-  const PoolInput input(scratch, window, tile.body, tile.frames, z, norm);
+  const PoolInput<Taps> input(scratch, window, tile.body, tile.frames, z, norm);
   for (Index frame = tile.frames.begin; frame < tile.frames.end; ++frame) {
     const Out to = window.output.region(tile.body, {frame, frame + 1}).of(out);
     input.each_maximum(frame, [&](auto largest, auto*, const Index*, Index joint, Index column) {
@@ -73,15 +90,19 @@ void pool(const Window& window, const Tile& tile, const float* z, const Activati
   }
 }
 
+template <Index Taps = kMaxPoolTaps>
 void pool_backward(const Window& window, const Tile& tile, const Gradient& grad, const float* z,
                    const Activation& norm, float* dz) {
+  if constexpr (Taps > 1) {
+    if (window.taps < Taps) return pool_backward<Taps - 2>(window, tile, grad, z, norm, dz);
+  }
   const Index joints = window.input.joints, columns = window.input.columns;
   const Out to = window.input.region(tile).of(dz);
   clear_rows(tile.frames.size() * joints, columns, to);
   const Span readers = window.readers(tile.frames);
   if (readers.size() <= 0) return;
   Scratch scratch;
-  const PoolInput input(scratch, window, tile.body, readers, z, norm);
+  const PoolInput<Taps> input(scratch, window, tile.body, readers, z, norm);
   const Out dy = take_matrix(scratch, joints, columns);
   for (Index frame = readers.begin; frame < readers.end; ++frame) {
     apply_gradient(grad, tile.weight, window.output.region(tile.body, {frame, frame + 1}), dy);
@@ -89,7 +110,7 @@ void pool_backward(const Window& window, const Tile& tile, const Gradient& grad,
                        [&](auto largest, auto* values, const Index* frames, Index joint, Index column) {
                          using V = decltype(largest);
                          V unclaimed = load<V>(dy.at(joint, column));
-                         for (Index tap = 0; tap < kBranchTaps; ++tap) {
+                         for (Index tap = 0; tap < Taps; ++tap) {
                            const auto smaller = values[tap] < largest;
                            if (tile.frames.begin <= frames[tap] && frames[tap] < tile.frames.end) {
                              add_to(to.at((frames[tap] - tile.frames.begin) * joints + joint, column),
@@ -123,57 +144,59 @@ void copy_backward(const Window& window, const Tile& tile, const Gradient& grad,
 
 }  // namespace
 
-void temporal_branches(Batch batch, const float* z, const float* affine, Weight weight, Index stride,
-                       Activation after, float* out, float* moments) {
-  const Branches branches(batch, weight.c_in, stride);
+void temporal_branches(Batch batch, const float* z, const float* affine, Weight weight, Branches branches,
+                       Index stride, Activation after, float* out, float* moments) {
+  const Windows windows(batch, branches, weight, stride);
   const Activation norm{affine, nullptr, nullptr};
-  const Index channels = branches.input.width, limit = tile_frames(batch.joints, channels);
+  const Index channels = windows.channels, limit = tile_frames(batch.joints, channels);
   Scratch shared;
   const Panels panels = Panels::forward(shared, weight, batch.threads);
   parallel(batch.threads, [&](Index part) {
     Scratch scratch;
     Epilogue epilogue(scratch, part, channels, after, out, moments);
-    for (Tiles tiles(batch, part, branches.output.frames, limit); tiles.next();) {
+    for (Tiles tiles(batch, part, windows.output.frames, limit); tiles.next();) {
       const Tile next = tiles.upcoming();
       Prefetch prefetch;
-      prefetch.add(branches.input.region(next.body, branches.pool().sources(next.frames)), z);
-      prefetch.add(branches.output.region(next), out, after.residual);
-      for (Index branch = 0; branch < 2; ++branch) {
-        convolve(branches.convolution(branch), *tiles, z, norm, panels, branch * kBranchTaps, out);
+      prefetch.add(windows.input.region(next.body, windows.pool().sources(next.frames)), z);
+      prefetch.add(windows.output.region(next), out, after.residual);
+      for (Index branch = 0; branch < branches.convolutions; ++branch) {
+        convolve(windows.convolution(branch), *tiles, z, norm, panels, branch * windows.taps, out);
       }
-      pool(branches.pool(), *tiles, z, norm, out);
-      copy(branches.copy(), *tiles, z, out);
-      epilogue.finish(branches.output.region(*tiles), tiles->weight);
+      pool(windows.pool(), *tiles, z, norm, out);
+      copy(windows.copy(), *tiles, z, out);
+      epilogue.finish(windows.output.region(*tiles), tiles->weight);
     }
   });
 }
 
 void temporal_branches_backward(Batch batch, Gradient grad, const float* z, const float* affine,
-                                Weight weight, Index stride, InputGradient dz, float* dweight) {
-  const Index quarter = weight.c_in, limit = stride * tile_frames(batch.joints, 4 * quarter);
-  const Branches branches(batch, quarter, stride);
+                                Weight weight, Branches branches, Index stride, InputGradient dz,
+                                float* dweight) {
+  const Windows windows(batch, branches, weight, stride);
+  const Index limit = stride * tile_frames(batch.joints, windows.channels);
   const Activation norm{affine, nullptr, nullptr};
   Scratch shared;
   const Panels panels = Panels::backward(shared, weight, batch.threads);
-  const Partials<float> dweights(shared, batch.threads, dweight ? weight.taps * quarter * quarter : 0);
-  const InputEpilogue epilogue(shared, batch.threads, 4 * quarter, z, norm, dz);
+  const Partials<float> dweights(shared, batch.threads,
+                                 dweight ? weight.taps * weight.c_out * weight.c_in : 0);
+  const InputEpilogue epilogue(shared, batch.threads, windows.channels, z, norm, dz);
   parallel(batch.threads, [&](Index part) {
-    float* my_dweight = dweights.cleared(part);
+    const TapGradients my_dweight{dweights.cleared(part), weight.c_out, weight.c_in};
     epilogue.begin(part);
     for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
       const Tile next = tiles.upcoming();
       Prefetch prefetch;
-      prefetch.add(branches.output.region(next.body, branches.pool().readers(next.frames)), grad.grad,
+      prefetch.add(windows.output.region(next.body, windows.pool().readers(next.frames)), grad.grad,
                    grad.raw);
-      prefetch.add(branches.input.region(next), z, dz.grad);
-      for (Index branch = 0; branch < 2; ++branch) {
-        convolve_backward(branches.convolution(branch), *tiles, grad, z, norm, panels, branch * kBranchTaps,
+      prefetch.add(windows.input.region(next), z, dz.grad);
+      for (Index branch = 0; branch < branches.convolutions; ++branch) {
+        convolve_backward(windows.convolution(branch), *tiles, grad, z, norm, panels, branch * windows.taps,
                           dz.grad, my_dweight);
       }
-      pool_backward(branches.pool(), *tiles, grad, z, norm, dz.grad);
-      copy_backward(branches.copy(), *tiles, grad, dz.grad);
-      const Region normed = branches.input.channels(0, 3 * quarter).region(*tiles);
-      const Region copied = branches.copy().input.region(*tiles);
+      pool_backward(windows.pool(), *tiles, grad, z, norm, dz.grad);
+      copy_backward(windows.copy(), *tiles, grad, dz.grad);
+      const Region copied = windows.copy().input.region(*tiles);
+      const Region normed = windows.input.channels(0, copied.column).region(*tiles);
       epilogue.finish(part, normed.of(dz.grad), true, normed);
       epilogue.finish(part, copied.of(dz.grad), false, copied);
     }

@@ -44,14 +44,16 @@ void sum_taps(const Window& window, const Frames& from, Index from_step, const S
   }
 }
 
-Window whole_window(const Batch& batch, const Weight& weight, Index stride) {
+Window whole_window(const Batch& batch, const Weight& weight, Index stride, Index dilation) {
   const Slice input{batch.frames, batch.joints, weight.c_in};
-  return {input, {ceil_div(batch.frames, stride), batch.joints, weight.c_out}, weight.taps, 1, stride};
+  const Slice output{ceil_div(batch.frames, stride), batch.joints, weight.c_out};
+  return {input, output, weight.taps, dilation, stride};
 }
 
 // Below this width, adding frames up costs more than the multiplications that it saves.
-bool is_long(const Weight& weight, Index stride) {
-  return stride == 1 && weight.taps % 3 == 0 && min(weight.c_in, weight.c_out) >= 32;
+bool is_long(const Window& window) {
+  const bool dense = window.stride == 1 && window.dilation == 1;
+  return dense && window.taps % 3 == 0 && min(window.input.columns, window.output.columns) >= 32;
 }
 
 // `convolve` for a split weight.
@@ -101,7 +103,7 @@ void convolve(const Window& window, const Tile& tile, const float* x, const Acti
 
 void convolve_backward(const Window& window, const Tile& tile, const Gradient& grad, const float* x,
                        const Activation& before, const Panels& weight, Index first_tap, float* dx,
-                       float* dweight) {
+                       const TapGradients& dweight) {
   const Index joints = window.input.joints, c_in = window.input.columns, c_out = window.output.columns;
   const Span readers = window.readers(tile.frames);
   const Region region = window.input.region(tile), read_by = window.output.region(tile.body, readers);
@@ -116,7 +118,7 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
     sum_taps(window, {dy, readers, joints, c_out}, 1, reader, weight, first_tap, tile.frames, c_in,
              region.of(dx), window.stride);
   }
-  if (!dweight) return;
+  if (!dweight.data) return;
   const Out input = take_matrix(scratch, region.rows, c_in);
   apply_activation(x, before, true, region, input);
   for (Index tap = 0; tap < window.taps; ++tap) {
@@ -126,15 +128,15 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
     const Index terms = window.stride == 1 ? 1 : frames.size();
     multiply(transposed(dy.from((frames.begin - readers.begin) * joints), joints).summed(),
              right(input.from(row), window.stride * joints).summed(),
-             into({dweight + (first_tap + tap) * c_out * c_in, c_in}, true),
+             into(dweight.tap(first_tap + tap), true),
              {c_out, c_in, frames.size() / terms * joints, 1, terms});
   }
 }
 
-void temporal_conv(Batch batch, const float* x, Activation before, Weight weight, Index stride, float* out,
-                   float* moments) {
-  const Window window = whole_window(batch, weight, stride);
-  if (is_long(weight, stride)) return long_conv(batch, window, x, before, weight, out, moments);
+void temporal_conv(Batch batch, const float* x, Activation before, Weight weight, Index stride,
+                   Index dilation, float* out, float* moments) {
+  const Window window = whole_window(batch, weight, stride, dilation);
+  if (is_long(window)) return long_conv(batch, window, x, before, weight, out, moments);
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
   const bool split = stride == 1 && weight.taps == 1 && splits_forward(batch, weight);
@@ -158,9 +160,9 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
 }
 
 void temporal_conv_backward(Batch batch, Gradient grad, const float* x, Activation before, Weight weight,
-                            Index stride, InputGradient dx, float* dweight) {
-  const Window window = whole_window(batch, weight, stride);
-  if (is_long(weight, stride)) return long_conv_backward(batch, window, grad, x, before, weight, dx, dweight);
+                            Index stride, Index dilation, InputGradient dx, float* dweight) {
+  const Window window = whole_window(batch, weight, stride, dilation);
+  if (is_long(window)) return long_conv_backward(batch, window, grad, x, before, weight, dx, dweight);
   const Index limit = stride * tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
   const bool split = stride == 1 && weight.taps == 1 && splits_backward(batch, weight);
@@ -181,7 +183,8 @@ void temporal_conv_backward(Batch batch, Gradient grad, const float* x, Activati
       if (split) {
         project_backward(window, *tiles, grad, x, before, panels, dx.grad, my_dweight);
       } else {
-        convolve_backward(window, *tiles, grad, x, before, panels, 0, dx.grad, my_dweight.sum);
+        convolve_backward(window, *tiles, grad, x, before, panels, 0, dx.grad,
+                          {my_dweight.sum, weight.c_out, weight.c_in});
       }
       epilogue.finish(part, region.of(dx.grad), true, region);
     }

@@ -41,17 +41,25 @@ struct Frames {
   }
 };
 
+// The gradient of a weight (taps, C_out, C_in).
+struct TapGradients {
+  float* data;
+  Index c_out, c_in;
+
+  Out tap(Index index) const { return {data + index * c_out * c_in, c_in}; }
+};
+
 // Writes a tile of output frames. The window's taps are those of `weight` from `first_tap` on.
 void convolve(const Window& window, const Tile& tile, const float* x, const Activation& before,
               const Panels& weight, Index first_tap, float* out);
 
 // For a tile of input frames: writes the gradient of the activated `x` and adds to the gradient of the
-// whole weight. Either may be null.
+// whole weight, whose taps may be wider than the window. Either may be null.
 void convolve_backward(const Window& window, const Tile& tile, const Gradient& grad, const float* x,
                        const Activation& before, const Panels& weight, Index first_tap, float* dx,
-                       float* dweight);
+                       const TapGradients& dweight);
 
-// The whole primitive and its backward, for stride 1 and a multiple of three taps.
+// The whole primitive and its backward, for a stride and a dilation of 1 and a multiple of three taps.
 void long_conv(const Batch& batch, const Window& window, const float* x, const Activation& before,
                const Weight& weight, float* out, float* moments);
 void long_conv_backward(const Batch& batch, const Window& window, const Gradient& grad, const float* x,

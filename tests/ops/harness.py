@@ -1,23 +1,35 @@
 """Random inputs for a primitive, and its comparison with the oracle."""
 
-import torch
+import copy
 
-from astm_fast.backends import oracle
-from astm_fast.backends.interface import Activation, Gradient, Norm, map_tensors, tensors_of
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+
+from astm_fast.backends import load_backend
+from astm_fast.backends.primitive import run
+from astm_fast.kernels.interface import Activation, Gradient, Norm, Weight, map_tensors, tensors_of
+from benchmarks.workloads import relative_error
+from tests.ops import oracle
 
 # The relative error that rounding alone explains, as a norm over the whole tensor.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+SKIPPING = (1, 0, 3)
+BODIES = st.sampled_from([None, SKIPPING, (0, 2)])
+any_shape = settings(
+    deadline=None, derandomize=True, database=None, max_examples=20, suppress_health_check=list(HealthCheck)
+)
 
 
 def norm_affine(out, weights, norm):
     """The affine and the new running statistics, with each body repeated as often as it counts."""
-    offset = 0 if norm.offset is None else norm.offset
-    rows = out.repeat_interleave(weights.long(), 0).flatten(0, 2)[:, : len(norm.gain)]
+    bias = 0 if norm.bias is None else norm.bias
+    rows = out.repeat_interleave(weights.long(), 0).flatten(0, 2)[:, : len(norm.gamma)]
     running = norm.running_mean, norm.running_var
-    mean, var = norm.running_mean - offset, norm.running_var
+    mean, var = norm.running_mean - bias, norm.running_var
     if norm.training:
         mean, var = rows.mean(0), rows.var(0, correction=0)
-        running = running[0].lerp(mean + offset, norm.momentum), running[1].lerp(rows.var(0), norm.momentum)
+        running = running[0].lerp(mean + bias, norm.momentum), running[1].lerp(rows.var(0), norm.momentum)
     inv_count = torch.full_like(mean, 1 / len(rows) if norm.training else 0)
     return oracle.affine(mean, var, inv_count, norm, out.shape[-1]), *running
 
@@ -64,8 +76,8 @@ class Case:
         return Gradient(*fields[: 3 if normed else 1])
 
     def norm(self, channels, training=True):
-        gain, bias, offset, mean, var = self.floats(5, channels)
-        return Norm(gain, bias, offset, mean, var.abs() + 0.5, torch.tensor(3), 0.25, 1e-3, training)
+        gamma, beta, bias, mean, var = self.floats(5, channels)
+        return Norm(gamma, beta, bias, mean, var.abs() + 0.5, torch.tensor(3), 0.25, 1e-3, training)
 
     def _for_kernels(self, tensor):
         dtype = self.kernels.dtype if hasattr(tensor, "narrow_type") else torch.float32
@@ -81,7 +93,7 @@ class Case:
         outputs = []
         for _ in range(self.kernels.repeats):
             self.args, fresh = map_tensors(args, self._for_kernels), map_tensors(args, self._for_kernels)
-            outputs.append(map_tensors(primitive(self.kernels.name, *self.args), torch.Tensor.cpu))
+            outputs.append(map_tensors(run(self.kernels.name, primitive(*self.args)), torch.Tensor.cpu))
             unchanged = [(a, b) for a, b in zip(self.args, fresh, strict=True) if not isinstance(a, Norm)]
             self.identical(*zip(*unchanged, strict=True))
         self.identical(outputs[0], outputs[-1])
@@ -118,3 +130,44 @@ class Case:
         """The oracle's gradients, from the bodies that are present."""
         full = oracle.gradient(*grad, self.weights) if isinstance(grad, Gradient) else grad
         return torch.autograd.grad(out[self.present], inputs, full[self.present])
+
+
+def check_input_gradient(case, got, expected, x, activation):
+    case.close(got[0], expected)
+    for sums, raw, affine in zip(got[1:], (x, activation.residual), activation[::2], strict=True):
+        assert (sums is None) == (affine is None)
+        if affine is not None:
+            case.close_sums(sums, expected, raw.detach(), affine)
+
+
+def check_forward(case, primitive, head, weight, middle, expected, after_parts):
+    """With statistics, and then with a packed weight and an activation on the way out."""
+    norm = case.norm(expected.shape[3])
+    out, affine = case.run(primitive, *head, Weight(weight), *middle, Activation(), norm, case.bodies)
+    case.close(out, expected)
+    case.close_norm(affine, expected, norm)
+    after = case.activation(expected, after_parts)
+    packed = load_backend(case.kernels.name).pack(weight.detach().to(case.kernels.device, case.kernels.dtype))
+    out, _ = case.run(primitive, *head, Weight(weight, packed), *middle, after, Norm(), case.bodies)
+    case.close(out, oracle.before_relu(expected, *after).relu())
+
+
+def assert_like_float64(kernels, module, shape, ours, theirs):
+    """`ours(module, x)` on the kernels against `theirs(module, x)` in float64."""
+    module = module.to(kernels.dtype)
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(kernels.dtype)
+
+    def outcome(function, device, dtype):
+        own, leaf = copy.deepcopy(module).to(device, dtype), x.to(device, dtype, copy=True).requires_grad_()
+        out = function(own, leaf)
+        grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(kernels.dtype)
+        dx, *grads = torch.autograd.grad(out, [leaf, *own.parameters()], grad.to(out))
+        statistics = [buffer for buffer in own.buffers() if buffer.is_floating_point()]
+        with torch.no_grad():
+            inferred = function(own.eval(), leaf)
+        return out, inferred, dx, torch.cat([grad.flatten() for grad in grads]), *statistics
+
+    got, expected = outcome(ours, kernels.device, kernels.dtype), outcome(theirs, "cpu", torch.float64)
+    for a, b in zip(got, expected, strict=True):
+        assert a.shape == b.shape
+        assert relative_error(a, b) <= 10 * TOLERANCE[kernels.dtype]

@@ -1,21 +1,11 @@
-"""The primitives' mathematics in plain, differentiable PyTorch. Nothing here knows about skipped bodies."""
+"""The kernels' mathematics in float64, written apart from the ops' own references."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from astm_fast.backends.interface import (
-    BRANCH_DILATIONS,
-    BRANCH_TAPS,
-    CONSTANT_TERM,
-    GRAD_TERM,
-    RAW_TERM,
-    SCALE,
-    SHIFT,
-    Norm,
-    Similarity,
-    padded_joints,
-)
+from astm_fast.kernels.interface import CONSTANT_TERM, GRAD_TERM, RAW_TERM, SCALE, SHIFT, Norm, padded_joints
+from astm_fast.ops.adaptive_graph import Similarity
 
 
 def before_relu(
@@ -24,14 +14,6 @@ def before_relu(
     if affine is not None:
         x = x * affine[SCALE] + affine[SHIFT]
     return x if residual is None else x + before_relu(residual, residual_affine)
-
-
-def moments(out: Tensor, weights: Tensor) -> Tensor:
-    """One part for each body."""
-    mean = out.mean((1, 2))
-    squares = (out - mean[:, None, None]).square().sum((1, 2))
-    count = torch.full_like(mean, out.shape[1] * out.shape[2])
-    return torch.stack([count * weights[:, None], mean, squares * weights[:, None]], 1)
 
 
 def merge_moments(parts: Tensor) -> Tensor:
@@ -43,19 +25,19 @@ def merge_moments(parts: Tensor) -> Tensor:
 
 
 def affine(mean: Tensor, var: Tensor, inv_count: Tensor, norm: Norm, channels: int) -> Tensor:
-    assert norm.gain is not None and norm.bias is not None
+    assert norm.gamma is not None and norm.beta is not None
     rstd = (var + norm.eps).rsqrt()
-    scale = rstd * norm.gain
+    scale = rstd * norm.gamma
     rest = mean.new_zeros(channels - len(mean))
     identity = torch.stack([rest + 1, rest, rest, rest + 1, rest])
-    return torch.cat([torch.stack([scale, -mean * scale + norm.bias, mean, rstd, inv_count]), identity], 1)
+    return torch.cat([torch.stack([scale, -mean * scale + norm.beta, mean, rstd, inv_count]), identity], 1)
 
 
 def norm_sums(grad: Tensor, raw: Tensor, affine: Tensor) -> Tensor:
     scale, _, mean, rstd, inv_count = affine
-    dgain, dbias = (grad * (raw - mean)).sum((0, 1, 2)) * rstd, grad.sum((0, 1, 2))
-    raw_term = -scale * rstd * dgain * inv_count
-    return torch.stack([dgain, dbias, scale, raw_term, -scale * dbias * inv_count - raw_term * mean])
+    dgamma, dbeta = (grad * (raw - mean)).sum((0, 1, 2)) * rstd, grad.sum((0, 1, 2))
+    raw_term = -scale * rstd * dgamma * inv_count
+    return torch.stack([dgamma, dbeta, scale, raw_term, -scale * dbeta * inv_count - raw_term * mean])
 
 
 def gradient(grad: Tensor, raw: Tensor | None, sums: Tensor | None, weights: Tensor) -> Tensor:
@@ -72,12 +54,21 @@ def temporal_conv(x: Tensor, weight: Tensor, stride: int, dilation: int = 1) -> 
     return out.permute(0, 2, 3, 1)
 
 
-def temporal_branches(normed: Tensor, weight: Tensor, stride: int) -> Tensor:
-    a, b, c, d = normed.chunk(4, -1)
-    near = temporal_conv(a.relu(), weight[:BRANCH_TAPS], stride, BRANCH_DILATIONS[0])
-    far = temporal_conv(b.relu(), weight[BRANCH_TAPS:], stride, BRANCH_DILATIONS[1])
-    pooled = F.max_pool2d(c.relu().permute(0, 3, 1, 2), (BRANCH_TAPS, 1), (stride, 1), (BRANCH_TAPS // 2, 0))
-    return torch.cat([near, far, pooled.permute(0, 2, 3, 1), d[:, ::stride]], -1)
+def temporal_branches(
+    normed: Tensor,
+    weight: Tensor,
+    dilations: tuple[int, ...],
+    pool: int,
+    widths: tuple[int, ...],
+    stride: int,
+) -> Tensor:
+    *inputs, to_pool, last = normed.split(widths, -1)
+    results = [
+        temporal_conv(x.relu(), taps[:, : x.shape[3], : x.shape[3]], stride, dilation)
+        for x, taps, dilation in zip(inputs, weight.chunk(len(dilations)), dilations, strict=True)
+    ]
+    padded = F.pad(to_pool.relu(), (0, 0, 0, 0, pool // 2, pool // 2), value=-torch.inf)
+    return torch.cat([*results, padded.unfold(1, pool, stride).max(-1).values, last[:, ::stride]], -1)
 
 
 def spans(frames: int, segments: int) -> list[slice]:
