@@ -49,7 +49,7 @@ def through(modules: Any, x: Tensor, context: Context) -> Output:
 def _through_open(module: nn.Module, x: Tensor, context: Context) -> Output:
     """The module sees every body. Skipping goes on after it where that changes no result."""
     y = module(context.filled_in(x).contiguous())
-    if not isinstance(y, Tensor) or y.dim() != 4 or len(y) != len(x):
+    if not isinstance(y, Tensor) or y.dim() != 4 or y.shape[0] != x.shape[0]:
         got = f"shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
         raise ValueError(
             f"a module among the blocks must return a tensor ({len(x)}, frames, joints, channels), "
