@@ -113,6 +113,8 @@ def _sweep(key: str, tiles: list[Tile], calls: list[Call], timer: Timer) -> dict
     for tile in tiles:
         with trying(key, tile):
             for call in samples:
+                for output in tensors_of(call.args[1:]):  # or a tile that writes too little would pass
+                    output.fill_(torch.nan)
                 call.runner()()
             pairs = zip(_tensors(samples), expected, strict=True)
             right = torch.stack([(got - want).norm() <= 0.03 * want.norm() for got, want in pairs]).all()
@@ -126,7 +128,9 @@ def _sweep(key: str, tiles: list[Tile], calls: list[Call], timer: Timer) -> dict
 
 
 def _by_key(calls: list[Call]) -> dict[str, list[Call]]:
-    return {key: [call for call in calls if key in call.keys] for call in calls for key in call.keys}
+    """Those with the most data come first, in case the sweep is cut off."""
+    groups = {key: [call for call in calls if key in call.keys] for call in calls for key in call.keys}
+    return dict(sorted(groups.items(), key=lambda item: -sum(tensor.nbytes for tensor in _tensors(item[1]))))
 
 
 def main() -> None:
