@@ -86,7 +86,8 @@ def test_the_code_runs(page, demo):
     run_page(page, astm_fast=astm_fast)
 
 
-def test_training():
+def test_training(monkeypatch):
+    monkeypatch.setitem(registry.get_model_spec("astmnet").presets, "shallow", {"widths": (8,)})
     write_folder(Path("my_folder"), clips().subset(clips().labels < 2))
     assert run_page("training.md")["run"].history()[-1]["epoch"] == 20
 
@@ -120,6 +121,7 @@ def test_extending_trains_models_of_ones_own():
     assert (type(attention).__name__, attention.heads) == ("JointAttention", 2)
     assert load_checkpoint("runs/narrow").members[0].config["width"] == 16
     assert names["run"].scores()["test"]["top1"] > 0.5
+    assert export(Recognizer.load("runs/attentive"), "attentive.pt2", frames=9) < 1e-4
 
 
 def test_the_example_layouts_describe_one_tree():

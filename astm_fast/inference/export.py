@@ -85,7 +85,14 @@ def export_program(
     example = torch.zeros(2, *_example_shape(recognizer, frames, people))
     pipeline = Pipeline(Recognizer(recognizer.checkpoint, "cpu"))
     free = {axis: torch.export.Dim(name) for axis, name in _free_axes(frames).items()}
-    return torch.export.export(pipeline, (example,), dynamic_shapes=[free], strict=False)
+    try:
+        return torch.export.export(pipeline, (example,), dynamic_shapes=[free], strict=False)
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        raise ValueError(
+            "torch.export cannot trace this model for any batch size. A model of your own must not branch on "
+            f"its values, and must write x.shape[0] for len(x). The cause: {cause}"
+        ) from error
 
 
 def input_shape(recognizer: Recognizer, frames: int | None, people: int | None) -> list[int | str]:

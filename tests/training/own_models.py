@@ -64,4 +64,6 @@ def faulty(num_class, fault):
     if fault == "unsaved":
         offset = torch.randn(num_class)
         model.register_forward_hook(lambda module, inputs, logits: logits + offset)
+    if fault == "untraceable":
+        model.register_forward_hook(lambda module, inputs, logits: logits.view(len(logits), -1))
     return model

@@ -22,9 +22,11 @@ from astm_fast.training.distributed import on_main, process_group
 from tests.training.tiny import assert_same_weights, clips, curves, train
 
 OWN_MODELS = Path(__file__).with_name("own_models.py")
+# With many input channels, rounding alone moves a weight by more than the tolerance.
+FEW_CHANNELS = {"streams": "joint+joint_motion"}
 CASES = {
-    "even": {},
-    "uneven": {"batch_size": 7, "balanced": True},
+    "even": FEW_CHANNELS,
+    "uneven": FEW_CHANNELS | {"batch_size": 7, "balanced": True},
     "mb-agcn": {"model": "mb-agcn", "batch_size": 9, "epochs": 1},
 }
 
@@ -45,7 +47,7 @@ def in_each_process(folder):
 def train_every_case(folder):
     for name, settings in CASES.items():
         train(folder / name, odd_clips(), **settings)
-    train(folder / "own norms", odd_clips(), sync_norms=False)
+    train(folder / "own norms", odd_clips(), sync_norms=False, **FEW_CHANNELS)
     runpy.run_path(str(OWN_MODELS))
     train(folder / "own model", odd_clips(), model="Plain", widths=None, validation=0)
     try:

@@ -134,6 +134,12 @@ def test_a_mistake_is_refused_before_training(settings, message, registered, tmp
     assert not (tmp_path / "run").exists()
 
 
+def test_a_model_that_cannot_be_traced_gets_advice(registered, tmp_path):
+    run = train(tmp_path, model="faulty", model_args={"fault": "untraceable"}, widths=None, repair="off")
+    with pytest.raises(ValueError, match=r"x\.shape\[0\] for len\(x\)"):
+        export(Recognizer.load(run), tmp_path / "model.pt2", frames=4)
+
+
 def test_a_trained_model_keeps_the_defaults_that_it_was_built_with(registered, tmp_path):
     run = train(tmp_path, model="tempered", epochs=1)
     registry.get_model_spec("tempered").constructor.__defaults__ = (7.0, (8,))
