@@ -1,13 +1,12 @@
 """Proof, for a module of one's own, that the kernels give the reference's numbers."""
 
-import copy
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
-from astm_fast.backends import kernels_of, use_backend
-from astm_fast.models.frozen import freeze
+from astm_fast.backends import kernels_of, use_backend, why_not
+from astm_fast.models.frozen import copy_module, freeze
 
 Outcome = dict[str, Tensor]
 
@@ -28,26 +27,20 @@ def check_module(module: nn.Module, example: Tensor, tolerance: float = 1e-4) ->
         example: an input, on the module's device. Clips `(N, C, T, V, M)` are also tried with absent people.
         tolerance: the relative error allowed in values. Gradients may err 100 times as much.
     """
+    if reason := why_not(kernels_of(example.device), example.device, example.dtype):
+        raise ValueError(f"there are no kernels to check: {reason}")
     generator = torch.Generator().manual_seed(0)
-    module = _copy(module)
-    with torch.no_grad():
+    module = copy_module(module)
+    with torch.no_grad(), torch.random.fork_rng([example.device] if example.is_cuda else []):
+        module.eval()(example.clone())  # gives lazy modules their weights
         for parameter in module.parameters():
             if parameter.is_floating_point():
                 parameter.add_(torch.randn(parameter.shape, generator=generator).to(parameter), alpha=0.1)
 
     for case, x in _inputs(example.detach()):
         for run in (_training_step, _inference):
-            got, expected = (_seeded(run, module, x, path) for path in (kernels_of(x.device), "reference"))
+            got, expected = (_seeded(run, module, x, path) for path in (None, "reference"))
             _compare(got, expected, tolerance, case)
-
-
-def _copy(module: nn.Module) -> nn.Module:
-    """`deepcopy` refuses a tensor with a history, such as the weight that pruning leaves on a module."""
-    attributes = (value for part in module.modules() for value in vars(part).values())
-    derived = {
-        id(value): value.detach() for value in attributes if isinstance(value, Tensor) and value.grad_fn
-    }
-    return copy.deepcopy(module, derived)
 
 
 def _inputs(example: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -59,11 +52,11 @@ def _inputs(example: Tensor) -> Iterator[tuple[str, Tensor]]:
 
 
 def _seeded(
-    run: Callable[[nn.Module, Tensor], Outcome], module: nn.Module, x: Tensor, backend: str
+    run: Callable[[nn.Module, Tensor], Outcome], module: nn.Module, x: Tensor, backend: str | None
 ) -> Outcome:
     with torch.random.fork_rng([x.device] if x.is_cuda else []), use_backend(backend):
         torch.manual_seed(0)
-        return run(_copy(module), x.clone())
+        return run(copy_module(module), x.clone())
 
 
 def _training_step(module: nn.Module, x: Tensor) -> Outcome:

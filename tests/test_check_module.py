@@ -56,3 +56,8 @@ def test_a_sound_module_passes_and_is_left_as_it_was():
 def test_each_kind_of_fault_is_named_even_behind_a_weight_of_zero(fault):
     with pytest.raises(AssertionError, match=fault):
         check_module(Faulty(fault), torch.randn(1, 3, 4, 7, 2))
+
+
+def test_lazy_modules_and_ops_that_fall_back_are_checked_too():
+    with pytest.warns(RuntimeWarning, match="pool of up to 9"):
+        check_module(nn.Sequential(TMGM(8, pool=11), nn.LazyLinear(3)), torch.randn(3, 6, 7, 8))

@@ -52,7 +52,11 @@ def agcn_blocks(
 
 
 class AGCN(Network):
-    """One stream of 2s-AGCN. The arguments are those of `ASTMNet`."""
+    """One stream of 2s-AGCN. The shapes and the arguments up to `widths` are those of `ASTMNet`.
+
+    Args:
+        temporal_kernel: the taps of each convolution over frames, an odd number.
+    """
 
     def __init__(
         self,

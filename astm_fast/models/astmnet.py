@@ -13,14 +13,22 @@ PAPER_WIDTHS = (64,) * 4 + (128,) * 3 + (256,) * 5
 
 
 class ASTMNet(Network):
-    """ASTM-Net, with the argument names of 2s-AGCN and CTR-GCN.
+    """ASTM-Net, from clips `(N, C, T, V, M)` to logits `(N, num_class)`, with CTR-GCN's argument names.
 
-    `graph` is a layout or its name, a list of parents, an array `(K, V, V)`, or the dotted path of a class
-    whose instance, built from `graph_args`, has such an array as `.A`.
-
-    Ablations: `depth` blocks, starting at the first width and doubling it after each third; `graph_parts`
-    and `graph_fusion` as in `nn.ASGM`; ASGM in the first `asgm_blocks` blocks and ST-GCN's convolution in the
-    rest; `temporal="plain"` for a 9-tap convolution in place of TMGM.
+    Args:
+        num_class: the number of logits.
+        num_point: V, which is only checked against the graph.
+        num_person: M. An absent person is all zeros.
+        graph: a layout or its name, a list of parents, an array `(K, V, V)`, or the dotted path of a class
+            whose instance has such an array as `.A`.
+        graph_args: the arguments of that class.
+        in_channels: C.
+        drop_out: the probability of dropout, on the pooled clip.
+        widths: each block's channels, a multiple of 4. A block halves the frames where the width changes.
+        reduction, segments, graph_parts, graph_fusion: as in `nn.ASGM`.
+        depth: in place of `widths`, this many blocks, which double the first width after each third.
+        asgm_blocks: how many of the first blocks have ASGM. The rest have ST-GCN's graph convolution.
+        temporal: "tmgm", or "plain" for a 9-tap convolution.
     """
 
     def __init__(

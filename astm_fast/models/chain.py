@@ -15,11 +15,11 @@ from astm_fast.ops.weights import cast_together
 
 # The bodies `(B, T, V, C)` after a chain, with the context that says which of them are still skipped.
 Output = tuple[Tensor, Context]
-Chain = Callable[[nn.ModuleList, Tensor, Context], Output]
+Chain = Callable[[Any, Tensor, Context], Output]
 
 
 def through(modules: Any, x: Tensor, context: Context) -> Output:
-    closed = [is_closed(module) for module in modules]
+    closed = [context.fused and is_closed(module) for module in modules]
     if context.backend == "triton" and context.constants is None and not torch.compiler.is_compiling():
         parameters = [
             pair

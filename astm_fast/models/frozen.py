@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from astm_fast.backends import cpu
 from astm_fast.models.bodies import find_absent
-from astm_fast.models.chain import through
+from astm_fast.models.chain import Chain, through
 from astm_fast.models.network import Network
 from astm_fast.models.replay import replayed
 from astm_fast.nn.layer import has_global_hooks
@@ -29,7 +29,7 @@ def freeze(model: M) -> M:
     an absent person, and its kernel calls as a recorded program. Change the copy's weights through
     `load_state_dict` or `.to()` only, and its modules not at all.
     """
-    frozen = copy.deepcopy(model).eval().requires_grad_(False)
+    frozen = copy_module(model).eval().requires_grad_(False)
     for network in frozen.modules():
         if isinstance(network, Network) and not isinstance(network, Frozen):
             own_class: type = type(network)
@@ -38,6 +38,13 @@ def freeze(model: M) -> M:
             for module in network.modules():
                 module.register_load_state_dict_post_hook(kept)
     return frozen
+
+
+def copy_module(module: M) -> M:
+    """`deepcopy` refuses a tensor with a history, such as the weight that pruning leaves on a module."""
+    attributes = (value for part in module.modules() for value in vars(part).values())
+    derived = [value for value in attributes if isinstance(value, Tensor) and value.grad_fn]
+    return copy.deepcopy(module, {id(value): value.detach() for value in derived})
 
 
 class _Kept(dict[Hashable, dict[Hashable, Any]]):
@@ -69,18 +76,23 @@ class Frozen(Network):
         return context._replace(constants=self._kept.setdefault(key, {}))
 
     def _keeps_bodies_apart(self, context: Context) -> bool:
-        """As for a plain model, but only hooks can have come since the first call."""
-        hooks = context.remember("hooks", self._hook_tables)
-        return not (any(hooks) or has_global_hooks()) and context.remember(
-            "apart", functools.partial(super()._keeps_bodies_apart, context)
-        )
+        find_out = functools.partial(super()._keeps_bodies_apart, context)
+        return not self._is_hooked(context) and context.remember("apart", find_out)
+
+    def _chain(self, context: Context) -> Chain:
+        lasting = context.backend == "cpu" and context.constants is not None
+        return replayed if lasting and not self._is_hooked(context) else through
+
+    def _is_hooked(self, context: Context) -> bool:
+        """Hooks are the one change of its modules that a frozen model follows."""
+        return any(context.remember("hooks", self._hook_tables)) or has_global_hooks()
 
     def _hook_tables(self) -> list[dict[int, Any]]:
         inner = [part for chain in self._chains() for part in chain.modules()] + self._input_norms()
         return [table for part in inner for table in (part._forward_hooks, part._forward_pre_hooks)]
 
     def _in_groups(self, x: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        chain = replayed if context.backend == "cpu" else through
+        chain = self._chain(context)
         absent = find_absent(x) if self.num_person > 1 else None
         if absent is None or not absent.any():
             return self._pooled_in_groups(inputs, context, None, chain).unflatten(
@@ -99,9 +111,8 @@ class Frozen(Network):
         return torch.where(absent[..., None], nobody, present.unflatten(0, absent.shape))
 
     def train(self, mode: bool = True) -> "Frozen":
-        if mode:
-            raise RuntimeError("a frozen model cannot train; train the model that it was made from")
-        return super().train(mode)
+        """It stays in eval mode, so that it can be the backbone or the teacher of a model that trains."""
+        return super().train(False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> "Frozen":
         self._kept.clear()

@@ -40,7 +40,13 @@ def _layout(model: Model) -> Layout:
 class EMSAGCN(Model):
     """One AGCN for each stream, with their logits summed with `weights`.
 
-    The input is raw coordinates, NaN where missing, and then a confidence if `scored`.
+    The shapes and the arguments up to `temporal_kernel` are those of `AGCN`. The input is raw coordinates,
+    NaN where missing.
+
+    Args:
+        streams: each member's input, as `ops.high_order_features` names it.
+        weights: one for each stream.
+        scored: whether the input's last channel is a confidence.
     """
 
     def __init__(
@@ -113,9 +119,15 @@ class Branch(nn.Module):
 class MBAGCN(Network):
     """A branch for each of two streams, a fusion, and shared blocks with a Channel Attention Residual.
 
-    The leading blocks of equal width are the branches. The input is raw coordinates, NaN where missing, and
-    then a confidence if `scored`. With `precomputed` it is the two streams stacked as channels instead;
-    `in_channels` still counts the raw ones.
+    The shapes and the arguments up to `temporal_kernel` are those of `AGCN`. The leading blocks of equal
+    width are the branches. The input is raw coordinates, NaN where missing.
+
+    Args:
+        streams: the two branches' inputs, as `ops.high_order_features` names them.
+        fusion: "concat"; or with squeeze-and-excitation, "adaptive" before it and "concat_se" after it.
+        channel_attention: whether the shared blocks' shortcuts go through squeeze-and-excitation.
+        scored: whether the input's last channel is a confidence.
+        precomputed: whether the input is the two streams, stacked. `in_channels` still counts the raw ones.
     """
 
     def __init__(

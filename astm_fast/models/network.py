@@ -106,7 +106,8 @@ class Network(Model):
             return self._in_groups(x, inputs, context).mean(1)
         if context.fused and self._may_skip(x):
             context = skipping(context, find_absent(x))
-        return self._pooled(inputs, context).unflatten(0, (x.shape[0], self.num_person)).mean(1)
+        features = self._pooled(inputs, context, self._chain(context))
+        return features.unflatten(0, (x.shape[0], self.num_person)).mean(1)
 
     def graphs(self, x: Tensor) -> list[Graphs]:
         context, slots = self._start(x), (x.shape[0], self.num_person)
@@ -130,7 +131,7 @@ class Network(Model):
         anomalies = not torch.compiler.is_compiling() and torch.is_anomaly_enabled()
         if torch.is_grad_enabled() and (x.requires_grad or anomalies):
             return False
-        return all(treats_bodies_alike(norm) for norm in self._input_norms())
+        return all(treats_bodies_alike(norm, people_in_channels=True) for norm in self._input_norms())
 
     def _pooled(self, inputs: Sequence[Tensor], context: Context, chain: Chain = through) -> Tensor:
         """Each body's feature, `(B, width)`."""
@@ -140,8 +141,15 @@ class Network(Model):
         return context.filled_in(bodies.mean((1, 2)))
 
     def _keeps_bodies_apart(self, context: Context) -> bool:
-        modules = [*self._input_norms(), *(module for chain in self._chains() for module in chain)]
-        return all(treats_bodies_alike(module, apart=True) for module in modules)
+        norms = (
+            treats_bodies_alike(norm, apart=True, people_in_channels=True) for norm in self._input_norms()
+        )
+        blocks = (treats_bodies_alike(module, apart=True) for chain in self._chains() for module in chain)
+        return all(norms) and all(blocks)
+
+    def _chain(self, context: Context) -> Chain:
+        """What takes bodies through a list of blocks."""
+        return through
 
     def _in_groups(self, x: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
         """Each person's feature, `(N, M, width)`, in inference on a CPU."""

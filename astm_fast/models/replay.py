@@ -1,5 +1,6 @@
 """A frozen model on a CPU: from the second call with a shape on, its blocks run as one recorded program."""
 
+import itertools
 from collections.abc import Hashable
 
 import torch
@@ -7,16 +8,29 @@ from torch import Tensor, nn
 
 from astm_fast.backends import cpu, recording
 from astm_fast.models.chain import Output, through
-from astm_fast.nn.layer import is_closed
+from astm_fast.nn.layer import is_closed, treats_bodies_alike
 from astm_fast.ops.context import Context
 
 _KEPT_SHAPES = 64
 
 
-def replayed(blocks: nn.ModuleList, x: Tensor, context: Context) -> Output:
-    """`through(blocks, x, context)`, for a context with lasting constants that skips no body."""
-    if not (len(x) and context.remember((blocks, "closed"), lambda: all(map(is_closed, blocks)))):
-        return through(blocks, x, context)
+def replayed(modules: nn.ModuleList, x: Tensor, context: Context) -> Output:
+    """`through`, for a context with lasting constants. Each run of closed blocks has its own programs."""
+    if context.absent is not None or not len(x):
+        return through(modules, x, context)
+    for recordable, run in context.remember((modules, "runs"), lambda: _runs(modules)):
+        x, context = _replayed_run(run, context.take(x), context) if recordable else through(run, x, context)
+    return x, context
+
+
+def _runs(modules: nn.ModuleList) -> list[tuple[bool, tuple[nn.Module, ...]]]:
+    def recordable(module: nn.Module) -> bool:
+        return is_closed(module) and treats_bodies_alike(module, apart=True)
+
+    return [(kind, tuple(run)) for kind, run in itertools.groupby(modules, recordable)]
+
+
+def _replayed_run(blocks: tuple[nn.Module, ...], x: Tensor, context: Context) -> Output:
     programs: dict[Hashable, recording.Program | None] = context.remember((blocks, "programs"), dict)
     seen: set[Hashable] = context.remember((blocks, "shapes"), set)
     threads = torch.get_num_threads()

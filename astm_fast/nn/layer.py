@@ -15,10 +15,9 @@ from astm_fast.ops.batch_norm import is_plain_norm
 from astm_fast.ops.context import Context, check_shapes, start_context
 from astm_fast.ops.weights import Arrangement
 
-# PyTorch's modules that compute each body from that body alone, and all bodies by the same function.
-_PER_BODY = frozenset(
-    (nn.Identity, nn.Linear, nn.LayerNorm, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
-)
+# PyTorch's modules that compute each value from that value alone, and those that mix only the last axis.
+_ELEMENTWISE = frozenset((nn.Identity, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid))
+_CHANNEL_MIXING = frozenset((nn.Linear, nn.LayerNorm))
 _DROPOUTS = frozenset((nn.Dropout, nn.Dropout2d))
 
 
@@ -77,6 +76,7 @@ def is_untouched(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
         or "forward" in module.__dict__
+        or type(module).__call__ is not nn.Module.__call__
         or has_global_hooks()
     )
 
@@ -91,10 +91,11 @@ def has_global_hooks() -> bool:
     )
 
 
-def treats_bodies_alike(module: nn.Module, apart: bool = False) -> bool:
+def treats_bodies_alike(module: nn.Module, apart: bool = False, people_in_channels: bool = False) -> bool:
     """Whether the module is known to give equal bodies equal results, with equal derivatives.
 
     With `apart`, a body's result must also not depend on the others, as it does through a batch's statistics.
+    With `people_in_channels`, as for the input norm, a module that mixes channels mixes bodies.
     """
     if is_plain_norm(module):
         return not (apart and (module.training or module.running_mean is None))
@@ -104,8 +105,11 @@ def treats_bodies_alike(module: nn.Module, apart: bool = False) -> bool:
     else:
         kind, parts = type(module), module._modules.values()
         idle_dropout = kind in _DROPOUTS and not (module.training and module.p)
-        known = (kind in _PER_BODY or kind is nn.Sequential or idle_dropout) and is_untouched(module)
-    return known and all(part is None or treats_bodies_alike(part, apart) for part in parts)
+        per_body = kind in _ELEMENTWISE or (kind in _CHANNEL_MIXING and not people_in_channels)
+        known = (per_body or idle_dropout or kind is nn.Sequential) and is_untouched(module)
+    return known and all(
+        part is None or treats_bodies_alike(part, apart, people_in_channels) for part in parts
+    )
 
 
 def any_parameter(module: nn.Module, default: Tensor) -> Tensor:

@@ -165,8 +165,14 @@ class Spatial(Layer):
 class ASGM(Spatial):
     """ASTM-Net's spatial module, on the 3A-Graph `A + B + alpha * C`.
 
-    `graph_parts` names the parts to keep. With `graph_fusion="summed"` the segments' `C` are added up into
-    one graph, which is then normalised over the source joint.
+    The shapes and the first three arguments are those of `Spatial`.
+
+    Args:
+        reduction: `in_channels` over the depth of the motion's embedding, which is at least 4.
+        segments: the runs of frames that each have a `C` of their own.
+        graph_parts: the letters of the parts to keep.
+        graph_fusion: with "summed", the segments' `C` are added up into one graph, which is then normalised
+            over the source joint.
     """
 
     def __init__(
@@ -225,7 +231,10 @@ class ASGM(Spatial):
 
 
 class AdaptiveGraphConv(Spatial):
-    """AGCN's spatial module: `A + B + C`, with one `C` a body. `embedding` holds theta, then phi."""
+    """AGCN's spatial module: `A + B + C`, with one `C` a body.
+
+    The shapes and arguments are those of `Spatial`. The parameter `embedding` holds theta, then phi.
+    """
 
     def __init__(self, in_channels: int, out_channels: int, adjacency: ArrayLike) -> None:
         super().__init__(in_channels, out_channels, adjacency, bias=True)
@@ -251,7 +260,10 @@ class AdaptiveGraphConv(Spatial):
 
 
 class MaskedGraphConv(Spatial):
-    """ST-GCN's spatial module: the physical graph times a learned mask, with no shortcut of its own."""
+    """ST-GCN's spatial module: the physical graph times a learned mask, with no shortcut of its own.
+
+    The shapes and arguments are those of `Spatial`.
+    """
 
     def __init__(self, in_channels: int, out_channels: int, adjacency: ArrayLike) -> None:
         super().__init__(in_channels, out_channels, adjacency, residual=False)

@@ -148,8 +148,9 @@ def test_a_frozen_model_is_a_copy_that_threads_can_share(model, plain):
     batches = [tiny.tiny_clips(model, frames=3 + seed % 2, seed=seed) for seed in range(8)]
     with ThreadPoolExecutor(4) as pool:
         close(list(pool.map(frozen, batches)), [plain.eval()(x) for x in batches])
-    with pytest.raises(RuntimeError, match="frozen"):
-        frozen.train()
+    student = nn.Sequential(frozen, nn.Linear(tiny.CLASSES, 2)).train()
+    student(batches[0]).sum().backward()
+    assert not any(module.training for module in frozen.modules()) and student[1].weight.grad.any()
 
 
 def test_inference_mode_leaves_the_model_trainable(model, plain, x):

@@ -83,6 +83,11 @@ class ScaledGraph(ASGM):
         return self.strength * super().static_graph()
 
 
+class Doubled(Block):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
 def put(path, make):
     def change(model):
         parent, _, name = path.rpartition(".")
@@ -119,6 +124,13 @@ CHANGES = {
     "no inner norm": put("blocks.1.temporal.reduce_norm", lambda _: nn.Identity()),
     "a norm without gamma": put("blocks.2.shortcut.norm", lambda _: nn.BatchNorm1d(20, affine=False)),
     "dropout as the input norm": put("input_norm", lambda norm: nn.Sequential(norm, nn.Dropout(0.2))),
+    "a LayerNorm over the people": put("input_norm", lambda _: nn.LayerNorm(42)),
+    "a linear layer over the people": put("input_norm", lambda norm: nn.Sequential(norm, nn.Linear(42, 42))),
+    "a block with its own __call__": put("blocks.1", lambda _: Doubled(ASGM(8, 8, A), TMGM(8))),
+    "other branches": put("blocks.1.temporal", lambda _: TMGM(8, taps=3, dilations=(2, 1), pool=3)),
+    "a norm without running statistics": put(
+        "blocks.1.temporal.norm", lambda _: nn.BatchNorm1d(8, track_running_stats=False)
+    ),
     "no input norm": put("input_norm", lambda _: nn.Identity()),
     "no head": put("head", lambda _: nn.Identity()),
     "a deeper head": put("head", lambda _: nn.Sequential(nn.Linear(20, 6), nn.Tanh(), nn.Linear(6, 5))),
@@ -232,6 +244,7 @@ def test_a_pruned_module_trains_and_takes_new_weights(path):
     with use_backend("reference"):
         expected = tiny.outcome(other, x)
     tiny.assert_close(tiny.outcome(model, x), expected, 1e-3)
+    torch.testing.assert_close(freeze(model)(x), other.eval()(x), rtol=1e-3, atol=1e-4)
 
 
 @torch.no_grad()
@@ -261,6 +274,16 @@ def test_parts_that_do_not_fit_are_named(change, message):
     model = changed(change)
     with pytest.raises(ValueError, match=message):
         model(tiny.tiny_clips(model))
+
+
+def test_a_frozen_model_replays_the_blocks_on_either_side_of_a_module(monkeypatch):
+    model = changed(CHANGES["the other person between blocks"])
+    frozen, x = freeze(model), tiny.tiny_clips(model, clips=1, absent=[(0, 1)])
+    for _ in range(2):
+        frozen(x)
+    expected = model.eval()(x).detach()
+    monkeypatch.setattr(Block, "_compute", None)
+    torch.testing.assert_close(frozen(x), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_graphs_are_found_inside_wrappers():

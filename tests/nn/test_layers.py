@@ -20,6 +20,10 @@ LAYERS = {
     "MaskedGraphConv": lambda: nn.MaskedGraphConv(8, 4, A),
     "TMGM": lambda: nn.TMGM(8),
     "strided TMGM": lambda: nn.TMGM(8, stride=3),
+    "TMGM of six branches": lambda: torch.nn.Sequential(
+        nn.Projection(8, 12), nn.TMGM(12, 1, 3, (1, 2, 3, 4), 3)
+    ),
+    "dilated TemporalConv": lambda: nn.TemporalConv(8, taps=3, dilation=2),
     "TemporalConv": lambda: nn.TemporalConv(8, stride=2, taps=5, bias=True),
     "Projection": lambda: nn.Projection(8, 12, stride=2, bias=True),
     "SqueezeExcite": lambda: nn.SqueezeExcite(8, reduction=2),
