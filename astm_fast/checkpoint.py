@@ -262,7 +262,7 @@ def _build_member(
     if spec.fewest_weights(config, layout) > sum(tensor.numel() for tensor in state.values()):
         raise ValueError("it describes a larger model than it holds")
     with torch.random.fork_rng(devices=[]):
-        model = spec.build(config | {"graph": graph} if spec.takes("graph") else config)
+        model = spec.rebuild(config, graph)
     model.load_state_dict(state)
     prototypes = Prototypes(**{key: it.numpy() for key, it in calibration.items()}) if calibration else None
     weight = float(entry["weight"])

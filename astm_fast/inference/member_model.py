@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from astm_fast.models import Model, freeze
+from astm_fast.models import freeze
 from astm_fast.models.network import Network
 from astm_fast.nn import Graphs
+from astm_fast.nn.spatial import collecting_graphs
 
 # Prototypes hold a square matrix of the embedding's width.
 _WIDEST_EMBEDDING = 2048
@@ -19,19 +20,21 @@ _classifier_inputs: ContextVar[list[Tensor] | None] = ContextVar("classifier_inp
 class MemberModel:
     """`module` is a frozen copy of `model` on `device`. Threads may share it.
 
-    The embedding of one of our models is its `embed`. That of any other is the input of its classifier: the
-    last `nn.Linear` that it calls with `num_class` outputs and a row for each clip. Without one, it is the
-    logits themselves.
+    The embedding of one of our models is the input of its `head`. That of any other is the input of the last
+    `nn.Linear` that it calls with `num_class` outputs and a row for each clip. Without one, it is the logits.
     """
 
     def __init__(self, model: nn.Module, num_class: int, device: torch.device) -> None:
         self.module: Any = freeze(model).to(device)
-        self._has_embed = isinstance(model, Model) and type(model).embed is not Model.embed
-        self._ends_with_head = self._has_embed and _runs_network_forward(model)
-        if not self._has_embed:
-            for layer in self.module.modules():
-                if _may_be_classifier(layer, num_class):
-                    layer.register_forward_pre_hook(_note_input)
+        self._ends_with_head = _runs_network_forward(model)
+        if self._ends_with_head:
+            return
+        if isinstance(self.module, Network):
+            classifiers = [self.module.head]
+        else:
+            classifiers = [layer for layer in self.module.modules() if _may_be_classifier(layer, num_class)]
+        for classifier in classifiers:
+            classifier.register_forward_pre_hook(_note_input)
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -46,15 +49,22 @@ class MemberModel:
             logits = self.module(x.clone())  # other members read `x` too, and this one may work in place
         finally:
             _classifier_inputs.reset(token)
-        if self._has_embed:
-            return logits, self.module.embed(x)
         by_clip = [features for features in inputs if features.shape[:-1] == (len(x),)]
         return logits, by_clip[-1] if by_clip else logits
 
     def graphs(self, x: Tensor) -> list[Graphs]:
-        """As `Model.graphs`. Any other module has none."""
-        has_graphs = isinstance(self.module, Model) and type(self.module).graphs is not Model.graphs
-        return self.module.graphs(x) if has_graphs else []
+        """Those of each of our spatial modules in the model, for the first body of `x` (N, C, T, V, M)."""
+        with collecting_graphs() as found, torch.inference_mode(False), torch.enable_grad():
+            # For an input that needs a gradient, a frozen model replays no recording and skips no body.
+            self.module(x.clone().requires_grad_().clone())
+        return [
+            Graphs(static.detach().cpu(), _first_body(adaptive), fused[0].detach().cpu())
+            for static, adaptive, fused in found
+        ]
+
+
+def _first_body(graphs: Tensor | None) -> Tensor | None:
+    return None if graphs is None else graphs[0].detach().cpu()
 
 
 def _runs_network_forward(model: nn.Module) -> bool:

@@ -78,14 +78,11 @@ class Recognizer(ClipClassifier):
     ) -> list[Graphs]:
         """Each block's graphs for the clip's main person: `static` (K, V, V), the others (K, s, V, V).
 
-        The list is empty for a model that is not made of our blocks.
+        The list is empty for a model that has none of our spatial modules.
         """
         clip = self._repair(self.read(source, layout=layout, scored=scored))
         x = self._model_input([clip], self.checkpoint.members[member].streams)
-        return [
-            Graphs(static.cpu(), None if adaptive is None else adaptive[0, 0].cpu(), fused[0, 0].cpu())
-            for static, adaptive, fused in self._scorer.models[member].graphs(x)
-        ]
+        return self._scorer.models[member].graphs(x)
 
     def stream(self, window: int | None = None, hop: int | None = None, **options: Any) -> Stream:
         """Follow people frame by frame. See `Stream` for the options."""

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import json
 import warnings
 from collections.abc import Callable, Mapping
@@ -79,10 +80,16 @@ class ModelSpec:
         return arguments | {key: value for key, value in on_request.items() if key in self._parameters}
 
     def build(self, arguments: Mapping[str, Any]) -> nn.Module:
-        model = self.constructor(**arguments)
+        """A list is passed as a tuple where the constructor's default is one, since JSON has no tuples."""
+        defaults = {name: parameter.default for name, parameter in self._parameters.items()}
+        model = self.constructor(**_with_tuples_of(defaults, dict(arguments)))
         if not isinstance(model, nn.Module):
             raise ValueError(f"{self.name} must return an nn.Module, not {type(model).__name__}")
         return model
+
+    def rebuild(self, stored: Mapping[str, Any], graph: Any) -> nn.Module:
+        """The model that `stored_arguments` describe, with new weights."""
+        return self.build({**stored, "graph": graph} if self.takes("graph") else stored)
 
     def missing_arguments(self, arguments: Mapping[str, Any]) -> list[str]:
         """Those that the constructor requires, and that `arguments` lacks."""
@@ -193,7 +200,7 @@ def create_model(name: str, preset: str | None = None, **arguments: Any) -> Any:
 
 def is_plain_data(value: Any) -> bool:
     """Whether JSON keeps `value`, apart from turning tuples into lists."""
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):  # a named tuple would lose its names
         return all(map(is_plain_data, value))
     if isinstance(value, dict):
         return all(isinstance(key, str) and is_plain_data(item) for key, item in value.items())
@@ -209,6 +216,17 @@ def as_stored(arguments: Mapping[str, Any]) -> Arguments:
                 "use numbers, text, true, false, or lists and mappings of those"
             )
     return json.loads(json.dumps(dict(arguments)))
+
+
+def _with_tuples_of(pattern: Any, value: Any) -> Any:
+    """`value`, with each list as a tuple where `pattern` has one. Items beyond its end follow its last."""
+    if isinstance(value, dict) and isinstance(pattern, dict):
+        return {key: _with_tuples_of(pattern.get(key), item) for key, item in value.items()}
+    if not (isinstance(value, list) and isinstance(pattern, list | tuple)):
+        return value
+    patterns = itertools.chain(pattern, itertools.repeat(pattern[-1] if pattern else None))
+    items = list(map(_with_tuples_of, patterns, value))
+    return tuple(items) if isinstance(pattern, tuple) else items
 
 
 @functools.cache

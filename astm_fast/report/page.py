@@ -22,6 +22,7 @@ from astm_fast.data import Clip
 from astm_fast.data.pipeline.corruptions import corruptions_for
 from astm_fast.files import write_atomically
 from astm_fast.inference import Recognizer
+from astm_fast.nn import Graphs
 from astm_fast.report import figures, graphs
 from astm_fast.report.skeletons import clip_svg
 from astm_fast.training import metrics
@@ -174,9 +175,11 @@ def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any] | None:
     row = int(_probabilities(scores)[np.arange(len(scores.ids)), scores.labels].argmax())
     clip = _clip(evaluator, row)
     blocks = Recognizer(evaluator.checkpoint).graphs(clip)
-    if not blocks:
+    # A model of the user's may pool the joints, and a graph over those pools cannot be drawn on the skeleton.
+    drawable = [i for i, it in enumerate(blocks) if it.static.shape[-1] == evaluator.store.layout.num_joints]
+    if not drawable:
         return None
-    block = int(np.argmax([(it.fused - it.static[:, None]).flatten(1).std(1).sum() for it in blocks]))
+    block = max(drawable, key=lambda i: _adaptive_spread(blocks[i]))
     static, adaptive, fused = blocks[block]
     return {
         "clip": clip,
@@ -190,3 +193,8 @@ def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any] | None:
             )
         ),
     }
+
+
+def _adaptive_spread(block: Graphs) -> float:
+    from_the_clip = block.fused - block.static[:, None]
+    return float(from_the_clip.flatten(1).std(1).sum())

@@ -40,15 +40,16 @@ def build_member(name: str, streams: str, settings: Settings, data: DataShape, s
             example = torch.randn(
                 _EXAMPLE_CLIPS, channels, data.frames, data.layout.num_joints, data.num_person
             )
-            _check_model(spec, model, arguments, example, data.num_class)
+            _check_model(spec, model, arguments, example, data)
     return Member(name, model, streams, architecture=spec.name, arguments=arguments)
 
 
 @torch.no_grad()
 def _check_model(
-    spec: ModelSpec, model: nn.Module, arguments: dict[str, Any], x: Tensor, classes: int
+    spec: ModelSpec, model: nn.Module, arguments: dict[str, Any], x: Tensor, data: DataShape
 ) -> None:
     """Refuse, before it has trained, a model that gives no logits or that a checkpoint could not restore."""
+    classes = data.num_class
     if model.eval() is not model:
         raise ValueError(f"{spec.name} overrides train(), which must return self")
     logits = model(x.clone())  # this also gives lazy layers their sizes
@@ -62,7 +63,7 @@ def _check_model(
         raise ValueError(f"{spec.name} has no parameters to train")
     if odd := [key for key, value in model.state_dict().items() if not isinstance(value, Tensor)]:
         raise ValueError(f"{spec.name} has {odd[0]} in its state_dict, and a checkpoint holds only tensors")
-    restored = spec.build(arguments)
+    restored = spec.rebuild(as_stored(spec.stored_arguments(model, arguments)), data.layout)
     restored.load_state_dict(model.state_dict())
     if not torch.allclose(restored.eval()(x.clone()), logits, rtol=1e-3, atol=1e-5, equal_nan=True):
         raise ValueError(

@@ -3,8 +3,11 @@
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from astm_fast.checkpoint import Checkpoint, Member
+from astm_fast.layouts import Layout
 from astm_fast.models.registry import DATA_ARGUMENTS, get_model_spec
 from astm_fast.training.settings import ModelOptions
 
@@ -28,8 +31,8 @@ def inherited_settings(source: Checkpoint, preset: str | None) -> dict[str, Any]
 def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
     """Copy `source`'s weights into `target`'s members. Returns the parts that start afresh.
 
-    Those are the head if the classes differ, and whatever has another shape because the data has other
-    joints, people or channels. Errors call the source `where`.
+    Those are the head if the classes differ, whatever is made from a skeleton that differs, and whatever has
+    another shape because the data has other joints, people or channels. Errors call the source `where`.
     """
     donors = {member.streams: member for member in reversed(source.members)}
     namesakes = {(member.name, member.streams): member for member in source.members}
@@ -41,11 +44,12 @@ def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
             raise ValueError(f"{where} has no member on {member.streams!r}, only on {', '.join(donors)}")
         _require_same_model(member, donor, where)
         head = set() if same_classes else _head_keys(member)
+        of_the_skeleton = _skeleton_keys(member, source.layout, target.layout)
         state, given = member.model.state_dict(), donor.model.state_dict()
         for key, tensor in state.items():
             if key in head:
                 fresh.add("the head")
-            elif key in given and given[key].shape == tensor.shape:
+            elif key in given and given[key].shape == tensor.shape and key not in of_the_skeleton:
                 state[key] = given[key]
             else:
                 fresh.add(_part_of(member, key))
@@ -75,20 +79,37 @@ def _head_keys(member: Member) -> set[str]:
     """The weights that belong to the classes: those that have another shape if there is one class more."""
     if "num_class" not in member.arguments:
         return set()
-    one_more = member.arguments | {"num_class": member.arguments["num_class"] + 1}
-    with torch.random.fork_rng(devices=[]):
-        wider = get_model_spec(member.architecture).build(one_more)
-    state = wider.state_dict()
+    state = _initial_state(member, num_class=member.arguments["num_class"] + 1)
     keys = set()
     for key, tensor in member.model.state_dict().items():
         if key not in state:
             keys.add(key)
-        elif torch.nn.parameter.is_lazy(state[key]):  # it has no shape yet, so go by the trained one's rows
+        elif is_lazy(state[key]):  # it has no shape yet, so go by the trained one's rows
             if tensor.shape[:1] == (member.arguments["num_class"],):
                 keys.add(key)
         elif state[key].shape != tensor.shape:
             keys.add(key)
     return keys
+
+
+def _skeleton_keys(member: Member, old: Layout, new: Layout) -> set[str]:
+    """The tensors that a user's model makes from its `graph`, where their shapes cannot tell."""
+    built_in = get_model_spec(member.architecture).built_in  # ours keep the skeleton out of their weights
+    if built_in or "graph" not in member.arguments or old == new or old.num_joints != new.num_joints:
+        return set()
+    before, after = _initial_state(member, graph=old), _initial_state(member, graph=new)
+    return {
+        key
+        for key, tensor in after.items()
+        if key in before and not is_lazy(tensor) and not torch.equal(tensor, before[key])
+    }
+
+
+def _initial_state(member: Member, **changes: Any) -> dict[str, Tensor]:
+    """Of the member's model with some arguments changed, always from the same seed."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return get_model_spec(member.architecture).build(member.arguments | changes).state_dict()
 
 
 def _part_of(member: Member, key: str) -> str:

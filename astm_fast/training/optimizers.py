@@ -1,5 +1,6 @@
 """The optimiser of a training step, ours or the user's: its rate, and its state as named tensors."""
 
+import inspect
 import json
 from collections.abc import Callable
 from typing import Any
@@ -74,6 +75,11 @@ class CustomOptimizer:
         self.optimizer = factory(model)
         if not isinstance(self.optimizer, Optimizer):
             raise ValueError(f"the optimizer function must return a torch Optimizer, not {self.optimizer!r}")
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        if closure is not None and closure.default is closure.empty:
+            raise ValueError(
+                f"{type(self.optimizer).__name__} needs a closure, but a step computes its loss only once"
+            )
         own = set(model.parameters())
         if not all(
             parameter in own for group in self.optimizer.param_groups for parameter in group["params"]

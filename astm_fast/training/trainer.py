@@ -113,7 +113,8 @@ class Trainer:
         Their initial variance of 1 takes over a hundred steps to fade below a motion channel's, and a small
         data set may not have that many: it would train well and then predict badly.
         """
-        momenta = {norm: norm.momentum for norm in self.model.modules() if isinstance(norm, _BatchNorm)}
+        norms = [module for module in self.model.modules() if isinstance(module, _BatchNorm)]
+        momenta = {norm: norm.momentum for norm in norms if norm.momentum != 0}  # 0 keeps what a norm has
         for norm in momenta:
             norm.momentum = 1.0
         self._seed_generator(0)

@@ -56,6 +56,15 @@ def test_an_argument_that_json_would_change_is_refused(value):
         as_stored({"odd": value})
 
 
+def test_lists_become_tuples_where_the_defaults_have_them():
+    @register_model
+    def mine(taps=((1, 2),), sizes={"a": (1,)}, names=["x"], other=None):  # noqa: B006
+        return nn.ParameterDict({"got": [taps, sizes, names, other]})
+
+    given = {"taps": [[3], [4, 5]], "sizes": {"a": [2], "b": [3]}, "names": ["y"], "other": [1]}
+    assert create_model("mine", **given)["got"] == [((3,), (4, 5)), {"a": (2,), "b": [3]}, ["y"], [1]]
+
+
 def test_names_are_not_taken_over_unnoticed(recwarn):
     with pytest.raises(ValueError, match="built-in"):
         register_model(name="astmnet")(nn.Linear)

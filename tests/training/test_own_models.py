@@ -1,6 +1,7 @@
 """A user's model, loss and optimiser, through every command."""
 
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -19,6 +20,7 @@ from astm_fast import Recognizer
 from astm_fast.cli import app
 from astm_fast.data.preprocessing import preprocess
 from astm_fast.inference.export import export
+from astm_fast.layouts import get_layout
 from astm_fast.models import registry
 from astm_fast.report import write_report
 from astm_fast.training import Evaluator, load_checkpoint
@@ -49,7 +51,7 @@ def model_input(checkpoint, clip):
     [
         (PLAIN | {"preset": "wide"}, lambda model, x: model.features(x)),
         ({"model": "no_linear", "model_args": {"width": 5}, "widths": None}, lambda model, x: model(x)),
-        ({"model": "tempered", "recipe": "paper1"}, lambda model, x: model.embed(x)),
+        ({"model": "tempered", "recipe": "paper1"}, lambda model, x: model.embed(model.widen(x))),
     ],
     ids=["plain", "no_linear", "tempered"],
 )
@@ -70,7 +72,14 @@ def test_a_model_trains_scores_predicts_and_exports(settings, embedding, registe
     assert prediction.familiarity == pytest.approx(familiarity[0], abs=1e-3)
     assert not recognizer.predict(clip.points * np.float32([1, -1, 1])).known
     assert bool(recognizer.graphs(clip)) == (settings["model"] == "tempered")
+    if settings["model"] == "tempered":
+        expected = model.graphs(model.widen(x))
+        torch.testing.assert_close(
+            [it.fused for it in recognizer.graphs(clip)], [it.fused[0, 0] for it in expected]
+        )
+        assert re.search("Block [123] of 4", write_report(run, clips()).read_text(encoding="utf-8"))
     if settings["model"] == "Plain":
+        assert (model.fixed_norm.running_var == 1).all()
         assert model.out.in_features == 12
         assert export(recognizer, tmp_path / "model.pt2", frames=9) < 1e-4
         assert "Learned graphs" not in write_report(run, clips()).read_text(encoding="utf-8")
@@ -168,6 +177,21 @@ def test_fine_tuning_finds_the_head_of_a_plain_model(registered, tmp_path):
     old, new = (load_checkpoint(run).members[0].model for run in (first, tuned))
     torch.testing.assert_close(new.mix.weight, old.mix.weight)
     assert new.dropout.p == 0.5 and not torch.allclose(new.out.weight, old.out.weight, atol=1e-4)
+
+
+def test_fine_tuning_on_another_skeleton_of_as_many_joints_keeps_the_new_graph(registered, tmp_path, capsys):
+    first = train(tmp_path / "first", **PLAIN, epochs=1)
+    chain = replace(clips(), layout=get_layout([0, *range(19)]))
+    tuned = astm_fast.train(chain, tmp_path / "tuned", init=first, epochs=1, device="cpu")
+    assert "; new: adjacency\n" in capsys.readouterr().out
+    np.testing.assert_allclose(
+        load_checkpoint(tuned).members[0].model.adjacency, chain.layout.adjacency().sum(0)
+    )
+
+
+def test_an_optimizer_that_needs_a_closure_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="LBFGS needs a closure"):
+        train(tmp_path, optimizer=lambda model: torch.optim.LBFGS(model.parameters()))
 
 
 def test_an_own_loss_and_optimizer_that_equal_ours_train_alike(tmp_path):
