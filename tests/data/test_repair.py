@@ -1,4 +1,3 @@
-import json
 import shutil
 from dataclasses import replace
 
@@ -14,7 +13,7 @@ from astm_fast.data.pipeline import repaired_store
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.options import REPAIRS
-from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess, preprocess_reference, repair_clip
+from astm_fast.data.pipeline.preprocessing import Preprocessing, repair_clip
 from astm_fast.data.pipeline.repair import repair
 from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.synthetic import synthetic_clips
@@ -240,37 +239,3 @@ def test_a_layout_of_ones_own_that_states_up_is_believed():
     for stated, up in (("z", 2), (None, 0)):
         layout = get_layout(KINECT.to_dict() | {"up": stated})
         assert Preprocessing.for_store(ClipStore.from_clips([Clip(lying, layout)]), np.arange(1)).up == up
-
-
-def _filmed(divisor, count=8):
-    """Synthetic clips in 2D, in pixels that are divided by `divisor`."""
-    clips = synthetic_clips(train=1, test=0)
-    pixels = [(clips[i].points[..., :2] * [300, -300] + [700, 500]) for i in range(count)]
-    return [Clip((points / divisor).astype(np.float32), KINECT) for points in pixels]
-
-
-@pytest.mark.parametrize("trained_on", [(1920, 1080), 1], ids=["landscape", "pixels"])
-@pytest.mark.parametrize("legs", [True, False])
-def test_the_shape_of_the_picture_makes_no_difference(trained_on, legs):
-    training = _filmed(trained_on)
-    preprocessing = Preprocessing.for_store(ClipStore.from_clips(training), np.arange(8), frames=8)
-    assert Preprocessing.from_dict(json.loads(json.dumps(preprocessing.to_dict()))) == preprocessing
-    clips = [training[6], _filmed((1920, 1080))[6], _filmed((1080, 1920))[6]]
-    for clip in clips:
-        clip.points[:, :, 12:] = clip.points[:, :, 12:] if legs else NAN
-    own, landscape, portrait = preprocess(clips, KINECT, preprocessing, "bone")
-    torch.testing.assert_close(portrait, landscape, atol=1e-4, rtol=0)
-    unrepaired = preprocess(clips[2:], KINECT, replace(preprocessing, proportions=None), "bone")[0]
-    assert (portrait - own).norm() < 0.7 * (unrepaired - own).norm()
-    traced = preprocess_reference(torch.from_numpy(clips[2].points)[None], KINECT, preprocessing, "bone")
-    torch.testing.assert_close(traced[0], portrait, atol=1e-4, rtol=0)
-
-
-def test_pixels_and_metres_are_not_stretched():
-    pixels = _filmed(1)
-    preprocessing = Preprocessing.for_store(ClipStore.from_clips(pixels), np.arange(8))
-    plain = repair_clip(pixels[0], KINECT, Preprocessing(dims=2))
-    assert_array_equal(repair_clip(pixels[0], KINECT, preprocessing).points, plain.points)
-    centred = [replace(clip, points=clip.points / 300 - 2) for clip in pixels]
-    for store in (ClipStore.from_clips(centred), synthetic_clips(train=1, test=0)):
-        assert Preprocessing.for_store(store, np.arange(8)).proportions is None

@@ -67,9 +67,9 @@ def test_the_pipeline_equals_the_recognizer(people, options):
 
 
 def _picture_model():
-    """It takes two people in 2D with a confidence, and restores their proportions."""
-    proportions = np.random.default_rng(0).uniform(0.5, 1, (2, 17)).tolist()
-    kind = {"layout": "coco17", "dims": 2, "scored": True, "proportions": proportions}
+    """It takes two people in 2D with a confidence, and matches their picture's shape."""
+    lengths = np.random.default_rng(0).uniform(0.5, 1, 18).tolist()
+    kind = {"layout": "coco17", "dims": 2, "scored": True, "bone_lengths": lengths, "aspect": 16 / 9}
     return tiny.recognizer(["stgcn"], "joint", shallow=["stgcn"], num_person=2, **kind)
 
 

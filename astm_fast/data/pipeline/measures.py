@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from astm_fast.data.pipeline.repair import PIXELS_FROM, bone_extents
+from astm_fast.data.pipeline.picture import ASPECTS, PIXELS_FROM, bone_lengths, bone_squares, misfit
 from astm_fast.layouts import LAYOUTS, Layout
 
 # The clips' mean direction of the spine, a unit vector each, must reach this along an axis for it to be up.
@@ -32,8 +32,11 @@ def find_up(bodies: Sequence[np.ndarray], layout: Layout) -> int | None:
     return int(mean.argmax()) if mean.max() >= _UPRIGHT else layout.up
 
 
-def find_proportions(bodies: Sequence[np.ndarray], layout: Layout) -> dict[str, Any]:
-    """`Preprocessing.proportions` and `in_fractions`, if x and y of `bodies` are a picture's."""
+def find_picture(bodies: Sequence[np.ndarray], layout: Layout) -> dict[str, Any]:
+    """`Preprocessing.bone_lengths`, `aspect` and `in_fractions`, if x and y of `bodies` are a picture's.
+
+    The aspect is the one under which the bones' lengths differ least from clip to clip.
+    """
     if not bodies or (bodies[0].shape[-1] == 3 and layout != LAYOUTS["mediapipe33"]):
         return {}
     places = np.concatenate([body[..., :2].reshape(-1, 2) for body in bodies])
@@ -45,11 +48,13 @@ def find_proportions(bodies: Sequence[np.ndarray], layout: Layout) -> dict[str, 
     if not in_fractions and np.median(np.abs(places)) < PIXELS_FROM:
         return {}
 
-    sums, counts = np.zeros((2, 2, layout.num_joints))
-    for body in bodies:
-        extents = bone_extents(np.moveaxis(body, 2, 0)[:, None, None], layout)[:, 0]
-        if np.nansum(extents) > 0:
-            sums += np.nansum(extents, axis=1) / np.nanmean(extents)
-            counts += (~np.isnan(extents)).sum(axis=1)
-    proportions = (sums / np.maximum(counts, 1)).round(4)
-    return {"proportions": tuple(map(tuple, proportions.tolist())), "in_fractions": bool(in_fractions)}
+    squares = [bone_squares(np.moveaxis(body, 2, 0)[:, None, None], layout) for body in bodies]
+    aspects = np.array(ASPECTS if in_fractions else [1.0])
+    lengths = np.ma.masked_equal(bone_lengths(np.concatenate(squares, axis=1), aspects), 0)
+    usual = np.ma.median(lengths / lengths.mean(axis=2, keepdims=True), axis=0).filled(0)
+    best = misfit(lengths.filled(0), usual).mean(axis=0).argmin()
+    return {
+        "bone_lengths": tuple(usual[best].round(4).tolist()),
+        "aspect": float(aspects[best]),
+        "in_fractions": bool(in_fractions),
+    }

@@ -21,8 +21,8 @@ class PreprocessingOptions:
     `repair` is "full"; or "gaps", which leaves a clean clip exactly as it is; or "off", which only drops the
     empty frames at either end. `up` is the vertical axis of the training clips, if they show one.
 
-    If the training clips are points in a picture, `proportions` holds the usual width of each joint's bone,
-    and then the usual heights. `in_fractions` says that their coordinates run from 0 to 1, not over pixels.
+    If the training clips are points in a picture, `in_fractions` says that their coordinates run from 0 to 1,
+    not over pixels. Their y is to be multiplied by `aspect` for bones to have their usual `bone_lengths`.
     """
 
     frames: int = 64
@@ -34,7 +34,8 @@ class PreprocessingOptions:
     multi_crop: float = 0.85
     repair: str = "full"
     up: int | None = None
-    proportions: tuple[tuple[float, ...], ...] | None = None
+    bone_lengths: tuple[float, ...] | None = None
+    aspect: float = 1.0
     in_fractions: bool = False
 
     def __post_init__(self) -> None:
@@ -50,9 +51,10 @@ class PreprocessingOptions:
             raise ValueError(f"repair must be one of {', '.join(REPAIRS)}, not {self.repair!r}")
         if self.up not in (None, 0, 1, 2):
             raise ValueError(f"up must be an axis from 0 to 2, not {self.up!r}")
-        if self.proportions is not None:
-            widths, heights = self.proportions  # JSON has lists
-            object.__setattr__(self, "proportions", (tuple(map(float, widths)), tuple(map(float, heights))))
+        if not self.aspect > 0:
+            raise ValueError(f"aspect must be above 0, not {self.aspect!r}")
+        if self.bone_lengths is not None:  # JSON has lists
+            object.__setattr__(self, "bone_lengths", tuple(map(float, self.bone_lengths)))
 
     @property
     def channels(self) -> int:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from astm_fast.data.clip import Clip, NobodyError
-from astm_fast.data.pipeline.measures import find_proportions, find_up
+from astm_fast.data.pipeline.measures import find_picture, find_up
 from astm_fast.data.pipeline.options import Crop, PreprocessingOptions
 from astm_fast.data.pipeline.repair import count_people, repair
 from astm_fast.data.pipeline.resampling import FRAMES, model_input, resample
@@ -41,13 +41,16 @@ class Preprocessing(PreprocessingOptions):
         if kind.repair != "gaps":  # a run of format 1 goes on as it began
             found["up"] = find_up(bodies, store.layout)
         if kind.repair == "full":
-            found |= find_proportions(bodies, store.layout)
+            found |= find_picture(bodies, store.layout)
         return replace(kind, **found | settings)
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Preprocessing":
         """Undo `to_dict`. A checkpoint of format 1 has no `repair`, and learnt on clips as they were."""
-        return cls(**{"repair": "gaps", **fields})
+        fields = {"repair": "gaps", **fields}
+        if proportions := fields.pop("proportions", None):  # each bone's width and height, in format 2
+            fields["bone_lengths"] = (*np.hypot(*proportions), 0)
+        return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)

@@ -22,14 +22,11 @@ from astm_fast.data.array_ops import (
 from astm_fast.data.missing import LEAST_CONFIDENCE, is_sentinel, relative_confidence
 from astm_fast.data.people import FRAGMENT_FRAMES, FRAGMENT_JOINTS
 from astm_fast.data.pipeline.options import PreprocessingOptions
+from astm_fast.data.pipeline.picture import match_picture
 from astm_fast.layouts import Layout
 
 # With fewer sightings of a joint than this, a jump cannot be told from a movement.
 _LEAST_FOR_JUMPS = 5
-# Fractions of a picture stay below this, even for joints outside it. Pixels do not.
-PIXELS_FROM = 10
-# Portrait against landscape is a factor of about 3. Far more is no matter of the picture's shape.
-_MOST_STRETCH = 8.0
 
 
 class Repaired(NamedTuple):
@@ -62,8 +59,8 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
         x = take_people(x, order[:, :slots])
     if order.shape[1] > slots:
         x, frames = _trim(x, repeats=False)
-    if full and preprocessing.proportions:
-        x = _restore_proportions(x, layout, preprocessing)
+    if full and preprocessing.bone_lengths:
+        x = match_picture(x, layout, preprocessing)
     return Repaired(permute(x, 1, 2, 3, 4, 0), frames, order, people)
 
 
@@ -225,27 +222,3 @@ def _rank_people(x: Array, dims: int) -> tuple[Array, Array]:
     mine, theirs = merit[:, :, None], merit[:, None, :]
     place = ((theirs > mine) | ((theirs == mine) & (person < person[:, None]))).sum(2)
     return xp.argsort(place, 1), (seen > 0).sum(1)
-
-
-def bone_extents(x: Array, layout: Layout) -> Array:
-    """The width and height (2, N, T, V) of each of the main person's bones."""
-    return abs(x[:2, :, 0] - x[:2, :, 0][..., list(layout.parents)])
-
-
-def _restore_proportions(x: Array, layout: Layout, preprocessing: PreprocessingOptions) -> Array:
-    """Stretch y until the main person's bones are as tall, for their width, as in the training clips.
-
-    Coordinates from 0 to 1 divide x by the picture's width and y by its height, and no file says what those
-    were. After this step they make no difference.
-    """
-    xp = namespace(x)
-    extents = bone_extents(x, layout)
-    seen = _seen(extents)
-    found = xp.where(seen, extents, 0).sum((2, 3))
-    usual = (cast(seen.sum(1), x) * cast(preprocessing.proportions, x)[:, None]).sum(2)
-    width, height = found[0] * usual[1], found[1] * usual[0]
-    known = (width > 0) & (height > 0)
-    if not preprocessing.in_fractions:
-        known = known & ~(abs(x[:2]) >= PIXELS_FROM).any(0).any(3).any(2).any(1)
-    stretch = xp.where(known, width / xp.where(known, height, 1), 1).clip(1 / _MOST_STRETCH, _MOST_STRETCH)
-    return xp.concatenate([x[:1], x[1:2] * stretch[:, None, None, None], x[2:]])
