@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from astm_fast.data.limits import check_shape
-from astm_fast.data.missing import LEAST_CONFIDENCE, is_sentinel, relative_confidence
+from astm_fast.data.missing import LEAST_CONFIDENCE, is_sentinel, rate_confidence
 from astm_fast.data.third_channel import looks_scored
 from astm_fast.layouts import LAYOUTS, Layout, LayoutLike, get_layout, joint_key
 
@@ -18,6 +18,9 @@ class NobodyError(ValueError):
 
     def __init__(self, message: str = "nobody is in it: no joint is present in any frame") -> None:
         super().__init__(message)
+
+
+TOO_DOUBTFUL = f"no joint has a confidence of {LEAST_CONFIDENCE} or more"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +42,11 @@ class Clip:
     @property
     def dims(self) -> int:
         return int(self.points.shape[-1] - self.scored)
+
+    def believed(self) -> np.ndarray:
+        """The joints (M, T, V) that are present, with a confidence that is not very low."""
+        present = ~np.isnan(self.points[..., 0])
+        return present & rate_confidence(self.points[None, ..., -1])[1][0] if self.scored else present
 
     def require_layout(self) -> Layout:
         """The clip's layout, or an error that says how to name one."""
@@ -92,8 +100,7 @@ class Clip:
             )
             points = np.concatenate([points, score], axis=-1)
         elif self.scored:
-            sure = relative_confidence(clip.points[None, ..., -1])[0] >= LEAST_CONFIDENCE
-            points = np.where(sure[..., None], points, np.nan)
+            points = np.where(clip.believed()[..., None], points, np.nan)
         return replace(clip, points=points, scored=scored)
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 
-from astm_fast.data.array_ops import Array, namespace, surely
+from astm_fast.data.array_ops import Array, namespace, surely, take_frames
 
-# A joint is missing if its confidence is below this share of the highest in its clip.
-LEAST_CONFIDENCE = 0.1
+# A joint is missing if its confidence is below this, or below this share of its clip's top confidence.
+LEAST_CONFIDENCE = 0.2
+# The top confidence is this percentile, so that a stray value does not set the scale.
+_TOP = 95
 # No picture is this many pixels wide and high, and no camera sees this many millimetres along every axis.
 _LARGE_SENTINEL = 9999
 
@@ -21,9 +23,17 @@ def is_sentinel(coordinates: Sequence[Array]) -> Array:
     return same & (first == namespace(first).floor(first)) & ((first < 0) | (first >= _LARGE_SENTINEL))
 
 
-def relative_confidence(confidence: Array) -> Array:
-    """Confidences (N, M, T, V) as shares of their clip's highest, which is the same on any scale."""
+def rate_confidence(confidence: Array) -> tuple[Array, Array]:
+    """Confidences (N, M, T, V) as shares of their clip's top one, and where they are high enough to believe.
+
+    The shares are the same on any scale. No estimator's scale ends below 1, so a clip that is doubtful
+    throughout is not believed for want of anything better.
+    """
     xp = namespace(confidence)
     confidence = xp.where(confidence > 0, confidence, 0)
-    highest = xp.amax(confidence, axis=(1, 2, 3), keepdims=True)
-    return confidence / xp.where(highest > 0, highest, 1)
+    row = confidence.reshape(confidence.shape[0], 1, -1, 1)
+    count = (row > 0).sum(2)[:, :, None]
+    place = ((count - 1).clip(min=0) * (100 - _TOP) + 99) // 100
+    top = take_frames(row, take_frames(xp.argsort(-row, 2), place))
+    shares = (confidence / xp.where(top > 0, top, 1)).clip(max=1)
+    return shares, confidence >= LEAST_CONFIDENCE * top.clip(min=1)

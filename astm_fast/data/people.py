@@ -8,6 +8,7 @@ from itertools import compress
 
 import numpy as np
 
+from astm_fast.data.array_ops import Array
 from astm_fast.data.limits import check_shape
 
 Track = tuple[np.ndarray, np.ndarray]  # rising frame indices (F,), and the poses (F, V, C) in those frames
@@ -123,7 +124,7 @@ def join_tracks(tracks: Iterable[Track], length: int, dims: int) -> np.ndarray:
     only a person who is close by.
     """
     in_order = sorted(tracks, key=lambda track: track[0][0])
-    fragments = _are_fragments(in_order)
+    fragments = _fragment_tracks(in_order)
     people, strays = _Slots(length, dims), _Slots(length, dims)
     for track in compress(in_order, ~fragments):
         if not people.extend(track):
@@ -135,12 +136,17 @@ def join_tracks(tracks: Iterable[Track], length: int, dims: int) -> np.ndarray:
     return np.stack(people.points + strays.points)
 
 
-def _are_fragments(tracks: list[Track]) -> np.ndarray:
+def _fragment_tracks(tracks: list[Track]) -> np.ndarray:
     frames = np.array([len(frames) for frames, _ in tracks])
     points = np.array([np.count_nonzero(~np.isnan(poses[..., 0])) for _, poses in tracks])
     joints, best = points / frames, points.argmax()
-    brief = (frames <= GHOST_FRAMES) & (frames < FRAGMENT_FRAMES * frames[best])
-    return brief | (joints < FRAGMENT_JOINTS * joints[best])
+    return np.asarray(are_fragments(frames, joints, frames[best], joints[best]))
+
+
+def are_fragments(frames: Array, joints: Array, usual_frames: Array, usual_joints: Array) -> Array:
+    """From people's numbers of frames and of joints in a frame, and those of the best-seen person."""
+    brief = (frames <= GHOST_FRAMES) & (frames < FRAGMENT_FRAMES * usual_frames)
+    return brief | (joints < FRAGMENT_JOINTS * usual_joints)
 
 
 class _Slots:

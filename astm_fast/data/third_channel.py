@@ -16,6 +16,8 @@ _FLAGS = (0, 1, 2)
 _USUAL_CONFIDENCE = 0.6
 # A person spans more pixels than this, and fewer metres; and is fewer metres from the camera.
 _PIXEL_SPAN = 10
+# In fractions of the picture, estimators place hidden joints up to about here.
+_MAX_FRACTION = 1.5
 
 
 def looks_scored(points: np.ndarray, layout: Layout | None = None, default: bool | None = None) -> bool:
@@ -33,10 +35,12 @@ def looks_scored(points: np.ndarray, layout: Layout | None = None, default: bool
         return False
     if highest == _FLAGS[-1] and (np.isin(third, _FLAGS) | np.isnan(third)).all():
         return True
-    if _MAX_CONFIDENCE < highest <= _PIXEL_SPAN:
-        return False
-    scale = 1 if highest <= _MAX_CONFIDENCE else _PERCENT
     low, high = _range(points[..., :2])
+    if _MAX_CONFIDENCE < highest <= _PIXEL_SPAN:
+        # It could be metres from the camera, so it takes a 2D model, and an x and y that are a picture's.
+        in_picture = high - low > _PIXEL_SPAN or (low >= -high / 4 and high <= _MAX_FRACTION)
+        return bool(default) and in_picture
+    scale = 1 if highest <= _MAX_CONFIDENCE else _PERCENT
     if scale == 1 and high - low > _PIXEL_SPAN:
         return True
     if scale > 1 and low < -high / 4:  # x and y are around 0, as no picture's are

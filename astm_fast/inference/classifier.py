@@ -12,6 +12,7 @@ from torch import Tensor
 
 from astm_fast.checkpoint import Checkpoint
 from astm_fast.data import Clip, NobodyError, as_clip
+from astm_fast.data.clip import TOO_DOUBTFUL
 from astm_fast.data.pipeline.options import Crop
 from astm_fast.data.pipeline.preprocessing import RepairedClip, preprocess, repair_clip
 from astm_fast.data.readers.errors import naming
@@ -45,9 +46,10 @@ class ClipClassifier:
         with naming(source if isinstance(source, str | os.PathLike) else clip.name or "the clip"):
             if clip.points.ndim != 4 or (clip.layout and clip.layout.num_joints != clip.points.shape[2]):
                 raise ValueError(f"expected points (M, T, V, C) that fit its layout, not {clip.points.shape}")
+            doubtful = clip.scored and np.isfinite(clip.points).any() and not clip.believed().any()
             clip = clip.to_form(self.layout, wanted.dims, wanted.scored)
             if not (np.abs(clip.points[..., : clip.dims]) > 0).any():
-                raise NobodyError
+                raise NobodyError(f"nobody is in it: {TOO_DOUBTFUL}") if doubtful else NobodyError
         return clip
 
     def classify(self, clips: Iterable[Clip], crops: int = 1) -> Iterator[tuple[Clip, Prediction]]:

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from astm_fast import __version__
 from astm_fast.data.limits import check_shape
-from astm_fast.data.missing import is_sentinel
+from astm_fast.data.missing import is_sentinel, rate_confidence
 from astm_fast.data.pipeline.preprocessing import preprocess_reference
 from astm_fast.files import write_atomically
 from astm_fast.inference.prediction import at_least_one
@@ -58,6 +58,8 @@ class Pipeline(nn.Module):
             model(torch.cat([streams[name] for name in own], 1))
             for model, own in zip(self.members, wanted, strict=True)
         ]
+        if run.preprocessing.scored and run.preprocessing.repair != "off":
+            missing = missing | ~rate_confidence(points[..., -1])[1]
         return torch.where(missing.flatten(1).all(1, keepdim=True), torch.nan, run.fuse(logits).softmax(1))
 
     def _missing(self, points: Tensor) -> Tensor:

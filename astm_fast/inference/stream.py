@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from astm_fast.data import NobodyError
+from astm_fast.data import Clip, NobodyError
 from astm_fast.data.clip import Hints, Recording
 from astm_fast.data.limits import check_shape
 from astm_fast.data.people import GATE, match_people
@@ -168,13 +168,19 @@ class Stream:
 
     def _update(self, groups: list[list[_Track]]) -> None:
         """Classify the window of each group of people, all in one batch."""
+        if not groups:
+            return
         model, subjects, clips = self.recognizer, [], []
+        # A ghost's confidence is low against that of the people around it.
+        tracks = list(self._tracks.values())
+        believed = Clip(np.stack([track.ring for track in tracks]), scored=True).believed()
+        in_view = {id(track): joints.any(axis=1) for track, joints in zip(tracks, believed, strict=True)}
         for group in groups:
-            points = np.roll([track.ring for track in group], -self.frames, axis=1)
-            if (~np.isnan(points[..., 0])).any(axis=(0, 2)).mean() < LEAST_SEEN:
+            if np.any([in_view[id(track)] for track in group], axis=0).mean() < LEAST_SEEN:
                 group[0].subject.latest = None
                 continue
             subjects.append(group[0].subject)
+            points = np.roll([track.ring for track in group], -self.frames, axis=1)
             clip = Recording(points, scored=True).to_clip("", Hints(model.layout))
             clips.append(clip.to_form(model.layout, model.preprocessing.dims, model.preprocessing.scored))
         for subject, (_, raw) in zip(subjects, model.classify(clips), strict=True):

@@ -39,20 +39,21 @@ def label_recording(
     if hop > window:
         raise ValueError(f"a hop of {hop} frames would skip some between windows of {window}")
     window = min(window, clip.points.shape[1])
-    subjects = {None: clip.points} if together else dict(enumerate(clip.points[:, None]))
+    subjects = {None: slice(None)} if together else {i: slice(i, i + 1) for i in range(len(clip.points))}
+    believed = clip.believed()
     segments = []
-    for person, points in subjects.items():
-        for first, last in _visits(points, window):
-            visit = replace(clip, points=points[:, first:last])
+    for person, people in subjects.items():
+        for first, last in _visits(believed[people], window):
+            visit = replace(clip, points=clip.points[people, first:last])
             for *span, label, confidence in _runs(recognizer, visit, min(window, last - first), hop):
                 start, end = (clip.first_frame + int(first + t) * clip.frame_step for t in span)
                 segments.append(Segment(start, end, label, confidence, person))
     return sorted(segments, key=lambda segment: segment.start)
 
 
-def _visits(points: np.ndarray, window: int) -> list[tuple[int, int]]:
+def _visits(believed: np.ndarray, window: int) -> list[tuple[int, int]]:
     """The stretches in which someone is in view, bridging gaps of up to half a window."""
-    seen = np.flatnonzero((~np.isnan(points[..., 0])).any(axis=(0, 2)))
+    seen = np.flatnonzero(believed.any(axis=(0, 2)))
     stretches = np.split(seen, np.flatnonzero(np.diff(seen) > window // 2 + 1) + 1)
     return [
         (int(frames[0]), int(frames[-1]) + 1) for frames in stretches if len(frames) >= LEAST_SEEN * window

@@ -47,6 +47,6 @@ on_the_cpu = _on("reference", *ISAS)
 def random_clip(people, frames, layout=KINECT, dims=3, scored=False, missing=0.0, seed=0):
     random = np.random.default_rng(seed)
     points = random.normal(size=(people, frames, layout.num_joints, dims + scored)).astype(np.float32)
-    points[..., dims:] = random.uniform(0.1, 1, points[..., dims:].shape)
+    points[..., dims:] = random.uniform(0.2, 1, points[..., dims:].shape)
     points[random.random(points.shape[:3]) < missing] = np.nan
     return Clip(points, layout, scored)

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from astm_fast.data import Clip, ClipStore, load_clips, open_dataset, prepare
+from astm_fast.data import Clip, ClipStore, NobodyError, load_clips, open_dataset, prepare
 from astm_fast.data.pipeline import repaired_store
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
@@ -116,6 +116,64 @@ def test_a_fragment_takes_no_slot(kind, missing):
     found = mend(np.concatenate([fragment, people]), kind, 3)
     assert_array_equal(found.points, mend(people, kind, 3).points)
     assert mend(np.concatenate([fragment, people]), kind).left_out == (1,)
+
+
+@mended
+def test_an_actor_is_no_fragment_however_long_a_bystander_stays(kind):
+    bystander, actor = gliding(200, pace=1e-5) + 3, padded(gliding(), 10, 170, constant_values=NAN)
+    found = mend(np.concatenate([bystander, actor]), kind)
+    assert_array_equal(found.points, mend(gliding(), kind).points)
+    assert found.left_out == (0,)
+
+
+@mended
+def test_a_jittering_part_of_a_body_comes_after_whole_ones(kind):
+    ghost = 30 * random_clip(1, 40).points
+    ghost[:, 14:] = ghost[:, :, 7:] = NAN
+    assert mend(np.concatenate([ghost, gliding(40)]), kind).left_out == (0,)
+
+
+def test_a_gesture_outranks_jitter_but_format_1_keeps_its_order():
+    bystander, actor = gliding(60, pace=0) + 3 + 0.02 * random_clip(1, 60).points, gliding(60, pace=0)
+    actor[0, :, 5:8, 1] += np.linspace(0, 0.5, 60)[:, None]
+    people = np.concatenate([bystander, actor])
+    assert [mend(people, kind).left_out for kind in REPAIRS] == [(0,), (1,), (1,)]
+
+
+@pytest.mark.parametrize("scale", [1, 10, 100, 255])
+def test_a_stray_confidence_wipes_out_nothing_and_a_poor_one_is_a_gap(scale):
+    points = with_confidence(gliding(), 0.8 * scale)
+    points[:, 3, 3, 3] = 99 * scale
+    points[:, :, 12:, 3] = 0.15 * scale
+    expected = with_confidence(mend(gliding()).points, 1)
+    expected[:, :, 12:] = NAN
+    assert_allclose(mend(points).points, expected, atol=1e-6)
+
+
+def test_a_clip_that_is_doubtful_throughout_shows_nobody():
+    doubtful = with_confidence(gliding(), 0.01)
+    with pytest.raises(NobodyError, match="no joint has a confidence of"):
+        mend(doubtful)
+    with pytest.raises(NobodyError, match="training clips"):
+        Preprocessing.for_store(ClipStore.from_clips([Clip(doubtful, KINECT, True)]), np.arange(1))
+
+
+@pytest.mark.parametrize("frames", [7, 100, 297])
+@pytest.mark.parametrize("wait", [0, 1])
+def test_padding_by_looping_is_dropped(frames, wait):
+    points = padded(random_clip(2, frames, missing=0.1).points, wait, 0, mode="edge")
+    points[1] *= 0.1
+    looped = padded(padded(points, 0, 300 - frames, mode="wrap"), 2, 3, constant_values=NAN)
+    looped[1, 2 + points.shape[1] :] += 1  # as in 2s-AGCN's files, only the first person repeats
+    expected = mend(points, slots=2).points
+    assert_array_equal(mend(looped, slots=2).points, expected)
+    traced = repair(torch.from_numpy(looped)[None], KINECT, Preprocessing(num_person=2))
+    assert_allclose(traced.points[0, :, : traced.frames[0]], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("frames", [[0, 1, 2, 3, 2, 1, 0], [0, 1, 2, 0, 1, 2, 3]])
+def test_a_return_to_the_first_pose_is_no_loop(frames):
+    assert mend(gliding()[:, frames]).points.shape[1] == 7
 
 
 def test_fragments_earn_no_slot_in_training():

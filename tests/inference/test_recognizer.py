@@ -12,7 +12,7 @@ from astm_fast.inference import Recognizer
 from astm_fast.layouts import LAYOUTS
 from astm_fast.training.scores import score_clips
 from tests.inference import tiny
-from tests.inference.tiny import CLASSES, assert_differs, assert_same, body
+from tests.inference.tiny import CLASSES, assert_differs, assert_same, body, recognizer
 
 
 @pytest.mark.parametrize("crops", [1, 3])
@@ -184,3 +184,10 @@ def test_a_gpu_gives_the_cpus_answers(two_slots):
     on_gpu = Recognizer(two_slots.checkpoint, "cuda")
     assert_same(on_gpu.predict(body(), crops=2), two_slots.predict(body(), crops=2), 2e-3)
     np.testing.assert_allclose(on_gpu.embed(body()), two_slots.embed(body()), atol=2e-2, rtol=2e-2)
+
+
+@pytest.mark.parametrize("top", [1.3, 10, 100])
+@pytest.mark.parametrize("unit", [100, 0.2], ids=["pixels", "fractions"])
+def test_a_2d_model_takes_confidences_on_any_scale(top, unit):
+    model, points = recognizer(layout="coco17", dims=2), body(joints=17, scored=True)
+    assert_same(model.predict(points * [unit, unit, top]), model.predict(points[..., :2]), 1e-4)

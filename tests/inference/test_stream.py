@@ -195,3 +195,16 @@ def test_a_frame_of_very_low_confidence_is_a_gap_for_a_model_that_takes_none():
     found = [stream.push(pose) for pose in points][-1][0].raw
     points[5:8] = np.nan
     assert_same(found, model.predict(points[..., :2]))
+
+
+@pytest.mark.parametrize("takes_confidence", [False, True])
+@pytest.mark.parametrize("scale", [1, 100])
+def test_a_ghost_of_low_confidence_gets_no_answer(takes_confidence, scale):
+    model = recognizer(scored=takes_confidence)
+    people = np.stack([body(12, channels=4, seed=seed) + 5 * seed for seed in range(2)])
+    people[..., 3] = scale * np.array([0.9, 0.02])[:, None, None]
+    stream = model.stream(12)
+    assert [list(stream.push(people[:, frame])) for frame in range(12)][-1] == [0]
+    assert {segment.person for segment in model.timeline(people)} == {0}
+    with pytest.raises(ValueError, match="no joint has a confidence of"):
+        model.predict(people[1] / scale)

@@ -92,7 +92,7 @@ def test_commands_print_unknown(recognizer, tmp_path, monkeypatch):
 
 
 def test_a_long_recording_points_to_the_timeline_and_a_padded_clip_does_not(recognizer, tmp_path):
-    np.save(tmp_path / "long.npy", np.tile(UPRIGHT, (10, 1, 1)))
+    np.save(tmp_path / "long.npy", np.concatenate([UPRIGHT + take / 100 for take in range(10)]))
     with pytest.warns(UserWarning, match="400 frames.*--timeline"):
         recognizer.predict(tmp_path / "long.npy")
     assert "--timeline" in run_command("predict", VERSION_2, tmp_path / "long.npy").stderr

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from astm_fast.data.clip import Clip, NobodyError
+from astm_fast.data.clip import TOO_DOUBTFUL, Clip, NobodyError
 from astm_fast.data.pipeline.measures import find_picture, find_up
 from astm_fast.data.pipeline.options import Crop, PreprocessingOptions
 from astm_fast.data.pipeline.repair import count_people, repair
@@ -37,6 +37,8 @@ class Preprocessing(PreprocessingOptions):
             people[i] = count_people(store[train[i]].points[None], kind)[0]
         sample = (store[i].points[None] for i in train[:: len(train) // _SAMPLE + 1])
         bodies = [repair(points, store.layout, kind).points[0, 0, :, :, : kind.dims] for points in sample]
+        if kind.scored and bodies and all(np.isnan(body).all() for body in bodies):
+            raise NobodyError(f"nobody is in the training clips: {TOO_DOUBTFUL}")
         found: dict[str, Any] = {"num_person": _filled_slots(people, store.labels[train])}
         if kind.repair != "gaps":  # a run of format 1 goes on as it began
             found["up"] = find_up(bodies, store.layout)
@@ -89,7 +91,8 @@ def repair_clip(clip: Clip, layout: Layout, preprocessing: Preprocessing) -> Rep
         if people := int(repaired.people[0]):
             left_out = repaired.order[0, preprocessing.num_person : people]
             return RepairedClip(repaired.points[0, :people], tuple(sorted(left_out.tolist())))
-    raise NobodyError(f"{name}: nobody is in it")
+    cause = f": {TOO_DOUBTFUL}" if clip.scored and np.isfinite(clip.points).any() else ""
+    raise NobodyError(f"{name}: nobody is in it{cause}")
 
 
 def preprocess(

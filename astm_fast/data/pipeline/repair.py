@@ -19,14 +19,16 @@ from astm_fast.data.array_ops import (
     take_frames,
     take_people,
 )
-from astm_fast.data.missing import LEAST_CONFIDENCE, is_sentinel, relative_confidence
-from astm_fast.data.people import FRAGMENT_FRAMES, FRAGMENT_JOINTS
+from astm_fast.data.missing import is_sentinel, rate_confidence
+from astm_fast.data.people import are_fragments
 from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.data.pipeline.picture import match_picture
 from astm_fast.layouts import Layout
 
 # With fewer sightings of a joint than this, a jump cannot be told from a movement.
 _LEAST_FOR_JUMPS = 5
+# A mean over so many frames calms an estimator's jitter, and keeps a gesture.
+_SMOOTHED_FRAMES = 5
 
 
 class Repaired(NamedTuple):
@@ -47,14 +49,15 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
     dims, slots = preprocessing.dims, preprocessing.num_person
     full = preprocessing.repair == "full"
     x = _real_points(permute(points, 4, 0, 1, 2, 3), preprocessing)
-    x, frames = _trim(x, repeats=full)
+    x, frames = _trim(_drop_loops(x) if full else x, repeats=full)
+    partial = _are_partial(x) if preprocessing.repair != "off" and x.shape[2] > 1 else None
     if preprocessing.repair != "off":
         sightings = _Sightings(x)
         if full:
             x = _remove_jumps(x, sightings)
         if not sightings.complete:
             x = _fill_gaps(x, sightings, dims)
-    order, people = _rank_people(x, dims)
+    order, people = _rank_people(x[:dims], full, partial)
     if x.shape[2] > 1:
         x = take_people(x, order[:, :slots])
     if order.shape[1] > slots:
@@ -86,10 +89,10 @@ def _real_points(x: Array, preprocessing: PreprocessingOptions) -> Array:
         return x
     x = _drop_padding(_keep(x, ~is_sentinel(list(x[:dims]))), dims)
     if preprocessing.scored:
-        confidence = relative_confidence(x[dims])
+        confidence, sure = rate_confidence(x[dims])
         if preprocessing.repair == "full":
             x = xp.concatenate([x[:dims], confidence[None]])
-        x = _keep(x, confidence >= LEAST_CONFIDENCE)
+        x = _keep(x, sure)
     return _drop_fragments(x) if x.shape[2] > 1 else x
 
 
@@ -102,18 +105,60 @@ def _drop_padding(x: Array, dims: int) -> Array:
     return _keep(x, (spread | ~has_bodies[:, None, None])[..., None])
 
 
+def _presence(x: Array) -> tuple[Array, Array]:
+    """The frames in which each person is seen (N, M), and their mean number of joints in those."""
+    joints_in_frame = _seen(x).sum(3)
+    frames = cast((joints_in_frame > 0).sum(2), x)
+    return frames, cast(joints_in_frame.sum(2), x) / frames.clip(min=1)
+
+
 def _drop_fragments(x: Array) -> Array:
     xp = namespace(x)
-    joints_in_frame = _seen(x).sum(3)
-    points = cast(joints_in_frame.sum(2), x)
-    frames = cast((joints_in_frame > 0).sum(2), x)
-    joints = points / frames.clip(min=1)
+    frames, joints = _presence(x)
+    points = _seen(x).sum((2, 3))
     best_seen = points == xp.amax(points, axis=1, keepdims=True)
     usual_frames, usual_joints = (xp.amax(it * best_seen, axis=1, keepdims=True) for it in (frames, joints))
-    whole = best_seen | (
-        (frames >= FRAGMENT_FRAMES * usual_frames) & (joints >= FRAGMENT_JOINTS * usual_joints)
-    )
+    whole = best_seen | ~are_fragments(frames, joints, usual_frames, usual_joints)
     return _keep(x, whole[:, :, None, None])
+
+
+def _are_partial(x: Array) -> Array:
+    """Who (N, M) shows under half as many joints in a frame as the most complete person."""
+    _, joints = _presence(x)
+    return 2 * joints < namespace(x).amax(joints, axis=1, keepdims=True)
+
+
+def _drop_loops(x: Array) -> Array:
+    """`x` with NaN from the frame on where a clip starts over, and does nothing but repeat itself exactly.
+
+    The first person decides: 2s-AGCN's files subtract their position from the others, who then never repeat.
+    """
+    xp, length, person = namespace(x), x.shape[3], x[:, :, :1]
+    t = arange(length, x)
+
+    def first_of(frames: Array) -> Array:
+        return xp.amin(xp.where(frames, t, length), axis=1, keepdims=True)
+
+    def equals(frames: Array) -> Array:
+        return _same_frames(person, take_frames(person, frames.clip(0, length - 1)[:, None, :, None]))
+
+    in_view = _seen(person).any(3)[:, 0]
+    start = first_of(in_view)
+    as_at_start = equals(start)
+    moved = first_of((t > start) & in_view & ~as_at_start)
+    again = first_of((t > moved) & as_at_start)
+    if surely(again == length):
+        return x
+    period = again - start
+    repeated = (t >= again) & in_view
+    # A return to the first pose is no loop until the movement from there is repeated too.
+    looped = (equals(t - period) | ~repeated).all(1) & (repeated & (t >= moved + period)).any(1)
+    return _keep(x, ((t < again) | ~looped[:, None])[:, None, :, None])
+
+
+def _same_frames(x: Array, other: Array) -> Array:
+    """The frames (N, T) in which all points are equal, or missing in both."""
+    return ((x == other) | ((x != x) & (other != other))).all(0).all(3).all(1)
 
 
 def _trim(x: Array, repeats: bool) -> tuple[Array, Array]:
@@ -127,9 +172,7 @@ def _trim(x: Array, repeats: bool) -> tuple[Array, Array]:
     t = arange(length, x)
     may_start = may_end = _seen(x).any(3).any(1)
     if repeats:
-        before = take_frames(x, (t - 1).clip(min=0)[None, None, :, None])
-        same = (x == before) | ((x != x) & (before != before))
-        changed = ~same.all(0).all(3).all(1)
+        changed = ~_same_frames(x, _earlier(x, 1))
         may_end = may_end & (changed | (t == 0))
         may_start = may_start & xp.concatenate([changed, may_start[:, -1:]], axis=1)[:, 1:]
     first = xp.amin(xp.where(may_start, t, length - 1), axis=1, keepdims=True)
@@ -206,19 +249,39 @@ def _fill_gaps(x: Array, sightings: _Sightings, dims: int) -> Array:
     return _keep(filled, in_view[..., None])
 
 
-def _rank_people(x: Array, dims: int) -> tuple[Array, Array]:
-    """The people (N, M), those whose joints travel furthest first, and how many appear at all (N)."""
-    xp = namespace(x)
-    seen = _seen(x).sum((2, 3))
-    if x.shape[2] == 1:
-        return xp.zeros_like(seen), (seen > 0).sum(1)
-    earlier = (arange(x.shape[3], x) - 1).clip(min=0)[None, None, :, None]
-    steps = x[:dims] - take_frames(x[:dims], earlier)
+def _earlier(x: Array, frames: int) -> Array:
+    return take_frames(x, (arange(x.shape[3], x) - frames).clip(min=0)[None, None, :, None])
+
+
+def _travel(coordinates: Array) -> Array:
+    """The length of all the paths of each person's joints (N, M). Format 1 and the papers rank by it."""
+    xp, steps = namespace(coordinates), coordinates - _earlier(coordinates, 1)
     distances = xp.sqrt((steps * steps).sum(0))
-    travel = xp.where(distances > 0, distances, 0).sum((2, 3))
-    merit = xp.where(travel > 0, travel, -1 / cast(1 + seen, x))
+    return xp.where(distances > 0, distances, 0).sum((2, 3))
+
+
+def squared_ranges(coordinates: Array) -> Array:
+    """The squared diagonal (N, M, V) of the box that each joint moves in. Jitter does not add up in it."""
+    xp = namespace(coordinates)
+    smoothed = sum(_earlier(coordinates, frames) for frames in range(_SMOOTHED_FRAMES)) / _SMOOTHED_FRAMES
+    seen = smoothed == smoothed
+    highest = xp.amax(xp.where(seen, smoothed, -math.inf), axis=3)
+    lowest = xp.amin(xp.where(seen, smoothed, math.inf), axis=3)
+    return ((highest - lowest).clip(min=0) ** 2).sum(0)
+
+
+def _rank_people(coordinates: Array, full: bool, partial: Array | None) -> tuple[Array, Array]:
+    """The people (N, M), those who move most first and the `partial` last, and how many appear at all (N)."""
+    xp = namespace(coordinates)
+    seen = _seen(coordinates).sum((2, 3))
+    if coordinates.shape[2] == 1:
+        return xp.zeros_like(seen), (seen > 0).sum(1)
+    movement = squared_ranges(coordinates).sum(2) if full else _travel(coordinates)
+    merit = xp.where(movement > 0, movement, -1 / cast(1 + seen, coordinates))
+    if partial is not None:  # below -1, where no whole body is
+        merit = xp.where(partial, -1 - 1 / cast(1 + seen, coordinates), merit)
     # A stable sort, which ONNX does not promise, spelt out.
-    person = arange(x.shape[2], x)
+    person = arange(coordinates.shape[2], coordinates)
     mine, theirs = merit[:, :, None], merit[:, None, :]
     place = ((theirs > mine) | ((theirs == mine) & (person < person[:, None]))).sum(2)
     return xp.argsort(place, 1), (seen > 0).sum(1)

@@ -45,6 +45,7 @@ _ROLES = {
     "label": "label class action activity classname",
 }
 _UNIT = re.compile(r"\s*[(\[]\s*[^\W\d]{1,11}\s*[)\]]$|[ _](?:mm|cm|px|m)$", re.IGNORECASE)
+_SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average|avg|median|min|max|std|count)\W*")
 _NOT_A_JOINT = re.compile(r"(?i)bbox|^box|bounding")
 
 
@@ -85,8 +86,14 @@ class Table:
             if line > first + 1 or not all(_is_unit(row[i]) for i in coordinates):
                 self.rows.append(row)
                 self.lines.append(line)
-        while self.rows and not "".join(self.rows[-1]).strip():
+        while self.rows and (not "".join(self.rows[-1]).strip() or self._is_summary(self.rows[-1])):
             self.rows.pop()
+
+    def _is_summary(self, row: list[str]) -> bool:
+        """A spreadsheet's row of totals or means. A class or a person of such a name has other rows too."""
+        columns = {0, *(self.header.roles.get(role, 0) for role in ("frame", "time"))}
+        named = (i for i in columns if _SUMMARY.fullmatch(row[i].strip()))
+        return len(self.rows) > 1 and any(sum(it[i] == row[i] for it in self.rows) == 1 for i in named)
 
     def text(self, role: str) -> list[str] | None:
         column = self.header.roles.get(role)

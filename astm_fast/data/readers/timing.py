@@ -1,6 +1,7 @@
 """Frame numbers and time stamps as evenly spaced frames, so that a dropped frame leaves a gap."""
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -13,6 +14,12 @@ from astm_fast.data.limits import MAX_FRAMES, check_count
 _MOST_SKIPPED = 3
 # A longer pause, in frames, is taken for a clock that was set, or a recorder that was stopped.
 _LONGEST_PAUSE = 300
+# Frames that follow each other within this share of the mean gap were held up, and then stamped in a burst.
+_BURST = 1 / 4
+# Pause after pause, with this many frames for each that is there, is a stamp's rhythm and not a camera's.
+_MANY_PAUSES, _MOST_FRAMES_A_ROW = 3, 5
+# Hours, minutes, seconds and their fraction, within any form of date.
+_TIME_OF_DAY = re.compile(r"(?<![\d.])(\d{1,2})([:.])(\d\d)\2(\d\d)(?:[.:](\d+))?(?!\d)")
 
 
 def index_frames(numbers: np.ndarray) -> tuple[np.ndarray, int, int]:
@@ -38,23 +45,32 @@ def index_times(times: np.ndarray) -> np.ndarray:
     if len(gaps) < 3 or not gaps.all() or (gaps > 0).sum() <= 3 * (gaps < 0).sum():
         return np.arange(len(times))
     forward = np.sort(gaps[gaps > 0])
+    mean = forward.clip(max=np.quantile(forward, 0.95, method="lower")).mean()
+    forward = forward[forward >= _BURST * mean]
     # The usual gap where no frame was dropped. Jitter makes the smallest one too small.
     usual = forward[forward < 1.75 * forward[(len(forward) - 1) // 4]]
     period = usual[len(usual) // 2]
-    steps = np.round(gaps / period)
-    positions = np.append(0, np.where((steps >= 1) & (steps <= _LONGEST_PAUSE), steps, 1).cumsum())
+    # The frames of a burst are those that the wait before it seems to lack.
+    waits = np.flatnonzero(~((gaps > 0) & (gaps < _BURST * mean)))
+    held_up = np.diff(waits, append=len(gaps)) - 1
+    steps = np.ones(len(gaps))
+    steps[waits] = np.round(gaps[waits] / period) - held_up
+    steps = np.where((steps >= 1) & (steps <= _LONGEST_PAUSE), steps, 1)
+    if (steps > 1).sum() >= _MANY_PAUSES and steps.mean() > _MOST_FRAMES_A_ROW:
+        return np.arange(len(times))
+    positions = np.append(0, steps.cumsum())
     check_count(positions[-1] + 1, MAX_FRAMES, "frames")
     return positions.astype(np.int64)
 
 
 def parse_times(stamps: Sequence[object]) -> np.ndarray | None:
-    """Numbers, clock times or ISO dates as numbers, and NaN for the rest; or None if half are NaN."""
+    """Numbers, clock times or dates as numbers, and NaN for the rest; or None if half are NaN."""
     times = np.array([_parse_time(stamp) for stamp in stamps])
     return times if 2 * np.isfinite(times).sum() > len(times) else None
 
 
 def _parse_time(stamp: object) -> float:
-    for parse in (float, _clock_seconds, _date_seconds) if stamp is not None else ():
+    for parse in (float, _clock_seconds, _date_seconds, _time_of_day) if stamp is not None else ():
         with suppress(ValueError, OverflowError):
             time = parse(str(stamp).replace(",", "."))
             return time if math.isfinite(time) else math.nan
@@ -67,3 +83,11 @@ def _clock_seconds(stamp: str) -> float:
 
 def _date_seconds(stamp: str) -> float:
     return datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp()
+
+
+def _time_of_day(stamp: str) -> float:
+    """The clock time in a date of any form, whose day and month are left unread."""
+    if not (found := _TIME_OF_DAY.findall(stamp)):
+        raise ValueError(f"no time of day in {stamp!r}")
+    hours, _, minutes, seconds, fraction = found[-1]
+    return _clock_seconds(f"{hours}:{minutes}:{seconds}.{fraction}")

@@ -87,6 +87,7 @@ def test_3d_points_scaled_like_confidences_are_known_by_their_bones(top):
 @pytest.mark.parametrize("scale", [1, 100])
 def test_a_very_low_confidence_is_missing_for_a_model_that_takes_none(scale):
     points, expected = pixels(), pixels()[..., :2]
+    points[..., 2] = points[..., 2].clip(min=0.2)
     points[2, 15, 2], expected[2, 15] = 0.01, np.nan
     clip = as_clip(points * np.float32([1, 1, scale]))
     assert_array_equal(clip.to_form(clip.layout, 2, False).points[0], expected)

@@ -20,6 +20,9 @@ STAMPS = {
     "milliseconds": ("timestamp_ms", lambda t: 1_700_000_000_000 + t * 100 // 3),
     "clock": ("timestamp", lambda t: f"10:{59.5 + t / 30:06.3f}" if t < 15 else f"11:{t / 30 - 0.5:06.3f}"),
     "date": ("timestamp", lambda t: f"2024-05-01T10:00:{t / 30:06.3f}Z"),
+    "day first": ("timestamp", lambda t: f"14/03/2024 10:00:{t / 30:06.3f}"),
+    "dotted": ("timestamp", lambda t: f"14.03.24 10.00.{t / 30:06.3f}"),
+    "month name": ("timestamp", lambda t: f"Mar 14 2024 9:00:{t / 30:06.3f} PM"),
 }
 
 
@@ -71,3 +74,30 @@ def test_times_that_do_not_rise_are_no_clock():
 def test_one_unreadable_time_spoils_no_other():
     assert index_times(parse_times(["0", "n/a", "2", "3", "4", "7", "8"])).tolist() == [0, 1, 2, 3, 4, 7, 8]
     assert parse_times(["a.jpg", "b.jpg", "3"]) is None
+
+
+ROWS = np.arange(300)
+BURSTS = {
+    "pairs": ROWS // 2 / 15 + ROWS % 2 * 0.002,
+    "buffered": np.where(np.random.default_rng(0).random(300) < 0.3, 0.003, 0.046).cumsum(),
+    "stalls": np.where(ROWS % 20 > 16, ROWS // 20 * 20 + 19 + ROWS % 20 / 100, ROWS),
+    "batches": ROWS // 25 * 25 / 30 + ROWS % 25 * 0.004,
+}
+
+
+@pytest.mark.parametrize("kind", BURSTS)
+def test_frames_that_are_stamped_in_bursts_leave_no_gaps(kind):
+    assert index_times(BURSTS[kind]).tolist() == ROWS.tolist()
+
+
+def test_a_dropped_frame_shows_among_bursts():
+    kept = np.delete(ROWS, [45, 46, 47])
+    assert index_times(BURSTS["stalls"][kept]).tolist() == kept.tolist()
+
+
+@pytest.mark.parametrize("key", ["time", "frame", "label"])
+def test_rows_of_totals_are_no_frames(tmp_path, key):
+    header = [key, *(f"{joint}_{axis}" for joint in COCO for axis in "xy")]
+    rows = [["count" if key == "label" else t, *POINTS[t].ravel()] for t in range(31)]
+    totals = [["Total", *POINTS.sum(0).ravel()], ["Mean:", *POINTS.mean(0).ravel()]]
+    assert_allclose(read_clip(write(tmp_path / "a.csv", table(header, rows + totals))).points[0], POINTS)
