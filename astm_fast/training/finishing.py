@@ -1,7 +1,10 @@
 """How a run ends: fusion weights, calibration, the final checkpoint, and the scores."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from astm_fast.checkpoint import (
     Checkpoint,
@@ -12,6 +15,7 @@ from astm_fast.training.calibration import calibrated
 from astm_fast.training.ensembles import fit_weights
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.runs import Run, seen_by
+from astm_fast.training.selection import named_copies
 
 
 def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
@@ -22,12 +26,23 @@ def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
             checkpoint.members = fit_weights(checkpoint.members, list(val.members.values()), val.labels)
         checkpoint = calibrated(replace(checkpoint, progress=None), experiment)
         distributed.on_main(lambda: save_checkpoint(checkpoint, run.checkpoint))
+    test = distributed.on_main(lambda: _test_clips(run, experiment))
+    experiment = replace(experiment, splits=experiment.splits | {"test": test})
     scores = {
         split: _summary(run, experiment, checkpoint, split)
         for split in ("val", "test")
         if len(experiment.splits[split])
     }
     distributed.on_main(lambda: run.write_scores(scores))
+
+
+def _test_clips(run: Run, experiment: Experiment) -> np.ndarray:
+    """Those that `evaluate` scores: all but the files that lie among the training clips too."""
+    test = experiment.splits["test"]
+    copied = named_copies(experiment.store, test, run.splits(), seen_by(run))
+    if copied.any():
+        warnings.warn(f"{copied.sum()} of the test clips trained the run, and are left out", stacklevel=2)
+    return test[~copied]
 
 
 def _summary(run: Run, experiment: Experiment, checkpoint: Checkpoint, split: str) -> dict[str, Any]:

@@ -1,14 +1,22 @@
 """Which clips of some data a run is scored on. Those that trained it are never its test clips."""
 
+import re
 import warnings
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from astm_fast.data.splits import parse_split
 from astm_fast.data.store import ClipStore
 from astm_fast.training.runs import Run
 from astm_fast.training.seen import SeenClips
+
+# A run's splits, as `Run.splits` gives them.
+Listed = dict[str, dict[str, Any]]
+_SEEN = ("train", "val")
 
 
 @dataclass(frozen=True)
@@ -16,7 +24,7 @@ class Selector:
     """`listed` is the run's splits, or empty for a checkpoint alone. Errors call the data `name`."""
 
     run: Run
-    listed: dict[str, dict[str, Any]]
+    listed: Listed
     seen: SeenClips
     store: ClipStore
     name: str
@@ -62,12 +70,13 @@ class Selector:
         changed = store.digests[indices] != np.array(
             [int(digest, 16) for _, digest in wanted.values()], np.uint64
         )
-        return self._leave_out(indices, changed & self.seen.copies(store, indices))
+        replaced = changed & self.seen.copies(store, indices)
+        return self._leave_out(indices, replaced | named_copies(store, indices, self.listed, self.seen))
 
     def _unseen(self, indices: np.ndarray) -> np.ndarray:
         """Those that have neither the points of a clip that the run has seen, nor its name."""
         copies = self.seen.copies(self.store, indices)
-        namesakes = np.isin([self.store.ids[i] for i in indices], self._seen_ids())
+        namesakes = self._namesakes(indices, serial=True)
         if altered := int((namesakes & ~copies).sum()):
             warnings.warn(
                 f"{altered} clips have the name of a training clip but other points, and are left out; "
@@ -81,11 +90,25 @@ class Selector:
 
         A copy under another name is a fault of the data set: it stays in, and is counted as a duplicate.
         """
-        names = [_base_name(self.store.ids[i]) for i in indices]
-        trained = np.isin(names, list(map(_base_name, self._seen_ids())))
-        if self.store.split_by == "data":  # under a protocol, the name alone identifies a recording
-            trained &= self.seen.copies(self.store, indices)
-        return self._leave_out(indices, trained)
+        if self.store.split_by != "data":  # under a protocol, the name alone identifies a recording
+            return self._leave_out(indices, _share_a_file_name(self.store, indices, self.listed))
+        # A new test folder may well number its files from 1 again.
+        namesakes = self._namesakes(indices, serial=False)
+        return self._leave_out(indices, namesakes | named_copies(self.store, indices, self.listed, self.seen))
+
+    def _namesakes(self, indices: np.ndarray, serial: bool) -> np.ndarray:
+        """Those with the class and name of a clip that the run has seen, which may have been cut or edited.
+
+        Names that are mere serial numbers count only with `serial`. Where the run's own data gives one
+        name to a training clip and to a different test clip, only the whole id counts.
+        """
+        seen = {clip: it for split in _SEEN for clip, it in self.listed.get(split, {}).items()}
+        digests = {_in_split(clip): digest for clip, (_, digest) in seen.items()}
+        tested = self.listed.get("test", {}).items()
+        if any(digests.get(_in_split(clip), digest) != digest for clip, (_, digest) in tested):
+            return np.isin([self.store.ids[i] for i in indices], _seen_ids(self.listed))
+        names = list(digests) if serial else _without_serial_names(digests)
+        return np.isin([_in_split(self.store.ids[i]) for i in indices], names)
 
     def _leave_out(self, indices: np.ndarray, trained: np.ndarray) -> np.ndarray:
         if len(indices) and trained.all():
@@ -96,8 +119,42 @@ class Selector:
             )
         return indices[~trained]
 
-    def _seen_ids(self) -> list[str]:
-        return [clip for split in ("train", "val") for clip in self.listed.get(split, {})]
+
+def named_copies(store: ClipStore, indices: np.ndarray, listed: Listed, seen: SeenClips) -> np.ndarray:
+    """For each clip at `indices`, whether it copies a `seen` clip, under the file name of a listed one."""
+    found = _share_a_file_name(store, indices, listed)
+    found[found] = seen.copies(store, indices[found])
+    return found
+
+
+def _share_a_file_name(store: ClipStore, indices: np.ndarray, listed: Listed) -> np.ndarray:
+    return np.isin([_base_name(store.ids[i]) for i in indices], list(map(_base_name, _seen_ids(listed))))
+
+
+def _seen_ids(listed: Listed) -> list[str]:
+    return [clip for split in _SEEN for clip in listed.get(split, {})]
+
+
+def _in_split(clip: str) -> str:
+    """A clip's id from below its split's folder, if it lies in one, in lower case."""
+    *folders, name = clip.lower().split("/")
+    # The last folder may be a class, such as "turn_valve".
+    splits = [i for i, it in enumerate(folders) if _is_split(it, bare=i == len(folders) - 1)]
+    return "/".join([*folders[splits[0] + 1 if splits else 0 :], name])
+
+
+def _is_split(folder: str, bare: bool) -> bool:
+    split, rest = parse_split(folder)
+    return split is not None and not (bare and rest)
+
+
+def _without_serial_names(clips: Iterable[str]) -> list[str]:
+    """All but the clips of folders whose names differ by one number alone, as clip_1 and clip_2 do."""
+    folders = defaultdict(list)
+    for clip in clips:
+        folders[clip.rpartition("/")[0]].append(clip)
+    stems = {folder: {re.sub(r"\d+(?=\D*$)", "", it) for it in own} for folder, own in folders.items()}
+    return [clip for folder, own in folders.items() if len(stems[folder]) > 1 for clip in own]
 
 
 def _base_name(clip: str) -> str:

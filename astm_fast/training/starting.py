@@ -22,6 +22,7 @@ from astm_fast.training.finetuning import inherited_settings, start_from
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.runs import Run, list_splits, seen_by
 from astm_fast.training.seen import SeenClips
+from astm_fast.training.selection import named_copies
 from astm_fast.training.settings import Settings
 from astm_fast.training.state import TrainingState
 
@@ -75,7 +76,13 @@ def starting_point(
         require_separate_groups(store, data)
         seen = SeenClips.of(store, experiment.splits["train"], experiment.splits["val"])
         seen += seen_by(settings.init)
-        run.start(settings, _record(data, experiment), list_splits(store, experiment.splits), seen)
+        listed, test = list_splits(store, experiment.splits), experiment.splits["test"]
+        if len(test) and named_copies(store, test, listed, seen).all():
+            raise ValueError(
+                f"{data}: every test clip is a copy of a training clip; "
+                "without the test folder, some training clips are set aside to test on"
+            )
+        run.start(settings, _record(data, experiment), listed, seen)
     checkpoint.run_id = run.record().get("id")
     return checkpoint
 

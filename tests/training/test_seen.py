@@ -120,3 +120,48 @@ def test_the_val_split_is_the_val_folder(tmp_path):
     run = train(tmp_path / "run", data, epochs=1, group="/([a-z]+)_", validation=0)
     assert {clip.partition("/")[0] for clip in scored(run, None, split="val")} == {"val"}
     assert evaluate(run, split="val") == evaluate(run) == run.scores()["test"]
+
+
+def takes(i):
+    return f"{('ana', 'ben')[i // 8 % 2]}_{i}"
+
+
+@pytest.fixture(scope="module")
+def folders_run(tmp_path_factory):
+    """Its test folder holds new clips, and the first eight training files again."""
+    data = tmp_path_factory.mktemp("folders")
+    write_folder(data / "train", clips(), takes)
+    write_folder(data / "test", clips(1), lambda i: f"cai_{i}")
+    write_folder(data / "test", clips().subset(ALL < 8), takes)
+    with pytest.warns(UserWarning, match="8 of the test clips trained the run"):
+        return train(tmp_path_factory.mktemp("run"), data, epochs=1)
+
+
+@pytest.mark.filterwarnings("ignore:.*left out")
+def test_files_that_lie_in_train_and_in_test_are_in_no_score(folders_run):
+    assert evaluate(folders_run) == folders_run.scores()["test"]
+    assert (evaluate(folders_run)["clips"], evaluate(folders_run)["duplicates"]) == (48, 0)
+
+
+@pytest.mark.parametrize("folder", ["", "test"])
+def test_training_clips_that_were_cut_are_known_by_name_in_any_folder(folder, folders_run, tmp_path):
+    write_folder(tmp_path / folder, exported(lambda points: points[:, 1:]), takes)
+    write_folder(tmp_path / folder, clips(2), lambda i: f"dee_{i}")
+    with pytest.warns(UserWarning, match="48 .*left out"):
+        assert {clip.rpartition("/")[2][:3] for clip in scored(folders_run, tmp_path)} == {"dee"}
+
+
+def test_folders_that_each_number_their_files_from_the_start(tmp_path):
+    write_folder(tmp_path / "data/train", clips())
+    write_folder(tmp_path / "data/test", clips(1))
+    run = train(tmp_path / "run", tmp_path / "data", epochs=1)
+    write_folder(tmp_path / "new/test", clips(2))
+    for data in (None, tmp_path / "data/test", tmp_path / "new", tmp_path / "new/test"):
+        assert len(scored(run, data)) == 48
+
+
+def test_a_test_folder_that_only_copies_the_training_folder_is_refused(tmp_path):
+    for split in ("train", "test"):
+        write_folder(tmp_path / "data" / split)
+    with pytest.raises(ValueError, match="every test clip is a copy"):
+        train(tmp_path / "run", tmp_path / "data")
