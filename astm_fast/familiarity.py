@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from astm_fast.layouts import Layout
+from astm_fast.data.pipeline.repair import squared_ranges
+from astm_fast.layouts import Layout, parts
 
 # A clip is known from this familiarity up. The typical training clip has about 1.
 KNOWN = 0.5
-UPSIDE_DOWN, SCATTERED = "upside down", "not a body"
+UPSIDE_DOWN, LYING, SCATTERED, STILL = "upside down", "lying", "not a body", "motionless"
 
 # At most this share of the augmented training clips is unknown.
 _MOST_UNKNOWN = 0.02
@@ -21,6 +22,12 @@ _SAMPLED_FRAMES = 8
 _LEAST_BONES = 8
 # The joints that are seen tell which way is up if they hold this share of the usual spread in height.
 _LEAST_HEIGHT = 0.55
+# In degrees from upright: the room beyond the most tilted class, and the tilt that any data allows.
+_TILT_ROOM, _ALLOWED_TILT = 20, 50
+# Beyond this tilt a body is upside down. A head alone, which nods, tells nothing less.
+_INVERTED = 110
+# In radii of the body: a class that moves less may be a held pose, and a clip that moves more is never still.
+_HELD_POSE, _MOVING = 0.5, 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,12 +75,16 @@ class Posture:
     `heights` is each joint's usual place along the vertical axis `up`. A body's *uprightness* is the cosine
     of its pose with those heights: near 1 standing, 0 lying and -1 on its head. Its *scatter* is the length
     of its bones against the distance between any two joints: about 0.4 for a person and 1 for random points.
+    Its *tilt* is the angle of its trunk with the vertical, in degrees, and its *movement* the range of the
+    joint that moves most, in radii of the body. By default those two pass every clip.
     """
 
     up: int | None
     heights: Sequence[float]
     least_uprightness: float
     most_scatter: float
+    most_tilt: float = 180.0
+    least_movement: float = 0.0
 
     @classmethod
     def fit(
@@ -86,20 +97,35 @@ class Posture:
         uprightness, scatter = np.array([np.median(measures[labels == i], 0) for i in np.unique(labels)]).T
         least_uprightness = min(uprightness.min() - 0.5, -0.1)
         most_scatter = max(scatter.max() + 0.2, 0.8)
-        return cls(
-            up, heights.round(3).tolist(), round(float(least_uprightness), 3), round(float(most_scatter), 3)
-        )
+
+        # A pose that clips begin or end in, as a fall does, may be held. One that they pass through is not.
+        held = np.array([pose.tilts(layout, heights, up or 0)[[0, -1]].max() for pose in poses])
+        movements = np.array([pose.movement() for pose in poses])
+        classes = [labels == i for i in np.unique(labels)]
+        tilt = max(np.quantile(held[own], 0.75) for own in classes)
+        most_tilt = max(tilt + _TILT_ROOM, _ALLOWED_TILT)
+        movement = min(np.median(movements[own]) for own in classes)
+        least_movement = min(movement / 4, _MOVING) if movement >= _HELD_POSE else 0
+
+        limits = (least_uprightness, most_scatter, most_tilt, least_movement)
+        return cls(up, heights.round(3).tolist(), *(round(float(it), 3) for it in limits))
 
     def oddity(self, body: np.ndarray, layout: Layout) -> str | None:
         """What sets these repaired coordinates (T, V, D) apart from every taught body, if anything does."""
         poses = _Poses(body)
         if poses.scatter(layout) > self.most_scatter:
             return SCATTERED
-        if (
-            self.up is not None
-            and poses.uprightness(np.array(self.heights), self.up) < self.least_uprightness
-        ):
-            return UPSIDE_DOWN
+        if self.up is not None:
+            heights = np.array(self.heights)
+            if poses.uprightness(heights, self.up) < self.least_uprightness:
+                return UPSIDE_DOWN
+            tilts = poses.tilts(layout, heights, self.up)
+            if np.median(tilts) > max(self.most_tilt, _INVERTED):
+                return UPSIDE_DOWN
+            if tilts[[0, -1]].min() > self.most_tilt:
+                return LYING
+        if self.least_movement and poses.movement() < self.least_movement:
+            return STILL
         return None
 
 
@@ -107,6 +133,7 @@ class _Poses:
     """A few frames of a body, each centred on the mean of its joints. Missing joints count for nothing."""
 
     def __init__(self, body: np.ndarray) -> None:
+        self.body = body
         body = body[:: -(-len(body) // _SAMPLED_FRAMES)].astype(np.float64)
         self.seen = ~np.isnan(body[..., :1])
         self.counts = self.seen.sum(1, keepdims=True).clip(min=1)
@@ -117,9 +144,33 @@ class _Poses:
         values = np.where(self.seen, values, 0)
         return (values - values.sum(1, keepdims=True) / self.counts) * self.seen
 
+    @property
+    def radius(self) -> float:
+        return float(self.size / max(self.seen.sum(), 1) ** 0.5)
+
     def heights(self, up: int) -> np.ndarray:
-        radius = self.size / max(self.seen.sum(), 1) ** 0.5
-        return self.points[..., up].mean(0) / radius
+        return self.points[..., up].mean(0) / self.radius
+
+    def movement(self) -> float:
+        coordinates = np.moveaxis(self.body, 2, 0)[:, None, None]
+        return float(squared_ranges(coordinates).max()) ** 0.5 / self.radius
+
+    def tilts(self, layout: Layout, heights: np.ndarray, up: int) -> np.ndarray:
+        """In the frames that show the trunk. Without any, a head that hangs down tells; else it is 0."""
+        hip, neck, face = list(layout.hip), list(layout.neck), parts.face(layout)
+        tilts = self._tilts(hip, neck, heights, up)
+        if face and not len(tilts):
+            head = self._tilts(neck, face, heights, up)
+            tilts = np.where(head > _INVERTED, head, 0)
+        return tilts if len(tilts) else np.zeros(1)
+
+    def _tilts(self, lower: list[int], upper: list[int], heights: np.ndarray, up: int) -> np.ndarray:
+        """Of the line from the middle of the `lower` joints to that of the `upper` ones."""
+        rise = np.sign(heights[upper].mean() - heights[lower].mean())  # a picture's y points down
+        with np.errstate(invalid="ignore", divide="ignore"):
+            start, end = (self.points[:, it].sum(1) / self.seen[:, it].sum(1) for it in (lower, upper))
+            cosines = (end - start)[:, up] / rise / np.linalg.norm(end - start, axis=1)
+        return np.degrees(np.arccos(cosines[np.isfinite(cosines)].clip(-1, 1)))
 
     def uprightness(self, heights: np.ndarray, up: int) -> float:
         """0 for a small part of a body: without legs, raised arms look like a headstand."""

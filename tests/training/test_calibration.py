@@ -94,13 +94,12 @@ def bodies():
 def test_a_body_is_odd_only_upside_down_from_any_side_and_with_or_without_legs(
     bodies, i, angle, legs, frames
 ):
-    posture = Posture.fit(bodies, clips().labels, LAYOUT, 1)
+    posture = replace(Posture.fit(bodies, clips().labels, LAYOUT, 1), least_movement=0)
     turn = np.array([[np.cos(angle), 0, np.sin(angle)], [0, 1, 0], [-np.sin(angle), 0, np.cos(angle)]])
     body = 1000 * clips(1)[i].points[0, :frames] @ turn
     body[:, ~np.array(LAYOUT.upper)] += 0 if legs else np.nan
     assert posture.oddity(body, LAYOUT) is None
-    if legs:  # half a body is left to the embedding
-        assert posture.oddity(body * [1, -1, 1], LAYOUT) == "upside down"
+    assert posture.oddity(body * [1, -1, 1], LAYOUT) == "upside down"
     assert posture.oddity(np.random.default_rng(i).normal(size=(30, 20, 3)), LAYOUT) == "not a body"
 
 
@@ -116,6 +115,25 @@ def test_one_rare_class_of_handstands_makes_them_usual(bodies):
     handstand = bodies[7] * [1, -1, 1]
     posture = Posture.fit([*bodies, handstand], np.append(clips().labels, 8), LAYOUT, 1)
     assert posture.oddity(handstand, LAYOUT) is None
+
+
+def test_another_vertical_is_odd_unless_a_class_ends_lying_down(bodies):
+    standing = bodies[6]
+    lying = standing[..., [0, 2, 1]]
+    assert Posture.fit(bodies, clips().labels, LAYOUT, 1).oddity(lying, LAYOUT) == "lying"
+    fall = np.concatenate([standing, lying[:20]])
+    assert Posture.fit([*bodies, fall], np.append(clips().labels, 8), LAYOUT, 1).oddity(lying, LAYOUT) is None
+
+
+def test_a_motionless_person_is_odd_unless_a_class_is_a_held_pose(bodies):
+    moving = [body + np.linspace(0, 1, len(body))[:, None, None] * [1, 0, 0] for body in bodies]
+    frozen = bodies[6][:1].repeat(200, 0)
+    idle = frozen + np.random.default_rng(0).normal(0, 0.01, frozen.shape)
+    actions = Posture.fit(moving, clips().labels, LAYOUT, 1)
+    with_a_pose = Posture.fit([*moving, idle], np.append(clips().labels, 8), LAYOUT, 1)
+    for body in (frozen, idle):
+        assert (actions.oddity(body, LAYOUT), with_a_pose.oddity(body, LAYOUT)) == ("motionless", None)
+    assert {actions.oddity(body, LAYOUT) for body in moving} == {None}
 
 
 def test_a_trained_run_knows_new_clips_of_its_classes_and_not_others(tmp_path):
