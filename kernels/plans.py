@@ -20,6 +20,7 @@ from astm_fast.kernels.launch import Launch
 
 _ALIGNMENT = 16  # in bytes; Triton compiles another binary for a pointer that lacks it
 _SEQUENCES = tuple, list
+_TENSORS = frozenset((Tensor, torch.nn.Parameter))
 _SCALARS = frozenset((type(None), bool, int, float, str))
 
 Pick = Callable[[list[Any]], tuple[Any, ...]]
@@ -35,12 +36,14 @@ def describe(args: Sequence[Any]) -> tuple[Hashable, list[Tensor]]:
 
 
 def _describe(args: Sequence[Any], key: list[Any], tensors: list[Tensor]) -> None:
+    """A step comes here with thousands of values, so the common types do without `isinstance`."""
     for arg in args:
-        if type(arg) in _SCALARS:
+        kind = type(arg)
+        if kind in _SCALARS:
             key.append(arg)
-        elif isinstance(arg, _SEQUENCES):
+        elif kind not in _TENSORS and isinstance(arg, _SEQUENCES):
             _describe(arg, key, tensors)
-        elif isinstance(arg, Tensor):
+        elif kind in _TENSORS or isinstance(arg, Tensor):
             tensors.append(arg)
             key += arg.shape, arg.dtype, arg.data_ptr() % _ALIGNMENT
         else:

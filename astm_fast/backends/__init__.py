@@ -3,6 +3,7 @@
 from astm_fast.backends.selection import (
     BACKENDS,
     choose_backend,
+    constant_when_compiled,
     fall_back,
     kernels_of,
     load_backend,
@@ -16,6 +17,7 @@ from astm_fast.backends.selection import (
 __all__ = [
     "BACKENDS",
     "choose_backend",
+    "constant_when_compiled",
     "fall_back",
     "kernels_of",
     "load_backend",

@@ -5,10 +5,12 @@ import functools
 import importlib
 import os
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 BACKENDS = ("reference", "cpu", "triton")
 
@@ -86,6 +88,13 @@ def needs_pytorch_ops() -> bool:
     )
 
 
+def constant_when_compiled(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing the compiler takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@constant_when_compiled
 def _choose(requested: str | None, device: torch.device, dtype: torch.dtype) -> str:
     if device.type == "meta" or needs_pytorch_ops():
         return "reference"
@@ -99,16 +108,12 @@ def _choose(requested: str | None, device: torch.device, dtype: torch.dtype) -> 
     return "reference"
 
 
+@constant_when_compiled
 def _fall_back(requested: str | None, op: str, reason: str) -> bool:
     if requested:
         raise ValueError(f"the {requested} back end cannot run {op} on this input: {reason}")
     warn_once(f"astm_fast runs {op} on the slower reference path: {reason}")
     return False
-
-
-# What `torch.compiler.assume_constant_result` does, without the seconds that it takes to import the compiler.
-_choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
-_fall_back._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose_backend(device: torch.device, dtype: torch.dtype) -> str:

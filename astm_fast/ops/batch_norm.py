@@ -17,6 +17,7 @@ from astm_fast.ops.context import Context, refuse_double_backward
 from astm_fast.ops.weights import as_dense
 
 BatchNorm = nn.BatchNorm1d | nn.SyncBatchNorm
+_BATCH_NORMS = nn.BatchNorm1d, nn.SyncBatchNorm
 
 
 def synchronize_norms(model: nn.Module, group: "dist.ProcessGroup | None" = None) -> nn.Module:
@@ -33,7 +34,7 @@ def synchronize_norms(model: nn.Module, group: "dist.ProcessGroup | None" = None
 
 def is_plain_norm(module: nn.Module) -> bool:
     """Whether the kernels may stand in for it: PyTorch's BatchNorm, with gamma and beta and no hooks."""
-    if not isinstance(module, BatchNorm) or "forward" in module.__dict__:
+    if not isinstance(module, _BATCH_NORMS) or "forward" in module.__dict__:
         return False
     forward = type(module).forward
     if forward is not nn.BatchNorm1d.forward and forward is not nn.SyncBatchNorm.forward:
@@ -75,11 +76,23 @@ def _uses_batch(module: BatchNorm) -> bool:
 
 
 def _group(module: nn.Module) -> str:
+    """The name of the processes that share the module's statistics, or ""."""
     if not module.training:
         return ""
     if isinstance(module, nn.SyncBatchNorm):
         return sync.group_name(module.process_group)
-    return module.__dict__.get("shared_with", "") if dist.is_available() and dist.is_initialized() else ""
+    name = module.__dict__.get("shared_with", "")
+    return name if name and dist.is_available() and dist.is_initialized() else ""
+
+
+def _tensors(module: BatchNorm) -> tuple[Any, ...]:
+    """Gamma, beta, the running mean and variance, and the count of steps."""
+    parameters, buffers = module._parameters, module._buffers
+    if type(module) is nn.BatchNorm1d and "weight" in parameters and "bias" in parameters:
+        # The same values, without the microsecond that each takes through `nn.Module.__getattr__`.
+        running = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+        return parameters["weight"], parameters["bias"], *running
+    return module.weight, module.bias, module.running_mean, module.running_var, module.num_batches_tracked
 
 
 def describe(module: BatchNorm | None, bias: Tensor | None = None) -> Norm:
@@ -88,15 +101,13 @@ def describe(module: BatchNorm | None, bias: Tensor | None = None) -> Norm:
         return Norm()
     if bias is not None:
         bias = as_dense(bias, torch.float32)
+    gamma, beta, mean, var, steps = _tensors(module)
     training, momentum = _uses_batch(module), module.momentum
-    mean, var, steps = module.running_mean, module.running_var, module.num_batches_tracked
     if training and not module.track_running_stats:
         mean, var, steps = None, None, None
     if momentum is None:  # a cumulative average
         momentum = 1 / (int(steps) + 1) if training and steps is not None else 0.0
-    return Norm(
-        module.weight, module.bias, bias, mean, var, steps, momentum, module.eps, training, _group(module)
-    )
+    return Norm(gamma, beta, bias, mean, var, steps, momentum, module.eps, training, _group(module))
 
 
 def is_constant(module: BatchNorm | None) -> bool:
@@ -113,10 +124,17 @@ def identity_affine(channels: int, device: torch.device) -> Tensor:
 
 
 def constant_affine(module: BatchNorm, bias: Tensor | None, channels: int, context: Context) -> Tensor:
-    """The affine of a norm that uses its running statistics."""
-    return context.remember(
-        module, lambda: run(context.backend, NormAffine(None, describe(module, bias), channels))
-    )
+    """The affine of a norm that uses its running statistics. Layers may share the norm, but not the bias."""
+
+    def make() -> Tensor:
+        return run(context.backend, NormAffine(None, describe(module, bias), channels))
+
+    if context.constants is None or torch.compiler.is_compiling():
+        return make()
+    key = module, channels, id(bias)
+    if key in context.constants or bias is None or context.lasts(bias):
+        return context.remember(key, lambda: (make(), bias))[0]  # while the bias is kept, its id is its own
+    return make()
 
 
 def affine_after(backend: Backend, out: Tensor, moments: Tensor | None, norm: Norm) -> Tensor | None:

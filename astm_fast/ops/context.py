@@ -1,6 +1,7 @@
 """What the layers of one forward call share, and the checks on the way in."""
 
 from collections.abc import Callable, Hashable
+from numbers import Integral
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -46,6 +47,11 @@ class Context(NamedTuple):
         if key not in self.constants:
             self.constants.setdefault(key, make())  # of threads that race, the first one wins
         return self.constants[key]
+
+    def lasts(self, tensor: Tensor) -> bool:
+        """Whether later calls will see this very tensor: it is a parameter, or one of the constants."""
+        constants = list((self.constants or {}).values())
+        return isinstance(tensor, torch.nn.Parameter) or any(tensor is kept for kept in constants)
 
     def weight(self, parameter: Tensor, arrange: Arrangement) -> Weight:
         """The parameter's values for the kernels."""
@@ -128,10 +134,11 @@ def check_shapes(**tensors: tuple[Tensor, str]) -> dict[str, int]:
     return sizes
 
 
-def check_step(name: str, frames: int) -> None:
-    """Check a stride or a dilation."""
-    if not isinstance(frames, int) or not 1 <= frames < 2**15:
+def checked_step(name: str, frames: int) -> int:
+    """A stride or a dilation, as a plain `int`."""
+    if not isinstance(frames, int | Integral) or not 1 <= frames < 2**15:
         raise ValueError(f"expected a {name} of 1 to {2**15 - 1} frames, not {frames!r}")
+    return int(frames)
 
 
 def check_norm(name: str, module: Any) -> None:

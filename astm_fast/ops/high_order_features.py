@@ -5,13 +5,22 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from astm_fast.backends import cpu, extensions, fall_back, needs_pytorch_ops, requested_backend, warn_once
+from astm_fast.backends import (
+    constant_when_compiled,
+    cpu,
+    extensions,
+    fall_back,
+    needs_pytorch_ops,
+    requested_backend,
+    warn_once,
+)
 from astm_fast.backends.comparison import Result, compare, failure_of
+from astm_fast.backends.primitive import Backend, empty_floats, primitive, run
 from astm_fast.layouts import Layout, get_layout
 from astm_fast.layouts.parts import NUM_TIPS, tips
 
@@ -82,7 +91,7 @@ def high_order_features(
     """Stack `streams` of the points `x` as channels.
 
     A joint with a NaN is missing, and a channel that needs a missing joint is 0, as is every channel of an
-    all-zero body. An input that needs a gradient, or that is being compiled or exported, takes the reference.
+    all-zero body. An input that needs a gradient, or that is being exported, takes the reference.
 
     Args:
         x: `(N, C, T, V, M)`: clips, channels, frames, joints, people. C is 2 or 3 coordinates, and then a
@@ -103,8 +112,14 @@ def high_order_features(
             f"for layout {layout.name} with scored={scored}, not {tuple(x.shape)}"
         )
     points = x.to(torch.promote_types(x.dtype, torch.float32))
-    traced = _traced() or (x.requires_grad and torch.is_grad_enabled())
-    module = None if traced else native_module(points)
+    differentiated = x.requires_grad and torch.is_grad_enabled()
+    if (
+        torch.compiler.is_compiling()
+        and not differentiated
+        and _compiles(requested_backend(), points.device, points.dtype)
+    ):
+        return run("cpu", _describe(points.contiguous(), x.shape[4], layout, streams, scored)).to(x.dtype)
+    module = None if differentiated or _traced() else native_module(points)
     if module is None:
         return high_order_features_reference(points, layout, streams, scored=scored).to(x.dtype)
     return launch(module, points.contiguous(), x.shape, layout, streams, scored).to(x.dtype)
@@ -201,13 +216,21 @@ def _joint_table(layout: Layout, people: int, device: torch.device) -> Tensor:
 _kept_joint_table = functools.cache(torch.inference_mode(False)(_joint_table))
 
 
-def why_not(backend: str | None, points: Tensor) -> str | None:
-    """Why the kernel cannot take these points under the named back end, or `None` if it can."""
-    if points.dtype != torch.float32:
-        return f"the feature kernel does not take {points.dtype}"
-    if not (points.is_cpu or (points.is_cuda and backend != "cpu")):
-        return f"the feature kernel does not take tensors on {points.device.type}"
-    return extensions.why_not("_cpu") if points.is_cpu else None
+def why_not(backend: str | None, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernel cannot take such points under the named back end, or `None` if it can."""
+    if dtype != torch.float32:
+        return f"the feature kernel does not take {dtype}"
+    if device.type not in (("cpu",) if backend == "cpu" else ("cpu", "cuda")):
+        return f"the feature kernel does not take tensors on {device.type}"
+    return extensions.why_not("_cpu") if device.type == "cpu" else None
+
+
+@constant_when_compiled
+def _compiles(backend: str | None, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether compiled code keeps the kernel. On a GPU it does not: the compiler fuses the reference."""
+    if backend == "reference" or device.type != "cpu" or needs_pytorch_ops():
+        return False
+    return why_not(backend, device, dtype) is None
 
 
 def native_module(points: Tensor) -> ModuleType | None:
@@ -215,7 +238,7 @@ def native_module(points: Tensor) -> ModuleType | None:
     requested = requested_backend()
     if requested == "reference" or points.is_meta:
         return None
-    if reason := why_not(requested, points):
+    if reason := why_not(requested, points.device, points.dtype):
         fall_back("high_order_features", reason)
         return None
     if points.is_cpu:
@@ -263,11 +286,25 @@ def check_features(device: torch.device, module: ModuleType | None = None) -> It
         yield compare("high_order_features", "forward", [got], [pytorch], [exact], torch.finfo(x.dtype).eps)
 
 
-@functools.lru_cache(maxsize=256)
-def _encode(streams: Streams, dims: int, scored: bool) -> tuple[int, int]:
-    """The streams as the kernel reads them, four bits each, and their channels."""
-    codes = [list(STREAMS).index(name) + 1 for name in parse_streams(streams)]
-    return sum(code << 4 * i for i, code in enumerate(codes)), stream_channels(streams, dims, scored)
+def _encode(streams: Streams, dims: int, scored: bool) -> tuple[tuple[int, ...], int]:
+    """The streams' numbers, from 1, and their channels."""
+    numbers = tuple(list(STREAMS).index(name) + 1 for name in parse_streams(streams))
+    return numbers, stream_channels(streams, dims, scored)
+
+
+_kept_encode = functools.lru_cache(maxsize=256)(_encode)
+
+
+def _describe(
+    points: Tensor, people: int, layout: Layout, streams: Streams, scored: bool
+) -> "HighOrderFeatures":
+    channels = points.shape[1] if points.dim() == 5 else points.shape[2]
+    encode = _encode if torch.compiler.is_compiling() else _kept_encode
+    numbers, out_channels = encode(
+        streams if isinstance(streams, str) else tuple(streams), channels - scored, scored
+    )
+    by_joint, by_column = joint_table(layout, 1, points.device), joint_table(layout, people, points.device)
+    return HighOrderFeatures(points, by_joint, by_column, numbers, out_channels, scored)
 
 
 def launch(
@@ -285,19 +322,59 @@ def launch(
 
     Ragged `points` are (rows, V, C); `windows` are those of `data.pipeline.resampling`.
     """
-    clips, channels, frames, joints, people = shape
-    device, dims, on_gpu = points.device, channels - scored, points.is_cuda
-    codes, out_channels = _encode(streams if isinstance(streams, str) else tuple(streams), dims, scored)
+    call = _describe(points, shape[4], layout, streams, scored)
     # On a CPU this is pooled memory, whose pages are mapped already.
-    out = cpu.empty((clips, out_channels, frames, joints, people), torch.float32, device)
-    if not out.numel():
+    out = cpu.empty((shape[0], call.out_channels, *shape[2:]), torch.float32, points.device)
+    _fill(module, call, shape[1], out, windows, variation, smoothing)
+    return out
+
+
+@primitive("high_order_features")
+class HighOrderFeatures(NamedTuple):
+    """The streams of `points (N, C, T, V, M)`. The tables are `joint_table` for one person and for M.
+
+    It has no Triton kernel, and so needs no `reference`. `check_features` checks its CUDA kernel.
+    """
+
+    points: Tensor
+    by_joint: Tensor
+    by_column: Tensor
+    streams: tuple[int, ...]
+    out_channels: int
+    scored: bool
+
+    def run(self, backend: Backend) -> Tensor:
+        clips, _, *sizes = self.points.shape
+        out = empty_floats(backend, self.points, (clips, self.out_channels, *sizes))
+        backend.fill(self, out)
         return out
+
+    def on_cpu(self, kernels: Any, out: Tensor) -> None:
+        _fill(kernels, self, self.points.shape[1], out)
+
+
+def _fill(
+    module: ModuleType,
+    call: HighOrderFeatures,
+    channels: int,
+    out: Tensor,
+    windows: Tensor | None = None,
+    variation: Variation | None = None,
+    smoothing: bool = False,
+) -> None:
+    """The binding that the CPU's and the GPU's module share."""
+    if not out.numel():
+        return
+    points, by_joint, by_column = call.points, call.by_joint, call.by_column
+    clips, out_channels, frames, joints, people = out.shape
+    shape = clips, channels, frames, joints, people
+    device, dims, on_gpu = points.device, channels - call.scored, points.is_cuda
+    codes = sum(number << 4 * index for index, number in enumerate(call.streams))  # four bits each
     plane = (frames + 2 * _MARGIN) * joints * people
     if plane >= 2**31:
         raise ValueError(f"one clip of {frames} frames, {joints} joints and {people} people is too large")
     teams = min(clips, 1024 if on_gpu else torch.get_num_threads())
     scratch = cpu.empty((teams, _SCRATCH_GROUPS * channels, plane), torch.float32, device)
-    by_joint, by_column = joint_table(layout, 1, device), joint_table(layout, people, device)
 
     guard, f32 = extensions.pointer, torch.float32
     pointers = (
@@ -322,4 +399,3 @@ def launch(
     with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
         queue = (device.index, torch.cuda.current_stream(device).cuda_stream) if on_gpu else (0, 0)
         module.high_order_features(pointers, varied, clips, sizes, codes, smoothing, *queue)
-    return out

@@ -1,6 +1,7 @@
 """The temporal branches of TMGM, CTR-GCN and ST-GCN++: convolutions, a max-pool and a 1x1 branch."""
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ from astm_fast.ops.batch_norm import (
     is_constant,
     norm_reference,
 )
-from astm_fast.ops.context import Context, check_norm, check_shapes, check_step, start_context
+from astm_fast.ops.context import Context, check_norm, check_shapes, checked_step, start_context
 from astm_fast.ops.temporal_conv import check_taps, fused_conv, strided_shape, temporal_conv_reference
 from astm_fast.ops.weights import by_tap, taps_last
 
@@ -91,7 +92,7 @@ def temporal_branches(
     else:
         for one in weight:
             check_shapes(x=(x, "B T V C_in"), weight=(one, "W W taps"))
-    check_step("stride", stride)
+    stride = checked_step("stride", stride)
     branches = describe_branches(channels, weight, dilations, pool, widths)
     if reduce_bias is not None:
         check_shapes(x=(x, "B T V C_in"), reduce_bias=(reduce_bias, str(channels - branches.widths[-1])))
@@ -121,10 +122,10 @@ def describe_branches(
         raise ValueError(
             f"expected a dilation for each of {len(shapes)} convolutions, not {tuple(dilations)}"
         )
-    for shape, dilation in zip(shapes, dilations, strict=True):
+    for shape in shapes:
         check_taps(shape[2])
-        check_step("dilation", dilation)
-    if not isinstance(pool, int) or pool < 1 or pool % 2 == 0:
+    dilations = tuple(checked_step("dilation", dilation) for dilation in dilations)
+    if not isinstance(pool, int | Integral) or pool < 1 or pool % 2 == 0:
         raise ValueError(f"expected a pool of an odd number of frames, not {pool!r}")
     convolutions = tuple(int(shape[0]) for shape in shapes)
     rest = int(channels) - sum(convolutions)
@@ -134,7 +135,7 @@ def describe_branches(
             f"expected the widths of the convolutions, {convolutions}, and then two for the pool and the "
             f"1x1 branch, {channels} channels in all, not {widths}"
         )
-    return Branches(tuple(dilations), pool, widths)
+    return Branches(dilations, int(pool), tuple(int(width) for width in widths))
 
 
 def why_not(branches: Branches) -> str | None:

@@ -30,7 +30,7 @@ from astm_fast.ops.batch_norm import (
     is_constant,
     norm_reference,
 )
-from astm_fast.ops.context import Context, check_norm, check_shapes, check_step, start_context
+from astm_fast.ops.context import Context, check_norm, check_shapes, checked_step, start_context
 from astm_fast.ops.weights import by_tap, taps_last
 
 
@@ -66,8 +66,7 @@ def temporal_conv(
     if bias is not None:
         check_shapes(x=(x, "B T V C_in"), bias=(bias, str(sizes["C_out"])))
     check_norm("norm", norm)
-    check_step("stride", stride)
-    check_step("dilation", dilation)
+    stride, dilation = checked_step("stride", stride), checked_step("dilation", dilation)
     context = start_context(x, weight)
     out = conv_norm(context.take(x), weight, bias, norm, stride, context, dilation=dilation)
     if relu:

@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+from torch import nn
 
 from astm_fast.backends import load_backend
+from astm_fast.ops.activate import materialize
 from astm_fast.ops.batch_norm import MergeMoments, NormAffine
+from astm_fast.ops.context import Context
+from astm_fast.ops.temporal_conv import conv_norm
 from tests.ops import oracle
 from tests.ops.harness import (
     Case,
@@ -25,3 +29,18 @@ def test_moments_merge_into_one_part(kernels):
     merged = torch.empty(1, 3, 6, device=kernels.device)
     load_backend(kernels.name).fill(MergeMoments(parts), merged)
     torch.testing.assert_close(merged, oracle.merge_moments(parts).float(), rtol=1e-5, atol=0)
+
+
+@torch.no_grad()
+def test_layers_that_share_a_norm_keep_their_own_biases():
+    x, weight, norm = torch.randn(2, 3, 4, 8), nn.Parameter(torch.randn(8, 8)), nn.BatchNorm1d(8).eval()
+    context, lasting, counts = Context("cpu", torch.float32, constants={}), nn.Parameter(torch.randn(8)), []
+    for _ in range(3):
+        derived = context.remember("derived", lambda: torch.randn(8))
+        for bias in (None, lasting, derived, torch.randn(8)):
+            expected = conv_norm(x, weight, bias, norm, 1, Context("reference", torch.float32))
+            torch.testing.assert_close(
+                materialize(conv_norm(x, weight, bias, norm, 1, context), context), expected
+            )
+        counts.append(len(context.constants))
+    assert counts == [5, 5, 5]  # the weight, the derived bias, and an affine for each bias that lasts

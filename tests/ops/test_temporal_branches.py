@@ -1,5 +1,6 @@
 """The branches on every back end against the float64 oracle, into NaN-filled outputs."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -147,3 +148,10 @@ def test_wrong_arguments_say_what_was_expected(options, message):
     x, weight = torch.ones(2, 4, 3, 8), torch.ones(2, 2, 2, 3)
     with pytest.raises(ValueError, match=message):
         ops.temporal_branches(x, torch.eye(8), nn.BatchNorm1d(6), weight, **options)
+
+
+def test_numpy_integers_serve_as_sizes():
+    args = torch.randn(2, 6, 3, 8), torch.randn(8, 8), nn.BatchNorm1d(6), torch.randn(2, 2, 2, 3)
+    options = {"dilations": np.array([1, 2]), "pool": np.int64(3), "widths": np.full(4, 2)}
+    expected = ops.temporal_branches(*args, 2, dilations=(1, 2), pool=3)
+    assert torch.equal(ops.temporal_branches(*args, np.int64(2), **options), expected)
