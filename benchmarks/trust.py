@@ -21,6 +21,8 @@ from astm_fast.training.config import parse_assignments
 from astm_fast.training.metrics import calibration_error
 
 TAUGHT_SHARE = 0.7
+# The limit of `known`, and a stricter one.
+LIMITS = (0.5, 0.8)
 app = typer.Typer(add_completion=False)
 
 
@@ -59,9 +61,10 @@ def untaught(
     for name in ("familiarity", "confidence"):
         values = np.array([getattr(it, name) for it in predictions])
         typer.echo(f"AUROC of {name}: {_auroc(values[taught[test]], values[~taught[test]]):.3f}")
-    known = np.array([it.known for it in predictions])
+    familiarity = np.array([it.familiarity for it in predictions])
     for name, side in (("taught", taught[test]), ("untaught", ~taught[test])):
-        typer.echo(f"known, of {side.sum()} {name} clips: {known[side].mean():.1%}")
+        shares = ", ".join(f"{(familiarity[side] >= limit).mean():.1%} from {limit}" for limit in LIMITS)
+        typer.echo(f"familiarity of {side.sum()} {name} clips: {shares}")
 
 
 def _changes(recognizer: Recognizer) -> list[Callable[[np.ndarray], np.ndarray]]:

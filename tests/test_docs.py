@@ -12,7 +12,6 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-import astm_fast
 from astm_fast import Recognizer
 from astm_fast.cli import app
 from astm_fast.inference.export import export
@@ -83,7 +82,7 @@ OWN_TESTS = (*TUTORIALS, NEEDS_A_GPU, "training.md", "prediction.md", "export.md
 
 @pytest.mark.parametrize("page", [it for it in PAGES if it not in OWN_TESTS and blocks(it, "python")])
 def test_the_code_runs(page, demo):
-    run_page(page, astm_fast=astm_fast)
+    run_page(page)
 
 
 def test_training(monkeypatch):
