@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, normal
 from astm_fast.ops.activate import Value
-from astm_fast.ops.context import Context, check_step
+from astm_fast.ops.context import Context, checked_step
 from astm_fast.ops.temporal_branches import branches_norm, describe_branches
 from astm_fast.ops.temporal_conv import conv_norm
 from astm_fast.ops.weights import by_tap
@@ -73,7 +73,7 @@ class TemporalConv(Temporal):
         super().__init__(channels, stride)
         if taps < 1 or taps % 2 == 0:
             raise ValueError(f"a temporal kernel needs an odd number of taps, not {taps}")
-        check_step("dilation", dilation)
+        checked_step("dilation", dilation)
         self.dilation = dilation
         self.weight = normal(channels, channels, taps, variance=2 / (taps * channels))
         self.bias = constant(channels) if bias else None
