@@ -6,7 +6,7 @@ from torch import nn
 
 from astm_fast.backends import load_backend
 from astm_fast.ops.activate import materialize
-from astm_fast.ops.batch_norm import MergeMoments, NormAffine
+from astm_fast.ops.batch_norm import MergeMoments, NormAffine, batch_norm_reference, synchronize_norms
 from astm_fast.ops.context import Context
 from astm_fast.ops.temporal_conv import conv_norm
 from tests.ops import oracle
@@ -44,3 +44,14 @@ def test_layers_that_share_a_norm_keep_their_own_biases():
             )
         counts.append(len(context.constants))
     assert counts == [5, 5, 5]  # the weight, the derived bias, and an affine for each bias that lasts
+
+
+def test_a_hooked_norm_still_shares_its_statistics(monkeypatch):
+    """The other process is a twin, so each sum over the group doubles."""
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    monkeypatch.setattr("torch.distributed.get_world_size", lambda group: 2)
+    monkeypatch.setattr("torch.distributed.all_reduce", lambda total, group: total.mul_(2))
+    x, shared, alone = torch.randn(3, 4), synchronize_norms(nn.BatchNorm1d(4)), nn.BatchNorm1d(4)
+    shared.register_forward_hook(lambda _, args, out: out.sin())
+    torch.testing.assert_close(batch_norm_reference(x, shared), alone(x.repeat(2, 1))[:3].sin())
+    torch.testing.assert_close(shared.state_dict(), alone.state_dict())
