@@ -54,6 +54,13 @@ def test_a_portrait_clip_becomes_what_the_training_camera_would_have_seen(traine
     torch.testing.assert_close(traced[0], own, atol=1e-4, rtol=0)
 
 
+def test_training_clips_from_two_pictures_take_the_commoner_one():
+    store = ClipStore.from_clips([filmed(3 * i, LANDSCAPE if i % 3 else PORTRAIT, i) for i in range(9)])
+    found = repair_clip(store[3], COCO, Preprocessing.for_store(store, np.arange(9)))
+    x, y = np.ptp(found.points[0, 0], axis=0) / np.ptp(filmed(9, LANDSCAPE, 3).points[0, 0], axis=0)
+    assert x == pytest.approx(y)
+
+
 def test_pixels_and_metres_are_not_stretched():
     squashed = filmed(0, (1, 2))
     assert_array_equal(repair_clip(squashed, COCO, fitted(PIXELS)).points, squashed.points)

@@ -137,3 +137,11 @@ def test_bad_requests(one_slot, tmp_path):
         export(one_slot, tmp_path / "model.safetensors")
     with pytest.raises(ValueError, match="frames must be"):
         export(one_slot, tmp_path / "m.onnx", frames=0)
+
+
+def test_the_graph_gives_nan_for_a_clip_that_is_doubtful_throughout():
+    model, points = tiny.recognizer(scored=True), body(channels=4, scored=True)
+    batch = torch.from_numpy(np.stack([points, points * np.float32([1, 1, 1, 0.1])]))[:, None]
+    sure, doubtful = Pipeline(model)(batch).detach().numpy()
+    np.testing.assert_allclose(sure, model.predict(points).probabilities, atol=1e-4)
+    assert np.isnan(doubtful).all()

@@ -5,7 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from astm_fast.data.pipeline.picture import ASPECTS, PIXELS_FROM, bone_lengths, bone_squares, misfit
+from astm_fast.data.pipeline.picture import (
+    ASPECTS,
+    LEAST_GAIN,
+    PIXELS_FROM,
+    bone_lengths,
+    bone_squares,
+    misfit,
+)
 from astm_fast.layouts import LAYOUTS, Layout
 
 # The clips' mean direction of the spine, a unit vector each, must reach this along an axis for it to be up.
@@ -52,7 +59,9 @@ def find_picture(bodies: Sequence[np.ndarray], layout: Layout) -> dict[str, Any]
     aspects = np.array(ASPECTS if in_fractions else [1.0])
     lengths = np.ma.masked_equal(bone_lengths(np.concatenate(squares, axis=1), aspects), 0)
     usual = np.ma.median(lengths / lengths.mean(axis=2, keepdims=True), axis=0).filled(0)
-    best = misfit(lengths.filled(0), usual).mean(axis=0).argmin()
+    # By clip, its own aspect, and the data's. A clip may come from another picture, at a cost.
+    misfits = misfit(lengths.filled(0)[:, :, None], usual) + LEAST_GAIN * (aspects[:, None] != aspects)
+    best = misfits.min(axis=1).mean(axis=0).argmin()
     return {
         "bone_lengths": tuple(usual[best].round(4).tolist()),
         "aspect": float(aspects[best]),

@@ -13,7 +13,7 @@ ASPECTS = (9 / 16, 3 / 4, 1, 4 / 3, 16 / 9)
 # Fractions of a picture stay below this, even for joints outside it. Pixels do not.
 PIXELS_FROM = 10
 # Another aspect must leave at most this share of the misfit, and remove at least this much of it.
-_MOST_LEFT, _LEAST_GAIN = 0.75, 0.06
+_MOST_LEFT, LEAST_GAIN = 0.75, 0.06
 # Some aspect or other suits any few bones.
 _LEAST_BONES = 6
 
@@ -59,7 +59,7 @@ def match_picture(x: Array, layout: Layout, preprocessing: PreprocessingOptions)
     lengths = bone_lengths(bone_squares(x, layout), aspects)
     misfits = misfit(lengths, cast(preprocessing.bone_lengths, x))
     as_it_is, least = misfits[:, 0], xp.amin(misfits, axis=1)
-    clear = (least < _MOST_LEFT * as_it_is) & (least < as_it_is - _LEAST_GAIN)
+    clear = (least < _MOST_LEFT * as_it_is) & (least < as_it_is - LEAST_GAIN)
     clear = clear & ((lengths[:, 0] > 0).sum(1) >= _LEAST_BONES)
     if not preprocessing.in_fractions:
         clear = clear & ~(abs(x[:2]) >= PIXELS_FROM).any(0).any(3).any(2).any(1)
