@@ -73,8 +73,7 @@ class TemporalConv(Temporal):
         super().__init__(channels, stride)
         if taps < 1 or taps % 2 == 0:
             raise ValueError(f"a temporal kernel needs an odd number of taps, not {taps}")
-        checked_step("dilation", dilation)
-        self.dilation = dilation
+        self.dilation = checked_step("dilation", dilation)
         self.weight = normal(channels, channels, taps, variance=2 / (taps * channels))
         self.bias = constant(channels) if bias else None
         self.norm = batch_norm(channels)
