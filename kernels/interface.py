@@ -121,4 +121,4 @@ class Norm(NamedTuple):
 
     def state(self) -> tuple[Any, ...]:
         """The fields after `gamma`, `beta` and `bias`, which have no gradient."""
-        return self[3:]
+        return tuple(self)[3:]

@@ -140,6 +140,10 @@ def export(
     }
     if path.suffix.lower() not in writers:
         raise ValueError(f"{path}: the name must end in .onnx, or in .pt2 for torch.export")
+    if path.suffix.lower() == ".pt2" and torch.__version__ < "2.9":
+        raise ValueError(
+            f"{path}: PyTorch 2.8 cannot save a graph with NaN in it; upgrade it, or write .onnx"
+        )
     absent = [name for name in _ONNX_PACKAGES if importlib.util.find_spec(name) is None]
     if absent and path.suffix.lower() == ".onnx":
         raise ValueError(f"ONNX export needs {', '.join(absent)}: pip install {' '.join(absent)}")

@@ -146,8 +146,9 @@ class Spatial(Layer):
 
     def _compute(self, x: Tensor, context: Context, aliases: Sequence[Tensor] = ()) -> Value:
         """`aliases` are `x` twice more, from `fork`. A block gives them, and has found this module closed."""
-        for_graph, shortcut = aliases or (x, x)
-        ours = bool(aliases) or self._has_our_graph()
+        closed = len(aliases) > 0
+        for_graph, shortcut = aliases if closed else (x, x)
+        ours = closed or self._has_our_graph()
         graph = self._graph(for_graph, context) if ours else self._users_graph(x, context)
         if not torch.compiler.is_compiling() and (found := _collected.get()) is not None:
             found.append(Graphs(self.static_graph(), self._adaptive_graph(x, context), self._unpadded(graph)))
@@ -157,7 +158,7 @@ class Spatial(Layer):
         if not self.residual:
             return add_relu(y, None, context)
         module: Any = self._modules.get("shortcut")
-        if aliases or self._has_our_shortcut():
+        if closed or self._has_our_shortcut():
             return add_relu(y, shortcut if module is None else module._compute(shortcut, context), context)
         return torch.relu(materialize(y, context) + (x if module is None else module(x.contiguous())))
 

@@ -136,7 +136,7 @@ def check_shapes(**tensors: tuple[Tensor, str]) -> dict[str, int]:
 
 def checked_step(name: str, frames: int) -> int:
     """A stride or a dilation, as a plain `int`."""
-    if not isinstance(frames, int | Integral) or not 1 <= frames < 2**15:
+    if not isinstance(frames, (int, Integral)) or not 1 <= frames < 2**15:
         raise ValueError(f"expected a {name} of 1 to {2**15 - 1} frames, not {frames!r}")
     return int(frames)
 

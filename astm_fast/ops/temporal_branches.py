@@ -125,7 +125,7 @@ def describe_branches(
     for shape in shapes:
         check_taps(shape[2])
     dilations = tuple(checked_step("dilation", dilation) for dilation in dilations)
-    if not isinstance(pool, int | Integral) or pool < 1 or pool % 2 == 0:
+    if not isinstance(pool, (int, Integral)) or pool < 1 or pool % 2 == 0:
         raise ValueError(f"expected a pool of an odd number of frames, not {pool!r}")
     convolutions = tuple(int(shape[0]) for shape in shapes)
     rest = int(channels) - sum(convolutions)
