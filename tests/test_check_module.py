@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
-from astm_fast.backends import requested_backend
+from astm_fast.backends import requested_backend, selection
 from astm_fast.nn import ASGM, TMGM, Block
 from astm_fast.testing import check_module
 from tests.models import tiny
@@ -58,6 +58,7 @@ def test_each_kind_of_fault_is_named_even_behind_a_weight_of_zero(fault):
         check_module(Faulty(fault), torch.randn(1, 3, 4, 7, 2))
 
 
-def test_lazy_modules_and_ops_that_fall_back_are_checked_too():
+def test_lazy_modules_and_ops_that_fall_back_are_checked_too(monkeypatch):
+    monkeypatch.setattr(selection, "_warned", set())
     with pytest.warns(RuntimeWarning, match="pool of up to 9"):
         check_module(nn.Sequential(TMGM(8, pool=11), nn.LazyLinear(3)), torch.randn(3, 6, 7, 8))
