@@ -101,7 +101,7 @@ def run_experiment(name: str, seed: int, data: Path, options: argparse.Namespace
     test = scores["test"]
     rows = [row(experiment.title, "", test)]
     for member, own in test["members"].items() if len(test["members"]) > 1 else ():
-        title = f"{experiment.title.partition(',')[0]}, {member}"
+        title = f"{experiment.title}: {member}"
         rows.append(row(title, f"--members {member}", own))
     for title, evaluate in experiment.evaluations:
         output = astm_fast("evaluate", run, "--json", *shlex.split(evaluate), threads=threads)
