@@ -141,10 +141,9 @@ class Stopwatch:
 
 @pytest.mark.parametrize("preset", ["small", "paper"])
 def test_an_epoch_against_its_kernels(few, preset, tmp_path, monkeypatch, capsys):
-    """The second epoch, with its batches, validation and checkpoint."""
+    """The second epoch, with its batches and checkpoint."""
     watch, marks = Stopwatch(cpu._kernels), []
     monkeypatch.setattr(cpu, "_kernels", watch)
-    monkeypatch.setattr("astm_fast.models.network.is_stock", lambda model: False)  # replays pass the watch by
     monkeypatch.setattr(
         training.monitor.Monitor, "epoch", lambda *_: marks.append((time.perf_counter(), watch.seconds))
     )
