@@ -28,9 +28,3 @@ def body_weights(absent: Tensor) -> Tensor:
 def skipping(context: Context, absent: Tensor | None) -> Context:
     """The context in which the `absent` people, `(N, M)`, are computed once a slot. With `None`, all are."""
     return context._replace(absent=absent, bodies=None if absent is None else body_weights(absent))
-
-
-def share_absent(features: Tensor, absent: Tensor) -> Tensor:
-    """Give each absent body the feature of its slot's first. `features` is `(N, M, C)`, 0 where skipped."""
-    absent = absent[..., None]
-    return torch.where(absent, torch.where(absent, features, 0).sum(0, dtype=features.dtype), features)

@@ -13,8 +13,8 @@ from astm_fast.models.bodies import find_absent
 from astm_fast.models.chain import Chain, through
 from astm_fast.models.network import Network
 from astm_fast.models.replay import replayed
-from astm_fast.nn.layer import has_global_hooks
 from astm_fast.ops.context import Context, autocasting
+from astm_fast.ops.hooks import has_global_hooks
 
 M = TypeVar("M", bound=nn.Module)
 

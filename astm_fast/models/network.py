@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from astm_fast.models.bodies import body_weights, find_absent, share_absent, skipping, to_bodies
+from astm_fast.models.bodies import body_weights, find_absent, skipping, to_bodies
 from astm_fast.models.chain import Chain, Output, through
 from astm_fast.models.graph import GraphLike, resolve_graph
 from astm_fast.nn import Graphs
@@ -154,9 +154,10 @@ class Network(Model):
     def _in_groups(self, x: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
         """Each person's feature, `(N, M, width)`, in inference on a CPU."""
         context, absent = context._replace(constants={}), find_absent(x)  # the groups share the constants
-        needed = body_weights(absent) > 0 if absent.any() else None
-        features = self._pooled_in_groups(inputs, context, needed, through).unflatten(0, absent.shape)
-        return features if needed is None else share_absent(features, absent)
+        if not absent.any():
+            return self._pooled_in_groups(inputs, context, None, through).unflatten(0, absent.shape)
+        features = self._pooled_in_groups(inputs, context, body_weights(absent) > 0, through)
+        return skipping(context, absent).filled_in(features).unflatten(0, absent.shape)
 
     def _pooled_in_groups(
         self, inputs: Sequence[Tensor], context: Context, needed: Tensor | None, chain: Chain

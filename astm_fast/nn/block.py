@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from astm_fast.nn.layer import Layer, is_untouched
+from astm_fast.nn.layer import Layer
 from astm_fast.nn.shortcuts import Projection, SqueezeExcite, is_closed_projection
 from astm_fast.nn.spatial import Spatial
 from astm_fast.nn.temporal import Temporal
 from astm_fast.ops.activate import Value, add_relu, fork
 from astm_fast.ops.context import Context
+from astm_fast.ops.hooks import is_untouched
 
 
 class Block(Layer):

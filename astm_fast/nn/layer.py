@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from astm_fast.ops.activate import Value, materialize
 from astm_fast.ops.batch_norm import is_plain_norm
 from astm_fast.ops.context import Context, check_shapes, start_context
+from astm_fast.ops.hooks import is_untouched
 from astm_fast.ops.weights import Arrangement
 
 # PyTorch's modules that compute each value from that value alone, and those that mix only the last axis.
@@ -68,29 +69,6 @@ def is_closed(module: nn.Module) -> bool:
     return isinstance(module, Layer) and module._is_closed()
 
 
-def is_untouched(module: nn.Module) -> bool:
-    """Whether calling the module calls its class's `forward` and nothing else."""
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-        or type(module).__call__ is not nn.Module.__call__
-        or has_global_hooks()
-    )
-
-
-def has_global_hooks() -> bool:
-    everywhere = nn.modules.module
-    return bool(
-        everywhere._global_forward_hooks
-        or everywhere._global_forward_pre_hooks
-        or everywhere._global_backward_hooks
-        or everywhere._global_backward_pre_hooks
-    )
-
-
 def treats_bodies_alike(module: nn.Module, apart: bool = False, people_in_channels: bool = False) -> bool:
     """Whether the module is known to give equal bodies equal results, with equal derivatives.
 
@@ -134,12 +112,6 @@ def product_parameters(layer: Layer) -> list[tuple[Tensor, Arrangement]]:
         if isinstance(part := layer._modules.get(name), Layer):
             found += product_parameters(part)
     return found
-
-
-def checked_stride(stride: int) -> int:
-    if stride < 1:
-        raise ValueError(f"expected a stride of 1 or more, not {stride}")
-    return stride
 
 
 def normal(*shape: int, variance: float) -> nn.Parameter:

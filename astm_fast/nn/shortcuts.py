@@ -4,9 +4,10 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, is_untouched, normal
+from astm_fast.nn.layer import Layer, batch_norm, constant, normal
 from astm_fast.ops.activate import Value, materialize
-from astm_fast.ops.context import Context
+from astm_fast.ops.context import Context, checked_step
+from astm_fast.ops.hooks import is_untouched
 from astm_fast.ops.temporal_conv import conv_norm
 from astm_fast.ops.weights import by_tap
 
@@ -22,7 +23,7 @@ class Projection(Layer):
 
     def __init__(self, in_channels: int, out_channels: int, stride: int = 1, bias: bool = False) -> None:
         super().__init__(in_channels, out_channels)
-        self.stride = checked_stride(stride)
+        self.stride = checked_step("stride", stride)
         self.weight = normal(out_channels, in_channels, variance=2 / in_channels)
         self.bias = constant(out_channels) if bias else None
         self.norm: nn.Module = batch_norm(out_channels)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar
 
-from astm_fast.nn.layer import Layer, batch_norm, checked_stride, constant, normal
+from astm_fast.nn.layer import Layer, batch_norm, constant, normal
 from astm_fast.ops.activate import Value
 from astm_fast.ops.context import Context, checked_step
 from astm_fast.ops.temporal_branches import branches_norm, describe_branches
@@ -16,7 +16,7 @@ class Temporal(Layer):
 
     def __init__(self, channels: int, stride: int) -> None:
         super().__init__(channels, channels)
-        self.stride = checked_stride(stride)
+        self.stride = checked_step("stride", stride)
 
 
 class TMGM(Temporal):

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules import module as _modules
 
 from astm_fast.backends import cpu_guard as guard
 from astm_fast.backends import extensions, plain, sync
 from astm_fast.backends.primitive import Backend, ShapesOnly, empty_floats, primitive, run
 from astm_fast.kernels.interface import D_BETA, D_GAMMA, GRAD_TERM, NORM_ROWS, RSTD, SCALE, Gradient, Norm
 from astm_fast.ops.context import Context, refuse_double_backward
+from astm_fast.ops.hooks import is_untouched
 from astm_fast.ops.weights import as_dense
 
 BatchNorm = nn.BatchNorm1d | nn.SyncBatchNorm
@@ -34,7 +34,7 @@ def synchronize_norms(model: nn.Module, group: "dist.ProcessGroup | None" = None
 
 def is_plain_norm(module: nn.Module) -> bool:
     """Whether the kernels may stand in for it: PyTorch's BatchNorm, with gamma and beta and no hooks."""
-    if not isinstance(module, _BATCH_NORMS) or "forward" in module.__dict__:
+    if not isinstance(module, _BATCH_NORMS):
         return False
     forward = type(module).forward
     if forward is not nn.BatchNorm1d.forward and forward is not nn.SyncBatchNorm.forward:
@@ -43,16 +43,7 @@ def is_plain_norm(module: nn.Module) -> bool:
     parameters = module._parameters
     if parameters.get("weight", True) is None or parameters.get("bias", True) is None:
         return False
-    return not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or _modules._global_forward_hooks
-        or _modules._global_forward_pre_hooks
-        or _modules._global_backward_hooks
-        or _modules._global_backward_pre_hooks
-    )
+    return is_untouched(module)
 
 
 def fusable(module: nn.Module | None, channels: int) -> BatchNorm | None:
