@@ -2,7 +2,7 @@
 
 from astm_fast.inference.prediction import Prediction
 from astm_fast.inference.recognizer import Recognizer
+from astm_fast.inference.segments import Event, Segment
 from astm_fast.inference.stream import LivePrediction, Stream
-from astm_fast.inference.timeline import Segment
 
-__all__ = ["LivePrediction", "Prediction", "Recognizer", "Segment", "Stream"]
+__all__ = ["Event", "LivePrediction", "Prediction", "Recognizer", "Segment", "Stream"]

@@ -13,8 +13,9 @@ from astm_fast.data import Clip
 from astm_fast.data.readers.errors import naming
 from astm_fast.inference.classifier import ClipClassifier
 from astm_fast.inference.prediction import Prediction, at_least_one
+from astm_fast.inference.segments import Segment
 from astm_fast.inference.stream import Stream
-from astm_fast.inference.timeline import Segment, label_recording
+from astm_fast.inference.timeline import label_recording
 from astm_fast.layouts import LayoutLike
 from astm_fast.nn import Graphs
 

@@ -4,7 +4,7 @@ Frames whose windows are unknown on average get no label.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -12,24 +12,10 @@ import numpy as np
 from astm_fast.data import Clip
 from astm_fast.familiarity import KNOWN
 from astm_fast.inference.classifier import ClipClassifier
+from astm_fast.inference.segments import Segment
 from astm_fast.inference.stream import LEAST_SEEN
 
 _NO_LABEL = -1
-
-
-@dataclass(frozen=True)
-class Segment:
-    """Frames `start` up to, but without, `end`, numbered as in the file.
-
-    `confidence` is the label's mean probability over them. `person` is an index in the recording, or None if
-    people were labelled together.
-    """
-
-    start: int
-    end: int
-    label: str
-    confidence: float
-    person: int | None
 
 
 def label_recording(

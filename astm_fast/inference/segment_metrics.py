@@ -1,0 +1,116 @@
+"""How well found actions agree with true ones: frame accuracy, segmental F1 and mean average precision."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from astm_fast.inference.segments import Segment
+
+# The intersections over union from which a found action counts as right.
+IOUS = (0.1, 0.25, 0.5)
+
+
+class Timelines(NamedTuple):
+    """The `true` and the `found` actions of one person or scene, in the frames from `start` up to `end`."""
+
+    name: str
+    true: Sequence[Segment]
+    found: Sequence[Segment]
+    start: int
+    end: int
+
+
+def score_timelines(recordings: Sequence[Timelines]) -> dict[str, Any]:
+    """Scores as fractions, from the frames and actions of all recordings pooled.
+
+    `f1`, `precision`, `recall` and `map` have a value for each of `IOUS`, under its text. `classes` gives
+    each class's counts and scores at the last of them. The mean precision is over classes that truly occur.
+    """
+    actions = Counter(action.label for it in recordings for action in it.true)
+    found = Counter(action.label for it in recordings for action in it.found)
+    frames = sum(it.end - it.start for it in recordings)
+    scores: dict[str, Any] = {
+        "recordings": len(recordings),
+        "actions": actions.total(),
+        "found": found.total(),
+        "frame_accuracy": _share(sum(map(_right_frames, recordings)), frames),
+        **{name: {} for name in ("f1", "precision", "recall", "map")},
+    }
+    for iou in IOUS:
+        verdicts = _verdicts_by_class(recordings, iou)
+        classes = {label: _class_scores(verdicts[label], actions[label]) for label in sorted(actions | found)}
+        right = sum(it["right"] for it in classes.values())
+        precisions = [classes[label]["average_precision"] for label in actions]
+        scores["f1"][str(iou)] = _share(2 * right, actions.total() + found.total())
+        scores["precision"][str(iou)] = _share(right, found.total())
+        scores["recall"][str(iou)] = _share(right, actions.total())
+        scores["map"][str(iou)] = _share(sum(precisions), len(precisions))
+    return scores | {"classes": classes}
+
+
+def match(true: Sequence[Segment], found: Sequence[Segment], iou: float) -> list[int | None]:
+    """For each found action, the index of the true one that makes it right, or None.
+
+    The surest goes first, and takes the action of its class that it overlaps best and that is not yet taken.
+    """
+    starts, ends = (np.array([getattr(it, edge) for it in true], np.int64) for edge in ("start", "end"))
+    labels = np.array([it.label for it in true], object)
+    free = np.ones(len(true), bool)
+    matches: list[int | None] = [None] * len(found)
+    for i in sorted(range(len(found)), key=lambda i: -found[i].confidence):
+        shared = np.minimum(ends, found[i].end) - np.maximum(starts, found[i].start)
+        spanned = np.maximum(ends, found[i].end) - np.minimum(starts, found[i].start)
+        overlaps = np.where(free & (labels == found[i].label), shared / spanned.clip(min=1), 0)
+        if overlaps.max(initial=0) >= iou:
+            matches[i] = int(overlaps.argmax())
+            free[matches[i]] = False
+    return matches
+
+
+def _verdicts_by_class(recordings: Sequence[Timelines], iou: float) -> dict[str, list[tuple[float, bool]]]:
+    """The confidence of each found action, and whether it is right."""
+    verdicts = defaultdict(list)
+    for recording in recordings:
+        for action, partner in zip(recording.found, match(recording.true, recording.found, iou), strict=True):
+            verdicts[action.label].append((action.confidence, partner is not None))
+    return verdicts
+
+
+def _class_scores(verdicts: list[tuple[float, bool]], actions: int) -> dict[str, Any]:
+    """The average precision is the area under the interpolated precision-recall curve, as in ActivityNet."""
+    # Among equally sure answers the wrong ones come first, so that the order of the recordings cannot matter.
+    right = np.array([right for _, right in sorted(verdicts, key=lambda it: (-it[0], it[1]))], bool)
+    precision = right.cumsum() / np.arange(1, len(right) + 1)
+    interpolated = np.maximum.accumulate(precision[::-1])[::-1]
+    return {
+        "actions": actions,
+        "found": len(right),
+        "right": int(right.sum()),
+        "f1": _share(2 * right.sum(), actions + len(right)),
+        "average_precision": _share(interpolated[right].sum(), actions),
+    }
+
+
+def _right_frames(recording: Timelines) -> int:
+    """Those with the true class, or rightly with none. Where actions overlap, all must agree."""
+    going_on = (Counter[str](), Counter[str]())
+    right, previous = 0, recording.start
+    for frame, side, label, change in sorted(_changes(recording)):
+        if set(+going_on[0]) == set(+going_on[1]):
+            right += frame - previous
+        going_on[side][label] += change
+        previous = frame
+    return right + recording.end - previous
+
+
+def _changes(recording: Timelines) -> Iterator[tuple[int, int, str, int]]:
+    for side, actions in enumerate((recording.true, recording.found)):
+        for action in actions:
+            for frame, change in ((action.start, 1), (action.end, -1)):
+                yield min(max(frame, recording.start), recording.end), side, action.label, change
+
+
+def _share(part: float, whole: float) -> float:
+    return float(part / whole) if whole else 0.0

@@ -1,0 +1,133 @@
+"""From each frame's class probabilities to actions with a start and an end."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Segment:
+    """An action in the frames from `start` up to, but without, `end`.
+
+    `confidence` is the label's mean probability over them. `person` is an index in the recording, or None if
+    people were labelled together. The seconds count from the recording's first frame, and are None if its
+    frame rate is not known.
+    """
+
+    start: int
+    end: int
+    label: str
+    confidence: float = 1.0
+    person: int | None = None
+    start_seconds: float | None = None
+    end_seconds: float | None = None
+
+
+@dataclass(frozen=True)
+class Event:
+    """News of an action, which is reported once as "started", with no `end`, and once as "ended".
+
+    `confidence` is the label's mean probability since `start`. In a stream, `person` is a track id, and
+    `frame` is the frame that brought the news.
+    """
+
+    kind: Literal["started", "ended"]
+    label: str
+    confidence: float
+    start: int
+    end: int | None = None
+    person: Hashable = None
+    frame: int = 0
+    start_seconds: float | None = None
+    end_seconds: float | None = None
+
+
+@dataclass
+class _Run:
+    """Frames in which one class is the likeliest. `total` sums each class's probability over them."""
+
+    column: int
+    start: int
+    end: int
+    total: np.ndarray
+
+    def extend(self, later: "_Run") -> None:
+        self.end = later.end
+        self.total = self.total + later.total
+
+
+class Segmenter:
+    """Finds actions in frames that come in pieces of any size, and keeps none of them.
+
+    An action starts once its class has been the likeliest for `shortest` frames in a row. It ends once it has
+    not been for as long, so a briefer interruption belongs to it.
+    """
+
+    def __init__(self, classes: Sequence[str], shortest: int, first_frame: int = 0) -> None:
+        self.classes, self.shortest, self.frames = classes, shortest, first_frame
+        self._action: _Run | None = None
+        self._interruption: _Run | None = None
+        self._candidate: _Run | None = None
+
+    def push(self, probabilities: np.ndarray) -> list[Event]:
+        """Take the next frames (T, classes + 1), whose last column is the background."""
+        if probabilities.ndim != 2 or probabilities.shape[1] != len(self.classes) + 1:
+            raise ValueError(
+                f"expected probabilities (frames, {len(self.classes) + 1}), with the background last, "
+                f"not {probabilities.shape}"
+            )
+        events = [event for run in self._runs(probabilities) for event in self._take(run)]
+        self.frames += len(probabilities)
+        return events
+
+    def close(self) -> list[Event]:
+        """End the action that is going on, if there is one."""
+        self._candidate = None
+        return list(self._end())
+
+    def _runs(self, probabilities: np.ndarray) -> Iterator[_Run]:
+        best = probabilities.argmax(axis=1)
+        starts = np.flatnonzero(np.diff(best, prepend=-1)).tolist()
+        for start, end in pairwise([*starts, len(best)]):
+            total = probabilities[start:end].sum(axis=0, dtype=np.float64)
+            yield _Run(int(best[start]), self.frames + start, self.frames + end, total)
+
+    def _take(self, run: _Run) -> Iterator[Event]:
+        if self._action and run.column == self._action.column:
+            self._action.extend(_joined(self._interruption, run))
+            self._interruption = self._candidate = None
+            return
+        if self._action:
+            self._interruption = _joined(self._interruption, run)
+            if run.end - self._action.end >= self.shortest:
+                yield from self._end()
+        continues = self._candidate is not None and self._candidate.column == run.column
+        self._candidate = _joined(self._candidate if continues else None, run)
+        if run.column < len(self.classes) and run.end - self._candidate.start >= self.shortest:
+            self._action, self._candidate = self._candidate, None
+            yield Event("started", *self._verdict(self._action), self._action.start)
+
+    def _end(self) -> Iterator[Event]:
+        action, self._action, self._interruption = self._action, None, None
+        if action:
+            yield Event("ended", *self._verdict(action), action.start, action.end)
+
+    def _verdict(self, run: _Run) -> tuple[str, float]:
+        return self.classes[run.column], float(run.total[run.column] / (run.end - run.start))
+
+
+def _joined(earlier: _Run | None, later: _Run) -> _Run:
+    if earlier is None:
+        return _Run(later.column, later.start, later.end, later.total)
+    earlier.extend(later)
+    return earlier
+
+
+def decode(probabilities: np.ndarray, classes: Sequence[str], shortest: int = 4) -> list[Segment]:
+    """The actions in a whole recording's probabilities (T, classes + 1), by the rules of `Segmenter`."""
+    segmenter = Segmenter(classes, shortest)
+    events = segmenter.push(probabilities) + segmenter.close()
+    return [Segment(it.start, it.end, it.label, it.confidence) for it in events if it.end is not None]

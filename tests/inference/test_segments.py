@@ -1,0 +1,97 @@
+"""Decoding frames into actions, and scoring them."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from astm_fast.inference.segment_metrics import Timelines, match, score_timelines
+from astm_fast.inference.segments import Segment, Segmenter, decode
+
+CLASSES = ["a", "b"]
+
+
+def frames(text):
+    """A letter a frame, and a dot for the background. The likeliest class has 0.8."""
+    return (0.1 + 0.7 * np.eye(3))[["ab.".index(letter) for letter in text]]
+
+
+def spans(text):
+    return [(it.start, it.end, it.label) for it in decode(frames(text), CLASSES, shortest=3)]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("", []),
+        ("......", []),
+        ("..aaa..", [(2, 5, "a")]),
+        ("..aa..bb", []),
+        ("aaabbb", [(0, 3, "a"), (3, 6, "b")]),
+        ("aaa.ba...", [(0, 6, "a")]),
+        ("aaa.b.aaa", [(0, 3, "a"), (6, 9, "a")]),
+        ("aaa..bbb.", [(0, 3, "a"), (5, 8, "b")]),
+    ],
+)
+def test_brief_runs_are_dropped_and_brief_interruptions_bridged(text, expected):
+    assert spans(text) == expected
+
+
+def test_confidence_is_the_mean_over_the_whole_action():
+    (action,) = decode(frames(".aaa.a."), CLASSES, shortest=3)
+    assert action.confidence == pytest.approx((4 * 0.8 + 0.1) / 5)
+
+
+def test_probabilities_without_a_background_are_refused():
+    with pytest.raises(ValueError, match="background last"):
+        decode(np.ones((5, 2)), CLASSES)
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(st.lists(st.tuples(st.sampled_from("ab."), st.integers(1, 5))), st.sets(st.integers(0, 40)))
+def test_pieces_of_any_size_give_the_same_actions(runs, cuts):
+    text = "".join(letter * count for letter, count in runs)
+    segmenter = Segmenter(CLASSES, 3)
+    events = [event for piece in np.split(frames(text), sorted(cuts)) for event in segmenter.push(piece)]
+    events += segmenter.close()
+    started, ended = events[::2], events[1::2]
+    assert [(it.kind, it.start, it.label) for it in started] == [("started", s, c) for s, _, c in spans(text)]
+    assert [(it.start, it.end, it.label) for it in ended] == spans(text)
+    assert [it.confidence for it in ended] == pytest.approx(
+        [it.confidence for it in decode(frames(text), CLASSES, 3)]
+    )
+    assert all(first.end <= second.start for first, second in pairwise(ended))
+
+
+def test_a_worked_case():
+    true = [Segment(10, 20, "a"), Segment(30, 40, "a"), Segment(50, 60, "b")]
+    found = [
+        Segment(10, 20, "a", 0.7),
+        Segment(22, 26, "a", 0.8),
+        Segment(30, 33, "a", 0.9),
+        Segment(50, 60, "c", 0.9),
+    ]
+    scores = score_timelines([Timelines("x", true, found, 0, 100)])
+    assert scores["frame_accuracy"] == pytest.approx(1 - (4 + 7 + 10) / 100)
+    assert scores["f1"] == pytest.approx({"0.1": 4 / 7, "0.25": 4 / 7, "0.5": 2 / 7})
+    assert (scores["precision"]["0.5"], scores["recall"]["0.5"]) == pytest.approx((1 / 4, 1 / 3))
+    assert scores["map"] == pytest.approx({"0.1": 5 / 12, "0.25": 5 / 12, "0.5": 1 / 12})
+    assert [(it["actions"], it["found"], it["right"]) for it in scores["classes"].values()] == [
+        (2, 3, 1),
+        (1, 0, 0),
+        (0, 1, 0),
+    ]
+
+
+def test_a_true_action_makes_only_the_surest_answer_right():
+    found = [Segment(0, 5, "a", 0.6), Segment(5, 10, "a", 0.9)]
+    assert match([Segment(0, 10, "a")], found, 0.5) == [None, 0]
+
+
+def test_recordings_are_pooled_and_never_matched_with_each_other():
+    action = [Segment(100, 110, "a")]
+    scores = score_timelines([Timelines("x", action, [], 100, 120), Timelines("y", [], action, 100, 180)])
+    assert (scores["f1"]["0.1"], scores["frame_accuracy"]) == (0, 0.8)
+    assert score_timelines([Timelines("x", [], [], 0, 5)])["frame_accuracy"] == 1
