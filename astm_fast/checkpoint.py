@@ -18,14 +18,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from astm_fast import __version__
+from astm_fast.data.limits import MAX_FRAMES
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.familiarity import Posture, Prototypes
 from astm_fast.files import write_atomically
 from astm_fast.layouts import Layout
 from astm_fast.models import DEFAULT_MODEL, Model
+from astm_fast.models.frame_head import add_frame_head
 from astm_fast.models.registry import get_model_spec
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 CHECKPOINT_FILE = "model.safetensors"
 _METADATA_KEY = "astm_fast"
 _ADJACENCY = "adjacency"
@@ -65,6 +67,29 @@ class Progress:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Framing:
+    """How a run that gives a class for each frame finds actions. All count frames at the run's frame rate.
+
+    Attributes:
+        window: what the model sees at once.
+        shortest: a shorter action is dropped.
+        bridge: two actions of one class are joined across a gap of up to this.
+        smoothing: the probabilities are averaged over this many frames.
+    """
+
+    window: int
+    shortest: int = 1
+    bridge: int = 0
+    smoothing: int = 1
+
+    def __post_init__(self) -> None:
+        for name, frames in asdict(self).items():
+            least = 0 if name == "bridge" else 1
+            if not isinstance(frames, int) or not least <= frames <= MAX_FRAMES:
+                raise ValueError(f"{name} must be from {least} to {MAX_FRAMES:,} frames, not {frames!r}")
+
+
 @dataclass
 class Checkpoint:
     """A trained model or ensemble.
@@ -72,6 +97,10 @@ class Checkpoint:
     `typical_frames` is the median length of its training clips, and 99% of them have at most `long_frames`.
     `run_id` ties it to the folder that lists those clips. `temperature`, `posture` and the members'
     `prototypes` come from calibration. Without them, every clip is known.
+
+    `frame_rate` is that of the training data, if it states one, and `reading` holds the decisions with which
+    its files were read. A run with `framing` learnt from uncut recordings: its models give a class for each
+    frame, its last class is the background, and the two lengths are those of its actions.
     """
 
     layout: Layout
@@ -84,6 +113,14 @@ class Checkpoint:
     long_frames: int = 0
     temperature: float = 1.0
     posture: Posture | None = None
+    frame_rate: float | None = None
+    reading: dict[str, Any] = field(default_factory=dict)
+    framing: Framing | None = None
+
+    @property
+    def background(self) -> int | None:
+        """The class of the frames that belong to no action. A run on cut clips has none."""
+        return len(self.classes) - 1 if self.framing else None
 
     def fuse(self, logits: Sequence[Any]) -> Any:
         """The run's calibrated logits (N, classes), from each member's logits (N, classes) in their order."""
@@ -125,6 +162,9 @@ def encode_checkpoint(checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str,
         "long_frames": int(checkpoint.long_frames),
         "temperature": float(checkpoint.temperature),
         "posture": asdict(checkpoint.posture) if checkpoint.posture else None,
+        "frame_rate": float(checkpoint.frame_rate) if checkpoint.frame_rate else None,
+        "reading": checkpoint.reading,
+        "framing": asdict(checkpoint.framing) if checkpoint.framing else None,
         "members": [
             {
                 "name": member.name,
@@ -194,9 +234,16 @@ def decode_checkpoint(description: dict[str, Any], tensors: dict[str, Tensor]) -
         description = _from_format_1(description, tensors)
     elif description["checksum"] != _checksum(tensors):
         raise ValueError(f"its weights do not match their checksum; {_DAMAGED}")
+    if description["format_version"] < 3:
+        description = description | {"frame_rate": None, "reading": {}, "framing": None}
     layout = Layout.from_dict(description["layout"])
+    preprocessing = Preprocessing.from_dict(description["preprocessing"])
+    framing = Framing(**description["framing"]) if description["framing"] else None
+    frames = preprocessing.frames if framing else None
     members = [
-        _build_member(entry, layout, _group(tensors, f"members.{i}."), _group(tensors, f"prototypes.{i}."))
+        _build_member(
+            entry, layout, frames, _group(tensors, f"members.{i}."), _group(tensors, f"prototypes.{i}.")
+        )
         for i, entry in enumerate(description["members"])
     ]
     if not sum(member.weight for member in members) > 0:
@@ -206,13 +253,15 @@ def decode_checkpoint(description: dict[str, Any], tensors: dict[str, Tensor]) -
         raise ValueError(f"its {classes} class names do not fit its models")
     if not 0 < description["temperature"] < math.inf:
         raise ValueError(f"its temperature is {description['temperature']}")
+    if description["frame_rate"] is not None and not 0 < description["frame_rate"] < math.inf:
+        raise ValueError(f"its frame rate is {description['frame_rate']}")
     posture = Posture(**description["posture"]) if description["posture"] else None
     if posture and (len(posture.heights) != layout.num_joints or posture.up not in (None, 0, 1, 2)):
         raise ValueError("its posture does not fit its layout")
     counters = description["progress"]
     return Checkpoint(
         layout,
-        Preprocessing.from_dict(description["preprocessing"]),
+        preprocessing,
         description["classes"],
         description["typical_frames"],
         members,
@@ -221,6 +270,9 @@ def decode_checkpoint(description: dict[str, Any], tensors: dict[str, Tensor]) -
         description["long_frames"],
         description["temperature"],
         posture,
+        description["frame_rate"],
+        dict(description["reading"]),
+        framing,
     )
 
 
@@ -253,8 +305,13 @@ def _group(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 
 def _build_member(
-    entry: dict[str, Any], layout: Layout, state: dict[str, Tensor], calibration: dict[str, Tensor]
+    entry: dict[str, Any],
+    layout: Layout,
+    frames: int | None,
+    state: dict[str, Tensor],
+    calibration: dict[str, Tensor],
 ) -> Member:
+    """With `frames`, its model gives a class for each of that many."""
     spec = get_model_spec(entry["architecture"])
     # The graph is never a string from the file, which a constructor might import.
     config = {key: value for key, value in dict(entry["config"]).items() if key != "graph"}
@@ -263,6 +320,8 @@ def _build_member(
         raise ValueError("it describes a larger model than it holds")
     with torch.random.fork_rng(devices=[]):
         model = spec.rebuild(config, graph)
+        if frames:
+            add_frame_head(model, frames)
     model.load_state_dict(state)
     prototypes = Prototypes(**{key: it.numpy() for key, it in calibration.items()}) if calibration else None
     weight = float(entry["weight"])

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from astm_fast.data.actions import Annotated
 from astm_fast.data.clip import Clip, NobodyError, check_points_shape
 from astm_fast.data.people import rank_people
 from astm_fast.layouts import Layout, LayoutLike
@@ -56,6 +57,7 @@ class ClipStore:
     # The source's path, its fingerprint, the options it was read with, and the files that were left out.
     origin: dict[str, Any] = field(default_factory=dict)
     path: Path | None = None
+    annotations: list[Annotated] | None = None
 
     @property
     def dims(self) -> int:

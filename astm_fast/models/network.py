@@ -70,6 +70,8 @@ class Network(Model):
 
     input_norm: nn.Module
     blocks: nn.ModuleList
+    # `add_frame_head` turns this off. A feature is then that of each step in turn, `steps * width` in all.
+    pools_frames = True
 
     def _add_head(self) -> None:
         self.drop_out: nn.Module = nn.Dropout(self.config["drop_out"])
@@ -138,7 +140,7 @@ class Network(Model):
         # The blocks leave the gradient of a skipped body unwritten, and the input norm sums over all bodies.
         taken = [context.take(context.present_only(x) if x.requires_grad else x) for x in inputs]
         bodies, context = self._through_blocks(taken, context, chain)
-        return context.filled_in(bodies.mean((1, 2)))
+        return context.filled_in(bodies.mean((1, 2)) if self.pools_frames else bodies.mean(2).flatten(1))
 
     def _keeps_bodies_apart(self, context: Context) -> bool:
         norms = (

@@ -91,7 +91,7 @@ def edited(tmp_path, edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda whole, _: whole.update(format_version=3), "format version is 3; upgrade"),
+        (lambda whole, _: whole.update(format_version=4), "format version is 4; upgrade"),
         (lambda whole, _: whole.pop("classes"), "lacks 'classes'"),
         (lambda whole, _: whole.update(members=[]), "no member"),
         (lambda whole, _: whole["classes"].pop(), "2 class names"),

@@ -20,6 +20,7 @@ class PreprocessingOptions:
 
     `repair` is "full"; or "gaps", which leaves a clean clip exactly as it is; or "off", which only drops the
     empty frames at either end. `up` is the vertical axis of the training clips, if they show one.
+    Without `trim` every frame keeps its place, be it empty or a repeat, as a class for each frame requires.
 
     If the training clips are points in a picture, `in_fractions` says that their coordinates run from 0 to 1,
     not over pixels. Their y is to be multiplied by `aspect` for bones to have their usual `bone_lengths`.
@@ -37,6 +38,7 @@ class PreprocessingOptions:
     bone_lengths: tuple[float, ...] | None = None
     aspect: float = 1.0
     in_fractions: bool = False
+    trim: bool = True
 
     def __post_init__(self) -> None:
         for name in ("frames", "num_person"):

@@ -49,7 +49,10 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
     dims, slots = preprocessing.dims, preprocessing.num_person
     full = preprocessing.repair == "full"
     x = _real_points(permute(points, 4, 0, 1, 2, 3), preprocessing)
-    x, frames = _trim(_drop_loops(x) if full else x, repeats=full)
+    if preprocessing.trim:
+        x, frames = _trim(_drop_loops(x) if full else x, repeats=full)
+    else:
+        frames = namespace(x).ones_like(_seen(x)[:, 0, :, 0]).sum(1)
     partial = _are_partial(x) if preprocessing.repair != "off" and x.shape[2] > 1 else None
     if preprocessing.repair != "off":
         sightings = _Sightings(x)
@@ -60,7 +63,7 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
     order, people = _rank_people(x[:dims], full, partial)
     if x.shape[2] > 1:
         x = take_people(x, order[:, :slots])
-    if order.shape[1] > slots:
+    if order.shape[1] > slots and preprocessing.trim:
         x, frames = _trim(x, repeats=False)
     if full and preprocessing.bone_lengths:
         x = match_picture(x, layout, preprocessing)
