@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -27,8 +29,18 @@ TOO_DOUBTFUL = f"no joint has a confidence of {LEAST_CONFIDENCE} or more"
 class Clip:
     """One recording. `points` is float32 (people, frames, joints, channels), and NaN marks a missing joint.
 
-    The channels are two or three coordinates and, when `scored`, a confidence. If the file numbers its
-    frames, frame `t` here is its frame `first_frame + t * frame_step`.
+    The channels are two or three coordinates and, when `scored`, a confidence. Frames are evenly spaced, so
+    a dropped one is empty. The attributes below are None where the file does not give them.
+
+    Attributes:
+        frame_numbers: int64 (T,), the file's own number of each frame.
+        times: float64 (T,), each frame's time in seconds.
+        fps: how many of these frames there are in a second.
+        person_ids: (M, T) of str, the file's id of whoever is in a slot, or "". Ids that never appear
+            together may share a slot.
+        frame_labels: (M, T) of str, the label of each row of a table, or "".
+        picture: its width and height in pixels.
+        estimator: the pose estimator that found the points.
     """
 
     points: np.ndarray
@@ -38,10 +50,75 @@ class Clip:
     label: str | None = None
     first_frame: int = 0
     frame_step: int = 1
+    frame_numbers: np.ndarray | None = None
+    times: np.ndarray | None = None
+    fps: float | None = None
+    person_ids: np.ndarray | None = None
+    frame_labels: np.ndarray | None = None
+    picture: tuple[int, int] | None = None
+    estimator: str | None = None
 
     @property
     def dims(self) -> int:
         return int(self.points.shape[-1] - self.scored)
+
+    def frame_number(self, frame: Any) -> Any:
+        """The file's number of a frame, or of an array of them. Frame T is the first after the end."""
+        numbers = self._frame_edges[frame]
+        return numbers if numbers.ndim else int(numbers)
+
+    def frame_index(self, number: Any) -> Any:
+        """The first frame, from 0 to T, whose number in the file is at least `number`."""
+        frames = np.searchsorted(self._frame_edges[:-1], number)
+        return frames if frames.ndim else int(frames)
+
+    def seconds(self, frame: Any) -> Any:
+        """When a frame starts, or an array of them, or None if the rate is unknown. Frame T is the end."""
+        if self.fps is None:
+            return None
+        if self.times is None:
+            return frame / self.fps
+        last = np.minimum(frame, len(self.times) - 1)
+        seconds = self.times[last] + (frame - last) / self.fps
+        return seconds if seconds.ndim else float(seconds)
+
+    @cached_property
+    def _frame_edges(self) -> np.ndarray:
+        numbers = self.frame_numbers
+        if numbers is None:
+            return self.first_frame + self.frame_step * np.arange(self.points.shape[1] + 1)
+        step = round(np.median(np.diff(numbers))) if len(numbers) > 1 else 1
+        return np.append(numbers, numbers[-1] + max(step, 1))
+
+    def person_id(self, slot: int, frame: int = 0) -> str | None:
+        """The file's id of whoever is in `slot` nearest to `frame`."""
+        if self.person_ids is None:
+            return None
+        ids = self.person_ids[slot]
+        if frame < len(ids) and ids[frame]:
+            return str(ids[frame])
+        named = np.flatnonzero(ids != "")
+        return str(ids[named[np.abs(named - frame).argmin()]]) if len(named) else None
+
+    def person(self, person_id: str) -> Clip:
+        """The same frames with only the person who has this id in the file."""
+        if self.person_ids is None or not (self.person_ids == person_id).any():
+            raise ValueError(f"nobody in it has the id {person_id!r}")
+        theirs = self.person_ids == person_id
+        places = theirs.argmax(axis=0), np.arange(theirs.shape[1])
+        seen = theirs.any(axis=0)[None]
+        return replace(
+            self,
+            points=np.where(seen[..., None, None], self.points[places], np.nan),
+            person_ids=np.where(seen, self.person_ids[places], ""),
+            frame_labels=None if self.frame_labels is None else np.where(seen, self.frame_labels[places], ""),
+        )
+
+    def take_people(self, slots: Sequence[int] | np.ndarray) -> Clip:
+        """Only these slots, in this order."""
+        chosen = np.asarray(slots, np.int64)
+        ids, labels = (None if it is None else it[chosen] for it in (self.person_ids, self.frame_labels))
+        return replace(self, points=self.points[chosen], person_ids=ids, frame_labels=labels)
 
     def believed(self) -> np.ndarray:
         """The joints (M, T, V) that are present, with a confidence that is not very low."""

@@ -17,6 +17,7 @@ from astm_fast.data.store import POINTS_FILE
 
 _LAYOUT_FILE = re.compile(r"(layout|parents)(\.(ya?ml|json|txt))?", re.IGNORECASE)
 _NOTE_FILE = re.compile(r"(readme|licen[cs]e|meta(data)?|info|labels|classes|config)(\.\w+)?", re.IGNORECASE)
+_ANNOTATIONS_FILE = re.compile(r"annotations\.[ct]sv", re.IGNORECASE)
 # A run has these from its start, before any checkpoint.
 _RUN_FILES = frozenset({"run.json", "settings.yaml"})
 # NTU's two archives unpack into folders that are not classes.
@@ -42,6 +43,7 @@ class Source:
     clips: list[Entry] = field(default_factory=list)
     archives: list[Path] = field(default_factory=list)
     layout_file: Path | None = None
+    annotations: list[Path] = field(default_factory=list)
     strays: list[str] = field(default_factory=list)
     fingerprint: str = ""
 
@@ -67,7 +69,7 @@ def scan(path: Path) -> Source:
         raise ValueError(
             f"{path}: not a data set; give the folder that holds a folder of clips for each class"
         )
-    extras = [source.layout_file, *source.archives, *map(agcn_labels, source.archives)]
+    extras = [source.layout_file, *source.annotations, *source.archives, *map(agcn_labels, source.archives)]
     stamps += [_stamp(file.name, file.stat()) for file in extras if file and file.exists()]
     source.fingerprint = hashlib.sha256("\n".join(stamps).encode(errors="replace")).hexdigest()
     return source
@@ -87,7 +89,7 @@ def layout_file_near(path: Path) -> Path | None:
 def is_note(path: str) -> bool:
     """Whether a file's name says that it describes the data, whatever its format."""
     name = path.rpartition("/")[2]
-    return bool(_LAYOUT_FILE.fullmatch(name) or _NOTE_FILE.fullmatch(name))
+    return any(it.fullmatch(name) for it in (_LAYOUT_FILE, _ANNOTATIONS_FILE, _NOTE_FILE))
 
 
 def _stamp(name: str, stat: os.stat_result) -> str:
@@ -141,6 +143,9 @@ def _classify(source: Source, found: list[Entry]) -> None:
     if layouts:
         source.layout_file = source.path / layouts[0]
         source.strays.remove(layouts[0])
+    for name in [it for it in source.strays if _ANNOTATIONS_FILE.fullmatch(it.rpartition("/")[2])]:
+        source.annotations.append(source.path / name)
+        source.strays.remove(name)
     if not (archives := _archives(source, found)):
         source.clips = _place(source.path, found)
     elif len(archives) == 1 or all(map(agcn_labels, archives)):
