@@ -1,7 +1,25 @@
 """Skeleton layouts: which joints there are and how they connect."""
 
-from astm_fast.layouts.catalogue import LAYOUTS, LayoutLike, get_layout
+from astm_fast.layouts.catalogue import LAYOUTS, LayoutLike, get_layout, is_mediapipe
+from astm_fast.layouts.derivation import derive_layout, draw_tree
 from astm_fast.layouts.layout import MAX_JOINTS, Layout
+from astm_fast.layouts.mapping import can_map, map_joints
 from astm_fast.layouts.names import joint_key
+from astm_fast.layouts.selection import left_out, named_parts, select_joints
 
-__all__ = ["LAYOUTS", "MAX_JOINTS", "Layout", "LayoutLike", "get_layout", "joint_key"]
+__all__ = [
+    "LAYOUTS",
+    "MAX_JOINTS",
+    "Layout",
+    "LayoutLike",
+    "can_map",
+    "derive_layout",
+    "draw_tree",
+    "get_layout",
+    "is_mediapipe",
+    "joint_key",
+    "left_out",
+    "map_joints",
+    "named_parts",
+    "select_joints",
+]

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from astm_fast.layouts.layout import Layout
+from astm_fast.layouts import hands_and_face as extra
+from astm_fast.layouts.layout import Layout, as_list
 
 LayoutLike = str | os.PathLike[str] | Layout | Sequence[int] | Mapping[str, Any]
 
@@ -23,6 +25,8 @@ def _alternating(parts: str, sides: str = "left right") -> str:
 
 
 _KINECT_LIMBS = f"{_limbs('shoulder elbow wrist hand')} {_limbs('hip knee ankle foot')}"
+_COCO = f"nose {_alternating('eye ear shoulder elbow wrist hip knee ankle')}"
+_FOOT = "big_toe small_toe heel"
 _OPENPOSE_TOP = f"nose neck {_limbs('shoulder elbow wrist', 'right left')}"
 _OPENPOSE_REST = f"{_limbs('hip knee ankle', 'right left')} {_alternating('eye ear', 'right left')}"
 
@@ -36,7 +40,7 @@ _JOINTS_AND_PARENTS = {
         "1 2 2 2 2 4 5 6 2 8 9 10 0 12 13 14 0 16 17 18",
     ),
     "coco17": (
-        f"nose {_alternating('eye ear shoulder elbow wrist hip knee ankle')}",
+        _COCO,
         "0 0 0 1 2 0 0 5 6 7 8 5 6 11 12 13 14",
     ),
     "openpose18": (
@@ -44,7 +48,7 @@ _JOINTS_AND_PARENTS = {
         "1 1 1 2 3 1 5 6 2 8 9 5 11 12 0 0 14 15",
     ),
     "body25": (
-        f"{_OPENPOSE_TOP} hip_centre {_OPENPOSE_REST} {_limbs('big_toe small_toe heel')}",
+        f"{_OPENPOSE_TOP} hip_centre {_OPENPOSE_REST} {_limbs(_FOOT)}",
         "1 1 1 2 3 1 5 6 1 8 9 10 8 12 13 0 0 15 16 14 19 14 11 22 11",
     ),
     # MediaPipe's own edges form three parts with cycles. This tree joins them as coco17 does.
@@ -57,6 +61,11 @@ _JOINTS_AND_PARENTS = {
         f"head {_alternating('shoulder elbow wrist hip knee ankle')} shoulder_centre hip_centre",
         "0 13 13 1 2 3 4 14 14 7 8 9 10 0 13",
     ),
+    "halpe26": (
+        f"{_COCO} head neck hip_centre {_alternating(_FOOT)}",
+        "18 0 0 1 2 18 18 5 6 7 8 19 19 11 12 13 14 0 18 18 15 16 15 16 15 16",
+    ),
+    "hand21": (" ".join(extra.HAND_JOINTS), " ".join(map(str, extra.HAND_PARENTS))),
 }
 
 LAYOUTS = {
@@ -64,18 +73,62 @@ LAYOUTS = {
     for name, (joints, parents) in _JOINTS_AND_PARENTS.items()
 }
 
+_FEET = [extra.Part(_limbs(_FOOT, side).split(), (0, 1, 2), f"{side}_ankle") for side in ("left", "right")]
+_BODY_AND_PARTS = {
+    "hands42": (None, extra.HANDS),
+    "wholebody133": (LAYOUTS["coco17"], (*_FEET, extra.FACE68, *extra.HANDS)),
+    "halpe136": (LAYOUTS["halpe26"], (extra.FACE68, *extra.HANDS)),
+    "openpose67": (LAYOUTS["body25"], extra.HANDS),
+    "openpose95": (LAYOUTS["body25"], (extra.FACE70,)),
+    "openpose137": (LAYOUTS["body25"], (extra.FACE70, *extra.HANDS)),
+    "holistic75": (LAYOUTS["mediapipe33"], extra.HANDS),
+    "holistic501": (LAYOUTS["mediapipe33"], (extra.FACE468,)),
+    "holistic543": (LAYOUTS["mediapipe33"], (extra.FACE468, *extra.HANDS)),
+    "holistic553": (LAYOUTS["mediapipe33"], (extra.FACE478, *extra.HANDS)),
+}
+LAYOUTS |= {name: extra.attach(name, body, *parts) for name, (body, parts) in _BODY_AND_PARTS.items()}
+
+
+def is_mediapipe(layout: Layout | None) -> bool:
+    """Whether `layout` holds MediaPipe's pose, or its upper body. Its x and y are a picture's, even in 3D."""
+    upper_body = LAYOUTS["mediapipe33"].joints[:23]
+    return layout is not None and layout.joints[: len(upper_body)] == upper_body
+
 
 def get_layout(layout: LayoutLike) -> Layout:
     """A layout from a built-in's name, a YAML or JSON file, a description, or a list of parents."""
     if isinstance(layout, Layout):
         return layout
     if not isinstance(layout, str | os.PathLike):
-        return Layout.from_dict(layout if isinstance(layout, Mapping) else {"parents": layout})
+        return _described(layout if isinstance(layout, Mapping) else {"parents": layout})
     if str(layout).lower() in LAYOUTS:
         return LAYOUTS[str(layout).lower()]
     if os.path.isfile(layout):
         return _read_layout(Path(layout))
     raise ValueError(f"layout {str(layout)!r} is neither a file nor one of {', '.join(LAYOUTS)}")
+
+
+def _described(description: Mapping[str, Any]) -> Layout:
+    layout = Layout.from_dict(description)
+    is_stored = description.keys() == layout.to_dict().keys()
+    if not is_stored and _count_roots(layout) > 1 and _counts_from_one(description["parents"]):
+        raise ValueError(
+            f"`parents` has {_count_roots(layout)} roots, but would be one tree if joints counted from 1; "
+            "they count from 0, so subtract 1 from each, or else write every root as -1"
+        )
+    return layout
+
+
+def _counts_from_one(parents: Any) -> bool:
+    with suppress(ValueError):  # parents by name, or a cycle
+        numbers = [int(parent) for parent in as_list(parents, "parents")]
+        lowered = Layout.from_dict({"parents": [max(number - 1, -1) for number in numbers]})
+        return _count_roots(lowered) == 1
+    return False
+
+
+def _count_roots(layout: Layout) -> int:
+    return sum(joint == parent for joint, parent in enumerate(layout.parents))
 
 
 def _read_layout(path: Path) -> Layout:

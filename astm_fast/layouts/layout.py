@@ -14,6 +14,7 @@ import numpy as np
 from astm_fast.layouts.names import joint_key
 
 MAX_JOINTS = 1024
+NUM_TIPS = 5
 _HAND_PARTS = {"wrist", "hand", "thumb", "pinky", "finger"}
 
 Pair = tuple[int, int]
@@ -26,6 +27,7 @@ class Layout:
     `centre`, `neck` and `hip` are each the midpoint of two joints, which may be the same joint twice.
     `upper` says for each joint whether it belongs to the neck (head and arms) or to the hip.
     `pairs` holds (left, right) joints, and `up` is the vertical axis, of either sign, when it is known.
+    `tips` are the joints that the `reach` stream measures from, where `parts.tips` is not to choose them.
     """
 
     name: str = field(compare=False)
@@ -38,6 +40,7 @@ class Layout:
     pairs: tuple[Pair, ...]
     hands: tuple[int, ...]
     up: int | None
+    tips: tuple[int, ...] | None = None
 
     @property
     def num_joints(self) -> int:
@@ -76,7 +79,10 @@ class Layout:
 
     def to_dict(self) -> dict[str, Any]:
         """A description in JSON's types, which `from_dict` turns back into this layout."""
-        return {entry.name: _as_lists(getattr(self, entry.name)) for entry in fields(self)}
+        description = {entry.name: _without_tuples(getattr(self, entry.name)) for entry in fields(self)}
+        if self.tips is None:
+            del description["tips"]
+        return description
 
     @classmethod
     def from_dict(cls, description: Mapping[str, Any]) -> Layout:
@@ -92,10 +98,10 @@ class Layout:
         if "parents" not in given:
             raise ValueError("a layout needs `parents`: for each joint, the index of its parent")
 
-        listed = _items(given["parents"], "parents")
+        listed = as_list(given["parents"], "parents")
         if not 1 <= len(listed) <= MAX_JOINTS:
             raise ValueError(f"a layout has 1 to {MAX_JOINTS} joints, not {len(listed)}")
-        joints = _Joints(_items(given.get("joints", _numbered(len(listed))), "joints"), len(listed))
+        joints = _Joints(as_list(given.get("joints", _numbered(len(listed))), "joints"), len(listed))
         parents = tuple(i if p in (-1, "-1") else joints.index(p, "parents") for i, p in enumerate(listed))
         root = _first_root(parents)
 
@@ -104,11 +110,14 @@ class Layout:
 
         hip = landmark("hip", joints.middle("hip_centre", sides="hip") or (root, root))
         neck = landmark("neck", joints.middle("shoulder_centre", "neck", sides="shoulder") or (root, root))
-        upper = _items(given["upper"], "upper") if "upper" in given else _upper_body(parents, neck, hip)
+        upper = as_list(given["upper"], "upper") if "upper" in given else _upper_body(parents, neck, hip)
         if len(upper) != len(parents) or any(flag not in (True, False) for flag in upper):
             raise ValueError(f"`upper` needs true or false for each of the {len(parents)} joints")
-        pairs = _items(given.get("pairs", joints.mirrored()), "pairs")
-        hands = _items(given.get("hands", joints.hands(parents)), "hands")
+        pairs = as_list(given.get("pairs", joints.mirrored()), "pairs")
+        hands = as_list(given.get("hands", joints.hands(parents)), "hands")
+        tips = tuple(joints.index(joint, "tips") for joint in as_list(given.get("tips", ()), "tips"))
+        if len(tips) not in (0, NUM_TIPS):
+            raise ValueError(f"`tips` needs {NUM_TIPS} joints, not {len(tips)}")
         return cls(
             name=str(given.get("name", f"custom{len(parents)}")),
             joints=joints.names,
@@ -120,6 +129,7 @@ class Layout:
             pairs=tuple(joints.pair(pair, "pairs", single=False) for pair in pairs),
             hands=tuple(joints.index(joint, "hands") for joint in hands),
             up=_axis(given["up"]) if "up" in given else None,
+            tips=tips or None,
         )
 
 
@@ -174,11 +184,11 @@ def _numbered(count: int) -> tuple[str, ...]:
     return tuple(f"joint_{i}" for i in range(count))
 
 
-def _as_lists(value: Any) -> Any:
-    return [_as_lists(item) for item in value] if isinstance(value, tuple) else value
+def _without_tuples(value: Any) -> Any:
+    return [_without_tuples(item) for item in value] if isinstance(value, tuple) else value
 
 
-def _items(value: Any, key: str) -> list[Any]:
+def as_list(value: Any, key: str) -> list[Any]:
     if isinstance(value, str):
         return re.findall(r"[^\s,;]+", value)
     if isinstance(value, np.ndarray):

@@ -5,10 +5,9 @@
 
 from collections.abc import Sequence
 
-from astm_fast.layouts.layout import Layout
+from astm_fast.layouts.layout import NUM_TIPS, Layout
 from astm_fast.layouts.names import joint_key
 
-NUM_TIPS = 5
 _FACE_WORDS = {"head", "face", "nose", "eye", "ear", "mouth"}
 
 
@@ -17,6 +16,8 @@ def tips(layout: Layout) -> list[int]:
 
     Stored models read these joints in this order, so the rule can never change.
     """
+    if layout.tips is not None:
+        return list(layout.tips)
     neighbours, lower = _neighbours(layout), legs(layout)
     ends = [joint for joint, beside in enumerate(neighbours) if len(beside) <= 1]
     feet = [joint for joint in ends if joint in lower]

@@ -1,0 +1,73 @@
+"""A tree for joints that have names but no known bones, such as an animal's."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from astm_fast.layouts.layout import Layout
+
+_MOST_FRAMES, _MOST_DISTANCES = 2000, 1 << 23
+# A bone is short and keeps its length, so its ends are near each other even when they are farthest apart.
+_FAR_PERCENTILE = 95
+
+
+def derive_layout(names: Sequence[str], clips: Sequence[np.ndarray]) -> Layout:
+    """The tree that joins the joints which stay closest together, with its root in its middle.
+
+    Args:
+        names: the V joints.
+        clips: coordinates (T, V, dims) of one body each, with NaN for what is missing.
+    """
+    count = len(names)
+    description = {"name": f"derived{count}", "joints": list(names)}
+    mirror = np.arange(count)
+    for left, right in Layout.from_dict(description | {"parents": [0] * count}).pairs:
+        mirror[[left, right]] = right, left
+    costs = _far_distances(clips, count)
+    costs = (costs + costs[np.ix_(mirror, mirror)]) / 2
+
+    from scipy.sparse import csgraph  # slow to import, and most data has a known layout
+
+    tree = csgraph.minimum_spanning_tree(costs + 1)  # it takes a cost of 0 for no edge
+    root = int(csgraph.shortest_path(tree, directed=False, unweighted=True).sum(axis=1).argmin())
+    parents = csgraph.breadth_first_order(tree, root, directed=False)[1]
+    parents[root] = root
+    # Names such as "neck" and "hip" would bring in what holds for people: a spine that points up, and legs.
+    landmarks = dict.fromkeys(("centre", "neck", "hip"), root)
+    return Layout.from_dict(description | {"parents": parents.tolist()} | landmarks)
+
+
+def _far_distances(clips: Sequence[np.ndarray], count: int) -> np.ndarray:
+    """(V, V), in sizes of each clip's body. Joints that are never seen together are farther than any."""
+    budget = min(_MOST_FRAMES, _MOST_DISTANCES // count**2)
+    clips = clips[:: len(clips) // budget + 1]
+    samples = [np.full((1, count, count), np.nan)]
+    for clip in clips:
+        seen = clip[(~np.isnan(clip[..., 0])).sum(axis=1) > 1]
+        poses = seen[:: len(seen) * len(clips) // budget + 1]
+        distances = np.linalg.norm(poses[:, :, None] - poses[:, None], axis=-1)
+        if (distances > 0).any():
+            samples.append(distances / distances[distances > 0].mean())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # joints that are never seen together
+        far = np.nanpercentile(np.concatenate(samples), _FAR_PERCENTILE, axis=0)
+    return np.where(np.isnan(far), np.nan_to_num(far).max() + 1, far)
+
+
+def draw_tree(layout: Layout) -> str:
+    """A line for each chain of joints, indented under the joint from which it branches off."""
+    children: list[list[int]] = [[] for _ in layout.parents]
+    for joint, parent in enumerate(layout.parents):
+        if parent != joint:
+            children[parent].append(joint)
+    stack = [(joint, 0) for joint, parent in enumerate(layout.parents) if parent == joint][::-1]
+    lines = []
+    while stack:
+        joint, depth = stack.pop()
+        chain = [joint]
+        while len(children[chain[-1]]) == 1:
+            chain += children[chain[-1]]
+        lines.append("  " * depth + " - ".join(layout.joints[link] for link in chain))
+        stack += [(child, depth + 1) for child in reversed(children[chain[-1]])]
+    return "\n".join(lines)
