@@ -6,7 +6,7 @@ from astm_fast.layouts.layout import Layout
 from astm_fast.layouts.names import joint_key
 
 # What a joint is the middle of, in order of preference. An end may be derived in its turn.
-_MIDPOINTS = {
+_MIDPOINTS: dict[str, list[tuple[str, ...]]] = {
     "hip_centre": [("hip",), ("left_hip", "right_hip")],
     "shoulder_centre": [("left_shoulder", "right_shoulder")],
     "neck": [("shoulder_centre",)],

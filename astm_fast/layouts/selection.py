@@ -115,7 +115,8 @@ def _subset(layout: Layout, kept: list[int], title: str) -> Layout:
         "hip": hip,
         "upper": [layout.upper[joint] for joint in kept],
         "hands": [place[joint] for joint in layout.hands if joint in place],
-        "up": layout.up,
+        # A built-in layout's axis is only a fallback, for when no spine shows it.
+        "up": None if layout in LAYOUTS.values() and neck != hip else layout.up,
     }
     if layout.tips and set(INDEX_TIPS) <= set(names):
         tips = [place[joint] for joint in layout.tips if joint in place]

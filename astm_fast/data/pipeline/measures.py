@@ -13,7 +13,7 @@ from astm_fast.data.pipeline.picture import (
     bone_squares,
     misfit,
 )
-from astm_fast.layouts import LAYOUTS, Layout
+from astm_fast.layouts import LAYOUTS, Layout, is_mediapipe
 
 # The clips' mean direction of the spine, a unit vector each, must reach this along an axis for it to be up.
 _UPRIGHT = 0.5
@@ -44,7 +44,7 @@ def find_picture(bodies: Sequence[np.ndarray], layout: Layout) -> dict[str, Any]
 
     The aspect is the one under which the bones' lengths differ least from clip to clip.
     """
-    if not bodies or (bodies[0].shape[-1] == 3 and layout != LAYOUTS["mediapipe33"]):
+    if not bodies or (bodies[0].shape[-1] == 3 and not is_mediapipe(layout)):
         return {}
     places = np.concatenate([body[..., :2].reshape(-1, 2) for body in bodies])
     places = places[~np.isnan(places[:, 0])]
