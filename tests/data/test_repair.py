@@ -74,6 +74,23 @@ def test_a_joint_that_is_lost_for_good_stays_with_the_body():
     assert_allclose(mend(points, "gaps").points, walk, atol=1e-5)
 
 
+@mended
+def test_a_lost_hand_follows_its_arm(kind):
+    points = gliding()
+    points[:, :, 4:8, 1] += 0.5 * np.sin(np.arange(20) / 3)[:, None]
+    gappy = points.copy()
+    gappy[:, 2:12, 7] = NAN
+    assert_allclose(mend(gappy, kind).points, mend(points, kind).points, atol=1e-5)
+
+
+def test_a_peak_between_two_gaps_is_no_jump():
+    points = gliding()
+    points[:, :, 7, 0] += 0.05 * (8 - abs(np.arange(20) - 8))
+    gappy = points.copy()
+    gappy[:, [5, 6, 7, 9, 10, 11], 7] = NAN
+    assert_allclose(mend(gappy).points, mend(points).points, atol=1e-5)
+
+
 @pytest.mark.parametrize("frame", [0, 1, 9, 19])
 def test_a_jump_of_one_frame_is_removed_even_beside_a_gap(frame):
     points = gliding()

@@ -21,12 +21,11 @@ from astm_fast.data.array_ops import (
 )
 from astm_fast.data.missing import is_sentinel, rate_confidence
 from astm_fast.data.people import are_fragments
+from astm_fast.data.pipeline.gaps import keep, mend, seen_in
 from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.data.pipeline.picture import match_picture
 from astm_fast.layouts import Layout
 
-# With fewer sightings of a joint than this, a jump cannot be told from a movement.
-_LEAST_FOR_JUMPS = 5
 # A mean over so many frames calms an estimator's jitter, and keeps a gesture.
 _SMOOTHED_FRAMES = 5
 
@@ -52,14 +51,10 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
     if preprocessing.trim:
         x, frames = _trim(_drop_loops(x) if full else x, repeats=full)
     else:
-        frames = namespace(x).ones_like(_seen(x)[:, 0, :, 0]).sum(1)
+        frames = namespace(x).ones_like(seen_in(x)[:, 0, :, 0]).sum(1)
     partial = _are_partial(x) if preprocessing.repair != "off" and x.shape[2] > 1 else None
     if preprocessing.repair != "off":
-        sightings = _Sightings(x)
-        if full:
-            x = _remove_jumps(x, sightings)
-        if not sightings.complete:
-            x = _fill_gaps(x, sightings, dims)
+        x = mend(x, layout, dims, jumps=full)
     order, people = _rank_people(x[:dims], full, partial)
     if x.shape[2] > 1:
         x = take_people(x, order[:, :slots])
@@ -73,29 +68,21 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
 def count_people(points: Array, preprocessing: PreprocessingOptions) -> Array:
     """`repair(...).people`, without the cost of the other steps."""
     x = _real_points(permute(points, 4, 0, 1, 2, 3), preprocessing)
-    return (_seen(x).sum((2, 3)) > 0).sum(1)
-
-
-def _seen(x: Array) -> Array:
-    return x[0] == x[0]
-
-
-def _keep(x: Array, kept: Array) -> Array:
-    return x if surely(kept) else namespace(x).where(kept, x, math.nan)
+    return (seen_in(x).sum((2, 3)) > 0).sum(1)
 
 
 def _real_points(x: Array, preprocessing: PreprocessingOptions) -> Array:
     """`x` with NaN for sentinels, doubtful joints and fragments of people."""
     xp, dims = namespace(x), preprocessing.dims
-    x = _keep(x, xp.isfinite(x).all(0))
+    x = keep(x, xp.isfinite(x).all(0))
     if preprocessing.repair == "off":
         return x
-    x = _drop_padding(_keep(x, ~is_sentinel(list(x[:dims]))), dims)
+    x = _drop_padding(keep(x, ~is_sentinel(list(x[:dims]))), dims)
     if preprocessing.scored:
         confidence, sure = rate_confidence(x[dims])
         if preprocessing.repair == "full":
             x = xp.concatenate([x[:dims], confidence[None]])
-        x = _keep(x, sure)
+        x = keep(x, sure)
     return _drop_fragments(x) if x.shape[2] > 1 else x
 
 
@@ -104,13 +91,13 @@ def _drop_padding(x: Array, dims: int) -> Array:
     spread = (x[:dims] != x[:dims, ..., :1]).any(0).any(3)
     if surely(spread):
         return x
-    has_bodies = (spread & _seen(x).any(3)).any(2).any(1)
-    return _keep(x, (spread | ~has_bodies[:, None, None])[..., None])
+    has_bodies = (spread & seen_in(x).any(3)).any(2).any(1)
+    return keep(x, (spread | ~has_bodies[:, None, None])[..., None])
 
 
 def _presence(x: Array) -> tuple[Array, Array]:
     """The frames in which each person is seen (N, M), and their mean number of joints in those."""
-    joints_in_frame = _seen(x).sum(3)
+    joints_in_frame = seen_in(x).sum(3)
     frames = cast((joints_in_frame > 0).sum(2), x)
     return frames, cast(joints_in_frame.sum(2), x) / frames.clip(min=1)
 
@@ -118,11 +105,11 @@ def _presence(x: Array) -> tuple[Array, Array]:
 def _drop_fragments(x: Array) -> Array:
     xp = namespace(x)
     frames, joints = _presence(x)
-    points = _seen(x).sum((2, 3))
+    points = seen_in(x).sum((2, 3))
     best_seen = points == xp.amax(points, axis=1, keepdims=True)
     usual_frames, usual_joints = (xp.amax(it * best_seen, axis=1, keepdims=True) for it in (frames, joints))
     whole = best_seen | ~are_fragments(frames, joints, usual_frames, usual_joints)
-    return _keep(x, whole[:, :, None, None])
+    return keep(x, whole[:, :, None, None])
 
 
 def _are_partial(x: Array) -> Array:
@@ -145,7 +132,7 @@ def _drop_loops(x: Array) -> Array:
     def equals(frames: Array) -> Array:
         return _same_frames(person, take_frames(person, frames.clip(0, length - 1)[:, None, :, None]))
 
-    in_view = _seen(person).any(3)[:, 0]
+    in_view = seen_in(person).any(3)[:, 0]
     start = first_of(in_view)
     as_at_start = equals(start)
     moved = first_of((t > start) & in_view & ~as_at_start)
@@ -156,7 +143,7 @@ def _drop_loops(x: Array) -> Array:
     repeated = (t >= again) & in_view
     # A return to the first pose is no loop until the movement from there is repeated too.
     looped = (equals(t - period) | ~repeated).all(1) & (repeated & (t >= moved + period)).any(1)
-    return _keep(x, ((t < again) | ~looped[:, None])[:, None, :, None])
+    return keep(x, ((t < again) | ~looped[:, None])[:, None, :, None])
 
 
 def _same_frames(x: Array, other: Array) -> Array:
@@ -173,7 +160,7 @@ def _trim(x: Array, repeats: bool) -> tuple[Array, Array]:
     if xp is np and _moves_at_both_ends(x):
         return x, np.full(x.shape[1], length)
     t = arange(length, x)
-    may_start = may_end = _seen(x).any(3).any(1)
+    may_start = may_end = seen_in(x).any(3).any(1)
     if repeats:
         changed = ~_same_frames(x, _earlier(x, 1))
         may_end = may_end & (changed | (t == 0))
@@ -184,7 +171,7 @@ def _trim(x: Array, repeats: bool) -> tuple[Array, Array]:
     if xp is np:  # where a shape may depend on the data
         t = t[: frames.max()]
     moved = take_frames(x, xp.minimum(first + t, last)[:, None, :, None])
-    return _keep(moved, (t < frames)[:, None, :, None]), frames[:, 0]
+    return keep(moved, (t < frames)[:, None, :, None]), frames[:, 0]
 
 
 def _moves_at_both_ends(x: np.ndarray) -> bool:
@@ -193,63 +180,6 @@ def _moves_at_both_ends(x: np.ndarray) -> bool:
         return False
     steps = x[0][:, :, [0, -1]] - x[0][:, :, [1, -2]]
     return bool((abs(steps) > 0).any(axis=(1, 3)).all())
-
-
-class _Sightings:
-    """The frames in which each joint of each person is seen. Arrays broadcast to (N, M, T, V)."""
-
-    def __init__(self, x: Array) -> None:
-        xp, length = namespace(x), x.shape[3]
-        self.t = arange(length, x)[None, None, :, None]
-        self.seen = _seen(x)
-        # Each joint is seen always or never, so one list of frames serves all.
-        self.complete = surely(self.seen == self.seen[:, :, :1])
-        seen = self.t >= 0 if self.complete else self.seen
-        self.count = seen.sum(2)[:, :, None]
-        # The number, from 0, of the last sighting up to each frame; -1 before the first.
-        self.latest = xp.cumsum(seen, 2) - 1
-        self._frames = xp.argsort(xp.where(seen, self.t, self.t + length), 2)
-
-    def frame(self, number: Array) -> Array:
-        """The frame of each joint's sighting `number`, or of its first or last if there is no such one."""
-        return take_frames(self._frames, namespace(number).minimum(number, self.count - 1).clip(min=0))
-
-
-def _remove_jumps(x: Array, sightings: _Sightings) -> Array:
-    """The median of each three sightings in a row. It comes before the filling, which would spread a jump."""
-    xp = namespace(x)
-    middle = xp.minimum(sightings.latest, sightings.count - 2).clip(min=1)
-    a, b, c = (take_frames(x, sightings.frame(middle + step)) for step in (-1, 0, 1))
-    median = xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
-    replaced = sightings.seen & (sightings.count >= _LEAST_FOR_JUMPS)
-    return median if surely(replaced) else xp.where(replaced, median, x)
-
-
-def _fill_gaps(x: Array, sightings: _Sightings, dims: int) -> Array:
-    """Interpolate each joint between its sightings, from the person's first frame to their last."""
-    xp, t = namespace(x), sightings.t
-    before = sightings.frame(sightings.latest)
-    after = xp.where(sightings.seen, t, sightings.frame(sightings.latest + 1))
-    weight = cast(t - before, x) / cast((after - before).clip(min=1), x)
-
-    def interpolated(values: Array) -> Array:
-        start = take_frames(values, before)
-        return start + weight * (take_frames(values, after) - start)
-
-    filled = interpolated(x)
-
-    # A lost joint goes where the body goes: legs that leave the picture do not stay behind.
-    steady = (sightings.count > 0) & (
-        4 * sightings.count >= 3 * xp.amax(sightings.count, axis=3, keepdims=True)
-    )
-    body = xp.where(steady, filled[:dims], 0).sum(4) / cast(steady.sum(3).clip(min=1), x)
-    carried = filled[:dims] + (body[..., None] - interpolated(body[..., None]))
-    filled = xp.concatenate([carried, filled[dims:]]) if len(x) > dims else carried
-
-    frames_so_far = xp.cumsum(sightings.seen.any(3), 2)
-    to_come = frames_so_far < frames_so_far[:, :, -1:]
-    in_view = sightings.seen.any(3) | ((frames_so_far > 0) & to_come)
-    return _keep(filled, in_view[..., None])
 
 
 def _earlier(x: Array, frames: int) -> Array:
@@ -276,7 +206,7 @@ def squared_ranges(coordinates: Array) -> Array:
 def _rank_people(coordinates: Array, full: bool, partial: Array | None) -> tuple[Array, Array]:
     """The people (N, M), those who move most first and the `partial` last, and how many appear at all (N)."""
     xp = namespace(coordinates)
-    seen = _seen(coordinates).sum((2, 3))
+    seen = seen_in(coordinates).sum((2, 3))
     if coordinates.shape[2] == 1:
         return xp.zeros_like(seen), (seen > 0).sum(1)
     movement = squared_ranges(coordinates).sum(2) if full else _travel(coordinates)

@@ -1,0 +1,140 @@
+"""The steps of the repair that follow each joint through time: filling its gaps, and removing its jumps.
+
+As in `repair`, points are `x` (C, N, M, T, V), in NumPy or PyTorch, with NaN for what is missing.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from astm_fast.data.array_ops import Array, arange, cast, namespace, surely, take_frames
+from astm_fast.layouts import Layout
+
+# With fewer sightings of a joint than this, a jump cannot be told from a movement.
+_LEAST_FOR_JUMPS = 5
+# A sighting is a stray if its distance from the median of three is more than so many times that of the
+# closest two, plus so many bones.
+_STRAY_IN_STEPS, _STRAY_IN_BONES = 2, 0.4
+# Each round carries a movement one bone further into a limb that is lost.
+_ROUNDS = 2
+
+
+def seen_in(x: Array) -> Array:
+    return x[0] == x[0]
+
+
+def keep(x: Array, kept: Array) -> Array:
+    return x if surely(kept) else namespace(x).where(kept, x, np.nan)
+
+
+def mend(x: Array, layout: Layout, dims: int, jumps: bool) -> Array:
+    """Fill each joint's gaps from the person's first frame to their last, and perhaps remove `jumps`.
+
+    The median comes last. Across a gap it would cut the peaks off a real movement.
+    """
+    sightings = _Sightings(x)
+    if not sightings.complete:
+        anchors = _without_strays(x, sightings, layout, dims) if jumps else x
+        x = namespace(x).where(sightings.seen, x, _interpolate(anchors, sightings, layout, dims))
+    return _remove_jumps(x, sightings) if jumps else x
+
+
+class _Sightings:
+    """The frames in which each joint of each person is seen. Arrays broadcast to (N, M, T, V)."""
+
+    def __init__(self, x: Array) -> None:
+        xp, length = namespace(x), x.shape[3]
+        self.t = arange(length, x)[None, None, :, None]
+        self.seen = seen_in(x)
+        # Each joint is seen always or never, so there is nothing to fill.
+        self.complete = surely(self.seen == self.seen[:, :, :1])
+        self.count = self.seen.sum(2)[:, :, None]
+        # The person's first and last frame.
+        self.first, self.last = 0 * self.t[:, :, :1], self.t[:, :, -1:]
+        if not self.complete:
+            anywhere = self.seen.any(3)[..., None]
+            self.first = xp.amin(xp.where(anywhere, self.t, self.last), axis=2, keepdims=True)
+            self.last = xp.amax(xp.where(anywhere, self.t, 0), axis=2, keepdims=True)
+            # The number, from 0, of the last sighting up to each frame; -1 before the first.
+            self.latest = xp.cumsum(self.seen, 2) - 1
+            self._frames = xp.argsort(xp.where(self.seen, self.t, self.t + length), 2)
+
+    def frame(self, number: Array) -> Array:
+        """The frame of each joint's sighting `number`, or of its first or last if there is no such one."""
+        return take_frames(self._frames, namespace(number).minimum(number, self.count - 1).clip(min=0))
+
+
+def _median(a: Array, b: Array, c: Array) -> Array:
+    xp = namespace(a)
+    return xp.maximum(xp.minimum(a, b), xp.minimum(xp.maximum(a, b), c))
+
+
+def _lengths(vectors: Array) -> Array:
+    return namespace(vectors).sqrt((vectors * vectors).sum(0))
+
+
+def _remove_jumps(x: Array, sightings: _Sightings) -> Array:
+    """The median of each three frames in a row, of a clip whose gaps are filled."""
+    xp, t = namespace(x), sightings.t
+    middle = xp.maximum(xp.minimum(t, sightings.last - 1), sightings.first + 1)
+    median = _median(*(take_frames(x, xp.minimum(middle + step, t[:, :, -1:])) for step in (-1, 0, 1)))
+    replaced = seen_in(x) & (sightings.count >= _LEAST_FOR_JUMPS)
+    return median if surely(replaced) else xp.where(replaced, median, x)
+
+
+def _without_strays(x: Array, sightings: _Sightings, layout: Layout, dims: int) -> Array:
+    """`x` with the median of three sightings for each clear jump, which would otherwise spread over a gap."""
+    xp = namespace(x)
+    middle = xp.minimum(sightings.latest, sightings.count - 2).clip(min=1)
+    a, b, c = (take_frames(x, sightings.frame(middle + step)) for step in (-1, 0, 1))
+    median = _median(a, b, c)
+    bones = _lengths(x[:dims] - x[:dims][..., list(layout.parents)])
+    bone = xp.where(bones > 0, bones, 0).sum((2, 3)) / cast((bones > 0).sum((2, 3)).clip(min=1), x)
+    step = xp.minimum(_lengths((a - c)[:dims]), _lengths((a - b)[:dims]))
+    step = xp.minimum(step, _lengths((b - c)[:dims]))
+    limit = _STRAY_IN_STEPS * step + _STRAY_IN_BONES * bone[:, :, None, None]
+    stray = (_lengths((x - median)[:dims]) > limit) & (sightings.count >= _LEAST_FOR_JUMPS)
+    return xp.where(stray, median, x)
+
+
+def _interpolate(x: Array, sightings: _Sightings, layout: Layout, dims: int) -> Array:
+    """Each joint moves linearly between its sightings, as seen from the joints that it is joined to."""
+    xp, t = namespace(x), sightings.t
+    linear = _between_sightings(sightings, x)
+    straight = linear(x)
+    ever = sightings.count > 0
+    start = xp.where(ever, straight[:dims], 0)
+
+    # A lost joint first goes where the body goes: legs that leave the picture do not stay behind.
+    steady = ever & (4 * sightings.count >= 3 * xp.amax(sightings.count, axis=3, keepdims=True))
+    body = (xp.where(steady, start, 0).sum(4) / cast(steady.sum(3).clip(min=1), x))[..., None]
+    filled = carried = start + (body - linear(body))
+
+    links = cast(_links(layout), x)
+    neighbours = cast(ever, x) @ links
+    for _ in range(_ROUNDS):
+        guide = xp.where(ever, filled, 0) @ links / neighbours.clip(min=1)
+        filled = xp.where(neighbours > 0, start + (guide - linear(guide)), carried)
+
+    filled = xp.concatenate([filled, straight[dims:]]) if len(x) > dims else filled
+    return keep(filled, ever & (t >= sightings.first) & (t <= sightings.last))
+
+
+def _between_sightings(sightings: _Sightings, like: Array) -> Callable[[Array], Array]:
+    """A function that interpolates any values linearly between the frames of each joint's sightings."""
+    t = sightings.t
+    before = sightings.frame(sightings.latest)
+    after = namespace(like).where(sightings.seen, t, sightings.frame(sightings.latest + 1))
+    weight = cast(t - before, like) / cast((after - before).clip(min=1), like)
+
+    def linear(values: Array) -> Array:
+        start = take_frames(values, before)
+        return start + weight * (take_frames(values, after) - start)
+
+    return linear
+
+
+def _links(layout: Layout) -> np.ndarray:
+    """(V, V), with 1 where a bone joins two joints."""
+    is_parent = np.eye(layout.num_joints, dtype=bool)[list(layout.parents)]
+    return (is_parent ^ is_parent.T).astype(np.float32)
