@@ -10,6 +10,7 @@ import hashlib
 import io
 import json
 import os
+import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -58,6 +59,7 @@ class ClipStore:
     origin: dict[str, Any] = field(default_factory=dict)
     path: Path | None = None
     annotations: list[Annotated] | None = None
+    rates: list[float | None] | None = None
 
     @property
     def dims(self) -> int:
@@ -71,6 +73,25 @@ class ClipStore:
         points = np.array(self.points[start : start + people * frames])
         points = points.reshape(people, frames, *self.points.shape[1:])
         return Clip(points, self.layout, self.scored, self.ids[index], self.classes[self.labels[index]])
+
+    def excerpt(self, index: int, start: int, end: int) -> np.ndarray:
+        """A copy of some frames of a clip, (M, end - start, V, C), with NaN for those beyond its ends."""
+        people, frames, offset = self.people[index], self.frames[index], self.offsets[index]
+        whole = self.points[offset : offset + people * frames].reshape(people, frames, *self.points.shape[1:])
+        points = np.full((people, end - start, *whole.shape[2:]), np.nan, np.float32)
+        inside = whole[:, max(start, 0) : end]
+        points[:, max(-start, 0) :][:, : inside.shape[1]] = inside
+        return points
+
+    def frame_rate(self, indices: Indices) -> float | None:
+        """The median rate of those of these clips that state one."""
+        rates = [rate for i in indices if self.rates and (rate := self.rates[i])]
+        return statistics.median_low(rates) if rates else None
+
+    def pace(self, frame_rate: float | None) -> np.ndarray:
+        """For each clip, the frames at `frame_rate` that one of its own lasts; 1 if either rate is unknown."""
+        rates = self.rates or [None] * len(self)
+        return np.array([frame_rate / rate if frame_rate and rate else 1.0 for rate in rates])
 
     def __repr__(self) -> str:
         return f"<ClipStore: {len(self)} clips, {len(self.classes)} classes, layout {self.layout.name}>"

@@ -3,6 +3,7 @@
 import warnings
 import weakref
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,9 +15,9 @@ from astm_fast.data.pipeline.draws import Draws
 from astm_fast.data.pipeline.options import Crop
 from astm_fast.data.pipeline.preprocessing import Preprocessing, repair_batch
 from astm_fast.data.pipeline.repaired_store import repaired
-from astm_fast.data.pipeline.resampling import FRAMES, OFFSET, STRIDE, model_input, padded
+from astm_fast.data.pipeline.resampling import FRAMES, OFFSET, PEOPLE, STRIDE, model_input, padded
 from astm_fast.data.store import ClipStore
-from astm_fast.ops.high_order_features import Streams, stream_channels
+from astm_fast.ops.high_order_features import Streams, Variation, stream_channels
 
 # One copy of a store on a device serves all its batchers, and goes with the last of them.
 _resident: weakref.WeakValueDictionary[tuple[int, torch.device], Tensor] = weakref.WeakValueDictionary()
@@ -50,13 +51,17 @@ class Batcher:
         self.device = torch.empty(0, device=device).device  # with its index
         # The kernel trusts the windows, and so would the repair.
         _check_bounds(store)
-        clips = store if corruption else repaired(store, preprocessing)
-        self._points = _place(clips.points, self.device)
+        self._crop = crop
+        points, windows = self._source(raw=bool(corruption))
+        self._points = _place(points, self.device)
         home = self._points.device
         self.resident = home == self.device
-        self._windows = _test_windows(clips, preprocessing, crop).to(home)
-        self._longest = int(clips.frames.max(initial=1))
-        self._crop, self._most_people = crop, int(clips.people.max(initial=1))
+        self._windows = torch.from_numpy(windows).to(home)
+        self._longest = int(windows[:, FRAMES].max(initial=1))
+        self._most_people = int(windows[:, PEOPLE].max(initial=1))
+        # Each item's class, and whether it shows nothing but background.
+        self.labels, self.idle = store.labels, np.zeros(len(store), bool)
+        self._labels = torch.tensor(store.labels, dtype=torch.int64, device=home)
 
         chances = augmentation.corruptions if augmentation else {}
         layout = store.layout if preprocessing.up is None else replace(store.layout, up=preprocessing.up)
@@ -67,26 +72,44 @@ class Batcher:
 
     def __call__(self, indices: Tensor, seed: Tensor | None = None) -> Tensor:
         """The model input (N, C, T, V, M) of the clips at `indices` (N,), with draws from `seed` (2,)."""
-        points, variation, longest = self._points, None, self._longest
+        return self._model_input(*self._draw(indices, seed))
+
+    def labelled(self, indices: Tensor, seed: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The model input, and the classes (N,), which are on the device only if the clips are resident."""
+        return self(indices, seed), self._labels.index_select(0, indices.to(self._labels))
+
+    def _source(self, raw: bool) -> tuple[np.ndarray, np.ndarray]:
+        """The points (rows, V, C) that batches are made from, and a window into them for each item."""
+        clips = self.store if raw else repaired(self.store, self.preprocessing)
+        return clips.points, _test_windows(clips, self.preprocessing, self._crop)
+
+    def _draw(self, indices: Tensor, seed: Tensor | None) -> tuple[Tensor, Tensor, Variation | None, Any]:
+        """Repaired points, the items' windows into them, their augmentation, and their `Draws` if any."""
+        points = self._points
         indices = indices.to(points.device, torch.int64)
         windows = self._windows.index_select(0, indices)
-        if not points.is_cuda and len(indices):
-            longest = int(windows[:, FRAMES].max())
+        if not (self._augment or self._corrupt or self._corrupt_raw):
+            return points, windows, None, None
 
-        if self._augment or self._corrupt or self._corrupt_raw:
-            draws = Draws.of(indices.new_zeros(2) if seed is None else seed.to(indices), indices)
+        draws = Draws.of(indices.new_zeros(2) if seed is None else seed.to(indices), indices)
         if self._corrupt_raw and len(indices):
-            raw = padded(points, windows, self._most_people, longest)
+            raw = padded(points, windows, self._most_people, self._longest_of(windows))
             raw = self._corrupt_raw(raw, windows[:, FRAMES], draws)
             clips, windows = repair_batch(raw, self.store.layout, self.preprocessing, self._crop)
             points = clips.flatten(0, 2)
-        if self._augment:
-            variation = self._augment(windows, draws)
+        return points, windows, self._augment(windows, draws) if self._augment else None, draws
+
+    def _longest_of(self, windows: Tensor) -> int:
+        """Asking a GPU would wait for it."""
+        return self._longest if windows.is_cuda or not len(windows) else int(windows[:, FRAMES].max())
+
+    def _model_input(self, points: Tensor, windows: Tensor, variation: Variation | None, draws: Any) -> Tensor:
+        longest = self._longest_of(windows)
         if self._corrupt:
             people = self.preprocessing.num_person
             clips = self._corrupt(padded(points, windows, people, longest), windows[:, FRAMES], draws)
             points = clips.flatten(0, 2).contiguous()
-            windows[:, OFFSET] = torch.arange(len(indices), device=points.device) * (people * longest)
+            windows[:, OFFSET] = torch.arange(len(windows), device=points.device) * (people * longest)
             windows[:, STRIDE].fill_(longest)
 
         batch = model_input(
@@ -118,10 +141,10 @@ def _check_bounds(store: ClipStore) -> None:
         raise ValueError(f"clip {store.ids[outside.argmax()]} is empty or lies outside its store's points")
 
 
-def _test_windows(store: ClipStore, preprocessing: Preprocessing, crop: Crop) -> Tensor:
+def _test_windows(store: ClipStore, preprocessing: Preprocessing, crop: Crop) -> np.ndarray:
     """A row for each clip."""
     offsets, people, frames = (np.asarray(a, np.int64) for a in (store.offsets, store.people, store.frames))
     lengths, which = np.unique(frames, return_inverse=True)
     crops = np.array([preprocessing.window(length, crop) for length in lengths.tolist()], np.int64)
     columns = [offsets, frames, people, frames, *crops.reshape(-1, 2)[which].T, np.zeros_like(frames)]
-    return torch.from_numpy(np.stack(columns, 1))
+    return np.stack(columns, 1)

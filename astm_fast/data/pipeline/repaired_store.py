@@ -24,50 +24,54 @@ _SIZES_FILE = "sizes.npy"
 _kept: weakref.WeakKeyDictionary[ClipStore, dict[str, ClipStore]] = weakref.WeakKeyDictionary()
 
 
-def repaired(store: ClipStore, preprocessing: Preprocessing) -> ClipStore:
+def repaired(store: ClipStore, preprocessing: Preprocessing, pieces: np.ndarray | None = None) -> ClipStore:
     """`store` with its clips as `repair` leaves them. Their names, labels, digests and splits stay.
 
-    The result is kept for as long as `store` lives.
+    With `pieces` (P, 3), each a clip's index, a start and an end, the points, offsets, people and frames are
+    those of the pieces instead. The result is kept for as long as `store` lives.
     """
     # What only the feature kernel reads makes no difference.
     settings = replace(preprocessing, frames=1, smoothing=False, crop=1, multi_crop=1).to_dict()
-    key = json.dumps([settings, store.layout.to_dict(), __version__])
+    if pieces is None:
+        pieces = np.stack([np.arange(len(store)), np.zeros_like(store.frames), store.frames], 1)
+    cuts = hashlib.sha256(pieces.tobytes()).hexdigest()
+    key = json.dumps([settings, store.layout.to_dict(), cuts, __version__])
     versions = _kept.setdefault(store, {})
     if key not in versions:
         if store.path and store.points.nbytes > MAX_IN_MEMORY:
             clips = hashlib.sha256(
                 store.digests.tobytes()
             ).hexdigest()  # it may be a part of the files' clips
-            versions[key] = _in_cache(store, preprocessing, repaired_folder(store.path, key + clips))
+            versions[key] = _in_cache(store, pieces, preprocessing, repaired_folder(store.path, key + clips))
         else:
-            versions[key] = _in_memory(store, preprocessing)
+            versions[key] = _in_memory(store, pieces, preprocessing)
     return versions[key]
 
 
-def _in_memory(store: ClipStore, preprocessing: Preprocessing) -> ClipStore:
+def _in_memory(store: ClipStore, pieces: np.ndarray, preprocessing: Preprocessing) -> ClipStore:
     buffer = io.BytesIO()
-    sizes = _write(store, preprocessing, buffer)
+    sizes = _write(store, pieces, preprocessing, buffer)
     points = np.frombuffer(buffer.getbuffer(), "<f4").reshape(-1, *store.points.shape[1:])
     return _with_points(store, points, sizes, None)
 
 
-def _in_cache(store: ClipStore, preprocessing: Preprocessing, folder: Path) -> ClipStore:
+def _in_cache(store: ClipStore, pieces: np.ndarray, preprocessing: Preprocessing, folder: Path) -> ClipStore:
     """Processes that train together, and later runs, share one file. Its sizes are written last."""
     with FileLock(folder / ".lock"):
         if not (folder / _SIZES_FILE).is_file():
             with (folder / POINTS_FILE).open("wb") as file:
-                np.save(folder / "partial.npy", _write(store, preprocessing, file))
+                np.save(folder / "partial.npy", _write(store, pieces, preprocessing, file))
             (folder / "partial.npy").replace(folder / _SIZES_FILE)
     sizes = np.load(folder / _SIZES_FILE)
     rows = int(sizes.prod(axis=1).sum())
     return _with_points(store, map_points(folder, (rows, *store.points.shape[1:])), sizes, folder)
 
 
-def _write(store: ClipStore, preprocessing: Preprocessing, file: BinaryIO) -> np.ndarray:
-    """Write one repaired clip after another, and return the people and frames of each."""
-    sizes = np.empty((len(store), 2), np.int64)
-    for index in range(len(store)):
-        clip = repair(store[index].points[None], store.layout, preprocessing)
+def _write(store: ClipStore, pieces: np.ndarray, preprocessing: Preprocessing, file: BinaryIO) -> np.ndarray:
+    """Write one repaired piece after another, and return the people and frames of each."""
+    sizes = np.empty((len(pieces), 2), np.int64)
+    for index, piece in enumerate(pieces.tolist()):
+        clip = repair(store.excerpt(*piece)[None], store.layout, preprocessing)
         points = clip.points[0, : max(clip.people[0], 1)]
         file.write(points.astype("<f4").data)
         sizes[index] = points.shape[:2]
