@@ -1,13 +1,22 @@
 """What happens when in an uncut recording."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from astm_fast.data.classes import class_key
+from astm_fast.data.clip import Clip
+
 # The class of the frames that belong to no action. It comes after the actions.
 BACKGROUND = "(background)"
+_BACKGROUND_NAMES = {"", "-", BACKGROUND, "background", "none", "nothing", "no action", "null", "nan", "n/a"}
+
+
+def is_background(label: str) -> bool:
+    """Whether a label says that nothing happens."""
+    return class_key(label).replace("_", " ") in _BACKGROUND_NAMES
 
 
 class Action(NamedTuple):
@@ -22,12 +31,41 @@ class Action(NamedTuple):
 class Annotated:
     """The actions of one stored recording, by their start. They may overlap.
 
-    It is all of `file`, or only the `person` with that id, where the annotations name people.
+    It is all of `file`, or only the `person` with that id, where the annotations name people. Its first frame
+    is at `start_seconds` in the file. `numbering` pairs frames with the file's numbers for them, which rise
+    evenly in between.
     """
 
     file: str
     person: str | None
     actions: tuple[Action, ...]
+    numbering: tuple[tuple[int, int], ...] = ()
+    start_seconds: float = 0.0
+
+    @classmethod
+    def of(cls, clip: Clip, file: str, person: str | None, actions: Sequence[Action]) -> "Annotated":
+        numbers = clip.frame_number(np.arange(clip.points.shape[1]))
+        bends = sorted({0, *(np.flatnonzero(np.diff(numbers, 2)) + 1).tolist(), len(numbers) - 1})
+        numbering = tuple((frame, int(numbers[frame])) for frame in bends)
+        return cls(file, person, tuple(actions), numbering, float(clip.seconds(0) or 0))
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Annotated":
+        """Undo `dataclasses.asdict` and JSON."""
+        actions = tuple(Action(int(start), int(end), label) for start, end, label in fields["actions"])
+        numbering = tuple((int(frame), int(number)) for frame, number in fields["numbering"])
+        return cls(fields["file"], fields["person"], actions, numbering, float(fields["start_seconds"]))
+
+    def relabelled(self, labels: Mapping[str, str]) -> "Annotated":
+        return replace(self, actions=tuple(it._replace(label=labels[it.label]) for it in self.actions))
+
+    def timed(self, clip: Clip) -> Clip:
+        """The stored `clip` with its file's frame numbers and seconds."""
+        frames = np.arange(clip.points.shape[1])
+        if self.numbering:
+            numbers = np.interp(frames, *zip(*self.numbering, strict=True))
+            clip = replace(clip, frame_numbers=numbers.round().astype(np.int64))
+        return replace(clip, times=self.start_seconds + frames / clip.fps) if clip.fps else clip
 
 
 def frame_classes(actions: Sequence[Action], frames: int, classes: Sequence[str]) -> np.ndarray:

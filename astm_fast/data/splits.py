@@ -88,11 +88,11 @@ def hold_out(
     Identical clips stay on one side, and so does one clip saved in several formats. With a `group` pattern
     (by default the store's), so do all clips whose ids match it with the same text. Every class keeps a clip,
     so `held` can be empty. The draw depends only on `seed` and the ids, not on their order or on NumPy's
-    generators.
+    generators. An uncut recording stays whole, with all its people, and each of its actions counts as a clip.
     """
-    indices = np.asarray(indices, np.int64)
+    clips = np.asarray(indices, np.int64)
     group = group or store.group
-    labels = store.labels[indices]
+    indices, labels = store.occurrences(clips)
     keys = _groups(store, indices, group) if group else _recordings(store, indices)
     members: dict[object, list[int]] = {}
     for position, key in enumerate(keys):
@@ -114,7 +114,8 @@ def hold_out(
         if helps and (before + more < sizes[classes]).all():
             held[members[key]] = True
             counts[classes] += more
-    return indices[~held], indices[held]
+    is_held = np.isin(clips, indices[held])
+    return clips[~is_held], clips[is_held]
 
 
 def parse_split(name: str) -> tuple[str | None, str]:
@@ -130,7 +131,9 @@ def _recordings(store: ClipStore, indices: np.ndarray) -> list[int]:
     keys: dict[int, int] = {}
     for index, digest in zip(indices, digests, strict=True):
         stem, suffix = os.path.splitext(store.ids[index])
-        if suffix.lower() in READERS:  # an id keeps its extension only beside a namesake
+        if store.annotations:
+            keys[digest] = by_stem.setdefault(store.annotations[index].file, keys.get(digest, digest))
+        elif suffix.lower() in READERS:  # an id keeps its extension only beside a namesake
             keys[digest] = by_stem.setdefault(stem, keys.get(digest, digest))
     return [keys.get(digest, digest) for digest in digests]
 
@@ -147,7 +150,8 @@ def _groups(store: ClipStore, indices: np.ndarray, group: str) -> list[str]:
 def _match_all(
     store: ClipStore, indices: np.ndarray, pattern: re.Pattern[str], what: str
 ) -> list[re.Match[str]]:
-    matches = {store.ids[i]: pattern.search(store.ids[i]) for i in indices}
+    names = [it.file for it in store.annotations] if store.annotations else store.ids
+    matches = {store.ids[i]: pattern.search(names[i]) for i in indices}
     if odd := [name for name, match in matches.items() if not match]:
         raise ValueError(f"{what} does not fit the names of {len(odd)} clips, such as {odd[0]!r}")
     return [match for i in indices if (match := matches[store.ids[i]])]

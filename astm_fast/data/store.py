@@ -12,18 +12,19 @@ import json
 import os
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from astm_fast.data.actions import Annotated
+from astm_fast.data.actions import Action, Annotated
 from astm_fast.data.clip import Clip, NobodyError, check_points_shape
 from astm_fast.data.people import rank_people
 from astm_fast.layouts import Layout, LayoutLike
 
-FORMAT_VERSION = 1
+# Format 2 adds annotations. A store of cut clips needs none, so it stays at 1 and opens in any release.
+FORMAT_VERSION = 2
 INDEX_FILE = "store.json"
 POINTS_FILE = "points.f32"
 
@@ -39,6 +40,9 @@ class ClipStore:
 
     `splits` maps "train", "test" and perhaps "val" to clip indices. `split_by` says where they came from:
     "data" (its folders or lists), "random", "group", or a protocol's name.
+
+    A store of uncut recordings has `annotations` for each. Its `classes` are their actions', and its `labels`
+    are all 0. `rates` has each clip's frames a second, or None.
     """
 
     points: np.ndarray
@@ -72,7 +76,12 @@ class ClipStore:
         people, frames, start = self.people[index], self.frames[index], self.offsets[index]
         points = np.array(self.points[start : start + people * frames])
         points = points.reshape(people, frames, *self.points.shape[1:])
-        return Clip(points, self.layout, self.scored, self.ids[index], self.classes[self.labels[index]])
+        clip = Clip(
+            points, self.layout, self.scored, self.ids[index], fps=self.rates[index] if self.rates else None
+        )
+        if self.annotations:
+            return self.annotations[index].timed(clip)
+        return replace(clip, label=self.classes[self.labels[index]])
 
     def excerpt(self, index: int, start: int, end: int) -> np.ndarray:
         """A copy of some frames of a clip, (M, end - start, V, C), with NaN for those beyond its ends."""
@@ -89,7 +98,7 @@ class ClipStore:
         return statistics.median_low(rates) if rates else None
 
     def pace(self, frame_rate: float | None) -> np.ndarray:
-        """For each clip, the frames at `frame_rate` that one of its own lasts; 1 if either rate is unknown."""
+        """For each clip, the frames at `frame_rate` that one of its own lasts; 1 if either is unknown."""
         rates = self.rates or [None] * len(self)
         return np.array([frame_rate / rate if frame_rate and rate else 1.0 for rate in rates])
 
@@ -112,10 +121,25 @@ class ClipStore:
         )
         return second[np.isin(self.digests[second], self.digests[first])]
 
+    def occurrences(self, indices: Indices) -> tuple[np.ndarray, np.ndarray]:
+        """The clip and the class of each action at `indices`. A cut clip is one action.
+
+        A recording with no action has one entry, of the class `len(classes)`.
+        """
+        indices = np.asarray(indices, np.int64)
+        if not self.annotations:
+            return indices, self.labels[indices]
+        number = {name: i for i, name in enumerate(self.classes)}
+        own = [[number[it.label] for it in self.annotations[i].actions] or [len(number)] for i in indices]
+        labels = np.array([label for labels in own for label in labels], np.int64)
+        return np.repeat(indices, [len(labels) for labels in own]), labels
+
     def subset(self, keep: np.ndarray) -> ClipStore:
         """The clips for which `keep` (N,) is true, with only their classes. No points are copied."""
         used, labels = np.unique(self.labels[keep], return_inverse=True)
-        position = np.cumsum(keep) - 1
+        position, kept = np.cumsum(keep) - 1, np.flatnonzero(keep)
+        if self.annotations:
+            used = np.setdiff1d(self.occurrences(kept)[1], len(self.classes))
         return replace(
             self,
             offsets=self.offsets[keep],
@@ -123,7 +147,9 @@ class ClipStore:
             frames=self.frames[keep],
             labels=labels,
             digests=self.digests[keep],
-            ids=[self.ids[i] for i in np.flatnonzero(keep)],
+            ids=[self.ids[i] for i in kept],
+            annotations=self.annotations and [self.annotations[i] for i in kept],
+            rates=self.rates and [self.rates[i] for i in kept],
             classes=[self.classes[label] for label in used],
             splits={name: position[clips[keep[clips]]] for name, clips in self.splits.items()},
         )
@@ -136,15 +162,27 @@ class ClipStore:
         layout: LayoutLike | None = None,
         classes: Sequence[str] | None = None,
         splits: Mapping[str, Indices] | None = None,
+        actions: Sequence[Iterable[tuple[int, int, str]]] | None = None,
     ) -> ClipStore:
-        """A store in memory. A clip with no label is in the class ""; without `splits`, every clip trains."""
+        """A store in memory. A clip with no label is in the class ""; without `splits`, every clip trains.
+
+        With `actions`, the clips are uncut recordings, and it has each one's (start, end, label) as indices.
+        """
         buffer = io.BytesIO()
         writer = StoreWriter(buffer)
+        annotations = []
         for i, clip in enumerate(clips):
             packed = pack(clip if layout is None else clip.to_layout(layout))
             writer.add(clip.name or str(i), conform(packed, writer.first or packed.clip))
+            if actions is not None:
+                own = sorted(Action(int(start), int(end), str(label)) for start, end, label in actions[i])
+                annotations.append(Annotated.of(clip, writer.ids[-1], None, own))
         splits = {"train": range(len(writer.ids)), "test": []} if splits is None else splits
-        index = writer.index([label or "" for label in writer.labels], classes, splits)
+        if actions is None:
+            index = writer.index([label or "" for label in writer.labels], classes, splits)
+        else:
+            labels = sorted({action.label for it in annotations for action in it.actions})
+            index = writer.recordings_index(annotations, classes or labels, splits)
         return cls._from_index(index, np.frombuffer(buffer.getbuffer(), "<f4").reshape(index["shape"]), None)
 
     @classmethod
@@ -179,6 +217,8 @@ class ClipStore:
             group=index["group"],
             origin=index["origin"],
             path=path,
+            annotations=list(map(Annotated.from_dict, index.get("annotations", ()))) or None,
+            rates=index.get("rates"),
         )
         store._check()
         return store
@@ -204,6 +244,15 @@ class ClipStore:
             and self.dims in (2, 3)
         ):
             raise ValueError("its index does not fit its points")
+        if self.rates and (len(self.rates) != len(self) or any(it and not it > 0 for it in self.rates)):
+            raise ValueError("its frame rates do not fit its clips")
+        classes = set(self.classes)
+        for name, frames, it in zip(
+            self.ids, self.frames, self.annotations or (), strict=bool(self.annotations)
+        ):
+            for action in it.actions:
+                if not (0 <= action.start < action.end <= frames and action.label in classes):
+                    raise ValueError(f"{name}: {action} does not fit its {frames} frames, or the classes")
 
 
 class Packed(NamedTuple):
@@ -216,7 +265,8 @@ class Packed(NamedTuple):
 def pack(clip: Clip) -> Packed:
     clip.require_layout()
     check_points_shape(clip.points.shape)
-    points = np.ascontiguousarray(clip.points[rank_people(clip.points, clip.dims)], "<f4")
+    clip = clip.take_people(rank_people(clip.points, clip.dims))
+    points = np.ascontiguousarray(clip.points, "<f4")
     if not len(points):
         raise NobodyError
     digest = hashlib.sha256(str(points.shape).encode())
@@ -232,6 +282,7 @@ class StoreWriter:
         self.first: Clip | None = None
         self.ids: list[str] = []
         self.labels: list[str | None] = []
+        self._rates: list[float | None] = []
         self._columns: dict[str, list[int]] = {"people": [], "frames": [], "digests": []}
 
     def add(self, clip_id: str, packed: Packed) -> None:
@@ -241,6 +292,7 @@ class StoreWriter:
         self._file.write(clip.points.data)
         self.ids.append(clip_id)
         self.labels.append(clip.label)
+        self._rates.append(float(clip.fps) if clip.fps else None)
         people, frames = clip.points.shape[:2]
         self._columns["people"].append(people)
         self._columns["frames"].append(frames)
@@ -257,7 +309,7 @@ class StoreWriter:
             raise ValueError(f"labels {sorted(unknown)} are not among the classes")
         rows = int(np.dot(self._columns["people"], self._columns["frames"]))
         return {
-            "format_version": FORMAT_VERSION,
+            "format_version": 1,
             "shape": [rows, *self.first.points.shape[2:]],
             "scored": self.first.scored,
             "layout": self.first.require_layout().to_dict(),
@@ -268,8 +320,18 @@ class StoreWriter:
             "ids": self.ids,
             "labels": [number[label] for label in labels],
             "splits": {name: [int(i) for i in clips] for name, clips in splits.items()},
+            "rates": self._rates if any(self._rates) else None,
             **self._columns,
         }
+
+    def recordings_index(
+        self, annotations: Sequence[Annotated], classes: Sequence[str], splits: Mapping[str, Iterable[int]]
+    ) -> dict[str, Any]:
+        """The content of `store.json` for uncut recordings."""
+        if not classes:
+            raise ValueError("no recording has a labelled action")
+        index = self.index([classes[0]] * len(self.ids), classes, splits)
+        return index | {"format_version": FORMAT_VERSION, "annotations": list(map(asdict, annotations))}
 
 
 def describe(clip: Clip) -> str:

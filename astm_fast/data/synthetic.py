@@ -1,15 +1,18 @@
-"""Synthetic clips for the demo and for tests: a `kinect20` puppet, animated by formulas."""
+"""Synthetic clips and recordings for the demo and for tests: a `kinect20` puppet, animated by formulas."""
 
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from astm_fast.data.actions import Action
 from astm_fast.data.clip import Clip
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import LAYOUTS
 
 _LAYOUT = LAYOUTS["kinect20"]
 _FRAME_RATE = 30
+# In a recording, an action takes so long to set in, and to fade.
+_EASING_FRAMES = 6
 
 # The puppet stands with y up and faces +z. Each joint: the joint it hangs from, and its offset in metres.
 _LEFT_SIDE = {
@@ -91,11 +94,58 @@ def synthetic_clips(seed: int = 0, train: int = 32, test: int = 12) -> ClipStore
     return ClipStore.from_clips(clips, splits={"train": range(cut), "test": range(cut, len(clips))})
 
 
+def synthetic_recordings(seed: int = 0, train: int = 8, test: int = 2) -> ClipStore:
+    """Uncut recordings, in each of which someone does all eight actions in some order, with pauses."""
+    rng = np.random.default_rng(seed)
+    takes = [_record(rng) for _ in range(train + test)]
+    clips = [
+        Clip(points[None], _LAYOUT, name=f"synthetic/{take:03}", fps=_FRAME_RATE)
+        for take, (points, _) in enumerate(takes)
+    ]
+    splits = {"train": range(train), "test": range(train, len(clips))}
+    return ClipStore.from_clips(clips, splits=splits, actions=[actions for _, actions in takes])
+
+
+def _record(rng: np.random.Generator) -> tuple[np.ndarray, list[Action]]:
+    actions, end = [], 0
+    for label in rng.permutation(list(_ACTIONS)).tolist():
+        start = end + int(rng.integers(15, 50))
+        end = start + int(rng.integers(40, 80))
+        actions.append(Action(start, end, label))
+    frames = np.arange(end + rng.integers(15, 50))
+    seconds = frames / _FRAME_RATE
+
+    angles = {joint: np.zeros((2, len(frames))) for joint in _RIG}
+    speed = np.zeros(len(frames))
+    for start, end, label in actions:
+        eased = (np.minimum(frames - start + 1, end - frames) / _EASING_FRAMES).clip(0, 1)
+        pose, rate = _perform(label, seconds, rng)
+        for joint, (forward, outward) in pose.items():
+            angles[joint] += [eased * forward, eased * outward]
+        if label == "walk":
+            speed = eased * rate
+    pose = {joint: (forward, outward) for joint, (forward, outward) in angles.items()}
+    return _move(pose, seconds, rng, speed.cumsum() / _FRAME_RATE, planted=True), actions
+
+
 def _animate(action: str, rng: np.random.Generator) -> np.ndarray:
     seconds = np.arange(rng.integers(40, 80)) / _FRAME_RATE
+    pose, rate = _perform(action, seconds, rng)
+    walks = action == "walk"
+    return _move(pose, seconds, rng, rate * seconds if walks else np.zeros_like(seconds), planted=not walks)
+
+
+def _perform(action: str, seconds: np.ndarray, rng: np.random.Generator) -> tuple[Pose, float]:
+    """The action's pose at these times, and its cycles a second."""
     rate = rng.uniform(1.4, 2.2) if action in ("clap", "wave") else rng.uniform(0.6, 1.1)
     swing = np.sin(2 * np.pi * (rate * seconds + rng.random()))
-    pose = _ACTIONS[action](swing, (1 + swing) / 2)
+    return _ACTIONS[action](swing, (1 + swing) / 2), rate
+
+
+def _move(
+    pose: Pose, seconds: np.ndarray, rng: np.random.Generator, walked: np.ndarray, planted: bool
+) -> np.ndarray:
+    """The points (T, V, 3) of someone who has `walked` (T,) metres. `planted` feet carry the hips."""
     vigour, height = rng.uniform(0.75, 1.1), rng.uniform(0.85, 1.15)
 
     position = {"hip_centre": np.zeros((len(seconds), 3))}
@@ -110,9 +160,8 @@ def _animate(action: str, rng: np.random.Generator) -> np.ndarray:
 
     points = np.stack([position[joint] for joint in _LAYOUT.joints], axis=1)
     points[..., 1] -= points[..., 1].min(axis=1, keepdims=True)  # the lowest joint is on the floor
-    if action == "walk":
-        points += (rate * seconds[:, None] * facing[:, :, 2])[:, None]
-    else:
+    points += (walked[:, None] * facing[:, :, 2])[:, None]
+    if planted:
         points[..., ::2] -= (
             position["left_ankle"][:, None, ::2] / 2 + position["right_ankle"][:, None, ::2] / 2
         )

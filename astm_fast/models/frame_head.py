@@ -4,18 +4,29 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from astm_fast.models.network import Network
+from astm_fast.nn import TemporalConv
+
+_WIDTH, _DILATIONS = 64, (1, 2, 4)
 
 
 class FrameHead(nn.Module):
-    """From the features of a window's steps, `(N, steps * width)`, to logits `(N, num_class, frames)`."""
+    """From the features of a window's steps, `(N, steps * width)`, to logits `(N, num_class, frames)`.
+
+    Its convolutions let a step see seven more on either side. With the joints pooled, they cost little.
+    """
 
     def __init__(self, width: int, num_class: int, frames: int) -> None:
         super().__init__()
         self.width, self.frames = width, frames
-        self.classifier = nn.Linear(width, num_class)
+        self.reduce = nn.Linear(width, _WIDTH)
+        self.context = nn.ModuleList(TemporalConv(_WIDTH, taps=3, dilation=step) for step in _DILATIONS)
+        self.classifier = nn.Linear(_WIDTH, num_class)
 
     def forward(self, features: Tensor) -> Tensor:
-        logits = self.classifier(features.unflatten(1, (-1, self.width))).transpose(1, 2)
+        x = self.reduce(features.unflatten(1, (-1, 1, self.width)))
+        for layer in self.context:
+            x = x + layer(x).relu()
+        logits = self.classifier(x.squeeze(2)).transpose(1, 2)
         return F.interpolate(logits, self.frames, mode="linear", align_corners=True)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from astm_fast.checkpoint import Member
+from astm_fast.models.frame_head import add_frame_head
 from astm_fast.models.registry import DataShape, ModelSpec, as_stored, get_model_spec
 from astm_fast.ops.high_order_features import stream_channels
 from astm_fast.training.settings import Settings
@@ -14,7 +15,10 @@ _EXAMPLE_CLIPS = 3
 
 
 def build_member(name: str, streams: str, settings: Settings, data: DataShape, seed: int) -> Member:
-    """The model of `settings` on `streams`, with weights drawn from `seed`."""
+    """The model of `settings` on `streams`, with weights drawn from `seed`.
+
+    Where the settings have a `window`, it gives a class for each frame.
+    """
     chosen = get_model_spec(settings.model)
     spec = get_model_spec(chosen.member_model)
     given = settings.model_arguments()
@@ -41,6 +45,8 @@ def build_member(name: str, streams: str, settings: Settings, data: DataShape, s
                 _EXAMPLE_CLIPS, channels, data.frames, data.layout.num_joints, data.num_person
             )
             _check_model(spec, model, arguments, example, data)
+        if settings.window:
+            add_frame_head(model, data.frames)
     return Member(name, model, streams, architecture=spec.name, arguments=arguments)
 
 

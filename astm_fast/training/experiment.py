@@ -8,9 +8,11 @@ import numpy as np
 import torch
 
 from astm_fast.checkpoint import Checkpoint
+from astm_fast.data.actions import BACKGROUND
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.preprocessing import Preprocessing
+from astm_fast.data.pipeline.windows import OVERLAP, WindowBatcher
 from astm_fast.data.splits import hold_out, tests_on_val
 from astm_fast.data.store import ClipStore
 from astm_fast.training import distributed
@@ -18,6 +20,7 @@ from astm_fast.training.datasets import Data, open_data
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.optimizers import OptimizerFactory
 from astm_fast.training.plan import make_plan, validation_share
+from astm_fast.training.recordings import FrameLoss, plan_recordings
 from astm_fast.training.runs import seen_by
 from astm_fast.training.scores import Scores, score_clips
 from astm_fast.training.settings import Settings
@@ -56,11 +59,44 @@ class Experiment:
     @property
     def batch_size(self) -> int:
         assert self.settings.batch_size is not None, "`make_plan` chooses it"
+        if self.store.annotations:
+            return self.settings.batch_size
         return min(self.settings.batch_size, len(self.splits["train"]))
 
+    @property
+    def classes(self) -> list[str]:
+        """Those of the model's logits."""
+        return [*self.store.classes, BACKGROUND] if self.store.annotations else self.store.classes
+
+    @property
+    def frame_rate(self) -> float | None:
+        return self.store.frame_rate(self.splits["train"])
+
     def batcher(self, streams: str, augmented: bool) -> Batcher:
-        augmentation = Augmentation(**self.settings.part(Augmentation)) if augmented else None
-        return Batcher(self.store, self.preprocessing, streams, augmentation, device=self.device)
+        return Batcher(
+            self.store, self.preprocessing, streams, self._augmentation(augmented), device=self.device
+        )
+
+    def items(self, split: str, streams: str, augmented: bool) -> tuple[Batcher, np.ndarray]:
+        """A batcher, and the indices in it of a split's clips, or of the windows of its recordings."""
+        if self.settings.window is None:
+            return self.batcher(streams, augmented), self.splits[split]
+        where = self.store, self.splits[split], self.settings.window, self.frame_rate
+        batcher = WindowBatcher(
+            *where, self.preprocessing, streams, self._augmentation(augmented), self.device
+        )
+        return batcher, np.arange(0, len(batcher.labels), 1 if augmented else OVERLAP)
+
+    def frame_loss(self) -> Loss | None:
+        """The cross-entropy of each frame, with the background's weight. Cut clips have none."""
+        if not self.store.annotations:
+            return None
+        return FrameLoss(
+            len(self.store.classes), self.settings.background_weight, self.settings.label_smoothing
+        )
+
+    def _augmentation(self, augmented: bool) -> Augmentation | None:
+        return Augmentation(**self.settings.part(Augmentation)) if augmented else None
 
     def score(self, checkpoint: Checkpoint, split: str) -> Scores:
         return score_clips(checkpoint, self.store, self.splits[split], self._seen(split), self.device)
@@ -78,12 +114,14 @@ class Experiment:
         sizes = ", ".join(f"{len(clips):,} {name}" for name, clips in self.splits.items())
         points = f"{store.dims}D with a confidence" if store.scored else f"{store.dims}D"
         kind = f"{len(store.classes)} classes; layout {store.layout.name}, {points}"
-        monitor.say(f"Clips: {sizes} (split: {store.split_by}); {kind}")
+        noun = "recordings" if store.annotations else "clips"
+        monitor.say(f"{noun.title()}: {sizes} (split: {store.split_by}); {kind}")
         if repeated := np.isin(store.digests[test], self._seen("test")).sum():
             monitor.say(f"{repeated} test clips are identical to a training clip, and are also scored apart")
-        if unseen := np.setdiff1d(store.labels[test], store.labels[self.splits["train"]]).tolist():
+        tested, taught = (_action_classes(store, clips) for clips in (test, self.splits["train"]))
+        if unseen := np.setdiff1d(tested, taught).tolist():
             names = ", ".join(store.classes[label] for label in unseen)
-            warnings.warn(f"these classes have test clips but no training clips: {names}", stacklevel=2)
+            warnings.warn(f"these classes have test {noun} but no training {noun}: {names}", stacklevel=2)
         line = "Device: {device}, {dtype}"
         if self.device.type == "cpu":
             line += "; threads: {threads}"
@@ -91,7 +129,7 @@ class Experiment:
             line += "; processes: {processes}"
         monitor.say(line.format(**self.machine()))
         if self.choices:
-            monitor.say(f"Chosen for these clips: {', '.join(self.choices)}")
+            monitor.say(f"Chosen for these {noun}: {', '.join(self.choices)}")
 
     def _seen(self, split: str) -> np.ndarray:
         """The digests that a clip of `split` must not repeat. Validation clips steer a run, so they count."""
@@ -100,8 +138,13 @@ class Experiment:
         return np.concatenate([*own, seen_by(self.settings.init).before(split).digests])
 
 
-def set_up_experiment(data: Data, settings: Settings, device: torch.device, monitor: Monitor) -> Experiment:
-    """Read the clips, split them, choose the open settings, and refuse what could not train."""
+def set_up_experiment(
+    data: Data, settings: Settings, device: torch.device, monitor: Monitor, inherited_frames: bool = False
+) -> Experiment:
+    """Read the clips, split them, choose the open settings, and refuse what could not train.
+
+    `inherited_frames` come from another run, and are chosen anew for recordings: a window outlasts a clip.
+    """
     with monitor.bar("reading clips") as progress:
         if distributed.world_size() > 1:  # the first process prepares them, and the others find them ready
             distributed.on_main(lambda: len(open_data(data, settings.read_options(), progress)))
@@ -109,8 +152,7 @@ def set_up_experiment(data: Data, settings: Settings, device: torch.device, moni
     if len(set(store.ids)) < len(store):
         raise ValueError(f"{data}: several clips have the same name, so their scores could not be told apart")
     train, val, test = (store.splits.get(name, np.zeros(0, np.int64)) for name in ("train", "val", "test"))
-    if len(np.unique(store.labels[train])) < 2:
-        raise ValueError(f"{data}: training needs clips of two or more classes")
+    _require_suitable(data, store, train, settings)
     if store.split_by == "group" and not len(test):
         raise ValueError(
             f"{data}: --group {store.group!r} leaves no test clips, because each group holds all of some "
@@ -123,9 +165,17 @@ def set_up_experiment(data: Data, settings: Settings, device: torch.device, moni
         raise ValueError("fusion weights are fitted on validation clips, and there are none")
     if settings.validation is None:
         settings = replace(settings, validation=share)
-    preprocessing = Preprocessing.for_store(store, train, **settings.part(Preprocessing))
-    settings, choices = distributed.on_main(lambda: make_plan(settings, store, train, preprocessing, device))
-    preprocessing = replace(preprocessing, **settings.part(Preprocessing))
+    if store.annotations:
+        settings = replace(settings, frames=None) if inherited_frames else settings
+        (settings, choices), preprocessing = distributed.on_main(
+            lambda: plan_recordings(settings, store, train)
+        )
+    else:
+        preprocessing = Preprocessing.for_store(store, train, **settings.part(Preprocessing))
+        settings, choices = distributed.on_main(
+            lambda: make_plan(settings, store, train, preprocessing, device)
+        )
+        preprocessing = replace(preprocessing, **settings.part(Preprocessing))
     splits = {"train": train, "val": val, "test": test}
     experiment = Experiment(settings, store, splits, preprocessing, device, choices)
     processes = distributed.world_size()
@@ -133,5 +183,22 @@ def set_up_experiment(data: Data, settings: Settings, device: torch.device, moni
         raise ValueError(
             f"a batch of {experiment.batch_size} clips cannot be shared by {processes} processes"
         )
-    experiment.batcher("joint", augmented=True)  # refuses an augmentation that does not suit the clips
+    experiment.items("train", "joint", augmented=True)  # refuses an augmentation that does not suit the clips
     return experiment
+
+
+def _action_classes(store: ClipStore, clips: np.ndarray) -> np.ndarray:
+    return np.setdiff1d(store.occurrences(clips)[1], len(store.classes))
+
+
+def _require_suitable(data: Data, store: ClipStore, train: np.ndarray, settings: Settings) -> None:
+    classes = len(_action_classes(store, train))
+    if not store.annotations:
+        if classes < 2:
+            raise ValueError(f"{data}: training needs clips of two or more classes")
+        if settings.window:
+            raise ValueError(f"{data}: these are cut clips, and the setting window is for uncut recordings")
+    elif not classes:
+        raise ValueError(f"{data}: no training recording has a labelled action")
+    elif settings.fusion_weights == "fitted":
+        raise ValueError("fusion weights cannot be fitted on uncut recordings; give them as numbers")

@@ -24,14 +24,16 @@ def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
         if experiment.settings.fusion_weights == "fitted":
             val = experiment.score(checkpoint, "val")
             checkpoint.members = fit_weights(checkpoint.members, list(val.members.values()), val.labels)
-        checkpoint = calibrated(replace(checkpoint, progress=None), experiment)
+        checkpoint = replace(checkpoint, progress=None)
+        if not checkpoint.framing:
+            checkpoint = calibrated(checkpoint, experiment)
         distributed.on_main(lambda: save_checkpoint(checkpoint, run.checkpoint))
     test = distributed.on_main(lambda: _test_clips(run, experiment))
     experiment = replace(experiment, splits=experiment.splits | {"test": test})
     scores = {
         split: _summary(run, experiment, checkpoint, split)
         for split in ("val", "test")
-        if len(experiment.splits[split])
+        if len(experiment.splits[split]) and not checkpoint.framing
     }
     distributed.on_main(lambda: run.write_scores(scores))
 

@@ -36,9 +36,15 @@ _REPLACEMENT, _MOVING_IN = ".replacement", ".moving-in"
 
 
 def list_splits(store: ClipStore, splits: Mapping[str, np.ndarray]) -> dict[str, dict[str, list[Any]]]:
-    """Each split's clips by id, with their class and the digest of their points."""
+    """Each split's clips by id, with their class, or a digest of their actions, and that of their points."""
+
+    def label(i: int) -> str:
+        if not store.annotations:
+            return store.classes[store.labels[i]]
+        return hashlib.sha256(json.dumps(store.annotations[i].actions).encode()).hexdigest()[:16]
+
     return {
-        name: {store.ids[i]: [store.classes[store.labels[i]], f"{store.digests[i]:016x}"] for i in indices}
+        name: {store.ids[i]: [label(i), f"{store.digests[i]:016x}"] for i in indices}
         for name, indices in splits.items()
     }
 
@@ -186,7 +192,8 @@ class Run:
     def require_own(self, checkpoint: Checkpoint) -> None:
         """Refuse another run's checkpoint, which has seen other clips than this folder lists."""
         listed = {name for clips in self.splits().values() for name, _ in clips.values()}
-        if checkpoint.run_id != self.record().get("id") or not listed <= set(checkpoint.classes):
+        knows_them = checkpoint.framing or listed <= set(checkpoint.classes)
+        if checkpoint.run_id != self.record().get("id") or not knows_them:
             raise ValueError(
                 f"{self.checkpoint} comes from another run than the rest of its folder; put the run's own "
                 "back, or move this one out and use it as a file"

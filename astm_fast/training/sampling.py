@@ -28,6 +28,11 @@ def epoch_order(labels: np.ndarray, batch_size: int, balanced: bool, seed: int, 
     return np.resize(order, (steps, batch_size))
 
 
+def epoch_size(idle: np.ndarray) -> int:
+    """The items in an epoch: all that show an action, and at most as many of the `idle` ones (N,)."""
+    return min(len(idle), 2 * int((~idle).sum()))
+
+
 class BatchLoader:
     """The batches of a `TrainingStep`: this process's share of each global batch.
 
@@ -38,12 +43,11 @@ class BatchLoader:
     def __init__(
         self, batcher: Batcher, clips: np.ndarray, batch_size: int, balanced: bool, seed: int
     ) -> None:
-        """`clips` (N,) are indices into the batcher's store. `batch_size` counts over all processes."""
+        """`clips` (N,) are indices of the batcher's items. `batch_size` counts over all processes."""
         self.batcher, self.clips, self.balanced, self.seed = batcher, clips, balanced, seed
-        self.batch_size = min(batch_size, len(clips))
+        self.batch_size = min(batch_size, epoch_size(batcher.idle[clips]))
         home = batcher.device if batcher.resident else torch.device("cpu")
         self._order = self._draw(0).to(home)
-        self._labels = torch.from_numpy(batcher.store.labels).to(home, torch.int64)
         self._seed = torch.tensor([seed], device=home)
         self._staged: list[Tensor] = []
         self.steps_per_epoch, self.own_size = self._order.shape
@@ -61,15 +65,17 @@ class BatchLoader:
             staged.copy_(part, non_blocking=True)
 
     def __call__(self, counter: Tensor) -> tuple[Tensor, Tensor]:
-        """The model input (N, C, T, V, M) and the labels (N,) of the step that `counter` (1,) holds."""
+        """The model input (N, C, T, V, M) and the labels, (N,) or (N, T), of the step in `counter` (1,)."""
         return self._make(counter) if self.batcher.resident else (self._staged[0], self._staged[1])
 
     def _make(self, counter: Tensor) -> tuple[Tensor, Tensor]:
         indices = self._order.index_select(0, counter % self.steps_per_epoch)[0]
         # Keyed on the step, so that a clip drawn twice in an epoch is augmented in two ways.
-        return self.batcher(indices, torch.cat([self._seed, counter])), self._labels.index_select(0, indices)
+        return self.batcher.labelled(indices, torch.cat([self._seed, counter]))
 
     def _draw(self, epoch: int) -> Tensor:
-        labels = self.batcher.store.labels[self.clips]
-        order = epoch_order(labels, self.batch_size, self.balanced, self.seed, epoch)
-        return torch.from_numpy(self.clips[own_share(order)])
+        idle = self.batcher.idle[self.clips]
+        some_idle = np.random.default_rng([self.seed, epoch, 1]).permutation(self.clips[idle])
+        clips = np.concatenate([self.clips[~idle], some_idle])[: epoch_size(idle)]
+        order = epoch_order(self.batcher.labels[clips], self.batch_size, self.balanced, self.seed, epoch)
+        return torch.from_numpy(clips[own_share(order)])

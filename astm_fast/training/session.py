@@ -49,7 +49,7 @@ def train(
     """Train a model or an ensemble, and score the result.
 
     Args:
-        data: a folder, a file or a store of labelled clips, or a `ClipStore`.
+        data: a folder, a file or a store of labelled clips or annotated recordings, or a `ClipStore`.
         out: the run's folder.
         config: a YAML file of settings.
         resume: go on from the last checkpoint in `out`, with that run's settings and data. If there is no
@@ -57,6 +57,7 @@ def train(
         overwrite: replace the run in `out`, once the new one has finished.
         quiet: print nothing.
         loss: a function or module from float32 logits (N, classes) and labels (N,) to their mean loss.
+            For recordings they are (N, classes, T) and (N, T).
         optimizer: "adamw", "sgd", or a function from the model to a `torch.optim.Optimizer`. The schedule
             scales the rates that it starts with.
         **settings: fields of `Settings`, which go on top of `config`.
@@ -88,7 +89,8 @@ def train(
         else:
             chosen = distributed.on_main(lambda: new_settings(folder, given))
         require_custom_parts(chosen, custom)
-        experiment = replace(set_up_experiment(data, chosen, device, monitor), **custom)
+        inherited_frames = not resume and "init" in given and "frames" not in given
+        experiment = replace(set_up_experiment(data, chosen, device, monitor, inherited_frames), **custom)
         saved = None
         if resume:
             saved = _shared_checkpoint(lambda: saved_checkpoint(run))
@@ -147,16 +149,18 @@ def _train_members(run: Run, experiment: Experiment, checkpoint: Checkpoint, mon
 
     state = TrainingState.from_progress(checkpoint.progress)
     for member in checkpoint.members[state.member :]:
-        monitor.say(_describe(member, experiment.preprocessing.frames))
+        monitor.say(
+            _describe(member, experiment.preprocessing.frames, "window" if checkpoint.framing else "clip")
+        )
         if state.step:
             monitor.say(f"Resuming after step {state.step}")
         Trainer(member, experiment, state, monitor, save).run()
         state = state.next_member()
 
 
-def _describe(member: Member, frames: int) -> str:
+def _describe(member: Member, frames: int, unit: str) -> str:
     parameters = sum(parameter.numel() for parameter in member.model.parameters())
     line = f"{member.architecture} on {member.streams}: {parameters:,} parameters"
     if get_model_spec(member.architecture).built_in and isinstance(member.model, Model):
-        line += f", {count_flops(member.model, frames) / 1e9:.3g} GFLOPs a clip"
+        line += f", {count_flops(member.model, frames) / 1e9:.3g} GFLOPs a {unit}"
     return line

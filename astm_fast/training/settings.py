@@ -35,7 +35,7 @@ class Settings(ModelOptions, Augmentation):
     """All that decides a run, as one flat list of keys. docs/training.md describes each.
 
     Where `preset`, `streams`, `frames`, `epochs`, `batch_size`, `validation` or `mirror` is None,
-    `training.plan` chooses it from the data.
+    `training.plan` chooses it from the data. `window` and `background_weight` concern uncut recordings.
     """
 
     model: str = DEFAULT_MODEL
@@ -56,6 +56,7 @@ class Settings(ModelOptions, Augmentation):
     split_seed: int = 0
 
     frames: int | None = None
+    window: int | None = None
     num_person: int | None = None
     repair: str = Preprocessing.repair
     smoothing: bool = Preprocessing.smoothing
@@ -77,6 +78,7 @@ class Settings(ModelOptions, Augmentation):
     loss: Literal["cross_entropy", "custom"] = "cross_entropy"
     label_smoothing: float = 0.1
     balanced: bool = False
+    background_weight: float = 0.5
     seed: int = 0
 
     device: str = "auto"
@@ -123,8 +125,8 @@ class Settings(ModelOptions, Augmentation):
 
 
 _RULES = (
-    ("ensemble epochs batch_size frames num_person", "above 0", lambda x: x > 0),
-    ("learning_rate weight_decay_growth", "above 0", lambda x: x > 0),
+    ("ensemble epochs batch_size frames window num_person", "above 0", lambda x: x > 0),
+    ("learning_rate weight_decay_growth background_weight", "above 0", lambda x: x > 0),
     ("weight_decay checkpoint_minutes", "0 or more", lambda x: x >= 0),
     ("seed split_seed", "from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32),
     ("validation momentum label_smoothing drop_out", "at least 0 and below 1", lambda x: 0 <= x < 1),

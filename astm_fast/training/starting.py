@@ -20,6 +20,7 @@ from astm_fast.training.ensembles import build_members
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.finetuning import inherited_settings, start_from
 from astm_fast.training.monitor import Monitor
+from astm_fast.training.recordings import action_lengths, choose_framing
 from astm_fast.training.runs import Run, list_splits, seen_by
 from astm_fast.training.seen import SeenClips
 from astm_fast.training.selection import named_copies
@@ -51,17 +52,23 @@ def starting_point(
         monitor.say(f"{run} has already finished")
         return saved
 
-    members = build_members(settings, store.layout, experiment.preprocessing, len(store.classes))
-    frames = repaired(store, experiment.preprocessing).frames[experiment.splits["train"]]
+    members = build_members(settings, store.layout, experiment.preprocessing, len(experiment.classes))
+    if store.annotations:
+        frames = action_lengths(store, experiment.splits["train"])
+    else:
+        frames = repaired(store, experiment.preprocessing).frames[experiment.splits["train"]]
     typical_frames, long_frames = (round(float(it)) for it in np.quantile(frames, [0.5, 0.99]))
     checkpoint = Checkpoint(
         store.layout,
         experiment.preprocessing,
-        store.classes,
+        experiment.classes,
         typical_frames,
         members,
         TrainingState().to_progress(),
         long_frames=long_frames,
+        frame_rate=experiment.frame_rate,
+        reading=store.origin.get("reading", {}),
+        framing=choose_framing(settings.window, frames) if settings.window else None,
     )
 
     experiment.introduce(monitor)

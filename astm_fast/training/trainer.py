@@ -7,6 +7,7 @@ from contextlib import closing
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -16,7 +17,6 @@ from astm_fast.nn import synchronize_norms
 from astm_fast.training import distributed
 from astm_fast.training.ensembles import member_seed, member_streams
 from astm_fast.training.experiment import Experiment
-from astm_fast.training.metrics import accuracy, cross_entropy
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.sampling import BatchLoader
 from astm_fast.training.schedule import Schedule
@@ -50,16 +50,16 @@ class Trainer:
         settings = experiment.settings
         self.model = member.model.to(experiment.device)
         self.model.train()
-        batcher = experiment.batcher(member.streams, augmented=True)
+        batcher, items = experiment.items("train", member.streams, augmented=True)
         seed = member_seed(settings.seed, member.name)
-        self.loader = BatchLoader(
-            batcher, experiment.splits["train"], experiment.batch_size, settings.balanced, seed
-        )
-        self.validation_batcher = experiment.batcher(member.streams, augmented=False)
+        self.loader = BatchLoader(batcher, items, experiment.batch_size, settings.balanced, seed)
+        self._validation = experiment.items("val", member.streams, augmented=False)
+        batcher, items = experiment.items("train", member.streams, augmented=False)
+        self._some_input = batcher(torch.from_numpy(items[:4]))
         self.schedule = Schedule(settings, self.loader.steps_per_epoch)
         if settings.sync_norms:
             synchronize_norms(self.model)
-        loss = experiment.loss
+        loss = experiment.frame_loss() if experiment.loss is None else experiment.loss
         if isinstance(loss, nn.Module):  # it may hold class weights
             loss = copy.deepcopy(loss).to(experiment.device)
         self.step = TrainingStep(
@@ -199,20 +199,25 @@ class Trainer:
             self.monitor.epoch(state.history[-1], epochs, self._seconds_left())
 
     def _validate(self) -> dict[str, float | None]:
-        store, clips = self.experiment.store, self.experiment.splits["val"]
-        if not len(clips):
+        _, items = self._validation
+        if not len(items):
             return {"val_loss": None, "val_top1": None}
         device = self.experiment.device
         self.model.eval()
         with torch.no_grad(), autocast(device, self.experiment.dtype):
-            logits = map_batches(self._logits, clips, BATCH_SIZE[device.type])
+            loss, top1 = map_batches(self._scores, items, BATCH_SIZE[device.type]).mean(axis=0).tolist()
         self.model.train()
-        labels = store.labels[clips]
-        return {"val_loss": cross_entropy(logits, labels), "val_top1": accuracy(logits, labels)["top1"]}
+        return {"val_loss": loss, "val_top1": top1}
 
-    def _logits(self, clips: Tensor) -> np.ndarray:
-        """Of the clips at these indices (N,), without augmentation: (N, classes)."""
-        return self.model(self.validation_batcher(clips)).float().cpu().numpy()
+    def _scores(self, items: Tensor) -> np.ndarray:
+        """The loss and the share that is right, (N, 2), of each of these validation clips or windows (N,)."""
+        batcher, _ = self._validation
+        inputs, labels = batcher.labelled(items)
+        logits, labels = self.model(inputs).cpu().double(), labels.cpu()
+        scores = torch.stack(
+            [F.cross_entropy(logits, labels, reduction="none"), logits.argmax(1) == labels], 1
+        )
+        return scores.reshape(len(items), 2, -1).mean(2).numpy()
 
     def _count_time(self) -> None:
         then, self._clock = self._clock, time.monotonic()
@@ -223,10 +228,9 @@ class Trainer:
         weights = self.model.state_dict()
         if not torch.cat([weights[key].flatten() for key in self._finite_keys]).isfinite().all():
             raise self._diverged("the weights are not finite")
-        some_clips = torch.from_numpy(self.experiment.splits["train"][:4])
         self.model.eval()
         with torch.no_grad():
-            logits = self.model(self.validation_batcher(some_clips))
+            logits = self.model(self._some_input.clone())
         self.model.train()
         overflowing = ~(logits.abs() < _LARGEST_LOGIT)  # NaN too
         if distributed.sum_over_processes(overflowing.sum()):

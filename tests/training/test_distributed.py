@@ -19,7 +19,7 @@ from astm_fast.models import registry
 from astm_fast.training import Run, evaluate
 from astm_fast.training.datasets import SYNTHETIC
 from astm_fast.training.distributed import on_main, process_group
-from tests.training.tiny import assert_same_weights, clips, curves, train
+from tests.training.tiny import SMALL_WINDOWS, assert_same_weights, clips, curves, recordings, train
 
 OWN_MODELS = Path(__file__).with_name("own_models.py")
 # With many input channels, rounding alone moves a weight by more than the tolerance.
@@ -47,6 +47,7 @@ def in_each_process(folder):
 def train_every_case(folder):
     for name, settings in CASES.items():
         train(folder / name, odd_clips(), **settings)
+    train(folder / "recordings", recordings(), **SMALL_WINDOWS)
     train(folder / "own norms", odd_clips(), sync_norms=False, **FEW_CHANNELS)
     runpy.run_path(str(OWN_MODELS))
     train(folder / "own model", odd_clips(), model="Plain", widths=None, validation=0)
@@ -95,6 +96,12 @@ def test_two_processes_equal_one(name, folder, tmp_path):
     assert_same_weights(two, one, rtol=1e-3, atol=1e-4)
     assert curves(two) == [pytest.approx(row, abs=1e-4) for row in curves(one)]
     assert two.scores() == one.scores() and two.scores()["test"]["clips"] == 15
+
+
+def test_so_they_do_on_uncut_recordings(folder, tmp_path):
+    one, two = train(tmp_path, recordings(), **SMALL_WINDOWS), Run(folder / "recordings")
+    assert_same_weights(two, one, rtol=1e-3, atol=1e-4)
+    assert curves(two) == [pytest.approx(row, abs=1e-3) for row in curves(one)]
 
 
 def test_without_shared_norms_the_scores_are_still_those_of_the_saved_model(folder):

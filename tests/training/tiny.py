@@ -7,18 +7,24 @@ import torch
 from safetensors.torch import load_file
 
 import astm_fast
-from astm_fast.data.synthetic import synthetic_clips
+from astm_fast.data.synthetic import synthetic_clips, synthetic_recordings
 from astm_fast.training import Run
 
 TINY = {"widths": (8, 16), "frames": 6, "epochs": 2, "batch_size": 12, "device": "cpu", "validation": 0.1}
 # Tests compare weights up to rounding, which AdamW magnifies where a gradient is almost 0.
 TINY["optimizer"] = "sgd"
+SMALL_WINDOWS = {"frames": 12, "streams": "joint+pose", "batch_size": 15, "validation": 0.3, "mirror": 0}
 
 
 @functools.cache
 def clips(seed=0):
     """Of each of eight classes, four training clips (one of which validates) and two test clips."""
     return synthetic_clips(seed, train=4, test=2)
+
+
+@functools.cache
+def recordings():
+    return synthetic_recordings(train=3, test=1)
 
 
 def train(out, data=None, **settings):

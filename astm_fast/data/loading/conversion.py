@@ -131,8 +131,12 @@ def _attempt(place: str, read: Callable[[], Clip]) -> Packed | ValueError:
         return error.with_traceback(None)
 
 
+def read_entry(entry: Entry, hints: Hints) -> Clip:
+    return read_clip(entry.path, **vars(hints))
+
+
 def _read_entry(entry: Entry, hints: Hints) -> _Result:
-    outcome = _attempt(entry.path, partial(read_clip, entry.path, **vars(hints)))
+    outcome = _attempt(entry.path, partial(read_entry, entry, hints))
     splits = [entry.split] if entry.split else []
     is_ntu = entry.path.lower().endswith(".skeleton")
     return _Result(entry.id, entry.path, outcome, splits, entry.label, entry.loose, may_be_empty=is_ntu)

@@ -17,6 +17,7 @@ from astm_fast.data.cache import cached_store
 from astm_fast.data.clip import Hints
 from astm_fast.data.loading.conversion import ProgressCallback, convert, is_ignored
 from astm_fast.data.loading.options import PathLike, ReadOptions
+from astm_fast.data.loading.recordings import convert_recordings, holds_recordings
 from astm_fast.data.loading.sources import Source, is_note, scan
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.splits import split_store
@@ -154,7 +155,8 @@ def _refresh(
         try:
             with points.open("wb") as file:
                 ignored = frozenset(options["ignore"])
-                index = convert(source, file, hints, ignored, options["skip_bad"], workers, progress)
+                write = convert_recordings if holds_recordings(source, hints) else convert
+                index = write(source, file, hints, ignored, options["skip_bad"], workers, progress)
             index["origin"] |= origin
             written = _write_index(out, index)
             (out / INDEX_FILE).unlink(missing_ok=True)
@@ -199,6 +201,9 @@ def _warn_of_omissions(store: ClipStore) -> None:
         if more := len(skipped) - len(shown):
             shown.append(f"and {more} more, which `astm-fast inspect` lists")
         warnings.warn("\n  ".join([f"{len(skipped)} clips are left out:", *shown]), stacklevel=3)
+    if notes := store.origin.get("notes"):
+        more = [f"and {len(notes) - _SHOWN_OMISSIONS} more"] if len(notes) > _SHOWN_OMISSIONS else []
+        warnings.warn("\n  ".join(notes[:_SHOWN_OMISSIONS] + more), stacklevel=3)
     strays = store.origin.get("strays", ())
     if odd := [it for it in strays if "/" in it and it.lower().endswith(_DATA_SUFFIXES) and not is_note(it)]:
         warnings.warn(

@@ -103,7 +103,9 @@ class Batcher:
         """Asking a GPU would wait for it."""
         return self._longest if windows.is_cuda or not len(windows) else int(windows[:, FRAMES].max())
 
-    def _model_input(self, points: Tensor, windows: Tensor, variation: Variation | None, draws: Any) -> Tensor:
+    def _model_input(
+        self, points: Tensor, windows: Tensor, variation: Variation | None, draws: Any
+    ) -> Tensor:
         longest = self._longest_of(windows)
         if self._corrupt:
             people = self.preprocessing.num_person

@@ -1,0 +1,215 @@
+"""From rows of annotations, or a label on each frame, to the actions of a recording."""
+
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from astm_fast.data.actions import Action, is_background
+from astm_fast.data.classes import class_key
+from astm_fast.data.clip import Clip
+from astm_fast.data.loading.sources import Source
+from astm_fast.data.readers.annotations import Annotation, read_annotations
+
+
+class Row(NamedTuple):
+    """An annotation, and the file that it is a row of."""
+
+    table: Path
+    annotation: Annotation
+
+    def __str__(self) -> str:
+        return f"{self.table}: line {self.annotation.line}"
+
+
+class Subject(NamedTuple):
+    """A whole recording, or the visit of one `person` in it, with actions in its own frame indices."""
+
+    clip: Clip
+    person: str | None
+    actions: list[Action]
+
+
+def rows_by_recording(source: Source) -> tuple[dict[str, list[Row]], list[str]]:
+    """The rows of all of a source's annotations by the id of their recording, and why others have none."""
+    by_tail = defaultdict(list)
+    for entry in source.clips:
+        for name in {entry.id, Path(os.path.relpath(entry.path, source.path)).as_posix()}:
+            parts = _parts(name)
+            for start in range(len(parts)):
+                by_tail[parts[start:]].append((entry.id, parts))
+    rows, faults = defaultdict(list), []
+    for table in source.annotations:
+        folder = _parts(os.path.relpath(table.parent, source.path))
+        for annotation in read_annotations(table):
+            row, found = Row(table, annotation), _find(annotation.file, folder, by_tail)
+            if len(found) == 1:
+                rows[found[0]].append(row)
+            elif found:
+                faults.append(f"{row}: {annotation.file!r} could be {found[0]} or {found[1]}; give its path")
+            else:
+                faults.append(f"{row}: there is no recording {annotation.file!r} in {source.path}")
+    return dict(rows), faults
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    """A path as any system spells it."""
+    parts = re.split(r"[/\\]", unicodedata.normalize("NFKC", name).casefold())
+    return tuple(" ".join(part.split()) for part in parts if part not in ("", "."))
+
+
+def _find(
+    name: str, folder: tuple[str, ...], by_tail: dict[tuple[str, ...], list[tuple[str, tuple[str, ...]]]]
+) -> list[str]:
+    """The ids that a name in `folder` may mean. Its extension may be that of the video, or be left out."""
+    for parts in (_parts(name), _parts(re.sub(r"\.[^\W\d]\w{1,7}$", "", name))):
+        # The path from the table's folder, then the end of a path, then a path from further up.
+        exact = [it for it, whole in by_tail.get(folder + parts, ()) if whole == folder + parts]
+        ending = [it for it, whole in by_tail.get(parts, ()) if whole[: len(folder)] == folder]
+        longer = [
+            it for i in range(len(parts)) for it, whole in by_tail.get(parts[i:], ()) if whole == parts[i:]
+        ]
+        if found := exact or ending or longer[:1]:
+            return sorted(set(found))
+    return []
+
+
+def could_be_seconds(clip: Clip, rows: Sequence[Row]) -> bool:
+    """Whether whole numbers of no stated unit are so small that they also fit the recording as seconds."""
+    ends = [row.annotation.end or 0 for row in rows if row.annotation.unit == "unstated"]
+    return len(ends) == len(rows) and bool(clip.fps) and max(ends) <= clip.seconds(clip.points.shape[1]) + 1
+
+
+def subjects_of_rows(clip: Clip, rows: Sequence[Row], notes: list[str]) -> list[Subject]:
+    """Errors name the row. `notes` gains a line for each action that had to be cut."""
+    actions = {row: _action(clip, row, notes) for row in rows if row.annotation.label}
+    named = {row.annotation.person: row for row in rows if row.annotation.person}
+    people = _people(clip)
+    if not named or len(named) == len(people) == 1:  # a person's name need not be the file's id for them
+        return [Subject(clip, None, _merged(actions))]
+    for person, row in named.items():
+        if person not in people:
+            raise ValueError(f"{row}: its recording has no person {person!r}, only {', '.join(people[:20])}")
+    subjects = []
+    for person in people:
+        own = {row: action for row, action in actions.items() if row.annotation.person in (person, "")}
+        subjects.append(_visit(clip, person, _merged(own)))
+    return subjects
+
+
+def subjects_of_labels(clip: Clip) -> list[Subject]:
+    """Each run of one label is an action. People are taken apart if they ever have different labels."""
+    labels = clip.frame_labels
+    if labels is None:
+        raise ValueError("it has no label column, as the other recordings do")
+    seen = (~np.isnan(clip.points[..., 0])).any(axis=2) | (labels != "")
+    shared = labels[seen.argmax(axis=0), np.arange(labels.shape[1])]
+    if ((labels == shared) | ~seen).all():
+        return [Subject(clip, None, list(_runs(shared, seen.any(axis=0))))]
+    subjects = []
+    for person in _people(clip):
+        alone = _alone(clip, person)
+        assert alone.frame_labels is not None
+        own = alone.frame_labels[0]
+        in_view = (~np.isnan(alone.points[0, ..., 0])).any(axis=1) | (own != "")
+        subjects.append(_visit(clip, person, list(_runs(own, in_view))))
+    return subjects
+
+
+def _runs(labels: np.ndarray, seen: np.ndarray) -> Iterator[Action]:
+    """A dropped frame has no row and so no label. It does not divide an action."""
+    frames = np.flatnonzero(seen)
+    keys = np.array([class_key(label) for label in labels[frames]], object)
+    for run in np.split(frames, np.flatnonzero(keys[1:] != keys[:-1]) + 1):
+        if len(run) and not is_background(labels[run[0]]):
+            yield Action(int(run[0]), int(run[-1]) + 1, labels[run[0]])
+
+
+def _action(clip: Clip, row: Row, notes: list[str]) -> Action:
+    """The row's frames, cut to those that the recording has."""
+    annotation, frames = row.annotation, clip.points.shape[1]
+    times = np.array([annotation.start, annotation.end], np.float64)
+    if annotation.unit != "seconds":
+        first, last = clip.frame_number(0), clip.frame_number(frames)
+        start, end = clip.frame_index(times)
+        extent = f"frames {first} to {last - 1}"
+    elif clip.fps:
+        first, last = clip.seconds(0), clip.seconds(frames)
+        start, end = _nearest_frames(clip, times)
+        extent = f"{first:.2f} to {last:.2f} s"
+    else:
+        raise ValueError(
+            f"{row}: the times are in seconds, and its recording states no frame rate; give --fps"
+        )
+    if times[0] >= last or times[1] <= first:
+        raise ValueError(f"{row}: the action lies outside its recording, which has {extent}")
+    a_frame = (last - first) / frames
+    if times[0] < first - a_frame or times[1] > last + a_frame:
+        notes.append(f"{row}: the action is cut to its recording, which has {extent}")
+    start = min(int(start), frames - 1)
+    return Action(start, max(int(end), start + 1), annotation.label)
+
+
+def _nearest_frames(clip: Clip, seconds: np.ndarray) -> np.ndarray:
+    assert clip.fps
+    if clip.times is None:
+        return np.round(seconds * clip.fps).clip(0, clip.points.shape[1])
+    return np.searchsorted(clip.times, seconds - 0.5 / clip.fps)
+
+
+def _merged(actions: dict[Row, Action]) -> list[Action]:
+    """By their start. Those of one class that overlap are one action."""
+    merged: list[Action] = []
+    latest: dict[str, int] = {}
+    spans: dict[tuple[int, int], Row] = {}
+    for row, action in sorted(actions.items(), key=lambda item: item[1]):
+        if is_background(action.label):
+            continue
+        key, twin = class_key(action.label), spans.setdefault((action.start, action.end), row)
+        if class_key(twin.annotation.label) != key:
+            raise ValueError(
+                f"{row}: line {twin.annotation.line} gives the same frames another label, and a frame has "
+                "one class; if they are different people's, add a person column"
+            )
+        if key in latest and action.start < (earlier := merged[latest[key]]).end:
+            merged[latest[key]] = earlier._replace(end=max(earlier.end, action.end))
+        else:
+            latest[key] = len(merged)
+            merged.append(action)
+    return merged
+
+
+def _people(clip: Clip) -> list[str]:
+    """The ids of those who are ever seen: the file's, or else their indices from 0."""
+    seen = (~np.isnan(clip.points[..., 0])).any(axis=2)
+    if clip.person_ids is None:
+        return [str(slot) for slot in np.flatnonzero(seen.any(axis=1))]
+    return [person for person in dict.fromkeys(clip.person_ids[seen].tolist()) if person]
+
+
+def _alone(clip: Clip, person: str) -> Clip:
+    return clip.take_people([int(person)]) if clip.person_ids is None else clip.person(person)
+
+
+def _visit(clip: Clip, person: str, actions: list[Action]) -> Subject:
+    """One person, from their first frame or action to their last."""
+    alone = _alone(clip, person)
+    seen = np.flatnonzero((~np.isnan(alone.points[0, ..., 0])).any(axis=1))
+    start = min([int(seen[0]), *(action.start for action in actions)])
+    end = max([int(seen[-1]) + 1, *(action.end for action in actions)])
+    frames = np.arange(start, end)
+    visit = replace(
+        alone,
+        points=alone.points[:, start:end],
+        frame_numbers=clip.frame_number(frames),
+        times=clip.seconds(frames),
+        person_ids=None,
+        frame_labels=None,
+    )
+    return Subject(visit, person, [Action(it.start - start, it.end - start, it.label) for it in actions])

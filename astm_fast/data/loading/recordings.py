@@ -1,0 +1,136 @@
+"""Reading uncut recordings, with their annotations, into the files of a store."""
+
+from contextlib import closing
+from functools import partial
+from typing import Any, BinaryIO
+
+from astm_fast.data.actions import Annotated
+from astm_fast.data.classes import choose_labels, class_key, order_classes
+from astm_fast.data.clip import Clip, Hints
+from astm_fast.data.loading import annotating
+from astm_fast.data.loading.conversion import ProgressCallback, is_ignored, read_entry
+from astm_fast.data.loading.sources import Entry, Source
+from astm_fast.data.loading.workers import map_files
+from astm_fast.data.readers.errors import naming
+from astm_fast.data.store import Packed, StoreWriter, conform, pack
+
+_SAMPLED_TABLES, _SHOWN_FAULTS = 8, 20
+
+
+def holds_recordings(source: Source, hints: Hints) -> bool:
+    """Whether it has annotations, or tables whose label changes from row to row."""
+    if source.annotations:
+        return True
+    tables = [entry for entry in source.clips if entry.path.lower().endswith((".csv", ".tsv"))]
+    changes = False
+    for entry in tables[:: len(tables) // _SAMPLED_TABLES + 1]:
+        clip = _read(entry, hints)
+        if entry.loose or isinstance(clip, ValueError) or clip.frame_labels is None:
+            continue
+        keys = set(map(class_key, set(clip.frame_labels.flat))) - {""}
+        if entry.label and class_key(entry.label) in keys:  # its folder is its class
+            return False
+        changes |= len(keys) > 1 or (len(keys) == 1 and _has_unlabelled_rows(clip))
+    return changes
+
+
+def _has_unlabelled_rows(clip: Clip) -> bool:
+    """A clip's class may stand in its first row alone."""
+    assert clip.frame_labels is not None
+    labelled, seen = (clip.frame_labels != "").any(axis=0), clip.believed().any(axis=(0, 2))
+    return bool(labelled.sum() > 1 and (seen & ~labelled).any())
+
+
+def convert_recordings(
+    source: Source,
+    file: BinaryIO,
+    hints: Hints,
+    ignored: frozenset[str],
+    skip_bad: bool,
+    workers: int | None,
+    progress: ProgressCallback | None,
+) -> dict[str, Any]:
+    """As `convert`. A recording with a bad row is bad, since that action would be taught as background."""
+    if source.archives:
+        raise ValueError(
+            f"{source.annotations[0]}: annotations need a file for each recording, not an archive"
+        )
+    rows, bad = annotating.rows_by_recording(source)
+    entries = [entry for entry in source.clips if not is_ignored(entry.id, ignored)]
+    notes: list[str] = []
+    if source.annotations:
+        if unnamed := [entry.id for entry in entries if entry.id not in rows]:
+            notes.append(
+                f"{len(unnamed)} files have no annotations and are left out, such as {unnamed[0]}; "
+                "a row with only its name says that nothing happens in a file"
+            )
+        entries = [entry for entry in entries if entry.id in rows]
+
+    writer = StoreWriter(file)
+    splits: dict[str, list[int]] = {}
+    annotations: list[Annotated] = []
+    could_be_seconds = bool(rows)
+    with closing(map_files(partial(_read, hints=hints), entries, workers)) as clips:
+        for done, (entry, clip) in enumerate(zip(entries, clips, strict=True), 1):
+            if progress:
+                progress(done, len(entries))
+            try:
+                subjects = _subjects(entry, clip, rows.get(entry.id), writer.first, notes)
+            except ValueError as error:
+                bad.append(str(error))
+                continue
+            for subject, packed in subjects:
+                if entry.split:
+                    splits.setdefault(entry.split, []).append(len(writer.ids))
+                writer.add(entry.id if subject.person is None else f"{entry.id}#{subject.person}", packed)
+                annotations.append(Annotated.of(subject.clip, entry.id, subject.person, subject.actions))
+            could_be_seconds = could_be_seconds and annotating.could_be_seconds(clip, rows[entry.id])
+    if (bad and not skip_bad) or not writer.ids:
+        raise ValueError(_report(source, bad, skip_bad or not writer.ids))
+    if could_be_seconds:
+        raise ValueError(
+            f"{source.annotations[0]}: start and end are so small that they could be frames or seconds; "
+            "name the columns start_frame,end_frame or start_seconds,end_seconds"
+        )
+    index = writer.recordings_index(*_with_classes(source, annotations), splits)
+    index["origin"] = {"skipped": bad, "loose": [], "strays": source.strays, "notes": notes}
+    return index
+
+
+def _report(source: Source, problems: list[str], hopeless: bool) -> str:
+    if len(problems) < 2:
+        return problems[0] if problems else f"{source.path}: it holds no annotated recordings"
+    advice = "" if hopeless else "; mend them, or leave their recordings out with --skip-bad"
+    return "\n  ".join([f"{source.path} has {len(problems)} faults{advice}:", *problems[:_SHOWN_FAULTS]])
+
+
+def _read(entry: Entry, hints: Hints) -> Any:
+    """The entry's `Clip`, or the `ValueError` that says what is wrong with it."""
+    try:
+        return read_entry(entry, hints)
+    except ValueError as error:
+        return error.with_traceback(None)
+
+
+def _subjects(
+    entry: Entry,
+    clip: Clip | ValueError,
+    rows: list[annotating.Row] | None,
+    usual: Clip | None,
+    notes: list[str],
+) -> list[tuple[annotating.Subject, Packed]]:
+    if isinstance(clip, ValueError):
+        raise clip
+    subjects = annotating.subjects_of_rows(clip, rows, notes) if rows else None
+    with naming(entry.path):
+        subjects = subjects or annotating.subjects_of_labels(clip)
+        return [(subject, conform(pack(subject.clip), usual or clip)) for subject in subjects]
+
+
+def _with_classes(source: Source, annotations: list[Annotated]) -> tuple[list[Annotated], list[str]]:
+    """The annotations with one spelling of each class, and the classes."""
+    labels = [action.label for it in annotations for action in it.actions]
+    if not labels:
+        raise ValueError(f"{source.path}: no recording has a labelled action")
+    spelling = dict(zip(labels, choose_labels([None] * len(labels), labels, []), strict=True))
+    return [it.relabelled(spelling) for it in annotations], order_classes(spelling.values())

@@ -1,0 +1,195 @@
+"""`annotations.csv`: a row for each action, with its file, start, end and label, and perhaps its person."""
+
+import csv
+import io
+import itertools
+import re
+import unicodedata
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from astm_fast.data.limits import check_file
+from astm_fast.data.readers.errors import naming
+
+# "unstated" is whole numbers below plain names. They count frames.
+Unit = Literal["frames", "seconds", "unstated"]
+
+_SEPARATORS = ",;\t|"
+_TITLE_LINES = 50
+# Each column's names, best first, in lower case and without spaces or punctuation.
+_NAMES = {
+    "file": "file filename filepath path recording video videoname videoid clip",
+    "label": "label action class activity behavior behaviour classname",
+    "person": "person personid trackid track",
+}
+_TIMES = {"start": "start|begin|onset|from", "end": "end|stop|offset|to"}
+# What may stand beside those words: its unit, and how many of it make one.
+_UNITS: dict[str, tuple[Unit, int]] = {
+    **dict.fromkeys(["frame", "frames", "framenumber", "frameindex"], ("frames", 1)),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds", "times", "timesec"], ("seconds", 1)),
+    **dict.fromkeys(["ms", "timems", "milliseconds"], ("seconds", 1000)),
+    **dict.fromkeys(["", "time"], ("unstated", 1)),
+}
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
+_NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE)
+_CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:\.\d+)?)")
+_SUMMARY = re.compile(r"(grand |sub)?totals?\W*", re.IGNORECASE)
+
+
+class Annotation(NamedTuple):
+    """One row. `start` and `end` are None, and `label` empty, if it only names a file."""
+
+    line: int
+    file: str
+    start: float | None
+    end: float | None
+    label: str
+    person: str
+    unit: Unit
+
+
+def read_annotations(path: Path) -> list[Annotation]:
+    """The rows of a table as a spreadsheet saves it. Other columns, title rows and empty rows are skipped."""
+    with naming(path):
+        check_file(path)
+        lines = io.StringIO(path.read_bytes().decode("utf-8-sig"), newline="")
+        header_line, separator, header, columns = _find_header(lines)
+        rows = _read_rows(lines, header_line, separator, header, columns)
+        if not rows:
+            raise ValueError("there are no rows below the header")
+        stated = {_time_unit(header[columns[role]], role) for role in _TIMES}
+        if len(stated := stated - {_UNITS[""]}) > 1:
+            raise ValueError(f"line {header_line}: start and end have different units")
+        unit, divisor = stated.pop() if stated else _UNITS[""]  # type: ignore[misc]
+        cells = {(line, role): _tidy_number(row[role]) for line, row in rows.items() for role in _TIMES}
+        if _are_grouped(cells, unit == "frames" or divisor > 1, unit == "unstated", separator):
+            cells = {place: re.sub("[.,]", "", cell) for place, cell in cells.items()}
+        times = {place: _parse_time(cell, unit, *place) for place, cell in cells.items() if cell}
+        marked = any(":" in cell or cell.endswith("s") for cell in cells.values())
+        if unit == "unstated" and (marked or any(time % 1 for time in times.values())):
+            unit = "seconds"
+        return [
+            _annotation(line, row, times.get((line, "start")), times.get((line, "end")), unit, divisor)
+            for line, row in rows.items()
+        ]
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
+
+
+def _time_unit(name: str, role: str) -> tuple[Unit, int] | None:
+    """What a column of this name counts, if it is the `role` "start" or "end"."""
+    match = re.fullmatch(rf"(frame|time)?(?:{_TIMES[role]})(?:in)?(.*)", _plain(name))
+    return _UNITS.get(match[2] or match[1] or "") if match else None
+
+
+def _find_columns(header: list[str]) -> dict[str, int]:
+    names = [_plain(cell) for cell in header]
+    columns = {}
+    for role, spellings in _NAMES.items():
+        if found := [names.index(name) for name in spellings.split() if name in names]:
+            columns[role] = found[0]
+    for role in _TIMES:
+        units = {i: unit for i, cell in enumerate(header) if (unit := _time_unit(cell, role))}
+        if units:  # frames are exact, and need no rate
+            columns[role] = min(units, key=lambda i: (units[i][0] == "seconds", i))
+    return columns
+
+
+def _find_header(lines: io.StringIO) -> tuple[int, str, list[str], dict[str, int]]:
+    """The header's line number, separator and cells, and each role's column."""
+    needed, closest = ["file", "start", "end", "label"], (0, "")
+    for number, line in enumerate(itertools.islice(lines, _TITLE_LINES), 1):
+        for separator in _SEPARATORS:
+            header = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            columns = _find_columns(header)
+            if not (absent := [role for role in needed if role not in columns]):
+                names = list(map(_plain, header))
+                if twice := [i for i in columns.values() if names.count(names[i]) > 1]:
+                    raise ValueError(f"line {number}: two columns are named {header[twice[0]]!r}")
+                return number, separator, header, columns
+            if len(columns) > max(closest[0], 1):
+                closest = len(columns), f"; line {number} has no {' and no '.join(absent)}"
+    raise ValueError(f"expected a header with the columns {','.join(needed)}{closest[1]}")
+
+
+def _read_rows(
+    lines: io.StringIO, header_line: int, separator: str, header: list[str], columns: dict[str, int]
+) -> dict[int, dict[str, str]]:
+    """Each row's cells by their role, by its line."""
+    rows = {}
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    line = header_line + 1
+    for cells in reader:
+        if "".join(cells[len(header) :]).strip():
+            raise ValueError(f"line {line} has {len(cells)} columns, but the header names only {len(header)}")
+        cells += [""] * (len(header) - len(cells))
+        row = {role: " ".join(cells[i].replace("\u200b", "").split()) for role, i in columns.items()}
+        if any("\n" in cells[i].strip() and separator in cells[i] for i in columns.values()):
+            raise ValueError(f"line {line} opens a quotation mark that it does not close")
+        repeats_header = list(map(_plain, cells)) == list(map(_plain, header))
+        is_summary = _SUMMARY.fullmatch(cells[0].strip()) and not (row["label"] and row["file"])
+        is_comment = cells[0].startswith("#") and not (row["start"] and row["end"])
+        if any(row.values()) and not (repeats_header or is_summary or is_comment):
+            rows[line] = row
+        line = header_line + reader.line_num + 1
+    return rows
+
+
+def _tidy_number(cell: str) -> str:
+    """Without spaces or apostrophes, which only ever group digits or keep a cell as text."""
+    return re.sub(r"^'|(?<=\d)[ '\u2019](?=\d{3}(?!\d)|s$)", "", unicodedata.normalize("NFKC", cell))
+
+
+def _are_grouped(cells: dict[tuple[int, str], str], whole: bool, unstated: bool, separator: str) -> bool:
+    """Whether the mark in 1,250 or 1.250 divides thousands. `whole` says that the header asks for that."""
+    marked = {place: cell for place, cell in cells.items() if cell and not cell.isdecimal()}
+    if not marked or not all(map(_GROUPED.fullmatch, marked.values())):
+        return False
+    if not unstated:
+        return whole
+    # Times to the millisecond are seldom whole seconds.
+    if 4 * sum(cell.isdecimal() for cell in cells.values()) >= len(cells):
+        return True
+    (line, role), cell = next(iter(marked.items()))
+    if separator == "," and "." in cell:
+        return False
+    raise ValueError(
+        f"line {line}: {role} {cell!r} could be frames or seconds; "
+        "name the columns start_frame,end_frame or start_seconds,end_seconds"
+    )
+
+
+def _parse_time(cell: str, unit: Unit, line: int, role: str) -> float:
+    text = cell
+    if "," in text and "." in text:  # the first divides thousands
+        text = text.replace(min(",.", key=text.index), "")
+    text = text.replace(",", ".")
+    if unit != "frames":
+        text = text.removesuffix("s")
+        if clock := _CLOCK.fullmatch(text):
+            return 3600 * float(clock[1] or 0) + 60 * float(clock[2]) + float(clock[3])
+    if not _NUMBER.fullmatch(text) or len(text) > 30 or (unit == "frames" and float(text) % 1):
+        expected = "a frame number" if unit == "frames" else "a frame number or a time"
+        raise ValueError(f"line {line}: {role} is {cell[:40]!r}, which is not {expected} from 0 on")
+    return float(text)
+
+
+def _annotation(
+    line: int, row: dict[str, str], start: float | None, end: float | None, unit: Unit, divisor: int
+) -> Annotation:
+    person = re.sub(r"^(\d+)[.,]0+$", r"\1", row.get("person", ""))
+    if not row["file"]:
+        raise ValueError(f"line {line} names no file; each row needs its own")
+    if start is None and end is None and not row["label"]:
+        return Annotation(line, row["file"], None, None, "", person, unit)
+    if start is None or end is None or not row["label"]:
+        absent = next(role for role in ("start", "end", "label") if not row[role])
+        raise ValueError(f"line {line} has no {absent}")
+    if end <= start:
+        raise ValueError(
+            f"line {line}: end {row['end']} is not after start {row['start']}; "
+            "the end is the first frame after the action"
+        )
+    return Annotation(line, row["file"], start / divisor, end / divisor, row["label"], person, unit)

@@ -1,0 +1,154 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from astm_fast.data import load_clips, prepare
+from astm_fast.data.splits import hold_out
+
+HEADER = "file,start,end,label"
+PLAIN = f"{HEADER}\na.npy,10,20,wave\na.npy,1200,1250,sit down\nb.npy,0,5,wave\n"
+EXPECTED = {"a": [(10, 20, "wave"), (1200, 1250, "sit down")], "b": [(0, 5, "wave")]}
+# Synthetic recordings, written by store format 2. Never write it again: it stands for users' stores.
+STORE_V2 = Path(__file__).with_name("store_v2")
+
+
+def points(frames, people=1, seed=0):
+    return np.random.default_rng(seed).random((people, frames, 4, 3), np.float32) + 1
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    (folder / "layout.yaml").write_text("parents: [-1, 0, 1, 1]")
+    return folder
+
+
+def load(folder, annotations=None, files=("a", "b"), **options):
+    for seed, name in enumerate(files):
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        np.save(folder / f"{name}.npy", points(1300, seed=seed)[0])
+    if annotations is not None:
+        (folder / "annotations.csv").write_bytes(annotations.encode())
+    return load_clips(folder, scored=False, **options)
+
+
+def actions(store):
+    return {name: list(it.actions) for name, it in zip(store.ids, store.annotations, strict=True)}
+
+
+def write_table(path, rows, columns="frame"):
+    """`rows` has the cells of `columns` for each row."""
+    names = ",".join(f"{axis}{joint}" for joint in range(4) for axis in "xyz")
+    values = points(len(rows), seed=len(rows))[0].reshape(len(rows), -1)
+    lines = [",".join(map(str, [*row, *own])) for row, own in zip(rows, values, strict=True)]
+    path.write_text("\n".join([f"{columns},{names}", *lines]))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        "\ufeffsep=;\r\n" + PLAIN.replace(",", ";").replace("\n", ";;\r\n") + ";;;\r\n",
+        "Session 3\n\n" + PLAIN.replace(",", "\t") + "Total\t\t65\n",
+        PLAIN.replace(HEADER, " File Name ,Start Frame,END (frames),Action").replace(",w", ", w"),
+        PLAIN.replace("1200,1250", '"1,200","1,250"'),
+        PLAIN.replace("1200,1250", "1.200,1.250").replace(",", ";"),
+        PLAIN.replace("1200,1250", "1\u202f200,1'250").replace("10,20", "10.0,20.00"),
+        PLAIN.replace("a.npy", "A.mp4").replace("b.npy", "C:\\takes\\b"),
+        PLAIN.replace("b.npy,0,5,wave", "b.npy,0,5,Wave\u00a0") + f"{HEADER}\n./a.npy,10,20,wave\n",
+        PLAIN.replace("10,20,wave", "10,16,wave\na.npy,14,20,wave\na.npy,20,99,background"),
+        'notes,label,end,start,file\n"x,\ny",wave,5,0,b\n,sit down,1250,1200,a\n,wave,20,10,a\n',
+    ],
+)
+def test_a_spreadsheets_forms_give_the_same_actions(text, folder):
+    store = load(folder, text)
+    assert (actions(store), store.classes) == (EXPECTED, ["sit down", "wave"])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("c.npy,1,2,wave", "line 5: there is no recording 'c.npy'"),
+        (",1,2,wave", "line 5 names no file"),
+        ("a,7,7,wave", "line 5: end 7 is not after start 7"),
+        ("a,7,,wave", "line 5 has no end"),
+        ("a,7,9,", "line 5 has no label"),
+        ("a,-1,9,wave", "line 5: start is '-1'"),
+        ("a,1,inf,wave", "line 5: end is 'inf'"),
+        ("a,1,9,wave,left", "line 5 has 5 columns"),
+        ('a,1,9,"wave\nb,7,9,wave', "line 5 opens a quotation mark"),
+        ("a,1300,1310,wave", "line 5: the action lies outside its recording, which has frames 0 to 1299"),
+        ("a,10,20,kick", "line 2: line 5 gives the same frames another label"),
+        ("a,0.5,2,wave", "line 2: the times are in seconds, .* give --fps"),
+    ],
+)
+def test_a_bad_row_is_named_by_its_line(row, message, folder):
+    with pytest.raises(ValueError, match=rf"annotations\.csv: {message}"):
+        load(folder, PLAIN + row)
+
+
+def test_a_missing_column_is_named(folder):
+    with pytest.raises(ValueError, match="line 1 has no end"):
+        load(folder, PLAIN.replace("end", "length"))
+
+
+def test_an_action_past_the_end_is_cut_and_a_file_without_rows_is_left_out(folder):
+    text = PLAIN + "b,1290,1400,wave\nc,,,\n"
+    for files in ("abcd", ""):  # the second time from the cache
+        with pytest.warns(UserWarning, match="(?s)1 files have no annotations.*such as d.*line 5: .* is cut"):
+            store = load(folder, text if files else None, files)
+    assert actions(store) == EXPECTED | {"b": [(0, 5, "wave"), (1290, 1300, "wave")], "c": []}
+
+
+def test_skip_bad_leaves_out_the_whole_recording_of_a_bad_row(folder):
+    with pytest.warns(UserWarning, match="line 5"):
+        assert load(folder, PLAIN + "b,5000,5001,wave", skip_bad=True).ids == ["a"]
+
+
+def test_a_name_must_tell_recordings_apart(folder):
+    with pytest.raises(ValueError, match="line 2: 'a' could be test/a or train/a"):
+        load(folder, f"{HEADER}\na,1,5,wave", ["train/a", "test/a"])
+    (folder / "annotations.csv").unlink()
+    (folder / "train/annotations.csv").write_text(f"{HEADER}\na,1,5,wave")
+    (folder / "test/annotations.csv").write_text(f"{HEADER}\na,2,6,wave")
+    store = load(folder, files=())
+    assert actions(store) == {"test/a": [(2, 6, "wave")], "train/a": [(1, 5, "wave")]}
+    assert store.splits["test"].tolist() == [0]
+
+
+def test_each_named_person_is_a_recording_of_their_own(folder):
+    both = points(60, people=2)
+    both[0, :20] = np.nan
+    both[1] *= 5  # who moves most comes first in a scene
+    np.save(folder / "a.npy", both)
+    text = f"{HEADER},person\na,30,40,wave,0\na,35,50,sit,1.0\na,55,60,bow,\n"
+    store = load(folder, text, ())
+    assert actions(store) == {
+        "a#0": [(10, 20, "wave"), (35, 40, "bow")],
+        "a#1": [(35, 50, "sit"), (55, 60, "bow")],
+    }
+    np.testing.assert_array_equal(store[0].points, both[:1, 20:])
+    assert store[0].frame_number(10) == 30 and not len(store.splits["test"])
+    with pytest.raises(ValueError, match="line 5: its recording has no person '2', only 0, 1"):
+        load(folder, text + "a,1,5,sit,2", ())
+
+
+def test_splits_keep_recordings_and_groups_whole_and_every_class_in_training(folder):
+    names = [f"p{person}_{take}" for person in range(5) for take in range(2)]
+    text = "\n".join([HEADER, *(f"{name},{t},{t + 9},wave" for name in names for t in (0, 50))])
+    store = load(folder, text + "\np3_0,20,30,rare", names, group=r"p\d")
+    assert len({store.ids[i][:2] for i in store.splits["test"]}) == 1 and len(store.splits["test"]) == 2
+    for seed in range(8):
+        kept, held = hold_out(store, range(10), 0.4, seed=seed)
+        assert sorted([*kept, *held]) == list(range(10)) and len(held) == 4 and {6, 7} <= set(kept)
+
+
+def test_a_prepared_store_keeps_the_actions_and_can_leave_recordings_out(folder, tmp_path):
+    load(folder, PLAIN)
+    prepare(folder, tmp_path / "store", scored=False)
+    assert actions(load_clips(tmp_path / "store")) == EXPECTED
+    (tmp_path / "ignore.txt").write_text("a")
+    store = load_clips(tmp_path / "store", ignore=tmp_path / "ignore.txt")
+    assert (actions(store), store.classes) == ({"b": EXPECTED["b"]}, ["wave"])
