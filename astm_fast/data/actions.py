@@ -63,7 +63,8 @@ class Annotated:
         """The stored `clip` with its file's frame numbers and seconds."""
         frames = np.arange(clip.points.shape[1])
         if self.numbering:
-            numbers = np.interp(frames, *zip(*self.numbering, strict=True))
+            known, their_numbers = np.transpose(self.numbering)
+            numbers = np.interp(frames, known, their_numbers)
             clip = replace(clip, frame_numbers=numbers.round().astype(np.int64))
         return replace(clip, times=self.start_seconds + frames / clip.fps) if clip.fps else clip
 

@@ -41,4 +41,6 @@ def add_frame_head(model: nn.Module, frames: int) -> None:
             "the built-in models, or a subclass of astm_fast.models.network.Network"
         )
     model.pools_frames = False
-    model.head = FrameHead(model.config["widths"][-1], model.config["num_class"], frames)
+    model.head = FrameHead(model.config["widths"][-1], model.config["num_class"], frames).train(
+        model.training
+    )

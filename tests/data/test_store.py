@@ -48,7 +48,7 @@ def test_a_pickle_maps_the_file_again():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format_version": 2}, "newer astm-fast"),
+        ({"format_version": 3}, "newer astm-fast"),
         ({"frames": [1, 2, 3]}, "does not fit"),
         ({"labels": [0, 1, 2]}, "does not fit"),
         ({"splits": {"train": [3]}}, "does not fit"),

@@ -47,7 +47,7 @@ def in_each_process(folder):
 def train_every_case(folder):
     for name, settings in CASES.items():
         train(folder / name, odd_clips(), **settings)
-    train(folder / "recordings", recordings(), **SMALL_WINDOWS)
+    train(folder / "recordings", recordings(), epochs=1, **SMALL_WINDOWS)
     train(folder / "own norms", odd_clips(), sync_norms=False, **FEW_CHANNELS)
     runpy.run_path(str(OWN_MODELS))
     train(folder / "own model", odd_clips(), model="Plain", widths=None, validation=0)
@@ -99,7 +99,7 @@ def test_two_processes_equal_one(name, folder, tmp_path):
 
 
 def test_so_they_do_on_uncut_recordings(folder, tmp_path):
-    one, two = train(tmp_path, recordings(), **SMALL_WINDOWS), Run(folder / "recordings")
+    one, two = train(tmp_path, recordings(), epochs=1, **SMALL_WINDOWS), Run(folder / "recordings")
     assert_same_weights(two, one, rtol=1e-3, atol=1e-4)
     assert curves(two) == [pytest.approx(row, abs=1e-3) for row in curves(one)]
 

@@ -202,8 +202,8 @@ def _warn_of_omissions(store: ClipStore) -> None:
             shown.append(f"and {more} more, which `astm-fast inspect` lists")
         warnings.warn("\n  ".join([f"{len(skipped)} clips are left out:", *shown]), stacklevel=3)
     if notes := store.origin.get("notes"):
-        more = [f"and {len(notes) - _SHOWN_OMISSIONS} more"] if len(notes) > _SHOWN_OMISSIONS else []
-        warnings.warn("\n  ".join(notes[:_SHOWN_OMISSIONS] + more), stacklevel=3)
+        rest = [f"and {len(notes) - _SHOWN_OMISSIONS} more"] if len(notes) > _SHOWN_OMISSIONS else []
+        warnings.warn("\n  ".join(notes[:_SHOWN_OMISSIONS] + rest), stacklevel=3)
     strays = store.origin.get("strays", ())
     if odd := [it for it in strays if "/" in it and it.lower().endswith(_DATA_SUFFIXES) and not is_note(it)]:
         warnings.warn(
