@@ -1,7 +1,7 @@
 """Clips: reading them, storing them and splitting them. Of the names here, only `open_dataset` imports torch.
 
-`readers` makes a `Clip` from a file, `loading` a `ClipStore` from a data set, and `pipeline` model input from
-either.
+`readers` state what a file holds, `detect` settles what it leaves open, and `reading` makes a `Clip` of both.
+`loading` makes a `ClipStore` from a data set, and `pipeline` model input from either.
 """
 
 import importlib
@@ -11,7 +11,8 @@ from astm_fast.data.clip import Clip, NobodyError
 from astm_fast.data.loading.load import load_clips, prepare
 from astm_fast.data.loading.options import ReadOptions
 from astm_fast.data.loading.sources import list_clips
-from astm_fast.data.readers import as_clip, read_clip
+from astm_fast.data.readers.keypoint_file import save_clip
+from astm_fast.data.reading import as_clip, read_clip
 from astm_fast.data.store import ClipStore
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ __all__ = [
     "open_dataset",
     "prepare",
     "read_clip",
+    "save_clip",
 ]
 
 

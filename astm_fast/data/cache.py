@@ -90,9 +90,12 @@ def _state(origin: dict[str, Any]) -> str:
 
 
 def _content(folder: Path) -> dict[str, Any]:
-    """All of a store but the options it was read with. Its index holds a digest of each clip."""
+    """All of a store but its options and their reasons. Its index holds a digest of each clip."""
     index = _index(folder)
-    return index | {"origin": index.get("origin", {}) | {"options": None}}
+    origin = index.get("origin", {})
+    return index | {
+        "origin": origin | {"options": None, "reading": origin.get("reading", {}) | {"reasons": None}}
+    }
 
 
 def _remove_stale(cache: Path, current: dict[str, Any]) -> None:

@@ -19,6 +19,8 @@ FRAGMENT_FRAMES, FRAGMENT_JOINTS = 1 / 4, 1 / 3
 GHOST_FRAMES = 11
 # A pose this many body sizes from where someone was last seen may be someone else.
 GATE = 1.0
+# Looking this far back first keeps the joining of many tracks linear in time.
+_RECENT_FRAMES = 256
 
 
 def rank_people(points: np.ndarray, dims: int) -> np.ndarray:
@@ -178,8 +180,11 @@ class _Slots:
 
     def _last_pose(self, slot: int, frame: int) -> np.ndarray:
         """The person's last pose before `frame`, or else their first."""
-        earlier = np.flatnonzero(self.taken[slot][:frame])
-        return self.points[slot][earlier[-1] if len(earlier) else self.taken[slot].argmax()]
+        taken = self.taken[slot]
+        for start in (max(frame - _RECENT_FRAMES, 0), 0):
+            if len(earlier := np.flatnonzero(taken[start:frame])):
+                return self.points[slot][start + earlier[-1]]
+        return self.points[slot][taken.argmax()]
 
     def _write(self, slot: int, track: Track) -> None:
         frames, poses = track

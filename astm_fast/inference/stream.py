@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from astm_fast.data import Clip, NobodyError
-from astm_fast.data.clip import Hints, Recording
+from astm_fast.data.detect import Hints
 from astm_fast.data.limits import check_shape
 from astm_fast.data.people import GATE, match_people
 from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.json_files import Frame
+from astm_fast.data.readers.raw_clip import RawClip
+from astm_fast.data.reading import make_clip
 from astm_fast.inference.classifier import ClipClassifier
 from astm_fast.inference.prediction import Prediction
 from astm_fast.layouts import LayoutLike
@@ -119,8 +121,7 @@ class Stream:
             raise ValueError(f"expected one frame's points, (V, C) or (people, V, C), not {poses.shape}")
         if poses.size and not self._has_no_confidence(poses):
             with suppress(NobodyError):
-                recording = Recording(poses[:, None], points.scored, points.joints, first_frame=self.frames)
-                clip = recording.to_clip("", self._hints)
+                clip = make_clip(points._replace(poses=poses).to_raw(), "", self._hints)
                 taken = clip.to_form(self.recognizer.layout, self._shape[2] - 1, True).points[:, 0]
                 if poses.shape[2] == 3 and self._hints.scored is None:  # one guess holds for the whole stream
                     self._hints = replace(self._hints, scored=clip.scored)
@@ -181,7 +182,7 @@ class Stream:
                 continue
             subjects.append(group[0].subject)
             points = np.roll([track.ring for track in group], -self.frames, axis=1)
-            clip = Recording(points, scored=True).to_clip("", Hints(model.layout))
+            clip = make_clip(RawClip(points, scored=True), "", Hints(model.layout))
             clips.append(clip.to_form(model.layout, model.preprocessing.dims, model.preprocessing.scored))
         for subject, (_, raw) in zip(subjects, model.classify(clips), strict=True):
             earlier = subject.latest or raw

@@ -32,7 +32,7 @@ def label_recording(
         for first, last in _visits(believed[people], window):
             visit = replace(clip, points=clip.points[people, first:last])
             for *span, label, confidence in _runs(recognizer, visit, min(window, last - first), hop):
-                start, end = (clip.first_frame + int(first + t) * clip.frame_step for t in span)
+                start, end = (clip.frame_number(int(first + t)) for t in span)
                 segments.append(Segment(start, end, label, confidence, person))
     return sorted(segments, key=lambda segment: segment.start)
 

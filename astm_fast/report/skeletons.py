@@ -97,7 +97,7 @@ def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 
     def picture(frame: int) -> Image.Image:
         image = Image.new("P", (size * len(views), size), "white")
         pen = ImageDraw.Draw(image)
-        pen.text((8, 6), f"frame {clip.first_frame + frame * clip.frame_step}", "black", font)
+        pen.text((8, 6), f"frame {clip.frame_number(frame)}", "black", font)
         for row, side in enumerate(("left", "right") if layout.pairs else ()):
             pen.text((8, 22 + 14 * row), side, SIDE_COLOURS[side], font)
         for side, pairs in bones.items():

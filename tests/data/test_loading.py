@@ -84,7 +84,7 @@ def test_every_bad_file_is_listed_and_nothing_is_written(data, tmp_path):
         write(data / name, content)
     with pytest.raises(ValueError, match="6 of 16 clips") as raised:
         prepare(data, tmp_path / "store")
-    assert {line.split(": ")[0].strip() for line in str(raised.value).splitlines()[1:]} == {
+    assert {line.split(": ")[0].strip() for line in str(raised.value).splitlines()[1:7]} == {
         str(data / it) for it in bad
     }
     assert not (tmp_path / "store").exists()

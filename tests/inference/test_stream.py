@@ -167,7 +167,7 @@ def test_json_lines(one_slot, form, person):
         b"\xff",
         b'"text"',
         b'{"people": 3}',
-        b'{"joints": []}',
+        b'{"limbs": []}',
         b"[" * 100_000,
         json.dumps(
             [{"id": 1, "keypoints": body(1)[0].tolist()}, {"keypoints": body(1)[0].tolist()}]

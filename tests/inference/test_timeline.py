@@ -31,7 +31,7 @@ def test_each_frame_takes_the_mean_of_its_windows(one_slot, window, hop):
 
 
 def test_a_short_recording_is_one_clip_in_the_files_frame_numbers(one_slot):
-    (segment,) = one_slot.timeline(Clip(body(5)[None], one_slot.layout, first_frame=100, frame_step=2))
+    (segment,) = one_slot.timeline(Clip(body(5)[None], one_slot.layout, frame_numbers=100 + 2 * np.arange(5)))
     whole = one_slot.predict(body(5))
     assert (segment.start, segment.end, segment.label) == (100, 110, whole.label)
     assert segment.confidence == pytest.approx(whole.confidence)

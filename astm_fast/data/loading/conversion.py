@@ -2,20 +2,23 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from astm_fast.data.classes import choose_labels, order_classes
-from astm_fast.data.clip import Clip, Hints, NobodyError
+from astm_fast.data.clip import HOW_TO_CONVERT, Clip, NobodyError
+from astm_fast.data.detect import Hints
+from astm_fast.data.loading.sampling import SAMPLE_CLIPS, choose_joints, settle, stored_reading
 from astm_fast.data.loading.sources import Entry, Source
 from astm_fast.data.loading.workers import map_files
-from astm_fast.data.readers import read_clip
 from astm_fast.data.readers.archives import ArchivedClip, read_archive
 from astm_fast.data.readers.errors import naming
+from astm_fast.data.reading import make_clip, read_path
 from astm_fast.data.store import Packed, StoreWriter, conform, describe, pack
 
 # Called with the number of clips read and, if it is known, the total.
@@ -56,7 +59,11 @@ def convert(
     loose: list[str] = []
     names: set[str] = set()
     if source.archives:
-        results = _read_archives(source, hints, ignored)
+        archived = _list_archives(source, ignored)
+        sample = list(islice(archived, SAMPLE_CLIPS))
+        with naming(source.path):
+            hints = settle((clip.read for _, clip in sample), hints)
+        results = _read_archives(chain(sample, archived), hints)
     else:
         results = map_files(partial(_read_entry, hints=hints), entries, workers)
     with closing(results):
@@ -87,6 +94,7 @@ def convert(
     labels = choose_labels(folders, writer.labels, splits.values())
     index = writer.index(labels, order_classes(labels), splits)
     index["origin"] = {"skipped": bad + empty, "loose": loose, "strays": source.strays + loose}
+    index["origin"]["reading"] = stored_reading(hints)
     return index
 
 
@@ -113,12 +121,17 @@ def _checked(result: _Result, packed: Packed, usual: Clip, names: set[str]) -> P
 def _report(path: Path, problems: list[str], good: int) -> str:
     if len(problems) < 2:
         return problems[0] if problems else f"{path}: it holds no clips"
+    how = HOW_TO_CONVERT if any(HOW_TO_CONVERT in problem for problem in problems) else ""
+    problems = [problem.replace(f".{HOW_TO_CONVERT}", "") for problem in problems]
     causes = {problem.rpartition(": ")[2] for problem in problems}
     if not good and len(causes) == 1:
-        return f"{problems[0]} (and so for all {len(problems)} clips)"
+        return f"{problems[0]} (and so for all {len(problems)} clips){how}"
     advice = "; mend them, or leave them out with --skip-bad" if good else ""
-    return "\n  ".join(
-        [f"{len(problems)} of {len(problems) + good} clips in {path} are bad{advice}:", *problems]
+    return (
+        "\n  ".join(
+            [f"{len(problems)} of {len(problems) + good} clips in {path} are bad{advice}:", *problems]
+        )
+        + how
     )
 
 
@@ -132,7 +145,7 @@ def _attempt(place: str, read: Callable[[], Clip]) -> Packed | ValueError:
 
 
 def read_entry(entry: Entry, hints: Hints) -> Clip:
-    return read_clip(entry.path, **vars(hints))
+    return choose_joints(read_path(Path(entry.path), hints), hints)
 
 
 def _read_entry(entry: Entry, hints: Hints) -> _Result:
@@ -142,15 +155,20 @@ def _read_entry(entry: Entry, hints: Hints) -> _Result:
     return _Result(entry.id, entry.path, outcome, splits, entry.label, entry.loose, may_be_empty=is_ntu)
 
 
-def _read_archives(source: Source, hints: Hints, ignored: frozenset[str]) -> Generator[_Result, None, None]:
+def _list_archives(source: Source, ignored: frozenset[str]) -> Iterator[tuple[str, ArchivedClip]]:
+    """Each clip, with its place for messages."""
     for archive in source.archives:
         for archived in read_archive(archive):
             if not is_ignored(archived.id, ignored):
-                place = f"{archive}: clip {archived.id}"
-                outcome = _attempt(place, partial(_read_archived, place, archived, hints))
-                yield _Result(archived.id, place, outcome, archived.splits)
+                yield f"{archive}: clip {archived.id}", archived
+
+
+def _read_archives(clips: Iterable[tuple[str, ArchivedClip]], hints: Hints) -> Generator[_Result, None, None]:
+    for place, archived in clips:
+        outcome = _attempt(place, partial(_read_archived, place, archived, hints))
+        yield _Result(archived.id, place, outcome, archived.splits)
 
 
 def _read_archived(place: str, archived: ArchivedClip, hints: Hints) -> Clip:
     with naming(place):
-        return archived.read().to_clip(archived.id, hints)
+        return choose_joints(make_clip(archived.read(), archived.id, hints), hints)

@@ -14,15 +14,16 @@ from filelock import FileLock
 
 from astm_fast import __version__
 from astm_fast.data.cache import cached_store
-from astm_fast.data.clip import Hints
+from astm_fast.data.detect import Hints
 from astm_fast.data.loading.conversion import ProgressCallback, convert, is_ignored
 from astm_fast.data.loading.options import PathLike, ReadOptions
 from astm_fast.data.loading.recordings import convert_recordings, holds_recordings
+from astm_fast.data.loading.sampling import decide_reading, stored_reading
 from astm_fast.data.loading.sources import Source, is_note, scan
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.splits import split_store
 from astm_fast.data.store import INDEX_FILE, POINTS_FILE, ClipStore, is_store
-from astm_fast.layouts import get_layout
+from astm_fast.layouts import get_layout, select_joints
 
 _LOCK_FILE = ".lock"
 _PARTIAL = ".partial"
@@ -148,16 +149,16 @@ def _refresh(
                 # Stray files come and go with no effect on the clips.
                 return replace(store, origin=store.origin | {"strays": source.strays + store.origin["loose"]})
         layout = options["layout"] or source.layout_file
-        hints = Hints.of(
-            layout, options["scored"], options.get("default_layout"), options.get("default_scored")
-        )
+        defaults = options.get("default_layout"), options.get("default_scored")
+        hints = Hints.of(layout, options["scored"], *defaults, options.get("reading"), options.get("fps"))
+        hints = decide_reading(source, hints)
         points = out / (POINTS_FILE + _PARTIAL)
         try:
             with points.open("wb") as file:
                 ignored = frozenset(options["ignore"])
                 write = convert_recordings if holds_recordings(source, hints) else convert
                 index = write(source, file, hints, ignored, options["skip_bad"], workers, progress)
-            index["origin"] |= origin
+            index["origin"] = {"reading": stored_reading(hints)} | index["origin"] | origin
             written = _write_index(out, index)
             (out / INDEX_FILE).unlink(missing_ok=True)
             points.replace(out / POINTS_FILE)
@@ -186,6 +187,12 @@ def _open_prepared(path: Path, options: dict[str, Any]) -> ClipStore:
     if options["scored"] not in (None, store.scored) and store.points.shape[-1] == 3:
         kind = "with" if store.scored else "without"
         raise ValueError(f"{path}: it was prepared {kind} a confidence; prepare it again")
+    if (part := options.get("reading", {}).get("part")) and not options.get("default_layout"):
+        prepared_so = part == store.origin.get("reading", {}).get("part")
+        if not prepared_so and select_joints(store.layout, part) != store.layout:
+            raise ValueError(
+                f"{path}: it was prepared with other joints; prepare it again with --joints {part}"
+            )
     if ignored := frozenset(options["ignore"]):
         store = store.subset(np.array([not is_ignored(name, ignored) for name in store.ids]))
     with contextlib.suppress(ValueError, OSError):  # the source is often gone, or on another machine

@@ -1,6 +1,7 @@
 """How a data set is read and split."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,10 @@ class ReadOptions:
     Attributes:
         layout: the skeleton, where the data does not say.
         scored: whether the third of three channels is a confidence, where the data does not say.
-        default_layout, default_scored: these serve only where the data leaves the choice open.
+        joints: the parts of the skeleton to keep, such as "body,hands". By default, all but a face mesh.
+        fps: the rate of the frames that the files number. It replaces their time stamps.
+        reading, default_layout, default_scored: a run's decisions and its model. These serve only where the
+            data leaves the choice open.
         ignore: a text file with the names of clips to leave out.
         skip_bad: leave out bad clips. Otherwise one `ValueError` lists them all.
         protocol: a standard split, such as "xsub".
@@ -30,6 +34,9 @@ class ReadOptions:
 
     layout: LayoutLike | None = None
     scored: bool | None = None
+    joints: str | None = None
+    fps: float | None = None
+    reading: Mapping[str, Any] | None = None
     default_layout: LayoutLike | None = None
     default_scored: bool | None = None
     ignore: PathLike | None = None
@@ -40,12 +47,16 @@ class ReadOptions:
 
     def for_conversion(self) -> dict[str, Any]:
         """Those that decide which points a store holds, with files read, as its index keeps them."""
-        options = {
+        options: dict[str, Any] = {
             "layout": None if self.layout is None else get_layout(self.layout).to_dict(),
             "scored": self.scored,
             "ignore": [] if self.ignore is None else _read_names(Path(self.ignore)),
             "skip_bad": bool(self.skip_bad),
         }
+        if self.fps is not None:
+            options["fps"] = float(self.fps)
+        if self.reading or self.joints:
+            options["reading"] = dict(self.reading or {}) | ({"part": self.joints} if self.joints else {})
         if self.default_layout is not None:
             options["default_layout"] = get_layout(self.default_layout).to_dict()
             options["default_scored"] = self.default_scored

@@ -6,7 +6,8 @@ from typing import Any, BinaryIO
 
 from astm_fast.data.actions import Annotated
 from astm_fast.data.classes import choose_labels, class_key, order_classes
-from astm_fast.data.clip import Clip, Hints
+from astm_fast.data.clip import Clip
+from astm_fast.data.detect import Hints
 from astm_fast.data.loading import annotating
 from astm_fast.data.loading.conversion import ProgressCallback, is_ignored, read_entry
 from astm_fast.data.loading.sources import Entry, Source

@@ -4,14 +4,19 @@ import hashlib
 import os
 import re
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from astm_fast.data.readers import READERS
+from astm_fast.data.clip import NobodyError
+from astm_fast.data.readers import READERS, read_raw, unread_format
 from astm_fast.data.readers.archives import PICKLE_SUFFIXES, agcn_labels, is_archive
-from astm_fast.data.readers.json_files import OPENPOSE_FRAME
+from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.frame_folders import group_frames
+from astm_fast.data.readers.text_files import holds_numbers
+from astm_fast.data.rows import is_single_frame
 from astm_fast.data.splits import parse_split
 from astm_fast.data.store import POINTS_FILE
 
@@ -22,6 +27,15 @@ _ANNOTATIONS_FILE = re.compile(r"annotations\.[ct]sv", re.IGNORECASE)
 _RUN_FILES = frozenset({"run.json", "settings.yaml"})
 # NTU's two archives unpack into folders that are not classes.
 _NTU_FOLDER = re.compile(r"nturgb\+?d_skeletons.*")
+# Only files of these kinds, and no larger than this, are looked into for being single frames.
+_FRAME_SUFFIXES, _MOST_FRAME_BYTES = (".json", ".npy", ".txt"), 2 << 20
+_MOST_BAD_FRAMES = 3
+_SPLIT_WORDS = {
+    "train": {"train", "training"},
+    "val": {"val", "valid", "validation", "dev"},
+    "test": {"test", "testing", "holdout", "heldout", "held", "hold", "unseen"},
+    "eval": {"eval", "evaluation"},
+}
 
 
 class Entry(NamedTuple):
@@ -111,27 +125,61 @@ def _walk(root: Path) -> tuple[list[Entry], list[str], list[str]]:
         is_output = POINTS_FILE in names or _RUN_FILES.issubset(names)
         if real in above or (prefix and is_output):
             return
-        videos: Counter[str] = Counter()
+        files = {it.name: it for it in items if not it.is_dir() and not is_note(it.name)}
+        videos = _videos_among(files)
+        frames = {name for names in videos.values() for name in names}
         for item in items:
-            name, suffix = item.name, os.path.splitext(item.name)[1].lower()
+            name = item.name
             if item.is_dir():
                 visit(item.path, f"{prefix}{name}/", above | {real})
-            elif suffix not in READERS or is_note(name):
+            elif name not in frames and not (name in files and _is_clip_file(item)):
                 strays.append(prefix + name)
             else:
                 stat = item.stat(follow_symlinks=item.is_file())  # a broken link fails later, with the rest
                 stamps.append(_stamp(prefix + name, stat))
-                if frame := OPENPOSE_FRAME.fullmatch(name):
-                    videos[frame[1] or "frames"] += stat.st_size
-                else:
+                if name not in frames:
                     found.append(Entry(prefix + name, item.path, stat.st_size))
-        for video, size in videos.items():
-            found.append(
-                Entry(f"{prefix}{video}.json", folder if len(videos) == 1 else f"{folder}/{video}", size)
-            )
+        readable = (name for name in files if os.path.splitext(name)[1].lower() in READERS)
+        own_folder = bool(videos) and len(group_frames(readable)) == 1
+        for video, own in videos.items():
+            path = folder if len(videos) == 1 and own_folder else f"{folder}/{video}"
+            size = sum(files[name].stat(follow_symlinks=files[name].is_file()).st_size for name in own)
+            found.append(Entry(f"{prefix}{video}.json", path, size))
 
     visit(str(root), "", frozenset())
     return found, strays, stamps
+
+
+def _is_clip_file(item: os.DirEntry[str]) -> bool:
+    suffix = os.path.splitext(item.name)[1].lower()
+    return suffix in READERS and (suffix != ".txt" or (item.is_file() and holds_numbers(item.path)))
+
+
+def _videos_among(files: dict[str, os.DirEntry[str]]) -> dict[str, list[str]]:
+    """The names of the files that are single frames, by video. The first that shows anyone tells for all."""
+    videos: dict[str, list[str]] = {}
+    for suffix in _FRAME_SUFFIXES:
+        groups = group_frames(name for name in files if name.lower().endswith(suffix))
+        if _are_frames(files[name] for group in groups.values() for _, name in group):
+            videos |= {video: [name for _, name in group] for video, group in groups.items()}
+    return videos
+
+
+def _are_frames(files: Iterable[os.DirEntry[str]]) -> bool:
+    bad = 0
+    for file in files:
+        try:
+            with naming(file.name):
+                if (size := file.stat().st_size) > _MOST_FRAME_BYTES:
+                    return False
+                if size:
+                    return is_single_frame(read_raw(Path(file.path)))
+        except NobodyError:
+            continue
+        except ValueError:
+            if (bad := bad + 1) == _MOST_BAD_FRAMES:
+                break
+    return False
 
 
 def _name(item: os.DirEntry[str]) -> str:
@@ -154,8 +202,12 @@ def _classify(source: Source, found: list[Entry]) -> None:
         names = ", ".join(archive.name for archive in archives[:5])
         raise ValueError(f"{source.path}: it holds several data sets ({names}); give one of them")
     if not source.clips and not source.archives:
-        hint = f", only files such as {source.strays[0]}" if source.strays else ""
-        raise ValueError(f"{source.path}: it holds no clips ({', '.join(READERS)}){hint}")
+        kinds = Counter(os.path.splitext(it)[1] for it in source.strays if not is_note(it))
+        usual = max(kinds, key=kinds.__getitem__, default="")
+        hint = next(
+            (f", only files such as {it}" for it in source.strays if usual and it.endswith(usual)), ""
+        )
+        raise ValueError(f"{source.path}: it holds no clips{hint}; {unread_format(usual)}")
 
 
 def _archives(source: Source, found: list[Entry]) -> list[Path]:
@@ -183,6 +235,9 @@ def _place(root: Path, found: list[Entry]) -> list[Entry]:
             del names[0]
     parents = {names[0] for names in nested if len(names) > 1}
     splits = _splits(tops) if len(tops) > 1 or parents else {}
+    if not splits and len(tops) > 1:
+        with naming(root):
+            splits = _unlike_splits(nested)
     class_level = 1 if splits else 0  # which of a path's folders names the class
     if not splits and (lone := {name for name in parents if _splits({name})}):
         other = min(tops - lone or tops)
@@ -211,3 +266,32 @@ def _splits(folders: set[str]) -> dict[str, str | None]:
     if None in splits or len(rests) != 1 or (len(splits) == 1 and rests != {""}):
         return {}
     return {folder: split for folder, (split, _) in parsed.items()}
+
+
+def _unlike_splits(paths: list[list[str]]) -> dict[str, str | None]:
+    """The split of each top folder, for names such as `train80` and `holdout_set`, if they are splits."""
+    words = {
+        names[0]: re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", names[0]).lower())
+        for names in paths
+    }
+    roles = {
+        top: next((role for role, it in _SPLIT_WORDS.items() if it & set(own)), None)
+        for top, own in words.items()
+    }
+    train = next((top for top, role in roles.items() if role == "train"), None)
+    if train is None:
+        return {}
+    evaluation = "val" if "test" in roles.values() else "test"
+    splits = {top: evaluation if role == "eval" else role for top, role in roles.items()}
+    if None not in splits.values() and len(set(splits.values())) == len(splits):
+        return splits
+    # A class can be called `weight_training`. A split starts with the word, or has a twin, and holds classes.
+    classes = {top: {names[1] for names in paths if names[0] == top and len(names) > 1} for top in words}
+    for other in sorted(words.keys() - {train}):
+        alike = words[train][0] in _SPLIT_WORDS["train"] or set(words[train]) & set(words[other])
+        if alike and classes[train] & classes[other] and words[train] not in (["train"], ["training"]):
+            raise ValueError(
+                f"{train}/ and {other}/ have the same folders, and could be splits or classes; "
+                "name splits train, val and test"
+            )
+    return {}

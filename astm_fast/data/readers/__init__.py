@@ -1,76 +1,45 @@
-"""One reader a format. `read_clip` and `as_clip` choose among them."""
+"""A reader for each format. Each returns a `RawClip` of what its file states, and guesses nothing."""
 
-import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from astm_fast.data.clip import Clip, Hints, Recording
+from astm_fast.data.clip import HOW_TO_CONVERT
 from astm_fast.data.limits import check_file
-from astm_fast.data.readers import arrays, csv_files, json_files, ntu
-from astm_fast.data.readers.errors import naming
-from astm_fast.layouts import LayoutLike
+from astm_fast.data.readers import arrays, csv_files, frame_folders, json_files, ntu, text_files
+from astm_fast.data.readers.raw_clip import RawClip
 
-READERS: dict[str, Callable[[Path, Hints], Recording]] = {
+READERS: dict[str, Callable[[Path], RawClip]] = {
     ".npy": arrays.read_npy,
     ".npz": arrays.read_npz,
     ".csv": csv_files.read_csv,
     ".tsv": csv_files.read_csv,
+    ".txt": text_files.read_text,
     ".json": json_files.read_json,
     ".jsonl": json_files.read_json_lines,
     ".skeleton": ntu.read_skeleton,
 }
+_EXPORTS = {
+    ".h5": "DeepLabCut writes a CSV file with save_as_csv=True, and SLEAP with Export Analysis CSV",
+    ".slp": "SLEAP writes a CSV file with Export Analysis CSV",
+    ".xlsx": "save the sheet as CSV",
+    ".xls": "save the sheet as CSV",
+    ".parquet": "pandas turns it into a CSV file with read_parquet and to_csv",
+}
 
 
-def read_clip(
-    path: str | os.PathLike[str],
-    layout: LayoutLike | None = None,
-    *,
-    scored: bool | None = None,
-    default_layout: LayoutLike | None = None,
-    default_scored: bool | None = None,
-) -> Clip:
-    """Read one clip from a file, or from a folder of OpenPose's frames.
-
-    `layout` says what the file's joints are. Without it, the format or the joints' names decide, then
-    `default_layout` if it fits, then the number of joints; if none does, the clip's layout is None.
-    `scored` says whether the third of three channels is a confidence, where the file does not. Without it
-    the values decide, and where they could be either, `default_scored` does.
-    """
-    path = Path(path)
-    hints = Hints.of(layout, scored, default_layout, default_scored)
-    with naming(path):
-        if path.is_file():
-            if path.suffix.lower() not in READERS:
-                raise ValueError(f"not a clip: clips are {', '.join(READERS)} files, or OpenPose folders")
-            check_file(path)
-            return READERS[path.suffix.lower()](path, hints).to_clip(path.stem, hints)
-        return json_files.read_openpose(path).to_clip(path.name, hints)
+def read_raw(path: Path) -> RawClip:
+    """Read a file, a folder with a file for each frame, or `folder/video` where videos share a folder."""
+    return _read_file(path) if path.is_file() else frame_folders.read_frames(path, READERS, _read_file)
 
 
-def as_clip(
-    source: Any,
-    layout: LayoutLike | None = None,
-    *,
-    scored: bool | None = None,
-    default_layout: LayoutLike | None = None,
-    default_scored: bool | None = None,
-) -> Clip:
-    """A clip from a path, a `Clip`, or points (T, V, C) or (M, T, V, C), with the options of `read_clip`.
+def unread_format(suffix: str) -> str:
+    """What to do about a file whose name ends so."""
+    advice = f"; {_EXPORTS[suffix.lower()]}" if suffix.lower() in _EXPORTS else ""
+    return f"clips are {', '.join(READERS)} files, or folders of frames{advice}.{HOW_TO_CONVERT}"
 
-    The points are copied, and zeros, sentinels and zero confidences become NaN. A `Clip` is taken as it
-    is, and only gains a layout if it has none.
-    """
-    if isinstance(source, str | os.PathLike):
-        return read_clip(
-            source, layout, scored=scored, default_layout=default_layout, default_scored=default_scored
-        )
-    hints = Hints.of(layout, scored, default_layout, default_scored)
-    if not isinstance(source, Clip):
-        return Recording(arrays.as_points(source)).to_clip("", hints)
-    if source.layout is not None:
-        return source
-    recording = Recording(arrays.as_points(source.points), source.scored)
-    laid_out = recording.to_clip(source.name, hints)
-    return replace(source, points=laid_out.points, layout=laid_out.layout, scored=laid_out.scored)
+
+def _read_file(path: Path) -> RawClip:
+    if path.suffix.lower() not in READERS:
+        raise ValueError(f"not a clip: {unread_format(path.suffix)}")
+    check_file(path)
+    return READERS[path.suffix.lower()](path)

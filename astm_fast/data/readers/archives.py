@@ -11,18 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from astm_fast.data.clip import NobodyError, Recording, check_points_shape
+from astm_fast.data.clip import NobodyError, check_points_shape
 from astm_fast.data.limits import MAX_CLIPS, check_count
 from astm_fast.data.readers import READERS
 from astm_fast.data.readers.arrays import as_name, is_data_set, open_npy, open_npz
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.pickles import PickledArray, as_list, load_pickle
-from astm_fast.data.third_channel import looks_scored
+from astm_fast.data.readers.raw_clip import RawClip
 from astm_fast.layouts import LAYOUTS
 
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 _AGCN_NAME = re.compile(r"(.+)_data(?:_joint)?\.npy")
 _NTU = LAYOUTS["ntu25"]
+# What centring and turning in float32 may change, as a share of the largest coordinate.
+_ROUNDING = 1e-5
 
 
 class ArchivedClip(NamedTuple):
@@ -30,7 +32,7 @@ class ArchivedClip(NamedTuple):
 
     id: str
     splits: list[str]
-    read: Callable[[], Recording]
+    read: Callable[[], RawClip]
 
 
 def agcn_labels(path: Path) -> Path | None:
@@ -72,7 +74,7 @@ def _ctr_gcn(path: Path) -> Iterator[ArchivedClip]:
                 yield ArchivedClip(f"{split}/{i:06}", [split], partial(_ctr_gcn_clip, x_row, y_row))
 
 
-def _ctr_gcn_clip(values: np.ndarray, label: np.ndarray) -> Recording:
+def _ctr_gcn_clip(values: np.ndarray, label: np.ndarray) -> RawClip:
     used = np.flatnonzero(values.any(axis=1))
     if not len(used):
         raise NobodyError
@@ -82,7 +84,7 @@ def _ctr_gcn_clip(values: np.ndarray, label: np.ndarray) -> Recording:
     if np.array_equal(points[0], points[-1]):  # NTU-120's files copy a lone person into the second slot
         points = points[:1]
     name = _label(int(label.argmax()) if label.size > 1 else label.item())
-    return Recording(points, False, _NTU.joints, name, centred=True)
+    return RawClip(points, False, _NTU.joints, name, layout=_NTU, centred=True)
 
 
 def _agcn(path: Path, label_file: Path) -> Iterator[ArchivedClip]:
@@ -102,7 +104,7 @@ def _agcn(path: Path, label_file: Path) -> Iterator[ArchivedClip]:
             yield ArchivedClip(_id(name), [split], partial(_agcn_clip, values, label))
 
 
-def _agcn_clip(values: np.ndarray, label: Any) -> Recording:
+def _agcn_clip(values: np.ndarray, label: Any) -> RawClip:
     points = np.ascontiguousarray(values.transpose(3, 1, 2, 0))
     lengths = [_period(person) for person in points]
     for person, length in zip(points, lengths, strict=True):
@@ -111,14 +113,26 @@ def _agcn_clip(values: np.ndarray, label: Any) -> Recording:
 
 
 def _period(person: np.ndarray) -> int:
-    """How many frames a person has before the padding, which is zeros or the same frames again."""
-    frames = person.reshape(len(person), -1)
-    used = np.flatnonzero(frames.any(axis=1))
-    frames = frames[: used[-1] + 1 if len(used) else 0]
-    for period in np.flatnonzero((frames[1:] == frames[:1]).all(axis=1)) + 1:
-        if np.array_equal(frames[period:], frames[:-period]):
-            return int(period)
-    return len(frames)
+    """How many frames a person (T, V, C) has before the padding, which is zeros or the same frames again.
+
+    Each person is looped before the first one's centre is subtracted, so only their shape repeats.
+    """
+    used = np.flatnonzero(person.any(axis=(1, 2)))
+    person = person[: used[-1] + 1 if len(used) else 0]
+    shapes = (person - person[:, :1]).reshape(len(person), person.shape[1] * person.shape[2])
+    tolerance = _ROUNDING * np.abs(person).max(initial=0)
+
+    def repeats(values: np.ndarray, period: int, error: float) -> bool:
+        return bool((np.abs(values[period:] - values[:-period]) <= error).all())
+
+    candidates = np.flatnonzero((np.abs(shapes[1:] - shapes[:1]) <= tolerance).all(axis=1)) + 1
+    for period in candidates.tolist():
+        # A rigid body that only travels has one shape throughout, and is no loop.
+        if repeats(person, period, 0) or (
+            repeats(shapes, period, tolerance) and not repeats(shapes, 1, tolerance)
+        ):
+            return period
+    return len(person)
 
 
 def _pyskl(path: Path) -> Iterator[ArchivedClip]:
@@ -139,7 +153,7 @@ def _pyskl(path: Path) -> Iterator[ArchivedClip]:
         yield ArchivedClip(name, splits.get(name, []), partial(_pyskl_clip, entry))
 
 
-def _pyskl_clip(entry: dict[str, Any]) -> Recording:
+def _pyskl_clip(entry: dict[str, Any]) -> RawClip:
     points, scores = entry.get("keypoint"), entry.get("keypoint_score")
     if points is None:
         raise NobodyError("it has no `keypoint`")
@@ -150,19 +164,18 @@ def _pyskl_clip(entry: dict[str, Any]) -> Recording:
     if not _is_numeric(scores, 3) or scores.array.shape != points.array.shape[:3]:
         raise ValueError(f"`keypoint_score` should be an array of shape {points.array.shape[:3]}")
     both = np.concatenate([points.array, scores.array[..., None]], axis=-1)
-    return Recording(both, True, label=_label(entry.get("label")))
+    return RawClip(both, True, label=_label(entry.get("label")))
 
 
 def _is_numeric(value: Any, axes: int) -> bool:
     return isinstance(value, PickledArray) and value.array.ndim == axes and value.array.dtype.kind in "fiu"
 
 
-def _toolbox_clip(points: np.ndarray, label: Any, centred: bool = False) -> Recording:
+def _toolbox_clip(points: np.ndarray, label: Any, centred: bool = False) -> RawClip:
     """In these toolboxes' files, 25 joints in 3D are NTU's."""
     check_points_shape(points.shape)
-    if points.shape[2:] == (25, 3) and not looks_scored(points):
-        return Recording(points, False, _NTU.joints, _label(label), centred=centred)
-    return Recording(points, label=_label(label), centred=centred and not looks_scored(points))
+    usual = _NTU if points.shape[2:] == (25, 3) else None
+    return RawClip(points, label=_label(label), layout_in_3d=usual, centred=centred)
 
 
 def _label(value: Any) -> str:

@@ -5,18 +5,21 @@ import tokenize
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from astm_fast.data.clip import Hints, Recording, check_points_shape
-from astm_fast.data.limits import MAX_VALUES, check_count
+from astm_fast.data.clip import HOW_TO_CONVERT, NobodyError
+from astm_fast.data.limits import MAX_VALUES, check_count, check_shape
+from astm_fast.data.readers.keypoint_file import DESCRIPTION, read_keypoint_file
+from astm_fast.data.readers.keys import with_role
+from astm_fast.data.readers.raw_clip import RawClip, Rows
 
 _POINTS_KEYS = ("points", "keypoints", "keypoint")
 _SCORE_WORDS = ("score", "conf", "visib")
-# With more people than this and than frames, the first two axes are taken to be swapped.
-_PLAUSIBLE_PEOPLE = 8
+_MOST_CHANNELS = 4
 
 
 class ArrayFile:
@@ -73,16 +76,18 @@ def open_npz(path: Path) -> Iterator[dict[str, ArrayFile]]:
         raise ValueError(str(error)) from None
 
 
-def read_npy(path: Path, hints: Hints) -> Recording:
+def read_npy(path: Path) -> RawClip:
     with open_npy(path) as array:
-        return Recording(_read_points(array))
+        return _from_file(_read_points(array))
 
 
-def read_npz(path: Path, hints: Hints) -> Recording:
+def read_npz(path: Path) -> RawClip:
     """The one array that can be points, and perhaps an array of confidences with the same leading axes."""
     with open_npz(path) as arrays:
         if is_data_set(arrays):
             raise ValueError("it holds a whole data set, not one clip; give it to train or prepare by itself")
+        if DESCRIPTION in arrays:
+            return read_keypoint_file({key: array.read() for key, array in arrays.items()})
         scores = [key for key in arrays if any(word in key.lower() for word in _SCORE_WORDS)]
         keys = [key for key in arrays if key.lower() in _POINTS_KEYS] or [
             key for key, it in arrays.items() if len(arrays) == 1 or (len(it.shape) > 2 and key not in scores)
@@ -91,24 +96,41 @@ def read_npz(path: Path, hints: Hints) -> Recording:
             raise ValueError(
                 f"cannot tell which of its arrays ({', '.join(arrays)}) is the clip; name it `points`"
             )
-        shape, points = arrays[keys[0]].shape, _read_points(arrays[keys[0]])
+        points, scored = _read_points(arrays[keys[0]]), None
         for key in scores:
-            if arrays[key].shape in (shape[:-1], (*shape[:-1], 1)):
+            if not scored and arrays[key].shape in (points.shape[:-1], (*points.shape[:-1], 1)):
                 confidence = arrays[key].read().reshape(*points.shape[:-1], 1)
-                return Recording(np.concatenate([points, confidence], axis=-1), scored=True)
-        return Recording(points)
+                points, scored = np.concatenate([points, confidence], axis=-1), True
+        raw = replace(_from_file(points), scored=scored)
+        for key in with_role("fps", arrays):
+            if math.prod(arrays[key].shape) == 1 and 0 < (fps := arrays[key].read().item()) < math.inf:
+                raw.facts["fps"] = float(fps)
+        return raw
 
 
 def is_data_set(arrays: dict[str, ArrayFile]) -> bool:
     return "x_train" in arrays or "x_test" in arrays
 
 
-def as_points(values: Any) -> np.ndarray:
-    """An array, tensor or nested list (T, V, C) or (M, T, V, C) as numbers (M, T, V, C)."""
+def from_array(values: Any) -> RawClip:
+    """An array, tensor or nested list. With two axes it has a flat row for each frame."""
     if hasattr(values, "detach"):
         values = values.detach().cpu().float()
     points = as_numbers(values, "the points")
-    return points.reshape(_with_people(points.shape))
+    if not points.size:
+        raise NobodyError
+    if points.ndim == 2 and points.shape[1] > _MOST_CHANNELS:
+        return RawClip(points, rows=Rows(np.arange(len(points))))
+    return RawClip(points, bare=True)
+
+
+def _from_file(points: np.ndarray) -> RawClip:
+    """A file may also hold a single pose, flat or as (V, C)."""
+    if points.size and (points.ndim == 1 or (points.ndim == 2 and points.shape[1] <= _MOST_CHANNELS)):
+        return RawClip(
+            as_numbers(points[None], "the points"), rows=Rows(np.zeros(1, np.int64)), single_frame=True
+        )
+    return from_array(points)
 
 
 def as_numbers(values: Any, what: str) -> np.ndarray:
@@ -131,26 +153,9 @@ def as_name(value: Any, what: str) -> str:
     return str(value)
 
 
-def check_axes(shape: tuple[int, ...], advice: str) -> None:
-    people, frames = shape[:2]
-    if people > max(frames, _PLAUSIBLE_PEOPLE):
-        raise ValueError(f"that would be {people} people in {frames} frames; {advice}")
-
-
-def _with_people(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if len(shape) not in (3, 4):
-        raise ValueError(
-            f"the points have shape {shape}; expected (frames, joints, channels) "
-            "or (people, frames, joints, channels)"
-        )
-    shape = (1, *shape)[-4:]
-    check_axes(shape, "the axes are (people, frames, joints, channels)")
-    return shape
-
-
 def _read_points(array: ArrayFile) -> np.ndarray:
     if array.dtype.hasobject:
-        raise ValueError("it holds pickled Python objects, which could run code; save a numeric array")
-    shape = _with_people(array.shape)
-    check_points_shape(shape)
-    return array.read().reshape(shape)
+        raise ValueError(f"it holds pickled Python objects, which could run code.{HOW_TO_CONVERT}")
+    if len(array.shape) in (3, 4):
+        check_shape((1, *array.shape)[-4:])
+    return array.read()

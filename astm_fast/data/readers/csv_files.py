@@ -1,180 +1,169 @@
-"""CSV files: wide, with a row for each frame, and long, with a row for each joint."""
+"""CSV files: wide, with a row for each pose, and long, with a row for each joint. SLEAP's are either."""
 
 import re
 from collections import Counter
-from itertools import pairwise
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from astm_fast.data.classes import class_key
-from astm_fast.data.clip import Hints, NobodyError, Recording, mark_missing
+from astm_fast.data.clip import NobodyError
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
-from astm_fast.data.people import join_tracks, split_tracks, track_people
+from astm_fast.data.readers import deeplabcut, mediapipe
+from astm_fast.data.readers.csv_header import Header, find_header
 from astm_fast.data.readers.csv_table import Table
-from astm_fast.data.readers.timing import index_frames, index_times, parse_times
-from astm_fast.layouts import LAYOUTS, joint_key
+from astm_fast.data.readers.json_poses import JOINT_NUMBER
+from astm_fast.data.readers.keys import as_id, is_usual, stated_time_unit
+from astm_fast.data.readers.raw_clip import RawClip, Rows, trust_unrated
+from astm_fast.layouts import joint_key
 
-_JOINT_NUMBER = re.compile(r"(?i:joint|landmark|keypoint|point|kp|lm|[jlp])?[ _]?(\d{1,9})(?:\.0*)?")
+_TITLE_LINES = 50
 
 
-def read_csv(path: Path, hints: Hints) -> Recording:
-    table = Table(path.read_bytes().decode("utf-8-sig"))
+def read_csv(path: Path) -> RawClip:
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        top = list(islice(file, _TITLE_LINES))
+    if found := deeplabcut.find_header(top):
+        line, separator, levels = found
+        names = [" ".join(it) for it in zip(levels["bodyparts"], levels["coords"], strict=False)]
+        header = Header(line, separator, names, [list(range(1, len(names)))])
+        return deeplabcut.read_table(Table(path, header), levels)
+    header = find_header(top)
+    table = Table(path, header)
+    raw = _read_points(table)
+    rows = _read_rows(table)
+    if "joint" in header.roles:
+        raw = _gather_joints(table, raw, rows)
+    else:
+        raw.rows = rows
+    labels = Counter(filter(None, rows.labels or ()))
+    raw.label = labels.most_common(1)[0][0] if len(set(map(class_key, labels))) == 1 else None
+    rates = table.numbers([header.roles["fps"]]) if "fps" in header.roles else np.zeros(1)
+    raw.source_fps = float(rates.max()) if rates.max() > 0 and not np.ptp(rates) else None
+    return raw
+
+
+def _read_points(table: Table) -> RawClip:
+    """A pose for each row, without the channels whose columns are empty."""
     header = table.header
-    if not table.rows:
-        raise ValueError("there are no rows below the header")
     check_count(len(header.coordinates), MAX_JOINTS, "joints")
-    values = table.numbers([column for joint in header.coordinates for column in joint])
-    values, scored = values.reshape(len(table.rows), len(header.coordinates), -1), header.scored
+    columns = np.array(header.coordinates)
+    values = np.full((len(table), *columns.shape), np.nan)
+    values[:, columns >= 0] = table.numbers(columns[columns >= 0].tolist())
+    if header.scored is None:
+        return RawClip(values[:, 0])
+    scored = header.scored
     if scored and np.isnan(values[..., -1]).all():
         values, scored = values[..., :-1], False
     if values.shape[-1] - scored == 3 and np.isnan(values[..., 2]).all():
         values = np.delete(values, 2, axis=-1)
-
-    people = table.text("person")
-    people = people if people and len(set(people) - {""}) > 1 else None
-    frames, first, step = _frames(table, people, values)
-    length, joints = int(frames.max()) + 1, header.joints
-    if "joint" in header.roles:
-        values, frames, people, joints = _gather_joints(table, values[:, 0], frames, people, hints)
-    else:
-        _check_repeats(table, frames, people)
-
-    dims = values.shape[-1] - scored
-    with np.errstate(over="ignore"):
-        poses = values.astype(np.float32)
-    if people is None and len(np.unique(frames)) == len(frames):
-        points = join_tracks([(frames, poses)], length, dims)
-    elif people is None:
-        mark_missing(poses, scored)
-        cuts = np.flatnonzero(np.diff(frames)) + 1
-        by_frame = dict(zip(frames[[0, *cuts]].tolist(), np.split(poses, cuts), strict=True))
-        points = track_people(by_frame, length, dims)
-    elif tracks := split_tracks(people, frames, mark_missing(poses, scored)):
-        points = join_tracks(tracks, length, dims)
-    else:
-        raise NobodyError
-    labels = Counter(filter(None, table.text("label") or ()))
-    label = labels.most_common(1)[0][0] if len(set(map(class_key, labels))) == 1 else None
-    return Recording(points, scored, joints, label, first, step)
+    values = trust_unrated(values) if scored else values
+    raw = RawClip(values, scored, header.joints, joint_numbers=header.joint_numbers)
+    return _on_mediapipe_layout(raw) if header.has_parts else raw
 
 
-def _frames(table: Table, people: list[str] | None, values: np.ndarray) -> tuple[np.ndarray, int, int]:
-    """Each row's frame index from 0, the file's number for the first frame, and its step between frames."""
-    if "frame" in table.header.roles and not _named_frames(table):
-        numbers = table.numbers([table.header.roles["frame"]])[:, 0]
-        if not np.isfinite(numbers).all():
-            raise table.fault(int(np.isfinite(numbers).argmin()), "the frame number is missing")
-        return index_frames(numbers)
-    keys = table.text("frame") or table.text("time")
-    grouped = people or "joint" in table.header.roles
-    if keys and (grouped or _are_people(keys, values)):
-        return _in_time_order(keys, merged=True), 0, 1
-    if grouped:
+def _on_mediapipe_layout(raw: RawClip) -> RawClip:
+    names = list(raw.joints or ())
+    layout = mediapipe.smallest_layout(names)
+    points = np.full((len(raw.points), layout.num_joints, raw.points.shape[2]), np.nan)
+    points[:, [layout.joints.index(name) for name in names]] = raw.points
+    return replace(raw, points=points, joints=layout.joints, layout=layout, partial=True)
+
+
+def _read_rows(table: Table) -> Rows:
+    roles, names = table.header.roles, table.header.names
+    rows = Rows(np.arange(len(table)), labels=table.text("label"), lines=table.lines)
+    if "time" in roles:
+        rows.stamps = table.cells(roles["time"])
+        rows.time_unit = stated_time_unit(table.header.full_names[roles["time"]], rows.stamps[0])
+    if cells := table.text("frame"):
+        if all(re.search("[a-df-z]", cell, re.IGNORECASE) for cell in cells):  # the names of images
+            rows.stamps, rows.time_unit = cells, None
+        else:
+            rows.numbers = table.numbers([roles["frame"]])[:, 0]
+            if not np.isfinite(rows.numbers).all():
+                raise table.fault(int(np.isfinite(rows.numbers).argmin()), "the frame number is missing")
+    if cells := table.text("person"):
+        id_of = {cell: as_id(cell) for cell in set(cells)}
+        rows.ids = [id_of[cell] for cell in cells]
+    several = len(set(rows.ids or ()) - {""}) > 1 and is_usual("person", names[roles["person"]])
+    if (several or "joint" in roles) and rows.numbers is None and rows.stamps is None:
         raise ValueError("no Frame column says which rows belong together")
-    return (_in_time_order(keys, merged=False) if keys else np.arange(len(table.rows))), 0, 1
+    return rows
 
 
-def _are_people(keys: list[str], values: np.ndarray) -> bool:
-    """Whether rows that share a time or an image are several people, rather than frames of a coarse clock.
-
-    People differ far more from each other than from themselves in the frame before.
-    """
-    same = np.array([a == b for a, b in pairwise(keys)], bool)
-    if same.all() or not same.any():
-        return False
-    poses = np.nan_to_num(values[..., :2], posinf=0, neginf=0).reshape(len(keys), -1)
-    starts = np.flatnonzero(np.append(True, ~same))
-    steps = np.abs(np.diff(poses, axis=0)).sum(axis=1)
-    across = np.minimum(steps[~same], np.abs(np.diff(poses[starts], axis=0)).sum(axis=1))
-    return bool(np.median(steps[same]) > 3 * np.median(across))
-
-
-def _in_time_order(keys: list[str], merged: bool) -> np.ndarray:
-    """Each row's frame index; if `merged`, rows with one key share it. A pause in the times leaves a gap.
-
-    Rows keep their order, since a clock may wrap, unless the times show that they were sorted another way.
-    """
-    order = {key: i for i, key in enumerate(dict.fromkeys(keys))}
-    frames = np.array([order[key] for key in keys]) if merged else np.arange(len(keys))
-    times = parse_times(list(order) if merged else keys)
-    if times is None:
-        return frames
-    if 4 * (np.diff(times) < 0).sum() > len(times):
-        frames = times.argsort(kind="stable").argsort()[frames]
-        times = np.sort(times)
-    return index_times(times)[frames]
-
-
-def _named_frames(table: Table) -> bool:
-    """Whether the frame column holds names, such as those of images."""
-    return all(re.search("[a-df-z]", cell, re.IGNORECASE) for cell in table.text("frame") or ())
-
-
-def _check_repeats(table: Table, frames: np.ndarray, people: list[str] | None) -> None:
-    """Rows of one frame are different people. If they are not named so, they must at least be adjacent."""
-    seen: dict[object, int] = {}
-    for row, frame in enumerate(frames.tolist()):
-        key = (frame, people and people[row])
-        if key in seen and (people or seen[key] != row - 1 or table.rows[row] == table.rows[row - 1]):
-            raise table.fault(
-                row, f"repeats the frame of line {table.lines[seen[key]]}; a file holds one clip"
-            )
-        seen[key] = row
-
-
-def _gather_joints(
-    table: Table, values: np.ndarray, frames: np.ndarray, people: list[str] | None, hints: Hints
-) -> tuple[np.ndarray, np.ndarray, list[str] | None, list[str] | None]:
-    """A long file's rows as poses, with their frames and people, and the joints' names."""
-    cells = table.text("joint") or []
-    rows = [row for row, cell in enumerate(cells) if cell or not np.isnan(values[row]).all()]
-    if not rows:
+def _gather_joints(table: Table, raw: RawClip, rows: Rows) -> RawClip:
+    """A long file's rows as poses."""
+    values, cells = raw.points[:, 0], table.text("joint") or []
+    has_place = (~np.isnan(values[:, 0])).tolist()
+    used = [row for row, cell in enumerate(cells) if cell or has_place[row]]
+    if not used:
         raise NobodyError
-    poses: dict[tuple[int, str], int] = {}
-    pose_of = [poses.setdefault((frames[row], people[row] if people else ""), len(poses)) for row in rows]
-    matches = [_JOINT_NUMBER.fullmatch(cells[row]) for row in rows]
-    numbers, names = [int(match[1]) for match in matches if match], None
-    if len(numbers) == len(rows):
-        joint_of, count = _numbered_joints(numbers, len(poses), hints)
-    elif odd := [
-        row for row, it in zip(rows, matches, strict=True) if not it and (numbers or not cells[row])
-    ]:
-        raise table.fault(odd[0], f"cannot tell which joint {cells[odd[0]][:40]!r} is")
-    else:
-        joint_of, names = _named_joints([cells[row] for row in rows], hints)
-        count = len(names)
-    check_count(count, MAX_JOINTS, "joints")
-    check_count(len(poses) * count * values.shape[-1], MAX_VALUES, "values in one clip")
+    parts = _parts(table, used)
+    joints = _joints(table, cells, used, parts)
+    ids = rows.ids or [""] * len(cells)
+    if not parts and not rows.ids and "part" in table.header.roles:  # such as `hand`, numbered 0 and 1
+        ids = table.text("part") or ids
+    if parts and rows.ids and "hand" in table.header.names[table.header.roles["person"]].lower():
+        ids = [""] * len(cells)
+    varies = rows.numbers is not None and (np.ptp(rows.numbers) > 0 or not rows.stamps)
+    frames: Any = rows.numbers.tolist() if rows.numbers is not None and varies else rows.stamps
+
+    first_rows: dict[tuple[Any, str], int] = {}
+    for row, key in enumerate(zip(frames, ids, strict=True)):
+        first_rows.setdefault(key, row)
+    pose_of = {key: i for i, key in enumerate(first_rows)}
+    distinct = list(dict.fromkeys(joints))
+    numbered = isinstance(distinct[0], int)
+    index_of = {joint: i for i, joint in enumerate(sorted(distinct) if numbered else distinct)}
+    check_count(len(index_of), MAX_JOINTS, "joints")
+    check_count(len(pose_of) * len(index_of) * values.shape[-1], MAX_VALUES, "values in one clip")
+    places = [
+        (pose_of[frames[row], ids[row]], index_of[joint]) for row, joint in zip(used, joints, strict=True)
+    ]
     seen: dict[tuple[int, int], int] = {}
-    for row, key in zip(rows, zip(pose_of, joint_of, strict=True), strict=True):
-        if seen.setdefault(key, row) != row:
-            hint = "" if people else "; several people need a `person` column"
-            raise table.fault(row, f"repeats the frame and joint of line {table.lines[seen[key]]}{hint}")
-    gathered = np.full((len(poses), count, values.shape[-1]), np.nan)
-    gathered[pose_of, joint_of] = values[rows]
-    return gathered, np.array([frame for frame, _ in poses]), people and [it for _, it in poses], names
+    for row, place in zip(used, places, strict=True):
+        if seen.setdefault(place, row) != row:
+            hint = "" if len(set(ids)) > 1 else "; several people need a `person` column"
+            raise table.fault(row, f"repeats the frame and joint of line {table.lines[seen[place]]}{hint}")
+    poses = np.full((len(pose_of), len(index_of), values.shape[-1]), np.nan)
+    poses[tuple(np.transpose(places))] = values[used]
+
+    starts = list(first_rows.values())
+    gathered = Rows(np.arange(len(starts)), ids=[ids[row] for row in starts], merged=True)
+    gathered.numbers = None if rows.numbers is None else rows.numbers[starts]
+    gathered.stamps = rows.stamps and [rows.stamps[row] for row in starts]
+    gathered.labels = rows.labels and [rows.labels[row] for row in starts]
+    gathered.time_unit = rows.time_unit
+    raw = RawClip(poses, raw.scored, rows=gathered, partial=True)
+    if numbered:
+        return replace(raw, joint_numbers=list(index_of))
+    raw.joints = list(index_of)
+    return _on_mediapipe_layout(raw) if parts else raw
 
 
-def _named_joints(cells: list[str], hints: Hints) -> tuple[list[int], list[str]]:
-    """The index of each cell's joint, and the joints' names."""
-    keys = [joint_key(cell) for cell in cells]
-    names = list(dict.fromkeys(keys))
-    # A joint that was never seen has no rows, so these may be only some of the expected joints.
-    expected = hints.layout or hints.default_layout
-    if expected and set(names) < set(map(joint_key, expected.joints)):
-        names = list(map(joint_key, expected.joints))
-    index = {name: i for i, name in enumerate(names)}
-    return [index[key] for key in keys], names
+def _parts(table: Table, used: list[int]) -> list[str] | None:
+    """MediaPipe's part of each used row, if a column such as `hand` or `type` names it."""
+    cells = table.text("part")
+    if not cells:
+        return None
+    part_of = {cell: mediapipe.part_of(cell) or "" for cell in {cells[row] for row in used}}
+    is_parts = all(part_of.values()) and set(part_of.values()) != {"pose"}
+    return [part_of[cells[row]] for row in used] if is_parts else None
 
 
-def _numbered_joints(numbers: list[int], poses: int, hints: Hints) -> tuple[list[int], int]:
-    """Joint numbers from 0 or from 1 as indices, and how many joints there are."""
-    low, high = min(numbers), max(numbers)
-    layouts = (hints.layout, hints.default_layout, *LAYOUTS.values())
-    sizes = [layout.num_joints for layout in layouts if layout and layout.num_joints in (high, high + 1)]
-    base = int(low > 0 and (sizes[0] == high if sizes else low == 1))
-    count = high + 1 - base
-    if hints.layout and len(numbers) < poses * count:  # missing joints have no rows, perhaps the last too
-        count = max(count, hints.layout.num_joints)
-    return [number - base for number in numbers], count
+def _joints(table: Table, cells: list[str], used: list[int], parts: list[str] | None) -> list[Any]:
+    """The number or the name of each used row's joint."""
+    matches = {cell: JOINT_NUMBER.fullmatch(cell) for cell in {cells[row] for row in used}}
+    numbers = {cell: int(match[1]) for cell, match in matches.items() if match}
+    odd = (row for row in used if cells[row] not in numbers and (numbers or not cells[row]))
+    if (row := next(odd, None)) is not None:
+        raise table.fault(row, f"cannot tell which joint {cells[row][:40]!r} is")
+    if not parts:
+        return [numbers[cells[row]] if numbers else joint_key(cells[row]) for row in used]
+    pairs = [(part, cells[row]) for part, row in zip(parts, used, strict=True)]
+    name_of = {(part, cell): mediapipe.joint_name(part, numbers.get(cell, cell)) for part, cell in set(pairs)}
+    return [name_of[pair] for pair in pairs]

@@ -10,16 +10,19 @@ from pathlib import Path
 
 import numpy as np
 
-from astm_fast.data.clip import Hints, NobodyError, Recording, mark_missing
+from astm_fast.data.clip import NobodyError, mark_missing
 from astm_fast.data.limits import MAX_FRAMES, MAX_PEOPLE
-from astm_fast.data.people import GHOST_FRAMES, join_tracks, rank_people, split_tracks
+from astm_fast.data.people import GHOST_FRAMES, Track, join_tracks, rank_people, split_tracks
 from astm_fast.data.protocols import NTU_NAME
+from astm_fast.data.readers.raw_clip import RawClip
 from astm_fast.layouts import LAYOUTS
 
 _JOINTS, _BODY_FIELDS, _JOINT_FIELDS = 25, 10, 12
 _FIELDS_A_BODY = _BODY_FIELDS + 1 + _JOINTS * _JOINT_FIELDS
 _COORDINATES = _BODY_FIELDS + 1 + _JOINT_FIELDS * np.arange(_JOINTS)[:, None] + np.arange(3)
 _KEPT_PEOPLE = 2
+# Kinect sees bodies in chairs and tables: wider than this share of their height, in this share of frames.
+_FURNITURE_WIDTH, _FURNITURE_FRAMES = 0.8, 0.7
 
 # A plain number is `d.dddd` in at most _WIDTH characters: what each is worth, in units of the last one.
 _WIDTH = 16
@@ -81,7 +84,7 @@ class _Fields:
         return ValueError(f"line {len(lines) - 1}: {cause}")
 
 
-def read_skeleton(path: Path, hints: Hints) -> Recording:
+def read_skeleton(path: Path) -> RawClip:
     fields = _Fields(path.read_bytes())
     length = fields.count(0, MAX_FRAMES, "frames")
     frames, bodies, field = [], [], 1
@@ -105,14 +108,23 @@ def read_skeleton(path: Path, hints: Hints) -> Recording:
     tracks = split_tracks([fields[body] for body in bodies], np.array(frames), mark_missing(poses, False))
     if not tracks:
         raise NobodyError
-    points = join_tracks([it for it in tracks if len(it[0]) > GHOST_FRAMES] or tracks, length, 3)
+    tracks = [it for it in tracks if len(it[0]) > GHOST_FRAMES] or tracks
+    tracks = [it for it in tracks if not _is_furniture(it)] or tracks
+    points = join_tracks(tracks, length, 3)
     name = NTU_NAME.search(path.stem)
-    return Recording(
+    return RawClip(
         points[rank_people(points, 3)[:_KEPT_PEOPLE]],
         scored=False,
         joints=LAYOUTS["ntu25"].joints,
+        layout=LAYOUTS["ntu25"],
         label=f"A{name['action']}" if name else None,
     )
+
+
+def _is_furniture(track: Track) -> bool:
+    places = track[1][..., :2]
+    width, height = (np.fmax.reduce(places, axis=1) - np.fmin.reduce(places, axis=1)).T
+    return bool((width > _FURNITURE_WIDTH * height).mean() >= _FURNITURE_FRAMES)
 
 
 def _shown(word: bytes) -> str:

@@ -18,12 +18,15 @@ _LONGEST_PAUSE = 300
 _BURST = 1 / 4
 # Pause after pause, with this many frames for each that is there, is a stamp's rhythm and not a camera's.
 _MANY_PAUSES, _MOST_FRAMES_A_ROW = 3, 5
+# Seconds, milliseconds, microseconds, the ticks of Kinect and .NET, and nanoseconds.
+_TIME_UNITS = (1.0, 1e-3, 1e-6, 1e-7, 1e-9)
+_SLOWEST, _USUAL_RATE, _FASTEST = 2, 30, 250
 # Hours, minutes, seconds and their fraction, within any form of date.
 _TIME_OF_DAY = re.compile(r"(?<![\d.])(\d{1,2})([:.])(\d\d)\2(\d\d)(?:[.:](\d+))?(?!\d)")
 
 
-def index_frames(numbers: np.ndarray) -> tuple[np.ndarray, int, int]:
-    """A file's frame numbers as indices from 0, with the first number and the step between frames."""
+def index_frames(numbers: np.ndarray) -> np.ndarray:
+    """A file's frame numbers as indices from 0."""
     distinct, frames = np.unique(numbers, return_inverse=True)
     gaps = np.diff(distinct)
     # A file with every fifth frame has no gaps. With few frames, a missing one is the likelier reading.
@@ -32,7 +35,7 @@ def index_frames(numbers: np.ndarray) -> tuple[np.ndarray, int, int]:
         step = 1
     positions = np.append(0, np.round(gaps / step).cumsum())
     check_count(positions[-1] + 1, MAX_FRAMES, "frames")
-    return positions.astype(np.int64)[frames], int(distinct[0]), max(int(step), 1)
+    return positions.astype(np.int64)[frames]
 
 
 def index_times(times: np.ndarray) -> np.ndarray:
@@ -63,6 +66,35 @@ def index_times(times: np.ndarray) -> np.ndarray:
     return positions.astype(np.int64)
 
 
+def choose_time_unit(period: float, usual: float | None = None) -> float | None:
+    """The seconds in a unit of times that step by `period`: the unit that gives a camera's rate, if any."""
+    fitting = [unit for unit in _TIME_UNITS if 1 / _FASTEST <= period * unit <= 1 / _SLOWEST]
+    if usual in fitting:
+        return usual
+    return min(fitting, key=lambda unit: abs(math.log(period * unit * _USUAL_RATE)), default=None)
+
+
+def even_times(times: np.ndarray) -> np.ndarray | None:
+    """Each frame's time, rising, or None if these are no clock. A clock may have been set, or be coarse."""
+    gaps = np.diff(times)
+    if (gaps > 0).sum() <= 3 * (gaps < 0).sum():
+        return None
+    regular = (gaps >= 0) & (gaps <= _LONGEST_PAUSE * np.quantile(gaps[gaps > 0], 0.75, method="lower"))
+    period = gaps[regular].mean()
+    steps = np.where(regular & gaps.all(), gaps, period)
+    return times[0] + np.append(0, steps.cumsum())
+
+
+def rate_of(times: np.ndarray) -> float | None:
+    """The frames a second of a recording's times, or None if no unit of time gives a camera's rate."""
+    times = times[np.isfinite(times)]
+    if len(times) < 2 or times[-1] <= times[0]:
+        return None
+    period = float(times[-1] - times[0]) / index_times(times)[-1]
+    unit = choose_time_unit(period)
+    return unit and 1 / (period * unit)
+
+
 def parse_times(stamps: Sequence[object]) -> np.ndarray | None:
     """Numbers, clock times or dates as numbers, and NaN for the rest; or None if half are NaN."""
     times = np.array([_parse_time(stamp) for stamp in stamps])
@@ -70,6 +102,8 @@ def parse_times(stamps: Sequence[object]) -> np.ndarray | None:
 
 
 def _parse_time(stamp: object) -> float:
+    if isinstance(stamp, float):
+        return stamp if math.isfinite(stamp) else math.nan
     for parse in (float, _clock_seconds, _date_seconds, _time_of_day) if stamp is not None else ():
         with suppress(ValueError, OverflowError):
             time = parse(str(stamp).replace(",", "."))

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from astm_fast.data import read_clip
-from astm_fast.data.clip import Hints
+from astm_fast.data.detect import Hints
 from astm_fast.data.readers.archives import read_archive
+from astm_fast.data.reading import make_clip
 from tests.data.samples import long_csv, metres, pixels, pose_frames, skeleton, wide_csv, write
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
@@ -73,7 +74,7 @@ def read_or_refuse(path):
         if path.suffix == ".pkl":
             for member in read_archive(path):
                 with contextlib.suppress(ValueError):
-                    member.read().to_clip(member.id, Hints())
+                    make_clip(member.read(), member.id, Hints())
         else:
             assert np.isfinite(read_clip(path).points).any()
     except ValueError as error:

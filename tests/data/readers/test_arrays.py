@@ -43,7 +43,7 @@ def test_npz_with_confidences_apart(tmp_path):
         (pixels() * (1, 1, 100), {}, 2, True),
         (pixels() * (1, 1, 255), {"default_layout": "coco17", "default_scored": True}, 2, True),
         (np.dstack([pixels()[..., :2], np.ceil(2 * pixels()[..., 2])]), {}, 2, True),
-        (pixels() * (1, 1, 5), {}, 3, False),
+        (pixels() * (1, 1, 5), {}, 2, True),
         (np.random.default_rng(0).random((20, 17, 3)), {}, 3, False),
         (pixels(joints=20) * (1, 1, 100), {}, 3, False),
         (metres(joints=17) * (100, 100, 20), {}, 3, False),
@@ -174,7 +174,7 @@ def claiming(*shape):
         (claiming(100, 900_000, 1000, 3), "values in one clip; the limit"),
         (np.array([metres(), None], object), "pickled"),
         (np.full((4, 20, 3), "a"), "not numbers"),
-        (metres().reshape(6, 60), r"shape \(6, 60\)"),
+        (metres(joints=19).reshape(6, 57), "rows of 57 numbers"),
         (metres().transpose(2, 0, 1), "last axis has 20"),
         (metres(40)[:, None], "40 people"),
         (

@@ -114,7 +114,7 @@ def test_an_empty_row_is_a_frame_where_rows_are_not_numbered(read):
 
 def test_every_fifth_frame_has_no_gaps(read):
     clip = read(re.sub(r"(?m)^\d+", lambda match: str(101 + 5 * int(match[0])), WIDE))
-    assert (clip.first_frame, clip.frame_step) == (101, 5)
+    assert clip.frame_numbers.tolist() == list(range(101, 131, 5))
     assert_array_equal(clip.points[0], POINTS)
 
 

@@ -120,7 +120,7 @@ def test_entries_that_share_a_frame_number_are_people(tmp_path):
         {"frame": 10 + 2 * t, "keypoints": points[m, t].tolist()} for m in (0, 1) for t in range(12) if t != 3
     ]
     clip = read_clip(write(tmp_path / "a.json", entries))
-    assert (clip.first_frame, clip.frame_step) == (10, 2)
+    assert clip.frame_numbers.tolist() == list(range(10, 34, 2))
     assert_array_equal(clip.points, points)
 
 

@@ -9,7 +9,7 @@ from tests.data.samples import metres, skeleton, write
 
 # As floats, these ids would all be equal.
 A, B, C, D = range(72057594037931100, 72057594037931104)
-POINTS = metres(30, 25)
+POINTS = metres(30, 25) * np.float32([0.25, 1, 1])  # taller than wide, as people are
 TEXT = skeleton([{A: pose} for pose in POINTS[:3]])
 
 
@@ -87,3 +87,10 @@ def edit(number, line):
 def test_bad_files(read, text, message):
     with pytest.raises(ValueError, match=f"A042.skeleton: .*{message}"):
         read(text)
+
+
+def test_furniture_is_dropped_unless_it_is_all_there_is(read):
+    chair = POINTS[::-1] * np.float32([8, 1, 1])
+    frames = [{A: chair[t], B: POINTS[t]} for t in range(30)]
+    assert_array_equal(read(skeleton(frames)).points, POINTS[None])
+    assert_array_equal(read(skeleton([{A: pose} for pose in chair])).points, chair[None])

@@ -41,17 +41,16 @@ def test_dropped_frames_are_interpolated_where_they_were(tmp_path, stamp, form):
 
 
 @pytest.mark.parametrize(
-    ("numbers", "frames", "step"),
+    ("numbers", "frames"),
     [
-        ([0, 2, 5, 7, 10], [0, 2, 5, 7, 10], 1),
-        ([5, 10, 15, 25], [0, 1, 2, 4], 5),
-        ([0, 33, 67, 133], [0, 1, 2, 4], 33),
+        ([0, 2, 5, 7, 10], [0, 2, 5, 7, 10]),
+        ([5, 10, 15, 25], [0, 1, 2, 4]),
+        ([0, 33, 67, 133], [0, 1, 2, 4]),
     ],
     ids=["12 of 30 frames", "every fifth", "milliseconds"],
 )
-def test_frame_numbers(numbers, frames, step):
-    found = index_frames(np.array(numbers, float))
-    assert (found[0].tolist(), found[1:]) == (frames, (numbers[0], step))
+def test_frame_numbers(numbers, frames):
+    assert index_frames(np.array(numbers, float)).tolist() == frames
 
 
 @settings(max_examples=50, derandomize=True, deadline=None)

@@ -1,0 +1,189 @@
+"""Finding a CSV file's header, and what its columns mean."""
+
+import csv
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from astm_fast.data.clip import HOW_TO_CONVERT
+from astm_fast.data.readers import mediapipe
+from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.keys import SCORES, is_usual, plain, with_role
+
+_SEPARATORS = ",;\t|"
+_SCORES = (*SCORES, "v", "c", "p")
+_ROLES = ("frame", "time", "joint", "part", "person", "label", "fps")
+_UNIT = re.compile(r"\s*[(\[]\s*[^\W\d]{1,11}\s*[)\]]$|[ _](?:mm|cm|px|m)$", re.IGNORECASE)
+_NOT_A_JOINT = re.compile(r"(?i)bbox|^box|bounding|orientation|rotation|quat|velocity|accel|gyro")
+# Files with these have the same joints once more, in other coordinates.
+_SECOND_VIEW = re.compile(r"(?i)world|colou?r|depth|pixel|norm|(^|[\W_])(px|2d|img|image)($|[\W_])")
+# Where a column's name has its axis: at the end, at the start, or before a number, as in `left_hand_x3`.
+_AXIS_PLACES = [
+    re.compile(it) for it in (r"(?i)(.*?)[\W_]*x[\W_]*()", r"(?i)()x(.*)", r"(?i)(.+?)[\W_]*x[\W_]*(\d+)")
+]
+_FEWEST_NUMBERED_COLUMNS = 8
+# The joints of COCO's, OpenPose's and Halpe's bodies, which are not the start of MediaPipe's pose.
+_OTHER_BODIES = (17, 18, 25, 26)
+
+
+@dataclass(frozen=True)
+class Header:
+    """What the columns hold.
+
+    Attributes:
+        line: the header's line from 1.
+        names, full_names: the columns' names, without and with their units.
+        coordinates: the column of each joint's each channel, or -1 for a confidence that a joint lacks.
+            A long file has one joint here, and a "joint" role.
+        scored: None if the columns are only numbered. They then stand as the channels of one joint.
+        has_parts: the joints are named as MediaPipe's parts.
+        roles: the columns for "frame", "time", "person" and so on.
+    """
+
+    line: int
+    separator: str
+    names: list[str]
+    coordinates: list[list[int]]
+    scored: bool | None = None
+    joints: list[str] | None = None
+    joint_numbers: list[int] | None = None
+    has_parts: bool = False
+    roles: dict[str, int] = field(default_factory=dict)
+    full_names: Sequence[str] = ()
+
+
+def find_header(lines: Sequence[str]) -> Header:
+    """The first line that names coordinates, under whichever separator makes it do so."""
+    for number, line in enumerate(lines, 1):
+        for separator in sorted(_SEPARATORS, key=line.count, reverse=True):
+            with naming(f"line {number}"):
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                if header := _parse_header(number, separator, cells):
+                    return header
+    raise ValueError(
+        f"no header names the coordinates; expected columns such as nose_x,nose_y or x1,y1.{HOW_TO_CONVERT}"
+    )
+
+
+def _parse_header(line: int, separator: str, cells: Sequence[str]) -> Header | None:
+    """The meaning of a row of column names, or None if it names no coordinates."""
+    names = [_UNIT.sub("", cell.strip().lstrip("#").strip()) for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    column = {plain(name): i for i, name in enumerate(names)}
+    joints = _find_joints(names, column)
+    if not joints:
+        numbered = _numbered_columns(names)
+        roles = _find_roles(names, set(numbered), is_long=False) if numbered else {}
+        return Header(line, separator, names, [numbered], roles=roles, full_names=cells) if numbered else None
+    claimed = {i for columns in joints.values() for i in columns.values()}
+    for i, name in enumerate(names):
+        if column[plain(name)] != i and column[plain(name)] in claimed:
+            raise ValueError(f"two columns are named {name!r}")
+
+    joint_columns = with_role("joint", names)
+    is_long = len(joints) == 1 or ("" in joints and any(is_usual("joint", it) for it in joint_columns))
+    if is_long and not joint_columns:
+        raise ValueError("there is one x and one y column, but none such as LandmarkID that names the joint")
+    if is_long:
+        joints = {"": joints.get("") or next(iter(joints.values()))}
+        if scores := [column[word] for word in SCORES if word in column]:
+            joints[""].setdefault("confidence", scores[0])
+    else:
+        joints.pop("", None)  # beside named joints, a bare x and y are where the person is
+    roles = _find_roles(names, claimed, is_long)
+
+    parts = _as_parts(list(joints))
+    used = {channel for columns in joints.values() for channel in columns}
+    channels = [channel for channel in ("x", "y", "z", "confidence") if channel in used]
+    for joint, columns in joints.items():
+        if absent := used - columns.keys() - ({"confidence"} if parts else set()):
+            raise ValueError(f"joint {joint!r} has no {absent.pop()} column, as other joints do")
+    numbers = None if parts else _as_numbers(list(joints))
+    order = sorted(joints, key=numbers.__getitem__) if numbers else list(joints)
+    return Header(
+        line,
+        separator,
+        names,
+        coordinates=[[joints[joint].get(channel, -1) for channel in channels] for joint in order],
+        scored="confidence" in used,
+        joints=None if numbers or is_long else parts or order,
+        joint_numbers=sorted(numbers.values()) if numbers else None,
+        has_parts=bool(parts),
+        roles=roles,
+        full_names=cells,
+    )
+
+
+def _find_roles(names: list[str], claimed: set[int], is_long: bool) -> dict[str, int]:
+    free = {name: i for i, name in enumerate(names) if i not in claimed}
+    roles = {}
+    for role in _ROLES:
+        if (is_long or role not in ("joint", "part")) and (found := with_role(role, free)):
+            roles[role] = free.pop(found[0])
+    if is_long and "person" in roles and plain(names[roles["person"]]) in ("id", "idx"):
+        if is_usual("joint", names[roles["joint"]]) and "name" in plain(names[roles["joint"]]):
+            roles.pop("person")  # the joint's number, beside its name
+        elif plain(names[roles["joint"]]) == "name":
+            roles.pop("person")
+    return roles
+
+
+def _numbered_columns(names: list[str]) -> list[int]:
+    """The columns 0, 1, 2 and so on, as pandas heads those of an array."""
+    columns = [i for i, name in enumerate(names) if name.isdecimal()]
+    in_order = [names[i] for i in columns] == [str(n) for n in range(len(columns))]
+    return columns if in_order and len(columns) >= _FEWEST_NUMBERED_COLUMNS else []
+
+
+def _as_numbers(joints: list[str]) -> dict[str, int] | None:
+    """Each joint's number, if the names differ in nothing else."""
+    matches = [match for joint in joints if (match := re.fullmatch(r"(\D*)(\d{1,9})\D*", joint))]
+    numbers = {match[0]: int(match[2]) for match in matches}
+    alike = len(set(numbers.values())) == len(joints) and len({it[1].lower() for it in matches}) == 1
+    return numbers if alike else None
+
+
+def _as_parts(joints: list[str]) -> list[str] | None:
+    """The joints' own names, if the columns are such as `pose_0` and `left_hand_20`."""
+    matches = [match for joint in joints if (match := re.fullmatch(r"(\D+)(\d{1,3})", joint))]
+    parts = [mediapipe.part_of(match[1]) or "" for match in matches]
+    if len(matches) < len(joints) or not all(parts) or len(set(parts)) < 2:
+        return None
+    numbers = [int(match[2]) for match in matches]
+    first = min(min(numbers), 1)
+    body = [number for part, number in zip(parts, numbers, strict=True) if part == "pose"]
+    if body and min(body) == first and len(body) in _OTHER_BODIES:
+        return None
+    return [mediapipe.joint_name(part, number - first) for part, number in zip(parts, numbers, strict=True)]
+
+
+def _find_joints(names: list[str], column: dict[str, int]) -> dict[str, dict[str, int]]:
+    """A joint is a column with an x that has a twin with y, such as `nose_x` or `X1`."""
+    joints: dict[str, dict[str, int]] = {}
+    claimed: set[int] = set()
+    for i, name in enumerate(names):
+        for match in filter(None, (place.fullmatch(name) for place in _AXIS_PLACES)):
+            before, after = plain(match[1]), plain(match[2])
+            if f"{before}y{after}" not in column:
+                continue
+            found = {axis: column.get(f"{before}{axis}{after}") for axis in "yz"}
+            scores = (column.get(f"{before}{word}{after}") for word in _SCORES)
+            found["confidence"] = next((it for it in scores if it is not None), None)
+            columns = {"x": i} | {channel: it for channel, it in found.items() if it is not None}
+            claimed.update(columns.values())
+            joint = "_".join(filter(None, (it.strip(" _.-:[]()") for it in match.groups())))
+            is_quaternion = "z" in columns and f"{before}w{after}" in column and bool(joint)
+            if not is_quaternion and not _NOT_A_JOINT.search(joint):
+                joints[joint] = columns
+            break
+    joints = {name: it for name, it in joints.items() if not _SECOND_VIEW.search(name)} or joints
+    for corners in ({"1", "2"}, {"min", "max"}):  # a detector's box, beside joints that are named otherwise
+        others = {joint: columns for joint, columns in joints.items() if joint.lower() not in corners}
+        if len(others) == len(joints) - 2 > 1 and not any(map(str.isdecimal, others)):
+            joints = others
+    for i, name in enumerate(names) if len(joints) > 1 else ():
+        lone = re.search(r"(?i:[\W_][xy])$|[a-z\d][XY]$|^(?i:[xy])[\W_]*\d+$", name)
+        if lone and i not in claimed and not _NOT_A_JOINT.search(name) and column[plain(name)] == i:
+            raise ValueError(f"column {name!r} has no twin: each joint needs an x and a y")
+    return joints

@@ -1,0 +1,91 @@
+"""A folder with a numbered file for each frame, as OpenPose, Ultralytics and many scripts write."""
+
+import os
+import re
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from astm_fast.data.clip import NobodyError
+from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.raw_clip import RawClip, Rows
+
+# The video's name, the frame's number, and what follows, such as `_keypoints.json`.
+_FRAME_FILE = re.compile(r"(.*?)[_\-. ]?(\d{1,15})((?:[_\-. ]\D*)?\.\w+)")
+
+
+def group_frames(names: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
+    """Those of `names` that have a number, in its order, by the video that they would be frames of."""
+    videos: dict[str, list[tuple[int, str]]] = {}
+    for name in names:
+        if match := _FRAME_FILE.fullmatch(name):
+            videos.setdefault(match[1] or "frames", []).append((int(match[2]), name))
+    return {video: sorted(files) for video, files in videos.items()}
+
+
+def read_frames(path: Path, suffixes: Container[str], read: Callable[[Path], RawClip]) -> RawClip:
+    """`path` is a folder of one video's frames or, where videos share a folder, `folder/video`."""
+    folder = path if path.is_dir() else path.parent
+    names = (it for it in os.listdir(folder) if os.path.splitext(it)[1].lower() in suffixes)
+    videos = group_frames(it for it in names if not it.startswith("."))
+    if folder != path and path.name not in videos:
+        raise ValueError("No such file or directory")
+    if folder == path and len(videos) != 1:
+        raise ValueError(
+            f"a folder is one clip if it holds a numbered file for each frame of one video, not {len(videos)}"
+        )
+    files = videos[path.name] if folder != path else videos.popitem()[1]
+    frames: dict[int, RawClip | None] = {}
+    for number, name in files:
+        with naming(name):
+            if number in frames:
+                raise ValueError(f"another file has frame {number} too")
+            frames[number] = _read_frame(folder / name, read)
+    return _join(frames, dict(files))
+
+
+def _read_frame(path: Path, read: Callable[[Path], RawClip]) -> RawClip | None:
+    if not path.stat().st_size:
+        return None
+    try:
+        raw = read(path)
+    except NobodyError:
+        return None
+    if raw.rows is None or not (raw.single_frame or raw.rows.detections):
+        raise ValueError("it is a clip and not a frame, so its folder is not one clip")
+    return raw
+
+
+def _join(frames: dict[int, RawClip | None], names: dict[int, str]) -> RawClip:
+    seen = {number: raw for number, raw in frames.items() if raw}
+    if not seen:
+        raise NobodyError
+    first_number, first = max(seen.items(), key=lambda item: item[1].points[0].size)
+    poses = []
+    ids: list[str] = []
+    for number, raw in frames.items():
+        with naming(names[number]):
+            poses.append(_like(raw, first, names[first_number]))
+        ids += (raw and raw.rows and raw.rows.ids) or [""] * len(poses[-1])
+    entries = np.repeat(np.arange(len(poses)), [len(it) for it in poses])
+    rows = Rows(entries, numbers=np.array(list(frames), np.float64)[entries], ids=ids)
+    return replace(first, points=np.concatenate(poses), rows=rows, single_frame=len(frames) == 1)
+
+
+def _like(raw: RawClip | None, first: RawClip, first_name: str) -> np.ndarray:
+    """A frame's poses on the joints of `first`."""
+    poses = np.full((len(raw.points) if raw else 1, *first.points.shape[1:]), np.nan)
+    if raw is None:
+        return poses
+    own, all_joints = (list(it.joints or it.joint_numbers or ()) for it in (raw, first))
+    if raw.points.shape[1:] == poses.shape[1:] and own == all_joints:
+        return raw.points
+    channels, lacks_score = raw.points.shape[-1], bool(first.scored and raw.scored is False)
+    if not (own and set(own) <= set(all_joints) and channels + lacks_score == poses.shape[-1]):
+        raise ValueError(f"its points have shape {raw.points.shape[1:]}, unlike those of {first_name}")
+    places = [all_joints.index(joint) for joint in own]
+    poses[:, places] = 1
+    poses[:, places, :channels] = raw.points
+    return poses

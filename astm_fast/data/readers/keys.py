@@ -1,0 +1,80 @@
+"""What the name of a column or of a JSON key means, however it is spelt."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+SCORES = ("visibility", "score", "confidence", "conf", "likelihood", "probability", "prob", "visible", "vis")
+# Each role's usual names, best first, as `plain` gives them.
+_NAMES = {
+    "frame": "frame frameid frameindex frameidx framenumber framenum frameno framenr",
+    "time": "timestamp time timestampms timems timesec times seconds t",
+    "person": "trackid trackerid trackingid personid person personindex personidx track bodyid body userid "
+    "poseid individual",
+    "joint": "landmarkid jointid keypointid landmarkindex jointindex keypointindex landmarkidx jointidx "
+    "landmark joint keypoint jointtype landmarkname jointname keypointname bodypart node point pointid",
+    "part": "handedness hand handlabel handtype handside landmarktype type part side",
+    "label": "label class action activity classname",
+    "fps": "fps framerate videofps",
+}
+# Names that have the role if none of the usual ones is there.
+_PATTERNS = {
+    "frame": r"(video|source|src|current|orig(inal)?|n|num)?frames?"
+    r"(id|index|idx|number|num|no|nr|counter|count)?",
+    "time": r"(elapsed|relative|video|frame|unix|epoch|date|device|capture|body)?(time|timestamp|ts|pts)?"
+    r"(in)?(s|secs?|seconds|ms|msec|millis|milliseconds|us|usec|ns)?|(image|img|file|frame)(name|id|path|file)?",
+    "person": r"(player|subject|animal|instance|object|human|skeleton|people|hand)"
+    r"(id|index|idx|no|number)?|id|idx",
+    "joint": r"name|id|index|idx",
+}
+_TIME_UNITS = {
+    r".*(ms|msec|millis|milliseconds)": 1e-3,
+    r".*(us|usec|microseconds)": 1e-6,
+    r".*(ns|nanoseconds)": 1e-9,
+    r".*(secs?|seconds)": 1.0,
+}
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    """In lower case, without spaces or punctuation."""
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def with_role(role: str, names: Iterable[str]) -> list[str]:
+    """Those of `names` that have `role`, the likeliest first."""
+    ranked = [(rank, name) for name in names if (rank := _rank(role, name)) is not None]
+    return [name for _, name in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def is_usual(role: str, name: str) -> bool:
+    return plain(name) in _NAMES[role].split()
+
+
+@lru_cache(maxsize=4096)
+def _rank(role: str, name: str) -> int | None:
+    key, usual = plain(name), _NAMES[role].split()
+    if key in usual:
+        return usual.index(key)
+    if role == "time" and (key in ("frame", "frameid", "video", "body", "date", "device", "s", "in")):
+        return None
+    if key and role in _PATTERNS and re.fullmatch(_PATTERNS[role], key):
+        return len(usual) + (len(key) <= len("index"))
+    return None
+
+
+def stated_time_unit(name: str, stamp: object) -> float | None:
+    """The seconds in a unit of a time, from its key's name or from its form, as in `01:30.5`."""
+    if isinstance(stamp, str) and re.search(r"\d:\d\d|\d\.\d\d\.\d\d", stamp):
+        return 1.0
+    return next((unit for pattern, unit in _TIME_UNITS.items() if re.fullmatch(pattern, plain(name))), None)
+
+
+def as_id(value: object) -> str:
+    """A person's id as text, and "" for the marks that trackers give to someone whom they do not follow."""
+    while isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return ""
+    text = re.sub(r"^(-?\d+)\.0+$", r"\1", str(value).strip())
+    return "" if text.lower() in ("-1", "nan", "none", "null") else text

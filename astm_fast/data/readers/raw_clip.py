@@ -1,0 +1,78 @@
+"""What a reader returns: all that its file states, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from astm_fast.layouts import Layout
+
+
+@dataclass
+class Rows:
+    """What a file says about each of its N poses. A frame with nobody is a pose of NaN.
+
+    Attributes:
+        entries: (N,) rising from 0. Poses of one entry of the file, such as a JSON line, are in one frame.
+        numbers: (N,) frame numbers.
+        stamps: times or the names of images, as they are written.
+        time_unit: the seconds in a unit of `stamps`.
+        ids: the people's ids, with "" for none.
+        labels: classes, with "" for none.
+        lines: a table's line of each pose. A table has each person once in a frame.
+        merged: poses with one stamp are certainly in one frame.
+        detections: entries are written as a detector writes the people of one picture.
+    """
+
+    entries: np.ndarray
+    numbers: np.ndarray | None = None
+    stamps: Sequence[Hashable] | None = None
+    time_unit: float | None = None
+    ids: Sequence[str] | None = None
+    labels: Sequence[str] | None = None
+    lines: Sequence[int] | None = None
+    merged: bool = False
+    detections: bool = False
+
+
+@dataclass
+class RawClip:
+    """Points as a file holds them. An attribute is None where the file does not say.
+
+    Attributes:
+        points: (M, T, V, C), or with `rows` (N, V, C) or flat (N, V * C).
+        bare: the file does not even say that the axes are in that order.
+        scored: whether the last channel is a confidence.
+        layout: the skeleton, where the file or its format names one.
+        layout_in_3d: the skeleton, if the points turn out to be 3D.
+        joints, joint_numbers: each joint's name, or its number in rising order.
+        partial: a joint that was never seen may be left out of those.
+        centred: the points are centred on a joint, so that only a whole body of zeros is missing.
+        single_frame: the format is one that keeps a file for each frame.
+        source_fps: the rate of the video whose frames `rows.numbers` counts.
+        facts: further attributes of the `Clip`.
+    """
+
+    points: np.ndarray
+    scored: bool | None = None
+    joints: Sequence[str] | None = None
+    label: str | None = None
+    rows: Rows | None = None
+    bare: bool = False
+    layout: Layout | None = None
+    layout_in_3d: Layout | None = None
+    joint_numbers: Sequence[int] | None = None
+    partial: bool = False
+    centred: bool = False
+    single_frame: bool = False
+    source_fps: float | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def trust_unrated(poses: np.ndarray) -> np.ndarray:
+    """Give a confidence of 1, in place, to joints (..., C) that have a place and a blank for their score."""
+    poses[..., -1][np.isnan(poses[..., -1]) & ~np.isnan(poses[..., 0])] = 1
+    return poses
