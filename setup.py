@@ -29,6 +29,11 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 elif platform.machine().lower() in ("aarch64", "arm64"):
     ISAS |= {"neon": ""}
 
+# The same kernels with bfloat16 products. The portable ones are only for tests, so they are built in haste.
+BFLOAT16 = {"baseline_bf16": "-O1"}
+if "avx512" in ISAS:
+    BFLOAT16 |= {"avx512_bf16": f"{ISAS['avx512']} -mavx512bf16"}
+
 NVCC_TARGETS = (
     "-gencode arch=compute_75,code=compute_75 -gencode arch=compute_80,code=sm_80 "
     "-gencode arch=compute_90,code=sm_90 -gencode arch=compute_90,code=compute_90"
@@ -75,19 +80,29 @@ def host_compile() -> str:
 
 
 def cpu_recipe() -> tuple[list[Unit], str]:
-    """cpu/*.cpp once, cpu/simd/*.cpp once per instruction set, and the link command."""
+    """cpu/*.cpp once, cpu/simd/*.cpp once per instruction set and precision, and the link command."""
     # On macOS, Python's and OpenMP's symbols come from the process, where torch has loaded libomp.
     apple = sys.platform == "darwin"
     openmp = "-Xpreprocessor -fopenmp" if apple else "-fopenmp"
     link = [cxx(), "-shared", "-undefined dynamic_lookup" if apple else "-fopenmp"]
     link += ["-fsanitize=address,undefined" if SANITIZE else "", os.environ.get("LDFLAGS", "")]
 
-    common = " ".join([host_compile(), openmp, *(f"-DASTM_HAS_{isa.upper()}" for isa in ISAS)])
+    common = " ".join([host_compile(), openmp, *(f"-DASTM_HAS_{isa.upper()}" for isa in ISAS | BFLOAT16)])
     units = [(source, source.stem, common) for source in sorted(CSRC.glob("cpu/*.cpp"))]
     units += [
         (source, f"{isa}/{source.stem}", f"{common} -DASTM_ISA={isa} {flags}")
         for isa, flags in ISAS.items()
         for source in sorted(CSRC.glob("cpu/simd/*.cpp"))
+    ]
+    units += [
+        (
+            source,
+            f"{isa}/{source.stem}",
+            f"{common} -DASTM_ISA={isa} -DASTM_BFLOAT16 -fno-strict-aliasing {flags}",
+        )
+        for isa, flags in BFLOAT16.items()
+        for source in sorted(CSRC.glob("cpu/simd/*.cpp"))
+        if source.stem != "high_order_features"  # which has no product
     ]
     return units, " ".join(link)
 

@@ -12,6 +12,7 @@ from astm_fast.backends.selection import (
     use_backend,
     warn_once,
     why_not,
+    with_products_in,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "use_backend",
     "warn_once",
     "why_not",
+    "with_products_in",
 ]

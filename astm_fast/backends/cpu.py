@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from astm_fast.backends import extensions
-from astm_fast.backends.cpu_guard import CPU, Struct, packed_shape, weight_struct
+from astm_fast.backends.cpu_guard import CPU, Struct, packed_floats, weight_struct
 
 _native: Any = extensions.load("_cpu")
 _isa: str = _native.isas[-1] if _native else ""
@@ -24,6 +24,16 @@ def supported_isas() -> tuple[str, ...]:
 def active_isa() -> str | None:
     """The instruction set in use, or `None` if the kernels are not built."""
     return _isa or None
+
+
+def has_bfloat16() -> bool:
+    """Whether the instruction set in use has bfloat16 products on this processor: that takes AVX512-BF16."""
+    return _isa != "baseline" and hasattr(_native, f"{_isa}_bf16")
+
+
+def bfloat16_kernels() -> Any:
+    """The kernels with bfloat16 products. Without the instruction, they have a slow, portable one."""
+    return getattr(_native, f"{_isa}_bf16", _native.baseline_bf16)
 
 
 @contextlib.contextmanager
@@ -73,12 +83,13 @@ def empty_moments(batch: Struct, channels: int, wanted: bool) -> tuple[Tensor | 
     return moments, moments.data_ptr()
 
 
-def pack(weight: Tensor) -> Tensor:
-    """The weight as the forward kernels like it best."""
+def pack(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """The weight as the forward kernels with products in `dtype` like it best."""
     struct = weight_struct(weight, None, weight.shape[-1])
-    packed = empty(packed_shape(weight.shape), torch.float32, CPU)
-    _kernels.pack(struct, torch.get_num_threads(), packed.data_ptr())
-    return packed
+    packed = empty((packed_floats(weight.shape, dtype),), torch.float32, CPU)
+    kernels = bfloat16_kernels() if dtype is torch.bfloat16 else _kernels
+    kernels.pack(struct, torch.get_num_threads(), packed.data_ptr())
+    return packed.view(dtype)
 
 
 def fill(call: Any, *outputs: Any) -> Tensor | None:

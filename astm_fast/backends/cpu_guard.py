@@ -79,17 +79,25 @@ def input_gradient_struct(dx: InputGradient, activation: Activation, shape: Sequ
 
 
 @functools.cache
-def packed_shape(shape: torch.Size) -> Struct:
+def packed_floats(shape: torch.Size, dtype: torch.dtype) -> int:
+    """The room for a weight that is packed for products in `dtype`, on any instruction set."""
     native: Any = extensions.load("_cpu")
-    return (native.baseline.packed_size((0, 0, *shape)),)  # the same on every instruction set
+    kernels = native.baseline_bf16 if dtype is torch.bfloat16 else native.baseline
+    return kernels.packed_size((0, 0, 0, *shape))
 
 
 def weight_struct(value: Tensor, packed: Tensor | None, c_in: int) -> Struct:
+    """Each precision has its own field for a packed weight, so no kernel can read another's."""
     shape = value.shape
     if len(shape) != 3 or shape[2] != c_in or shape[0] == 0:
         raise ValueError(f"weight must have shape (taps, C_out, {c_in}), not {tuple(shape)}")
-    panels = 0 if packed is None else optional("packed weight", packed, packed_shape(shape))
-    return given("weight", value, shape), panels, *shape
+    address = given("weight", value, shape)
+    if packed is None:
+        return address, 0, 0, *shape
+    if packed.dtype is torch.bfloat16:
+        size = 2 * packed_floats(shape, packed.dtype)
+        return address, 0, extensions.pointer("packed weight", packed, packed.dtype, (size,), CPU), *shape
+    return address, given("packed weight", packed, (packed_floats(shape, _FLOAT),)), 0, *shape
 
 
 def checked_step(name: str, frames: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from astm_fast.backends import cpu, extensions
+from astm_fast.backends import cpu, extensions, load_backend
 from astm_fast.kernels.interface import tensors_of
 
 NAME = "recording"
@@ -73,7 +73,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
 
 
 def pack(weight: Tensor) -> Tensor:
-    packed = cpu.pack(weight)
+    packed = _thread.backend.pack(weight)
     _thread.tensors.others.append(weakref.ref(weight))
     return packed
 
@@ -82,28 +82,29 @@ def fill(call: Any, *outputs: Any) -> Tensor | None:
     tensors: _Tensors = _thread.tensors
     touched = tensors_of((call, outputs))
     tensors.others += [weakref.ref(tensor) for tensor in touched if not tensors.is_own(tensor)]
-    return cpu.fill(call, *outputs)
+    return _thread.backend.fill(call, *outputs)
 
 
 def run(call: Any) -> Any:
     return call.run(sys.modules[__name__])
 
 
-def record(function: Callable[[Tensor], Tensor], x: Tensor) -> Program | None:
+def record(function: Callable[[Tensor], Tensor], x: Tensor, backend: str = "cpu") -> Program | None:
     """A program that does to inputs of this shape what `function`, which runs on this back end, does to `x`.
 
+    Its kernels are those of the named `backend`.
     There is no program if a kernel read a result of PyTorch's from this call, or if none wrote the result.
     """
     native: Any = extensions.load("_cpu")
     calls, tensors = native.Program(), _Tensors()
-    _thread.tensors = tensors
+    _thread.tensors, _thread.backend = tensors, load_backend(backend)
     tensors.adopt(x)
     try:
         native.record_into(calls)
         out = function(x)
     finally:
         native.record_into(None)
-        del _thread.tensors
+        del _thread.tensors, _thread.backend
     fixed = [tensor.detach() for other in tensors.others if (tensor := other()) is not None]
     addresses = [tensor.data_ptr() for tensor in fixed]
     # A tensor that was made meanwhile may lie where an activation did, and would be taken for it.

@@ -12,7 +12,7 @@ import torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-BACKENDS = ("reference", "cpu", "triton")
+BACKENDS = ("reference", "cpu", "triton", "cpu_bf16")
 
 # One value for the process, like the flags of `torch.backends`: the threads of `nn.DataParallel` see it,
 # and compiled code is guarded on it.
@@ -106,6 +106,13 @@ def _choose(requested: str | None, device: torch.device, dtype: torch.dtype) -> 
         raise ValueError(f"the {name} back end cannot run this input: {reason}")
     warn_once(f"astm_fast runs on the slower reference path: {reason}")
     return "reference"
+
+
+@constant_when_compiled
+def with_products_in(name: str, dtype: torch.dtype) -> str:
+    """The back end that takes over from this one for products in `dtype`, if the processor has them."""
+    faster = name == "cpu" and dtype == torch.bfloat16 and load_backend("cpu").has_bfloat16()
+    return "cpu_bf16" if faster else name
 
 
 @constant_when_compiled

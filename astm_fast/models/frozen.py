@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from astm_fast.backends import cpu
+from astm_fast.backends import cpu, with_products_in
 from astm_fast.models.bodies import find_absent
 from astm_fast.models.chain import Chain, through
 from astm_fast.models.network import Network
 from astm_fast.models.replay import replayed
+from astm_fast.nn.layer import any_parameter
 from astm_fast.ops.context import Context, autocasting
 from astm_fast.ops.hooks import has_global_hooks
 
@@ -22,13 +23,19 @@ M = TypeVar("M", bound=nn.Module)
 _KEPT_LENGTHS = 64
 
 
-def freeze(model: M) -> M:
+def freeze(model: M, dtype: torch.dtype | None = None) -> M:
     """A copy of any module for inference, with the same methods and keys, that threads may share.
 
     Each of our models in it derives its norms and packed weights once. On a CPU it also keeps the feature of
     an absent person, and its kernel calls as a recorded program. Change the copy's weights through
     `load_state_dict` or `.to()` only, and its modules not at all.
+
+    Args:
+        dtype: with `torch.bfloat16`, our models multiply in that precision, as under autocast. Parameters,
+            inputs and results keep their dtype. A CPU without AVX512-BF16 stays in float32.
     """
+    if dtype not in (None, torch.float32, torch.bfloat16):
+        raise ValueError(f"dtype must be torch.float32 or torch.bfloat16, not {dtype!r}")
     frozen = copy_module(model).eval().requires_grad_(False)
     for network in frozen.modules():
         if isinstance(network, Network) and not isinstance(network, Frozen):
@@ -37,6 +44,8 @@ def freeze(model: M) -> M:
             kept = network.__dict__["_kept"] = _Kept()
             for module in network.modules():
                 module.register_load_state_dict_post_hook(kept)
+        if isinstance(network, Frozen) and dtype is not None:
+            network._products_dtype = dtype
     return frozen
 
 
@@ -61,13 +70,19 @@ class Frozen(Network):
     """What `freeze` adds to a model's own class."""
 
     _kept: _Kept
+    _products_dtype = torch.float32
 
     def embed(self, x: Tensor) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and getattr(x, "requires_grad", False)):
-            return super().embed(x)
+            if self._products_dtype == torch.float32 or not getattr(x, "is_cuda", False):
+                return super().embed(x)
+            with torch.autocast("cuda", self._products_dtype, cache_enabled=False):
+                features = super().embed(x)
+            return features.to(any_parameter(self, x).dtype)
 
     def _start(self, x: Tensor) -> Context:
         context = super()._start(x)
+        context = context._replace(backend=with_products_in(context.backend, self._products_dtype))
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not context.fused:
             return context
         key = context.backend, context.dtype
@@ -80,7 +95,7 @@ class Frozen(Network):
         return not self._is_hooked(context) and context.remember("apart", find_out)
 
     def _chain(self, context: Context) -> Chain:
-        lasting = context.backend == "cpu" and context.constants is not None
+        lasting = context.backend in ("cpu", "cpu_bf16") and context.constants is not None
         return replayed if lasting and not self._is_hooked(context) else through
 
     def _is_hooked(self, context: Context) -> bool:

@@ -41,7 +41,8 @@ def _replayed_run(blocks: tuple[nn.Module, ...], x: Tensor, context: Context) ->
         # With bodies of their own, threads need not wait for each other after every kernel.
         part = x if len(x) % threads else x[: len(x) // threads]
         recorder = context._replace(backend=recording.NAME)
-        program = programs[key] = recording.record(lambda x: through(blocks, x, recorder)[0], part)
+        program = recording.record(lambda x: through(blocks, x, recorder)[0], part, context.backend)
+        programs[key] = program
     if program is not None and program.is_valid():
         return program(x), context
     output = through(blocks, x, context)

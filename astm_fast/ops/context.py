@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from astm_fast.backends import choose_backend, fall_back, load_backend
+from astm_fast.backends import choose_backend, fall_back, load_backend, with_products_in
 from astm_fast.kernels.interface import Weight
 from astm_fast.ops.weights import Arrangement, arranged, as_dense
 
@@ -105,9 +105,9 @@ def start_context(x: Tensor, parameter: Tensor) -> Context:
     cast = autocasting(x.device) and torch.float64 not in (x.dtype, parameter.dtype)
     if not x.is_floating_point() or (x.dtype != parameter.dtype and not cast):
         raise TypeError(f"expected a {parameter.dtype} input, like the parameters, not {x.dtype}")
-    # The CPU kernels compute in float32, under autocast too.
-    dtype = torch.get_autocast_dtype(x.device.type) if cast and x.is_cuda else parameter.dtype
-    return Context(choose_backend(x.device, dtype), dtype)
+    products = torch.get_autocast_dtype(x.device.type) if cast else parameter.dtype
+    dtype = products if x.is_cuda else parameter.dtype  # the CPU kernels round only a product's operands
+    return Context(with_products_in(choose_backend(x.device, dtype), products), dtype)
 
 
 def check_shapes(**tensors: tuple[Tensor, str]) -> dict[str, int]:

@@ -35,8 +35,9 @@ struct InputGradient {
   float *grad, *sums, *residual_sums;
 };
 
+// `pack` makes `packed` for the float32 kernels, and `packed_bf16` for those with bfloat16 products.
 struct Weight {
-  const float *value, *packed;
+  const float *value, *packed, *packed_bf16;
   Index taps, c_out, c_in;
 };
 
@@ -114,5 +115,6 @@ struct Kernels {
 };
 
 extern const Kernels kernels_baseline, kernels_avx2, kernels_avx512, kernels_neon;
+extern const Kernels kernels_baseline_bf16, kernels_avx512_bf16;
 
 }  // namespace astm

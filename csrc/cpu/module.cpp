@@ -1,5 +1,6 @@
 // astm_fast._cpu: Python allocates and checks every tensor, these functions only fill them.
 // Each instruction set that this processor runs is a submodule, and `isas` lists them, slowest first.
+// The submodule `<set>_bf16`, if there is one, has the same kernels with bfloat16 products.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -43,12 +44,16 @@ void bind(py::module_& module, const char* name, Result (*kernel)(Args...)) {
       py::call_guard<py::gil_scoped_release>());
 }
 
-void bind_isa(py::module_& parent, const char* name, const Kernels& kernels) {
-  parent.attr("isas").attr("append")(name);
+void bind_kernels(py::module_& parent, const char* name, const Kernels& kernels) {
   py::module_ module = parent.def_submodule(name);
   bind(module, "norm_affine", norm_affine);
 #define ASTM_BIND(Type, name) bind(module, #name, kernels.name);
   ASTM_EACH_KERNEL(ASTM_BIND)
+}
+
+void bind_isa(py::module_& parent, const char* name, const Kernels& kernels) {
+  parent.attr("isas").attr("append")(name);
+  bind_kernels(parent, name, kernels);
 }
 
 void bind_program(py::module_& module) {
@@ -62,6 +67,7 @@ void bind_program(py::module_& module) {
 void bind_isas(py::module_& module) {
   module.attr("isas") = py::list();
   bind_isa(module, "baseline", kernels_baseline);
+  bind_kernels(module, "baseline_bf16", kernels_baseline_bf16);
 #ifdef ASTM_HAS_NEON
   bind_isa(module, "neon", kernels_neon);
 #endif
@@ -73,6 +79,9 @@ void bind_isas(py::module_& module) {
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
     bind_isa(module, "avx512", kernels_avx512);
+#ifdef ASTM_HAS_AVX512_BF16
+    if (__builtin_cpu_supports("avx512bf16")) bind_kernels(module, "avx512_bf16", kernels_avx512_bf16);
+#endif
   }
 #endif
 }

@@ -38,12 +38,6 @@ def threads(request):
     torch.set_num_threads(before)
 
 
-@pytest.fixture
-def nan_outputs(monkeypatch):
-    empty = cpu.empty
-    monkeypatch.setattr(cpu, "empty", lambda *args: empty(*args).fill_(torch.nan))
-
-
 def identity(channels):
     return torch.tensor([1.0, 0, 0, 1, 0])[:, None].repeat(1, channels)
 

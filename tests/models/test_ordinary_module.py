@@ -12,6 +12,7 @@ from torch.distributed.algorithms._checkpoint import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 from astm_fast import use_backend
+from astm_fast.backends import cpu
 from astm_fast.models import freeze
 from astm_fast.nn import TMGM, Block, Spatial
 from tests.models import tiny
@@ -179,8 +180,9 @@ def test_autocast(name, dtype, backend):
     expected = tiny.outcome(copy.deepcopy(model), x.float())
     got = tiny.outcome(model, x, torch.autocast("cpu", torch.bfloat16)(model))
     assert got["logits"]["logits"].dtype == torch.bfloat16
-    # The kernels stay in float32. Values in bfloat16, from the reference or the input norm, flip ReLUs.
-    gradients = 0.2 if backend == "reference" else 0.1 if dtype == torch.bfloat16 else 0.012
+    # Values in bfloat16, from the reference, the products or the input norm, flip ReLUs.
+    rounds = backend == "reference" or cpu.has_bfloat16()
+    gradients = 0.2 if rounds else 0.1 if dtype == torch.bfloat16 else 0.012
     for group, share in {"logits": 0.012, "gradients": gradients, "statistics": 0.002}.items():
         assert tiny.distance(got[group], expected[group]) < share * tiny.size(expected[group])
 

@@ -192,13 +192,13 @@ void adaptive_graph(Batch batch, const float* e, Similarity similarity, float sc
     Scratch scratch;
     Features features(scratch, batch, e, similarity);
     const Out scores = take_matrix(scratch, joints, side);
-    const Out by_joint = take_matrix(scratch, features.longest_row(), side);
-    clear(by_joint.data, features.longest_row() * by_joint.stride);
+    const auto by_joint = take_matrix<Element>(scratch, elements(features.longest_row()), side);
+    clear(by_joint.data, elements(features.longest_row()) * by_joint.stride);
     for (Tiles units(batch, part, segments * subsets, 1); units.next();) {
       const Index k = units->frames.begin % subsets, index = units->frames.begin / subsets;
       const Span segment = share(batch.frames, segments, index);
       features.each_chunk(units->body, k, segment, [&](Span frames, In sources, In targets) {
-        transpose(targets, joints, targets.stride, by_joint);
+        transpose_paired(targets, joints, targets.stride, by_joint);
         multiply(left(sources), right(by_joint), into(scores, frames.begin > segment.begin),
                  {joints, side, sources.stride});
       });

@@ -120,6 +120,7 @@ Panels spread_weight(const Weight& weight, bool forward, Index threads, float* t
 constexpr Index kForwardFrom = 112, kBackwardFrom = 64, kWideVectorsFrom = 128;
 
 bool is_wide(const Weight& weight, Index least) {
+  if (kBfloat16) return false;    // rounded sums of parts would have several times the error
   constexpr Index kMostTaps = 4;  // enough for a graph's subsets; long convolutions have their own way
   const Index depth = weight.taps * weight.c_in;
   return weight.c_in % 32 == 0 && weight.c_out % 32 == 0 && weight.taps <= kMostTaps &&
@@ -184,7 +185,7 @@ Blocks::Blocks(Scratch& scratch, bool split, Role role, Index rows, Index column
       role_(role),
       first_(whole),
       matrix_rows_(rows) {
-  if (!split) return;
+  if (kBfloat16 || !split) return;
   distance_ = block_distance(this->rows * this->columns);
   first_ = {take(scratch, kBlocks * distance_), this->columns};
   spare_row_ = take(scratch, columns);
@@ -192,7 +193,7 @@ Blocks::Blocks(Scratch& scratch, bool split, Role role, Index rows, Index column
 
 template <bool Spread>
 void Blocks::convert(Out matrix) const {
-  if (count == 1) return;
+  if (kBfloat16 || count == 1) return;
   clear(spare_row_, kSide * columns);
   const auto convert_four =
       role_ == Role::kInput ? convert_rows<Role::kInput, Spread> : convert_rows<Role::kOutput, Spread>;
@@ -213,7 +214,7 @@ Index packed_size(Weight weight) {
 }
 
 void pack(Weight weight, Index threads, float* packed) {
-  pack_panels(weight, true, threads, packed);
+  pack_panels(weight, true, keeps_sums(weight), threads, packed);
   if (!is_wide(weight, kForwardFrom)) return;
   float* flag = packed + Panels::size(weight);
   *flag = is_even(weight);
@@ -221,14 +222,14 @@ void pack(Weight weight, Index threads, float* packed) {
 }
 
 Panels forward_blocks(Scratch& scratch, bool split, const Weight& weight, Index threads) {
-  if (!split) return Panels::forward(scratch, weight, threads);
+  if (kBfloat16 || !split) return Panels::forward(scratch, weight, threads);
   if (weight.packed)
     return block_panels(weight, true, weight.packed + Panels::size(weight) + kFlagSize, true);
   return spread_weight(weight, true, threads, take(scratch, block_panels_size(weight, true)));
 }
 
 Panels backward_blocks(Scratch& scratch, bool split, const Weight& weight, Index threads) {
-  if (!split) return Panels::backward(scratch, weight, threads);
+  if (kBfloat16 || !split) return Panels::backward(scratch, weight, threads);
   return spread_weight(weight, false, threads, take(scratch, block_panels_size(weight, false)));
 }
 
@@ -236,7 +237,7 @@ void multiply(const Blocks& a, const Panels& weight, Index tap, const Blocks& c,
   for (Index block = 0; block < a.count; ++block) {
     Prefetch next;  // a block has too few rows to hide its weight's way from memory
     if (weight.cold && block + 1 < a.count)
-      next.add_range(weight.tap(tap * a.count + block + 1).data, weight.distance);
+      next.add_range(weight.data + (tap * a.count + block + 1) * weight.distance, weight.distance);
     multiply(left(a[block]), weight.tap(tap * a.count + block), into(c[block], accumulate),
              {a.rows, c.columns, a.columns});
   }

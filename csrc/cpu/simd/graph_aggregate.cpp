@@ -32,14 +32,47 @@ struct Graphs {
     }
   }
 
-  // to[t, v] = sum over u of from[t, u] * graph[u, v]
-  void mix(const Tile& tile, Index subset, In from, Index channels, Out to) const {
+  // to[t, v] = sum over u of from[t, u] * graph[u, v]. The frames of `to` are its batch.
+  void mix(const Tile& tile, Index subset, PairedIn from, Index channels, Result to) const {
     each_piece(tile, [&](const Piece& piece) {
-      multiply(transposed(of(tile.body, subset, piece.segment)), right(from.from(piece.row), joints),
-               into(to.from(piece.row), false, joints), {joints, channels, joints, piece.frames});
+      const Index frame = piece.row / joints;
+      Result rest = to;
+      rest.data += frame * to.batch;
+      multiply(transposed(of(tile.body, subset, piece.segment)),
+               right(from.from(frame * elements(joints)), elements(joints)), rest,
+               {joints, channels, joints, piece.frames});
     });
   }
 };
+
+// A tile of the result, a subset at a time.
+[[maybe_unused]] void aggregate_in_turns(const Graphs& graphs, const Tile& tile, PairedIn x,
+                                         const Weight& weight, const Panels& panels, bool split, Out out) {
+  const Index rows = tile.frames.size() * graphs.joints;
+  Scratch scratch;
+  const Out mixed = take_matrix(scratch, rows, weight.c_in);
+  const Blocks in_blocks(scratch, split, Role::kInput, rows, weight.c_in, mixed);
+  const Blocks out_blocks(scratch, split, Role::kOutput, rows, weight.c_out, out);
+  for (Index k = 0; k < graphs.subsets; ++k) {
+    graphs.mix(tile, k, x, weight.c_in, into(mixed, false, graphs.joints));
+    in_blocks.spread(mixed);
+    multiply(in_blocks, panels, k, out_blocks, k > 0);
+  }
+  out_blocks.gather(out);
+}
+
+// The same in one product. Rounded to bfloat16, all the subsets' mixed joints fit the cache together.
+[[maybe_unused]] void aggregate_at_once(const Graphs& graphs, const Tile& tile, PairedIn x,
+                                        const Weight& weight, const Panels& panels, Out out) {
+  const Index rows = tile.frames.size() * graphs.joints;
+  Scratch scratch;
+  const RoundedOut mixed = take_rounded(scratch, graphs.subsets * rows, weight.c_in);
+  for (Index k = 0; k < graphs.subsets; ++k) {
+    graphs.mix(tile, k, x, weight.c_in, into_rounded(mixed.from(k * rows), graphs.joints));
+  }
+  multiply(left(mixed, rows).summed(), panels.tap(0, 1), into(out),
+           {rows, weight.c_out, weight.c_in, 1, graphs.subsets});
+}
 
 // The gradient of the graphs. The thread that opens a segment owns it. A thread that starts in the middle of
 // one sums its share apart, and these shares are added at the end, in order.
@@ -108,7 +141,6 @@ void graph_aggregate(Batch batch, const float* x, const float* graph, Index segm
   const Panels panels = forward_blocks(shared, split, weight, batch.threads);
   parallel(batch.threads, [&](Index part) {
     Scratch scratch;
-    const Out mixed = take_matrix(scratch, limit * batch.joints, c_in);
     Epilogue epilogue(scratch, part, c_out, after, out, moments);
     for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
       const Region region = output.region(*tiles);
@@ -118,14 +150,13 @@ void graph_aggregate(Batch batch, const float* x, const float* graph, Index segm
       prefetch.add(input.region(next), x);
       prefetch.add(output.region(next), out);
       Scratch of_tile;
-      const Blocks in_blocks(of_tile, split, Role::kInput, region.rows, c_in, mixed);
-      const Blocks out_blocks(of_tile, split, Role::kOutput, region.rows, c_out, region.of(out));
-      for (Index k = 0; k < graphs.subsets; ++k) {
-        graphs.mix(*tiles, k, input.region(*tiles).of(x), c_in, mixed);
-        in_blocks.spread(mixed);
-        multiply(in_blocks, panels, k, out_blocks, k > 0);
+      const PairedIn rows =
+          paired(of_tile, input.region(*tiles).of(x), tiles->frames.size(), batch.joints, c_in);
+      if constexpr (kBfloat16) {
+        aggregate_at_once(graphs, *tiles, rows, weight, panels, region.of(out));
+      } else {
+        aggregate_in_turns(graphs, *tiles, rows, weight, panels, split, region.of(out));
       }
-      out_blocks.gather(region.of(out));
       epilogue.finish(region, tiles->weight);
     }
   });
@@ -148,9 +179,10 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
     Scratch scratch;
     const Out dy = take_matrix(scratch, limit * joints, c_out),
               q = take_matrix(scratch, limit * joints, c_in);
-    const Out x_by_channel = take_matrix(scratch, limit * c_in, graphs.side);
+    const Index depth = elements(c_in);
+    const auto x_by_channel = take_matrix<Element>(scratch, limit * depth, graphs.side);
     const Out piece_sum = take_matrix(scratch, joints, graphs.side);
-    clear(x_by_channel.data, limit * c_in * x_by_channel.stride);
+    clear(x_by_channel.data, limit * depth * x_by_channel.stride);
     const WeightGradient my_dweight(scratch, split, weight, dweights.of(part));
     dgraphs.begin(part);
     for (Tiles tiles(batch, part, batch.frames, limit); tiles.next();) {
@@ -162,7 +194,7 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
       prefetch.add(input.region(next), x, dx);
       apply_gradient(grad, tile.weight, output.region(tile), dy);
       for (Index t = 0; t < tile.frames.size(); ++t) {
-        transpose(region.of(x).from(t * joints), joints, c_in, x_by_channel.from(t * c_in));
+        transpose_paired(region.of(x).from(t * joints), joints, c_in, x_by_channel.from(t * depth));
       }
       Scratch of_tile;
       const Blocks dy_blocks(of_tile, split, Role::kOutput, region.rows, c_out, dy);
@@ -175,13 +207,15 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
           multiply(left(graphs.of(tile.body, k, piece.segment)), right(q.from(piece.row), joints),
                    into(region.of(dx).from(piece.row), k > 0, joints), {joints, c_in, joints, piece.frames});
           multiply(left(q.from(piece.row), joints).summed(),
-                   right(x_by_channel.from(piece.row / joints * c_in), c_in).summed(), into(piece_sum),
+                   right(x_by_channel.from(piece.row / joints * depth), depth).summed(), into(piece_sum),
                    {joints, graphs.side, c_in, 1, piece.frames});
           dgraphs.add(part, tile.body, k, piece, piece_sum);
         });
       }
-      for (Index k = 0; dweight && k < graphs.subsets; ++k) {
-        graphs.mix(tile, k, region.of(x), c_in, q);  // q is free again
+      if (!dweight) continue;
+      const PairedIn rows = paired(of_tile, region.of(x), tile.frames.size(), joints, c_in);
+      for (Index k = 0; k < graphs.subsets; ++k) {
+        graphs.mix(tile, k, rows, c_in, into(q, false, joints));  // q is free again
         q_blocks.spread(q);
         my_dweight.add(dy_blocks, q_blocks, k);
       }

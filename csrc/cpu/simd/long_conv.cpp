@@ -9,131 +9,162 @@
 namespace astm::ASTM_ISA {
 namespace {
 
-// For each pair p of frames, `first_sign` times frame 2p + first plus `second_sign` times frame 2p + second.
-struct Sum {
-  Index first, second;
-  float first_sign, second_sign;
+constexpr Index kProducts = 4;
 
-  Sum shifted(Index frames) const { return {first + frames, second + frames, first_sign, second_sign}; }
+// For a frame f, `first_sign` times that frame plus `second_sign` times frame `f + distance`.
+struct Sum {
+  Index distance;
+  float first_sign, second_sign;
 };
 
-// What each product reads, and how the pair takes it up.
-constexpr Index kProducts = 4;
-constexpr Sum kReads[kProducts] = {{0, 2, 1, -1}, {1, 2, 1, 1}, {1, 2, -1, 1}, {1, 3, 1, -1}};
-constexpr Sum kWrites[kProducts] = {{0, 1, 1, 0}, {0, 1, 1, 1}, {0, 1, 1, -1}, {0, 1, 0, -1}};
+// The sum that each product reads, at frame 0 or 1 of its four, and how the pair takes the product up.
+constexpr Sum kReads[kProducts] = {{2, 1, -1}, {1, 1, 1}, {1, -1, 1}, {2, 1, -1}};
+constexpr Sum kWrites[kProducts] = {{1, 1, 0}, {1, 1, 1}, {1, 1, -1}, {1, 0, -1}};
 
-// Writes the sum for the pairs, or for those that reach any of the frames, and returns which.
-Span add_up(const Frames& from, Sum sum, Span pairs, Out to, bool skip_zeros) {
-  const auto is_zero = [&](Index pair) {
-    return !from.at(2 * pair + sum.first, 0) && !from.at(2 * pair + sum.second, 0);
-  };
-  while (skip_zeros && pairs.size() > 0 && is_zero(pairs.begin)) ++pairs.begin;
-  while (skip_zeros && pairs.size() > 0 && is_zero(pairs.end - 1)) --pairs.end;
-  for (Index pair = pairs.begin; pair < pairs.end; ++pair) {
-    for (Index joint = 0; joint < from.joints; ++joint) {
-      const float* a = sum.first_sign != 0 ? from.at(2 * pair + sum.first, joint) : nullptr;
-      const float* b = sum.second_sign != 0 ? from.at(2 * pair + sum.second, joint) : nullptr;
-      float* row = to.at((pair - pairs.begin) * from.joints + joint);
-      each_vector(from.columns, [&](auto v, Index i) {
-        if (a) v = sum.first_sign * load<decltype(v)>(a + i);
-        if (b) v += sum.second_sign * load<decltype(v)>(b + i);
+// The frame whose sum a product reads for a pair, in the first of its groups. The others are 3 frames apart.
+Index first_read(Index product, Index pair, Index groups) {
+  return 2 * pair - 3 * groups / 2 + (product > 0);
+}
+
+// The frames whose sum the pairs read through this product, unless it is 0. The last product shares the
+// first's.
+Span frames_read(const Frames& x, Index product, Span pairs, Index groups) {
+  const Span all{first_read(product, pairs.begin, groups),
+                 first_read(3, pairs.end - 1, groups) + 3 * groups - 2};
+  return all.within({x.span.begin - kReads[product].distance, x.span.end});
+}
+
+// Writes the sum of each `step`-th frame of the span to the same frame of `to`.
+template <class T>
+void add_up(const Frames& from, Sum sum, Span span, Index step, Strided<T> to) {
+  const Index joints = from.joints, columns = from.columns, stride = from.rows.stride;
+  for (Index frame = span.begin; frame < span.end; frame += step) {
+    const float* a = sum.first_sign != 0 ? from.at(frame, 0) : nullptr;
+    const float* b = sum.second_sign != 0 ? from.at(frame + sum.distance, 0) : nullptr;
+    for (Index joint = 0; joint < joints; ++joint) {
+      T* row = to.at((frame - span.begin) * joints + joint);
+      each_vector(columns, [=](auto v, Index i) {
+        if (a) v = sum.first_sign * load<decltype(v)>(a + joint * stride + i);
+        if (b) v += sum.second_sign * load<decltype(v)>(b + joint * stride + i);
         store(row + i, v);
       });
     }
   }
-  return pairs;
 }
 
-// The right operands of the products, made from packed taps. `reversed` takes the taps from last to first.
-class Factors {
- public:
-  Factors() = default;
-  Factors(Scratch& scratch, const Panels& taps, Index count, bool reversed, Index threads)
-      : taps_(taps), sums_(taps), groups_(count / 3), reversed_(reversed) {
-    const Index size = taps.distance;
-    float* sums = take(scratch, 2 * groups_ * size);
-    sums_.data = sums;
-    parallel(threads, [&](Index part) {
-      const Span mine = share(size, threads, part);
-      for (Index group = 0; group < groups_; ++group) {
-        const float *g0 = tap(group, 0).data, *g1 = tap(group, 1).data, *g2 = tap(group, 2).data;
-        each_vector(mine.size(), [&](auto v, Index i) {
-          using V = decltype(v);
-          const Index at = mine.begin + i;
-          const V outer = load<V>(g0 + at) + load<V>(g2 + at), middle = load<V>(g1 + at);
-          store(sums + 2 * group * size + at, 0.5f * (outer + middle));
-          store(sums + (2 * group + 1) * size + at, 0.5f * (outer - middle));
-        });
-      }
-    });
-  }
+// A single group reads the middle products' sums only at every other frame.
+Index step_of(Index product, Index groups) { return groups == 1 && product > 0 ? 2 : 1; }
 
-  Index groups() const { return groups_; }
-  Right of(Index group, Index product) const {
-    return product % 3 == 0 ? tap(group, product / 3 * 2) : sums_.tap(2 * group + product - 1);
-  }
+// The right operands of the products, among taps that were packed with their sums.
+struct Factors {
+  Panels panels;
+  Index groups;
+  bool reversed;  // takes the taps from last to first
 
- private:
-  Right tap(Index group, Index index) const {
-    return taps_.tap(reversed_ ? 3 * (groups_ - group) - 1 - index : 3 * group + index);
+  // Further terms are the following groups.
+  RightOf<Element> of(Index group, Index product) const {
+    const Index stored = reversed ? groups - 1 - group : group, direction = reversed ? -1 : 1;
+    if (product % 3 != 0) return panels.tap(3 * groups + 2 * stored + product - 1, 2 * direction);
+    return panels.tap(3 * stored + ((product == 0) == reversed ? 2 : 0), 3 * direction);
   }
-
-  Panels taps_{}, sums_{};
-  Index groups_ = 0;
-  bool reversed_ = false;
 };
-
-Sum reads(Index product, Index group, Index groups) {
-  return kReads[product].shifted(3 * group - 3 * groups / 2);
-}
 
 Span frames_of(Span pairs, Index frames) { return {2 * pairs.begin, min(2 * pairs.end, frames)}; }
 
+// Those of `count` frames, `step` apart from `first` on, that are in the span.
+Span reaching(Span span, Index first, Index step, Index count) {
+  const auto index_of = [&](Index frame) { return min(ceil_div(max(frame - first, 0), step), count); };
+  return {index_of(span.begin), index_of(span.end)};
+}
+
+// Writes a product of each pair, summed over its groups. Pairs that the same groups reach make one batch.
+void sum_groups(const FramesOf<Rounded>& sums, const Factors& factors, Index product, Span pairs,
+                Index columns, Out to, Index pair_rows) {
+  const auto groups_of = [&](Index pair) {
+    return reaching(sums.span, first_read(product, pair, factors.groups), 3, factors.groups);
+  };
+  for (Index pair = pairs.begin, count; pair < pairs.end; pair += count) {
+    const Span groups = groups_of(pair);
+    count = 1;
+    while (pair + count < pairs.end && groups_of(pair + count) == groups) ++count;
+    const Index first = first_read(product, pair, factors.groups) + 3 * groups.begin - sums.span.begin;
+    auto a = left(sums.rows.from(first * sums.joints), 2 * sums.joints);
+    a.term = 3 * sums.joints * a.row;
+    multiply(a, factors.of(groups.begin, product),
+             into(to.from((pair - pairs.begin) * pair_rows), false, pair_rows),
+             {sums.joints, columns, sums.columns, count, groups.size()});
+  }
+}
+
 // Writes the frames `span`, which begins with a pair, of the convolution of `x`.
 void convolve_pairs(const Frames& x, const Factors& factors, Span span, Index columns, Out out) {
-  const Span pairs{span.begin / 2, ceil_div(span.end, 2)};
-  const Index joints = x.joints, groups = factors.groups();
+  const Span pairs{span.begin / 2, ceil_div(span.end, 2)}, whole_pairs{pairs.begin, span.end / 2};
+  const Index joints = x.joints, groups = factors.groups;
   Scratch scratch;
-  const Out summed = take_matrix(scratch, pairs.size() * joints, x.columns);
-  const Out result = take_matrix(scratch, pairs.size() * joints, columns);
-  // Product 1 and the middle group come first: they reach everything, so they overwrite where the others add.
-  for (Index step = 0; step < kProducts; ++step) {
-    const Index product = (step + 1) % kProducts;
-    for (Index turn = 0; turn < groups; ++turn) {
-      const Index group = (groups / 2 + turn) % groups;
-      const Span some = add_up(x, reads(product, group, groups), pairs, summed, turn > 0);
-      multiply(left(summed), factors.of(group, product),
-               into(result.from((some.begin - pairs.begin) * joints), turn > 0),
-               {some.size() * joints, columns, x.columns});
-    }
-    for (Index frame = 0; frame < span.size(); ++frame) {
-      const float sign = frame % 2 ? kWrites[product].second_sign : kWrites[product].first_sign;
-      for (Index joint = 0; sign != 0 && joint < joints; ++joint) {
-        const float* from = result.at(frame / 2 * joints + joint);
-        float* to = out.at(frame * joints + joint);
-        each_vector(columns, [&](auto v, Index i) {
-          if (step > 0) v = load<decltype(v)>(to + i);
-          store(to + i, v + sign * load<decltype(v)>(from + i));
-        });
-      }
+  const RoundedOut room = take_rounded(scratch, frames_read(x, 0, pairs, groups).size() * joints, x.columns);
+  const Out plus = take_matrix(scratch, pairs.size() * joints, columns);
+  const Out minus = take_matrix(scratch, pairs.size() * joints, columns);
+  const auto sums_for = [&](Index product) {
+    const Span frames = frames_read(x, product, pairs, groups);
+    add_up(x, kReads[product], frames, step_of(product, groups), room);
+    return FramesOf<Rounded>{room, frames, joints, x.columns};
+  };
+  const FramesOf<Rounded> outer = sums_for(0);
+  sum_groups(outer, factors, 0, pairs, columns, out, 2 * joints);
+  sum_groups(outer, factors, 3, whole_pairs, columns, out.from(joints), 2 * joints);
+  sum_groups(sums_for(1), factors, 1, pairs, columns, plus, joints);
+  sum_groups(sums_for(2), factors, 2, pairs, columns, minus, joints);
+  for (Index pair = 0; pair < pairs.size(); ++pair) {
+    for (Index joint = 0; joint < joints; ++joint) {
+      const float *m1 = plus.at(pair * joints + joint), *m2 = minus.at(pair * joints + joint);
+      float* first = out.at(2 * pair * joints + joint);
+      float* second = pair < whole_pairs.size() ? first + joints * out.stride : nullptr;
+      each_vector(columns, [=](auto v, Index i) {
+        using V = decltype(v);
+        const V p = load<V>(m1 + i), m = load<V>(m2 + i);
+        add_to(first + i, p + m);
+        if (second) store(second + i, p - m - load<V>(second + i));
+      });
     }
   }
+}
+
+// Each `step`-th frame's sum, for a product whose depth runs over the joints.
+PairedIn paired_sums(Scratch& scratch, const Frames& from, Sum sum, Span span, Index step) {
+  const Index joints = from.joints, rows = elements(joints);
+  const auto to = take_matrix<Element>(scratch, span.size() * rows, from.columns);
+#ifdef ASTM_BFLOAT16
+  const Out one = take_matrix(scratch, joints, from.columns);
+  for (Index frame = span.begin; frame < span.end; frame += step) {
+    add_up(from, sum, {frame, frame + 1}, 1, one);
+    pair_rows(one, 1, joints, from.columns, to.from((frame - span.begin) * rows));
+  }
+#else
+  add_up(from, sum, span, step, to);
+#endif
+  return to;
 }
 
 // Adds the pairs' share to the gradients of the factors, each (C_out, C_in).
 void add_factor_gradients(const Frames& dy, const Frames& x, Span pairs, Index groups, float* gradients) {
-  const Index joints = x.joints;
-  Scratch scratch;
-  const Out dresult = take_matrix(scratch, pairs.size() * joints, dy.columns);
-  const Out summed = take_matrix(scratch, pairs.size() * joints, x.columns);
-  for (Index product = 0; product < kProducts; ++product) {
-    add_up(dy, kWrites[product], pairs, dresult, false);
-    for (Index group = 0; group < groups; ++group) {
-      const Span some = add_up(x, reads(product, group, groups), pairs, summed, true);
-      if (some.size() == 0) continue;
-      float* to = gradients + (group * kProducts + product) * dy.columns * x.columns;
-      multiply(transposed(dresult.from((some.begin - pairs.begin) * joints)), right(summed),
-               into({to, x.columns}, true), {dy.columns, x.columns, some.size() * joints});
+  const Index rows = elements(x.joints);  // of a frame
+  for (Index read = 0; read < 3; ++read) {
+    Scratch scratch;
+    const Span frames = frames_read(x, read, pairs, groups);
+    const PairedIn sums = paired_sums(scratch, x, kReads[read], frames, step_of(read, groups));
+    for (Index product = read; product < kProducts; product += 3) {
+      Scratch of_product;
+      const PairedIn dresult =
+          paired_sums(of_product, dy, kWrites[product], {2 * pairs.begin, 2 * pairs.end}, 2);
+      for (Index group = 0; group < groups; ++group) {
+        const Index first = first_read(product, pairs.begin, groups) + 3 * group;
+        const Span some = reaching(frames, first, 2, pairs.size());
+        if (some.size() == 0) continue;
+        float* to = gradients + (group * kProducts + product) * dy.columns * x.columns;
+        multiply(transposed(dresult.from(2 * some.begin * rows), 2 * rows).summed(),
+                 right(sums.from((first + 2 * some.begin - frames.begin) * rows), 2 * rows).summed(),
+                 into({to, x.columns}, true), {dy.columns, x.columns, x.joints, 1, some.size()});
+      }
     }
   }
 }
@@ -165,8 +196,7 @@ void long_conv(const Batch& batch, const Window& window, const float* x, const A
                const Weight& weight, float* out, float* moments) {
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
-  const Factors factors(shared, Panels::forward(shared, weight, batch.threads), weight.taps, false,
-                        batch.threads);
+  const Factors factors{Panels::forward(shared, weight, batch.threads, true), weight.taps / 3, false};
   parallel(batch.threads, [&](Index part) {
     Scratch outer;
     Epilogue epilogue(outer, part, weight.c_out, {}, out, moments);
@@ -191,9 +221,8 @@ void long_conv_backward(const Batch& batch, const Window& window, const Gradient
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   const Index groups = weight.taps / 3, size = dweight ? weight.c_out * weight.c_in : 0;
   Scratch shared;
-  Factors factors;
-  if (dx.grad)
-    factors = {shared, Panels::backward(shared, weight, batch.threads), weight.taps, true, batch.threads};
+  const Factors factors{dx.grad ? Panels::backward(shared, weight, batch.threads, true) : Panels{}, groups,
+                        true};
   const Partials<float> gradients(shared, batch.threads, groups * kProducts * size);
   const InputEpilogue epilogue(shared, batch.threads, weight.c_in, x, before, dx);
   parallel(batch.threads, [&](Index part) {

@@ -1,32 +1,30 @@
 #include "cpu/simd/product.h"
 
-#ifdef __AVX512F__
-#include <immintrin.h>
-#endif
-
 namespace astm::ASTM_ISA {
 namespace {
 
 // A register tile is up to `tallest(Width)` rows of `Width` vectors. Its sums, one row of b and one value of
 // a fill the registers.
 constexpr int kUsualWidth = kRegisters / 8, kWidest = kRegisters == 16 ? 3 : 4;
-constexpr int tallest(int width) { return min(8, (kRegisters - width - 1) / width); }
+// The bfloat16 instruction takes half as long again as a multiply-add, so it needs more sums to stay busy.
+constexpr int kMostRows = kBfloat16 && kLanes > 8 ? 12 : 8;
+constexpr int tallest(int width) { return min(width == 1 ? kMostRows : 8, (kRegisters - width - 1) / width); }
 
 // The deepest pass whose column of b stays in L1 or, with AVX-512, in L2.
 constexpr Index kDeepest = 320;
 
 // The floats to prefetch for each step of a register tile. Bursts between tiles would stall the multipliers.
-constexpr Index kPace = kLanes / 2;
+constexpr Index kPace = kLanes / 2 * kPerElement;
 
 // The steps of a register tile in one turn of its loop. With the widest vectors one step is long enough.
 constexpr int kUnrolled = kLanes > 8 ? 1 : 4;
 
 thread_local Prefetch* current_prefetch = nullptr;
 
-// One pass of a product, over some of its terms or a slice of its depth.
+// One pass of a product, over some of its terms or a slice of its depth, which it counts in elements.
 struct Pass {
-  Left a;
-  Right b;
+  LeftOf<Element> a;
+  RightOf<Element> b;
   Result c;
   Extent extent;
   Prefetch* prefetch;
@@ -37,8 +35,9 @@ struct Pass {
 #ifdef __AVX512F__
 constexpr int kNarrowest = kLanes;
 
-inline Vector<16> load_some(const float* from, Index count) {
-  return _mm512_maskz_loadu_ps((1 << count) - 1, from);
+template <class T>
+inline Vector<16, T> load_some(const T* from, Index count) {
+  return bits_as<Vector<16, T>>(_mm512_maskz_loadu_ps((1 << count) - 1, from));
 }
 
 inline void store_some(float* to, Index count, Vector<16> value, bool accumulate) {
@@ -47,14 +46,24 @@ inline void store_some(float* to, Index count, Vector<16> value, bool accumulate
 #else
 constexpr int kNarrowest = 4;
 
-inline Vector<4> load_some(const float* from, Index count) {
-  return Vector<4>{from[0], from[min(1, count - 1)], from[count - 1]};
+template <class T>
+inline Vector<4, T> load_some(const T* from, Index count) {
+  return Vector<4, T>{from[0], from[min(1, count - 1)], from[count - 1]};
 }
 
 inline void store_some(float* to, Index count, Vector<4> value, bool accumulate) {
   for (int lane = 0; lane < 3 && lane < count; ++lane) to[lane] = (accumulate ? to[lane] : 0) + value[lane];
 }
 #endif
+
+template <class V>
+inline void store_some_rounded(Rounded* to, Index count, V value) {
+#ifdef __AVX512BF16__
+  if constexpr (kBfloat16)
+    return _mm256_mask_storeu_epi16(to, (1 << count) - 1, bits_as<__m256i>(_mm512_cvtneps_pbh(value)));
+#endif
+  for (Index lane = 0; lane < count; ++lane) store(to + lane, float(value[lane]));
+}
 
 // How a column of tiles is cut: into tiles of nearly equal height, since a low one cannot keep the
 // multipliers busy. The `low` ones have a row less than the `high` ones.
@@ -71,31 +80,43 @@ struct Heights {
 
 // A `Ragged` tile's last vector has only `some` columns.
 template <int Lanes, int Width, bool Ragged, int Rows>
-[[gnu::always_inline]] inline void register_tile(const Pass& pass, const float* a, const float* b,
+[[gnu::always_inline]] inline void register_tile(const Pass& pass, const Element* a, const Element* b,
                                                  const Index* offsets, Index some, float* c) {
   using V = Vector<Lanes>;
+  using Elements = ElementsLike<V>;
   constexpr int kWhole = Width - Ragged;
   for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * pass.c.row);
   const Index depth = pass.extent.depth;
-  const float* ahead = pass.prefetch ? pass.prefetch->claim(kPace * depth * pass.extent.terms, b) : b;
+  const float* ahead = reinterpret_cast<const float*>(b);
+  if (pass.prefetch) ahead = pass.prefetch->claim(kPace * depth * pass.extent.terms, ahead);
   V sums[Rows][Width] = {};
   for (Index term = 0; term < pass.extent.terms; ++term, a += pass.a.term, b += pass.b.term) {
 #pragma GCC unroll kUnrolled
     for (Index k = 0; k < depth; ++k, ahead += kPace) {
       __builtin_prefetch(ahead, 0, 2);
-      V values[Width];
+      Elements values[Width];
 #pragma GCC unroll 8
-      for (int j = 0; j < kWhole; ++j) values[j] = load<V>(b + k * pass.b.step + offsets[j]);
+      for (int j = 0; j < kWhole; ++j) values[j] = load<Elements>(b + k * pass.b.step + offsets[j]);
       if constexpr (Ragged) values[kWhole] = load_some(b + k * pass.b.step + offsets[kWhole], some);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
       for (int i = 0; i < Rows; ++i) {
-        const V factor = splat<V>(a[k * pass.a.step + i * pass.a.row]);
+        const Elements factor = a[k * pass.a.step + i * pass.a.row] - Elements{};
 #pragma GCC unroll 8
-        for (int j = 0; j < Width; ++j) sums[i][j] += factor * values[j];
+        for (int j = 0; j < Width; ++j) sums[i][j] = multiply_add(factor, values[j], sums[i][j]);
       }
     }
   }
+  if (kBfloat16 && pass.c.rounded) {
+#pragma GCC unroll 12
+    for (int i = 0; i < Rows; ++i) {
+      Rounded* row = reinterpret_cast<Rounded*>(c + i * pass.c.row);
 #pragma GCC unroll 8
+      for (int j = 0; j < kWhole; ++j) store(row + j * Lanes, sums[i][j]);
+      if constexpr (Ragged) store_some_rounded(row + kWhole * Lanes, some, sums[i][kWhole]);
+    }
+    return;
+  }
+#pragma GCC unroll 12
   for (int i = 0; i < Rows; ++i) {
 #pragma GCC unroll 8
     for (int j = 0; j < kWhole; ++j) {
@@ -118,8 +139,8 @@ template <int Lanes, int Width, bool Ragged, int Rows>
       const Index first = place(column, b.panel);
       Index offsets[Width];
       for (int j = 0; j < Width; ++j) offsets[j] = place(column + j * Lanes, b.panel) - first;
-      const float *from_a = a.data + matrix * a.batch, *from_b = b.data + matrix * b.batch + first;
-      float* to = c.data + matrix * c.batch + column;
+      const Element *from_a = a.data + matrix * a.batch, *from_b = b.data + matrix * b.batch + first;
+      float* to = c.data + matrix * c.batch + (c.rounded ? column / kPerElement : column);
       for (Index tile = 0; tile < heights.high; ++tile, from_a += Rows * a.row, to += Rows * c.row) {
         register_tile<Lanes, Width, Ragged, Rows>(pass, from_a, from_b, offsets, some, to);
       }
@@ -171,9 +192,10 @@ Prefetch::Prefetch() : outer_(current_prefetch) { current_prefetch = this; }
 
 Prefetch::~Prefetch() { current_prefetch = outer_; }
 
-void multiply(Left a, Right b, Result c, Extent extent) {
+void multiply(LeftOf<Element> a, RightOf<Element> b, Result c, Extent extent) {
   if (extent.rows == 0) return;
-  if (extent.depth * extent.terms <= kDeepest)
+  extent.depth = elements(extent.depth);
+  if (extent.depth * extent.terms <= kDeepest || (kBfloat16 && c.rounded))
     return columns_from<kLanes>(0, {a, b, c, extent, current_prefetch});
   // A pass takes some whole terms, or a slice of one.
   const Index depth = even_piece(extent.depth, kDeepest), terms = even_piece(extent.terms, kDeepest / depth);
@@ -187,68 +209,6 @@ void multiply(Left a, Right b, Result c, Extent extent) {
       columns_from<kLanes>(0, pass);
     }
   }
-}
-
-void transpose(In from, Index rows, Index columns, Out to) {
-  using V = Vector<4>;
-  const Index whole_rows = rows / 4 * 4, whole_columns = columns / 4 * 4;
-  for (Index i = 0; i < whole_rows; i += 4) {
-    for (Index j = 0; j < whole_columns; j += 4) {
-      const V p = load<V>(from.at(i, j)), q = load<V>(from.at(i + 1, j));
-      const V r = load<V>(from.at(i + 2, j)), s = load<V>(from.at(i + 3, j));
-#ifdef __clang__
-#define ASTM_SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define ASTM_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, Vector<4, int>{__VA_ARGS__})
-#endif
-      const V pq_low = ASTM_SHUFFLE(p, q, 0, 4, 1, 5), pq_high = ASTM_SHUFFLE(p, q, 2, 6, 3, 7);
-      const V rs_low = ASTM_SHUFFLE(r, s, 0, 4, 1, 5), rs_high = ASTM_SHUFFLE(r, s, 2, 6, 3, 7);
-      store(to.at(j, i), ASTM_SHUFFLE(pq_low, rs_low, 0, 1, 4, 5));
-      store(to.at(j + 1, i), ASTM_SHUFFLE(pq_low, rs_low, 2, 3, 6, 7));
-      store(to.at(j + 2, i), ASTM_SHUFFLE(pq_high, rs_high, 0, 1, 4, 5));
-      store(to.at(j + 3, i), ASTM_SHUFFLE(pq_high, rs_high, 2, 3, 6, 7));
-    }
-  }
-  for (Index i = 0; i < rows; ++i) {
-    for (Index j = i < whole_rows ? whole_columns : 0; j < columns; ++j) *to.at(j, i) = *from.at(i, j);
-  }
-}
-
-void pack_panels(const Weight& weight, bool forward, Index threads, float* packed) {
-  const Index columns = forward ? weight.c_out : weight.c_in, depth = forward ? weight.c_in : weight.c_out;
-  const Index panels = ceil_div(columns, kPanel), count = weight.taps * panels;
-  if (count * depth * kPanel < 8192) threads = 1;
-  parallel(threads, [&](Index part) {
-    const Span mine = share(count, threads, part);
-    for (Index index = mine.begin; index < mine.end; ++index) {
-      const In tap{weight.value + index / panels * columns * depth, weight.c_in};
-      const Out panel{packed + index * depth * kPanel, kPanel};
-      const Index column = index % panels * kPanel, width = min(kPanel, columns - column);
-      if (width < kPanel) clear(panel.data, depth * kPanel);
-      if (forward) {
-        transpose(tap.from(column), width, depth, panel);
-      } else {
-        each_strip(depth, width, [&](auto v, Index j, Index first, Index end) {
-          for (Index k = first; k < end; ++k) store(panel.at(k, j), load<decltype(v)>(tap.at(k, column + j)));
-        });
-      }
-    }
-  });
-}
-
-Panels Panels::forward(Scratch& scratch, const Weight& weight, Index threads) {
-  const Index distance = size(weight) / weight.taps;
-  if (weight.packed) return {weight.packed, weight.c_in, distance};
-  float* packed = take(scratch, size(weight));
-  pack_panels(weight, true, threads, packed);
-  return {packed, weight.c_in, distance};
-}
-
-Panels Panels::backward(Scratch& scratch, const Weight& weight, Index threads) {
-  const Index distance = ceil_div(weight.c_in, kPanel) * weight.c_out * kPanel;
-  float* packed = take(scratch, weight.taps * distance);
-  pack_panels(weight, false, threads, packed);
-  return {packed, weight.c_out, distance};
 }
 
 }  // namespace astm::ASTM_ISA

@@ -29,6 +29,22 @@ inline V stream(In from, Index row, Index column) {
 // Values at or below this are cut off. Nothing compares as below NaN.
 inline float floor_of(bool relu) { return relu ? 0 : __builtin_nanf(""); }
 
+template <class T>
+void activate_rows(const float* x, const Activation& activation, bool relu, const Region& region,
+                   Strided<T> to) {
+  const In from = region.of(x), residual = region.of(activation.residual);
+  each_strip(region.rows, region.columns, [=](auto v, Index c, Index first, Index end) {
+    using V = decltype(v);
+    const Affine<V> norm(activation.affine, region, c), residual_norm(activation.residual_affine, region, c);
+    const V floor = splat<V>(floor_of(relu));
+    for (Index row = first; row < end; ++row) {
+      V sum = norm(stream<V>(from, row, c));
+      if (residual.data) sum += residual_norm(stream<V>(residual, row, c));
+      store(to.at(row, c), floor > sum ? floor : sum);
+    }
+  });
+}
+
 }  // namespace
 
 void copy_rows(In from, Index rows, Index columns, Out to) {
@@ -44,24 +60,22 @@ void clear_rows(Index rows, Index columns, Out to) {
 }
 
 void apply_activation(const float* x, const Activation& activation, bool relu, const Region& region, Out to) {
-  const In from = region.of(x), residual = region.of(activation.residual);
-  if (!activation.affine) return copy_rows(from, region.rows, region.columns, to);
-  each_strip(region.rows, region.columns, [&](auto v, Index c, Index first, Index end) {
-    using V = decltype(v);
-    const Affine<V> norm(activation.affine, region, c), residual_norm(activation.residual_affine, region, c);
-    const V floor = splat<V>(floor_of(relu));
-    for (Index row = first; row < end; ++row) {
-      V sum = norm(stream<V>(from, row, c));
-      if (residual.data) sum += residual_norm(stream<V>(residual, row, c));
-      store(to.at(row, c), floor > sum ? floor : sum);
-    }
-  });
+  if (!activation.affine) return copy_rows(region.of(x), region.rows, region.columns, to);
+  activate_rows(x, activation, relu, region, to);
 }
 
 In activated(Scratch& scratch, const float* x, const Activation& activation, const Region& region) {
   if (!activation.affine) return region.of(x);
   const Out rows = take_matrix(scratch, region.rows, region.columns);
   apply_activation(x, activation, true, region, rows);
+  return rows;
+}
+
+RoundedIn activated_rounded(Scratch& scratch, const float* x, const Activation& activation,
+                            const Region& region) {
+  if (!activation.affine) return rounded(scratch, region.of(x), region.rows, region.columns);
+  const RoundedOut rows = take_rounded(scratch, region.rows, region.columns);
+  activate_rows(x, activation, true, region, rows);
   return rows;
 }
 

@@ -1,7 +1,7 @@
 // The element-wise work on a tile's way into and out of a product: norms, ReLUs and their sums.
 #pragma once
 
-#include "cpu/simd/tiles.h"
+#include "cpu/simd/elements.h"
 
 namespace astm::ASTM_ISA {
 
@@ -34,6 +34,10 @@ void apply_activation(const float* x, const Activation& activation, bool relu, c
 
 // The same with its ReLU, in scratch memory, or where it lies if the activation is empty.
 In activated(Scratch& scratch, const float* x, const Activation& activation, const Region& region);
+
+// The same as a product's left operand.
+RoundedIn activated_rounded(Scratch& scratch, const float* x, const Activation& activation,
+                            const Region& region);
 
 // The region of the gradient, in a body of this weight.
 void apply_gradient(const Gradient& gradient, float weight, const Region& region, Out to);

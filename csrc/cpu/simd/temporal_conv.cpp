@@ -15,7 +15,7 @@ struct Taps {
 // Writes the frames `span`, each as the sum over the taps of `from`'s frame `source(frame, tap)` times the
 // tap's weight. When a frame moves on by `to_step`, its sources move on by `from_step`.
 template <class Source>
-void sum_taps(const Window& window, const Frames& from, Index from_step, const Source& source,
+void sum_taps(const Window& window, const FramesOf<Rounded>& from, Index from_step, const Source& source,
               const Panels& weight, Index first_tap, Span span, Index columns, Out to, Index to_step) {
   const Index joints = from.joints;
   const auto taps_of = [&](Index frame) {
@@ -34,7 +34,7 @@ void sum_taps(const Window& window, const Frames& from, Index from_step, const S
       count = 1;
       while (frame + count * to_step < span.end && taps_of(frame + count * to_step) == taps) ++count;
       const Index first = taps.count ? source(frame, taps.first) : from.span.begin;
-      Left a = left(from.rows.from((first - from.span.begin) * joints), from_step * joints);
+      auto a = left(from.rows.from((first - from.span.begin) * joints), from_step * joints);
       a.term = (source(frame, taps.first + taps.apart) - first) * joints * a.row;
       const Index batch = window.stride == 1 ? 1 : count;
       multiply(a, weight.tap(first_tap + taps.first, taps.apart),
@@ -95,7 +95,7 @@ void convolve(const Window& window, const Tile& tile, const float* x, const Acti
               const Panels& weight, Index first_tap, float* out) {
   const Span sources = window.sources(tile.frames);
   Scratch scratch;
-  const In input = activated(scratch, x, before, window.input.region(tile.body, sources));
+  const RoundedIn input = activated_rounded(scratch, x, before, window.input.region(tile.body, sources));
   const auto source = [&](Index frame, Index tap) { return frame * window.stride + window.shift(tap); };
   sum_taps(window, {input, sources, window.input.joints, window.input.columns}, window.stride, source, weight,
            first_tap, tile.frames, window.output.columns, window.output.region(tile).of(out), 1);
@@ -115,28 +115,34 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
       const Index centre = frame - window.shift(tap);
       return centre % window.stride == 0 ? centre / window.stride : -1;  // none, if the stride skips it
     };
-    sum_taps(window, {dy, readers, joints, c_out}, 1, reader, weight, first_tap, tile.frames, c_in,
-             region.of(dx), window.stride);
+    Scratch of_dx;
+    sum_taps(window, {rounded(of_dx, dy, read_by.rows, c_out), readers, joints, c_out}, 1, reader, weight,
+             first_tap, tile.frames, c_in, region.of(dx), window.stride);
   }
   if (!dweight.data) return;
-  const Out input = take_matrix(scratch, region.rows, c_in);
-  apply_activation(x, before, true, region, input);
+  const Out values = take_matrix(scratch, region.rows, c_in);
+  apply_activation(x, before, true, region, values);
+  const PairedIn input = paired(scratch, values, tile.frames.size(), joints, c_in);
+  const PairedIn paired_dy = paired(scratch, dy, readers.size(), joints, c_out);
+  const Index rows = elements(joints);  // of a frame
   for (Index tap = 0; tap < window.taps; ++tap) {
     const Span frames = window.readers(tile.frames, tap);
     if (frames.size() <= 0) continue;
-    const Index row = (frames.begin * window.stride + window.shift(tap) - tile.frames.begin) * joints;
+    const Index row = (frames.begin * window.stride + window.shift(tap) - tile.frames.begin) * rows;
     const Index terms = window.stride == 1 ? 1 : frames.size();
-    multiply(transposed(dy.from((frames.begin - readers.begin) * joints), joints).summed(),
-             right(input.from(row), window.stride * joints).summed(),
-             into(dweight.tap(first_tap + tap), true),
-             {c_out, c_in, frames.size() / terms * joints, 1, terms});
+    multiply(transposed(paired_dy.from((frames.begin - readers.begin) * rows), rows).summed(),
+             right(input.from(row), window.stride * rows).summed(), into(dweight.tap(first_tap + tap), true),
+             {c_out, c_in, frames.size() / terms * padded_depth(joints), 1, terms});
   }
 }
 
 void temporal_conv(Batch batch, const float* x, Activation before, Weight weight, Index stride,
                    Index dilation, float* out, float* moments) {
   const Window window = whole_window(batch, weight, stride, dilation);
-  if (is_long(window)) return long_conv(batch, window, x, before, weight, out, moments);
+  // In bfloat16 the rounded sums of frames add as much error as one more rounding of the result. A model in
+  // inference, which comes with packed weights, can afford that, since its norms and shortcuts round nothing.
+  const bool affordable = !kBfloat16 || packed_of(weight);
+  if (is_long(window) && affordable) return long_conv(batch, window, x, before, weight, out, moments);
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
   const bool split = stride == 1 && weight.taps == 1 && splits_forward(batch, weight);
@@ -162,7 +168,9 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
 void temporal_conv_backward(Batch batch, Gradient grad, const float* x, Activation before, Weight weight,
                             Index stride, Index dilation, InputGradient dx, float* dweight) {
   const Window window = whole_window(batch, weight, stride, dilation);
-  if (is_long(window)) return long_conv_backward(batch, window, grad, x, before, weight, dx, dweight);
+  const bool affordable = !kBfloat16 || grad.sums;  // a norm's gradient is not rounded on its way here
+  if (is_long(window) && affordable)
+    return long_conv_backward(batch, window, grad, x, before, weight, dx, dweight);
   const Index limit = stride * tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
   const bool split = stride == 1 && weight.taps == 1 && splits_backward(batch, weight);

@@ -31,15 +31,18 @@ struct Window {
 };
 
 // Consecutive frames of one body. All others count as 0.
-struct Frames {
-  In rows;
+template <class T>
+struct FramesOf {
+  Strided<const T> rows;
   Span span;
   Index joints, columns;
 
-  const float* at(Index frame, Index joint) const {
+  const T* at(Index frame, Index joint) const {
     return span.begin <= frame && frame < span.end ? rows.at((frame - span.begin) * joints + joint) : nullptr;
   }
 };
+
+using Frames = FramesOf<float>;
 
 // The gradient of a weight (taps, C_out, C_in).
 struct TapGradients {

@@ -12,6 +12,7 @@ struct Span {
   Index begin, end;
 
   Index size() const { return end - begin; }
+  bool operator==(Span other) const { return begin == other.begin && end == other.end; }
   Span within(Span other) const { return {max(begin, other.begin), min(end, other.end)}; }
 };
 
@@ -97,9 +98,10 @@ inline T* take(Scratch& scratch, Index count) {
 }
 
 // Rows are padded where a column would otherwise fall into a few cache sets.
-inline Out take_matrix(Scratch& scratch, Index rows, Index columns) {
+template <class T = float>
+inline Strided<T> take_matrix(Scratch& scratch, Index rows, Index columns) {
   const Index stride = columns % 64 == 0 ? columns + 16 : columns;
-  return {take(scratch, rows * stride), stride};
+  return {take<T>(scratch, rows * stride), stride};
 }
 
 // A sum over the batch, of which each thread holds its own part. Of size 0, it hands out null pointers.

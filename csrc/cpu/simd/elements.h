@@ -1,0 +1,120 @@
+// What the product multiplies. Tensors, sums and statistics are always float32. With ASTM_BFLOAT16 a
+// product's operands are rounded to bfloat16, and two neighbours along its depth make one element, which
+// takes the place of a float. Without it an element is a float, and nothing here copies anything.
+#pragma once
+
+#include "cpu/simd/tiles.h"
+
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
+namespace astm::ASTM_ISA {
+
+#ifdef ASTM_BFLOAT16
+using Rounded = std::uint16_t;  // the upper half of a float
+using Element = std::uint32_t;  // two of those
+#else
+using Rounded = float;
+using Element = float;
+#endif
+
+constexpr Index kPerElement = sizeof(Element) / sizeof(Rounded);
+constexpr bool kBfloat16 = kPerElement == 2;
+
+// The elements that hold so many values, and the values that they have room for. A spare one is 0.
+constexpr Index elements(Index depth) { return ceil_div(depth, kPerElement); }
+constexpr Index padded_depth(Index depth) { return elements(depth) * kPerElement; }
+
+template <class To, class From>
+inline To bits_as(From from) {
+  static_assert(sizeof(To) == sizeof from);
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+template <class V>
+using ElementsLike = Vector<lanes_of<V>, Element>;
+
+#ifdef ASTM_BFLOAT16
+// The nearest bfloat16, in the lower half of each lane. As in the instruction, a tie goes to the even one, a
+// subnormal number becomes 0, and NaN stays NaN.
+template <class V>
+inline ElementsLike<V> rounded_bits(V value) {
+  const auto bits = bits_as<ElementsLike<V>>(value), upper = bits >> 16;
+  const auto nearest = (bits + 0x7fff + (upper & 1)) >> 16;
+  return value != value ? upper | 0x40 : (bits & 0x7f800000) == 0 ? upper & 0x8000 : nearest;
+}
+
+template <class V>
+inline ElementsLike<V> pair(V first, V second) {
+  return rounded_bits(first) | rounded_bits(second) << 16;
+}
+
+template <class V>
+inline void store(Rounded* to, V value) {
+  if constexpr (lanes_of<V> == 1) {
+    const Rounded half = rounded_bits(value);
+    __builtin_memcpy(to, &half, sizeof half);
+  } else {
+    const auto halves = __builtin_convertvector(rounded_bits(value), Vector<lanes_of<V>, Rounded>);
+    __builtin_memcpy(to, &halves, sizeof halves);
+  }
+}
+#endif
+
+#if defined(ASTM_BFLOAT16) && defined(__AVX512BF16__)
+inline Vector<16, Element> pair(Vector<16> first, Vector<16> second) {
+  constexpr Vector<32, Rounded> kInTurns = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                                            8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+  const auto halves = bits_as<__m512i>(_mm512_cvtne2ps_pbh(second, first));
+  return bits_as<Vector<16, Element>>(_mm512_permutexvar_epi16(bits_as<__m512i>(kInTurns), halves));
+}
+
+inline void store(Rounded* to, Vector<16> value) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bits_as<__m256i>(_mm512_cvtneps_pbh(value)));
+}
+
+inline void store(Rounded* to, Vector<8> value) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), bits_as<__m128i>(_mm256_cvtneps_pbh(value)));
+}
+
+inline Vector<16> multiply_add(Vector<16, Element> a, Vector<16, Element> b, Vector<16> sum) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+}
+#elif defined(ASTM_BFLOAT16)
+// The instruction VDPBF16PS, for any processor.
+template <class V>
+inline V multiply_add(ElementsLike<V> a, ElementsLike<V> b, V sum) {
+  sum += bits_as<V>(a & 0xffff0000) * bits_as<V>(b & 0xffff0000);
+  return sum + bits_as<V>(a << 16) * bits_as<V>(b << 16);
+}
+#else
+template <class V>
+inline V multiply_add(V a, V b, V sum) {
+  return sum + a * b;
+}
+#endif
+
+// A matrix whose depth runs along its rows, as in the left operand `x` of `x w`.
+using RoundedIn = Strided<const Rounded>;
+using RoundedOut = Strided<Rounded>;
+
+// A matrix whose depth runs down its columns: each row of elements holds `kPerElement` rows of values.
+using PairedIn = Strided<const Element>;
+
+// Room for such rows. The spare half of a row's last element is cleared.
+RoundedOut take_rounded(Scratch& scratch, Index rows, Index columns);
+
+// A matrix in these two forms, for an operand that serves several products. Joints pair up within a frame,
+// which so has `elements(joints)` rows.
+RoundedIn rounded(Scratch& scratch, In matrix, Index rows, Index columns);
+PairedIn paired(Scratch& scratch, In matrix, Index frames, Index joints, Index columns);
+
+#ifdef ASTM_BFLOAT16
+void round_rows(In from, Index rows, Index columns, RoundedOut to);
+void pair_rows(In from, Index frames, Index joints, Index columns, Strided<Element> to);
+#endif
+
+}  // namespace astm::ASTM_ISA
