@@ -5,6 +5,8 @@ inside its body, so that `--help` does not wait for torch.
 """
 
 import importlib
+import io
+import sys
 import warnings
 from typing import Annotated, Any
 
@@ -38,6 +40,8 @@ class _PlainErrors(TyperGroup):
     """Reports bad input and warnings as plain lines on stderr, with no traceback or source line."""
 
     def invoke(self, ctx: Any) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit its encoding
+            sys.stdout.reconfigure(errors="backslashreplace")
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             try:

@@ -10,6 +10,11 @@ from typer import Option
 LayoutOption = Annotated[
     str | None, Option(metavar="NAME|FILE", help="The skeleton, where the data does not say.")
 ]
+JointsOption = Annotated[
+    str | None,
+    Option(metavar="PARTS", help="The joints to keep, such as body,hands; by default all but a face mesh."),
+]
+FpsOption = Annotated[float | None, Option(help="The files' frames a second, in place of their time stamps.")]
 ProtocolOption = Annotated[
     str | None, Option(metavar="NAME", help="A standard split, such as xsub or xview.")
 ]

@@ -9,8 +9,10 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
+    FpsOption,
     GroupOption,
     IgnoreOption,
+    JointsOption,
     LayoutOption,
     ProtocolOption,
     ScoredOption,
@@ -22,8 +24,10 @@ _SPLIT_BY = {"data": "as the data has it", "random": "drawn by class", "group": 
 
 
 def inspect(
-    data: Annotated[Path, Argument(help="A folder, a file or a store of labelled clips.")],
+    data: Annotated[Path, Argument(help="A data set, a store, or a single clip.")],
     layout: LayoutOption = None,
+    joints: JointsOption = None,
+    fps: FpsOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
     ignore: IgnoreOption = None,
@@ -31,14 +35,23 @@ def inspect(
     skip_bad: SkipBadOption = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every list in full.")] = False,
 ) -> None:
-    """Show a data set's classes, lengths, people, layout, gaps and duplicates."""
+    """Show how data is read: its classes, lengths, people, layout, gaps and duplicates."""
     from astm_fast.data import load_clips
-    from astm_fast.data.summary import summarise
+    from astm_fast.data.detect import Hints
+    from astm_fast.data.loading.sources import is_one_clip, layout_file_near
+    from astm_fast.data.summary import summarise, summarise_clip
 
+    if is_one_clip(data):
+        hints = Hints.of(layout or layout_file_near(data.parent), scored, None, None, {"part": joints}, fps)
+        summary = summarise_clip(data, hints)
+        typer.echo(json.dumps(summary, indent=2) if as_json else "\n".join(_clip_lines(summary)))
+        return
     with reading_progress() as progress:
         store = load_clips(
             data,
             layout=layout,
+            joints=joints,
+            fps=fps,
             protocol=protocol,
             group=group,
             ignore=ignore,
@@ -55,31 +68,75 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
     sizes = [f"{size:,} {name}" for name, size in splits.items()]
     if unused := max(summary["clips"] - sum(splits.values()), 0):
         sizes.append(f"{unused:,} in no split")
-    by_joint = sorted(summary["missing_by_joint"].items(), key=lambda item: -item[1])
-    worst = [f"{joint} {share:.0%}" for joint, share in by_joint if share >= 0.005]
-    confidence = " with a confidence" if summary["scored"] else ""
+    noun = "recordings" if summary["recordings"] else "clips"
+    actions = sum(sum(counts.values()) for counts in summary["classes"].values())
+    content = f", with {actions:,} actions" if summary["recordings"] else ""
     split_by = _SPLIT_BY.get(summary["split_by"], f"protocol {summary['split_by']}")
     facts = {
-        "Clips": f"{summary['clips']:,} in {len(summary['classes'])} classes",
+        noun.title(): f"{summary['clips']:,}{content} in {len(summary['classes'])} classes",
         "Split": f"{', '.join(sizes)} ({split_by})",
-        "Layout": f"{summary['layout']}: {summary['joints']} joints in {summary['dims']}D{confidence}",
+        "Layout": _skeleton(summary),
         "Vertical": summary["up"] or "unknown",
-        "Frames": f"{frames['min']:,} to {frames['max']:,}, median {frames['median']:,g}",
-        "People": ", ".join(f"{count} in {clips:,} clips" for count, clips in summary["people"].items()),
-        "Missing": f"{summary['empty_frames']:.1%} of frames show nobody; "
-        f"{summary['missing_joints']:.1%} of the others' joints{_some(worst)}",
-        "Duplicates": f"{sum(map(len, twins)) - len(twins):,} clips repeat another"
+        "Frames": f"{frames['min']:,} to {frames['max']:,}, median {frames['median']:,g}{_rate(summary)}",
+        "People": ", ".join(f"{count} in {clips:,} {noun}" for count, clips in summary["people"].items()),
+        "Missing": _missing(summary),
+        "Duplicates": f"{sum(map(len, twins)) - len(twins):,} {noun} repeat another"
         + _some([" = ".join(names[:2]) for names in twins], 1),
-        "Leaks": f"{len(summary['test_duplicates']):,} test clips are identical to a training clip",
+        "Leaks": f"{len(summary['test_duplicates']):,} test {noun} are identical to a training {noun[:-1]}",
         "Not clips": f"{len(summary['strays']):,} files{_some(summary['strays'])}",
     }
     yield from (f"{name:<12}{fact}" for name, fact in facts.items())
+    yield from _reading_lines(summary)
     yield ""
     yield "".join(f"{name:>7}" for name in splits) + "  class"
     for name, counts in summary["classes"].items():
         yield "".join(f"{count:>7,}" for count in counts.values()) + f"  {name}"
     if summary["skipped"]:
         yield "\n  ".join(["\nLeft out:", *summary["skipped"]])
+
+
+def _clip_lines(summary: dict[str, Any]) -> Iterator[str]:
+    first, last = summary["frame_numbers"]
+    labels = [f"{label} in {rows:,} rows" for label, rows in summary["row_labels"].items()]
+    facts = {
+        "Class": summary["label"] or (f"by row{_some(labels, 10)}" if labels else "none in the file"),
+        "Layout": _skeleton(summary),
+        "Vertical": summary["up"] or "unknown",
+        "Frames": f"{summary['frames']:,}, numbered {first:,} to {last:,}{_rate(summary)}",
+        "People": f"{summary['people']}{_some([f'id {it}' for it in summary['person_ids']], 10)}",
+        "Missing": _missing(summary),
+    }
+    yield from (f"{name:<12}{fact}" for name, fact in facts.items())
+    yield from _reading_lines(summary)
+    if summary["layout_problem"]:
+        yield f"\nIt needs a layout: {summary['layout_problem']}"
+
+
+def _skeleton(summary: dict[str, Any]) -> str:
+    confidence = " with a confidence" if summary["scored"] else ""
+    return f"{summary['layout'] or 'unknown'}: {summary['joints']} joints in {summary['dims']}D{confidence}"
+
+
+def _rate(summary: dict[str, Any]) -> str:
+    return f"; {summary['fps']:.4g} a second" if summary["fps"] else ""
+
+
+def _missing(summary: dict[str, Any]) -> str:
+    by_joint = sorted(summary["missing_by_joint"].items(), key=lambda item: -item[1])
+    worst = [f"{joint} {share:.0%}" for joint, share in by_joint if share >= 0.005]
+    return (
+        f"{summary['empty_frames']:.1%} of frames show nobody; "
+        f"{summary['missing_joints']:.1%} of the others' joints{_some(worst)}"
+    )
+
+
+def _reading_lines(summary: dict[str, Any]) -> Iterator[str]:
+    if summary["reading"]:
+        yield "\nRead as:"
+        yield from (f"  {name:<15}{text}" for name, text in summary["reading"].items())
+    if summary["tree"]:
+        yield "\nTree:"
+        yield from (f"  {line}" for line in summary["tree"].splitlines())
 
 
 def _some(items: Sequence[str], limit: int = 3) -> str:

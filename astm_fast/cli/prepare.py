@@ -7,8 +7,10 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
+    FpsOption,
     GroupOption,
     IgnoreOption,
+    JointsOption,
     LayoutOption,
     ProtocolOption,
     ScoredOption,
@@ -21,6 +23,8 @@ def prepare(
     source: Annotated[Path, Argument(metavar="SRC", help="A folder of clips, or a data set in one file.")],
     out: Annotated[Path, Option("--out", metavar="STORE", help="The store's folder.")],
     layout: LayoutOption = None,
+    joints: JointsOption = None,
+    fps: FpsOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
     ignore: IgnoreOption = None,
@@ -37,6 +41,8 @@ def prepare(
             source,
             out,
             layout=layout,
+            joints=joints,
+            fps=fps,
             protocol=protocol,
             group=group,
             ignore=ignore,

@@ -7,21 +7,24 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from astm_fast.cli.data_options import JointsOption
 from astm_fast.cli.predict import LayoutName, Scored
 
 
 def show(
-    file: Annotated[Path, Argument(help="A clip.")],
+    file: Annotated[Path, Argument(help="A clip: a file, or a folder of frames.")],
     out: Annotated[
         Path | None,
         Option("--out", metavar="FILE", help="By default the clip's name with .gif, in this folder."),
     ] = None,
     layout: LayoutName = None,
+    joints: JointsOption = None,
     scored: Scored = None,
-    fps: Annotated[float, Option(help="Frames a second.")] = 25.0,
+    fps: Annotated[float | None, Option(help="Frames a second; by default the file's, or 25.")] = None,
 ) -> None:
     """Draw a clip as a GIF, with its bones and joint numbers."""
-    from astm_fast.data import read_clip
+    from astm_fast.data.detect import Hints
+    from astm_fast.data.loading.sampling import read_alone
     from astm_fast.data.loading.sources import layout_file_near
     from astm_fast.data.pipeline.measures import find_up
     from astm_fast.data.readers.errors import naming
@@ -30,11 +33,15 @@ def show(
 
     if out is not None and out.suffix.lower() != ".gif":
         raise ValueError(f"{out}: the name must end in .gif")
-    clip = read_clip(file, layout or layout_file_near(file.parent), scored=scored)
+    clip, _ = read_alone(
+        file, Hints.of(layout or layout_file_near(file.parent), scored, None, None, {"part": joints})
+    )
     with naming(file):
         skeleton = clip.require_layout()
         up = find_up(list(clip.points[..., : clip.dims]), skeleton)
-        gif = clip_gif(replace(clip, layout=replace(skeleton, up=up)), fps)
+        gif = clip_gif(
+            replace(clip, layout=replace(skeleton, up=up)), (clip.fps or 25.0) if fps is None else fps
+        )
     target = out or Path(f"{clip.name or file.resolve().name}.gif")
     if out is None and target.exists():
         raise ValueError(f"{target} exists already; give --out, which may replace a file")

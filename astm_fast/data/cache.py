@@ -30,7 +30,7 @@ def cached_store(
     `fingerprint` changes whenever the source's files do.
     Options that turn out to change nothing share the earlier store, which gets an empty file of their name.
     """
-    cache, prefix, key = _cache_folder(), _hash(str(source.resolve())), _hash(options)
+    cache, prefix, key = cache_folder(), _hash(str(source.resolve())), _hash(options)
     cache.mkdir(parents=True, exist_ok=True)
     with FileLock(cache / f".{prefix}.lock"):
         for mark in cache.glob(f"{prefix}*/{key}"):
@@ -55,7 +55,7 @@ def cached_store(
 
 def repaired_folder(store: Path, key: str) -> Path:
     """Where the clips of the store at `store` are kept as repaired in the way that `key` stands for."""
-    cache, made_from = _cache_folder(), [str(store), _modified(store)]
+    cache, made_from = cache_folder(), [str(store), _modified(store)]
     folder = cache / f"repaired-{_hash(made_from)}{_hash(key)}"
     if not (folder / _MADE_FROM).is_file():
         folder.mkdir(parents=True, exist_ok=True)
@@ -64,7 +64,7 @@ def repaired_folder(store: Path, key: str) -> Path:
     return folder
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     if chosen := os.environ.get("ASTM_FAST_CACHE"):
         return Path(chosen).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "astm_fast" / "stores"

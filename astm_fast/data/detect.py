@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from itertools import combinations
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,22 @@ from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.missing import is_sentinel
 from astm_fast.data.readers.raw_clip import RawClip
 from astm_fast.data.readers.timing import choose_time_unit, parse_times
-from astm_fast.layouts import LAYOUTS, Layout, LayoutLike, derive_layout, get_layout, joint_key, select_joints
+from astm_fast.layouts import (
+    LAYOUTS,
+    Layout,
+    LayoutLike,
+    derive_layout,
+    get_layout,
+    joint_key,
+    named_parts,
+    select_joints,
+)
 
 PEOPLE_FIRST, CHANNELS_FIRST = "people, frames, joints, channels", "channels, frames, joints, people"
 # With more people than this and than frames, the first axis is something else.
 _PLAUSIBLE_PEOPLE = 8
+# Two people are more alike than this. Read the wrong way round, they are never more alike by this lead.
+_ALIKE, _CLEAR_LEAD = 0.5, 0.2
 # A guess looks at no more than this many frames of a clip.
 _MOST_FRAMES = 2000
 
@@ -235,29 +247,29 @@ def _choose_axes(arrays: Sequence[np.ndarray], hints: Hints, reasons: dict[str, 
     blanks = [np.isnan(it) | (it == 0) for it in arrays]
     blanks = [it & ~it.all(axis=(0, 3), keepdims=True) for it in blanks]
     first, last = (sum(int(it.all(axis=axis).sum()) for it in blanks) for axis in (0, 3))
-    flat_z = all(it.shape[3] > 2 and it[..., 2:].all(axis=0).sum() == it.all(axis=0).sum() for it in blanks)
+    # Blanks at the end of the last axis could also be a z of 0.
+    flat_z = all(it.shape[3] > 2 and not it[..., :2].all(axis=0).any() for it in blanks)
     if bool(first) != bool(last) and not (first and flat_z):
         reasons["axes"] = "from where joints are missing"
         return CHANNELS_FIRST if first else PEOPLE_FIRST
-    if hints.reading.axes == CHANNELS_FIRST and hints.reading.channels == arrays[0].shape[0]:
-        usual = CHANNELS_FIRST
-    elif (arrays[0].shape[0], arrays[0].shape[3]) == (3, 2) and not (
-        hints.reading.axes or hints.default_scored
-    ):
-        usual = None
-    else:
-        usual = PEOPLE_FIRST
-    people_first = np.mean([_likeness(it) for it in arrays])
-    people_last = np.mean([_likeness(it.transpose(3, 1, 2, 0)) for it in arrays])
-    if abs(people_first - people_last) > (0.5 if usual else 0.2):
-        reasons["axes"] = "from the likeness of the people"
-        return PEOPLE_FIRST if people_first > people_last else CHANNELS_FIRST
-    if usual is None:
-        raise ValueError(
-            f"shape {arrays[0].shape} could be ({PEOPLE_FIRST}) or ({CHANNELS_FIRST}).{HOW_TO_CONVERT}"
-        )
+    shape, earlier = arrays[0].shape, hints.reading
+    if earlier.axes and earlier.channels == shape[0 if earlier.axes == CHANNELS_FIRST else 3]:
+        return earlier.axes
+
+    reasons["axes"] = "from the likeness of the people"
+    arrays = [it[..., :2] for it in arrays] if first else arrays
+    people_first = fmean(_likeness(it) for it in arrays)
+    people_last = fmean(_likeness(it.transpose(3, 1, 2, 0)) for it in arrays)
+    if people_first > max(_ALIKE, people_last + _CLEAR_LEAD):
+        return PEOPLE_FIRST
+    if people_last > max(_ALIKE, people_first + _CLEAR_LEAD):
+        return CHANNELS_FIRST
+    # Three channels and two people is how the models take a clip.
+    models_shape = (shape[0], shape[3]) == (3, 2) and not hints.default_scored
+    if models_shape or (shape[0] > 2 and people_last > max(_ALIKE, people_first)):
+        raise ValueError(f"shape {shape} could be ({PEOPLE_FIRST}) or ({CHANNELS_FIRST}).{HOW_TO_CONVERT}")
     reasons["axes"] = "nothing speaks against it"
-    return usual
+    return PEOPLE_FIRST
 
 
 def _likeness(points: np.ndarray) -> float:
@@ -304,6 +316,11 @@ def _split_flat(rows: np.ndarray, hints: Hints) -> np.ndarray:
         raise ValueError(
             f"nothing says which joints its rows of {width} numbers hold; --layout does, if each joint has "
             f"its x, y and any further channels side by side.{HOW_TO_CONVERT}"
+        )
+    whole_numbers = (rows == rows.round()).all(axis=0) & rows.any(axis=0)
+    if len(rows) > 1 and whole_numbers[0] and whole_numbers.mean() < 1 / 5:
+        raise ValueError(
+            f"its first column holds whole numbers, as a count or a class does, and no x.{HOW_TO_CONVERT}"
         )
     points = rows.reshape(len(rows), joints, -1)
     by_channel = rows.reshape(len(rows), -1, joints).swapaxes(1, 2)
@@ -379,7 +396,7 @@ def _choose_layout(raw: RawClip, poses: np.ndarray, hints: Hints, reasons: dict[
     places = np.where((poses[..., :2] == 0).all(axis=-1, keepdims=True), np.nan, poses[..., :2])
     if count == 17 and _starts_with_pelvis(places):
         return None
-    if count in _HOLISTIC_ROWS.values() and _starts_with_small_part(places):
+    if not keys and _parts_are_misplaced(places, fitting[0]):
         return None
     if count in _SHARED_COUNTS and not keys and _bones_are_far(places, fitting[0]):
         return None
@@ -433,14 +450,28 @@ def _starts_with_pelvis(places: np.ndarray) -> bool:
     return bool(legs > 2 * hips > 0 or (offset < width / 8 and distance(1, 2) > width))
 
 
-def _starts_with_small_part(places: np.ndarray) -> bool:
-    """Whether a hand or the face comes first. The start of MediaPipe's pose spans the head and both arms."""
+def _parts_are_misplaced(places: np.ndarray, layout: Layout) -> bool:
+    """Scripts join body, face and hands in any order. Here the body is first, and hands are at its wrists."""
+    parts = named_parts(layout)
+    if "body" not in parts or len(parts["body"]) == layout.num_joints:
+        return False
 
-    def extent(joints: np.ndarray) -> np.ndarray:
-        return np.linalg.norm(np.fmax.reduce(joints, axis=1) - np.fmin.reduce(joints, axis=1), axis=-1)
+    def extent(joints: Sequence[int] | slice) -> np.ndarray:
+        chosen = places[:, joints]
+        return np.linalg.norm(np.fmax.reduce(chosen, axis=1) - np.fmin.reduce(chosen, axis=1), axis=-1)
 
-    start, whole = extent(places[:, :_HAND_JOINTS]), extent(places)
-    return bool((~(start > whole / 4) & (whole > 0)).sum() > (whole > 0).sum() / 2)
+    def mostly(values: np.ndarray, above: np.ndarray) -> bool:
+        return bool((values > above).sum() > (values <= above).sum())
+
+    # The first joints of a body span its head and both arms; those of a hand or a face lie close together.
+    start, whole = extent(slice(_HAND_JOINTS)), extent(slice(None))
+    if mostly(whole / 4, np.nan_to_num(start)):
+        return True
+    for hand in (parts[side] for side in ("left_hand", "right_hand") if side in parts):
+        gap = np.linalg.norm(places[:, hand[0]] - places[:, layout.parents[hand[0]]], axis=-1)
+        if mostly(start / 2, extent(hand)) and mostly(gap, start / 3):
+            return True
+    return False
 
 
 # The confidence

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from typer.testing import CliRunner
 
 from astm_fast.cli import app
 from astm_fast.data.synthetic import synthetic_clips
+from tests.data.readers.test_cases import FOLDER as CASES
 from tests.data.samples import class_folders, metres, write
 
 
@@ -56,3 +58,26 @@ def test_a_bad_file_is_one_line_and_a_failure(tmp_path):
         f"Error: {path}: line 2: y2 is 'four', which is not a number\n",
     )
     assert f"Left out:\n  {path}" in run("inspect", tmp_path, "--skip-bad").output
+
+
+def test_inspect_shows_how_one_file_is_read():
+    text = run("inspect", CASES / "deeplabcut_two_animals.csv").output
+    assert all(part in text for part in ("2 (id m1, id m2)", "a tree derived from the data", "Tree:\n"))
+    summary = json.loads(run("inspect", CASES / "holistic_frames_1662", "--json").stdout)
+    assert (summary["frames"], summary["layout"]) == (3, "holistic75")
+    assert summary["reading"]["left out"].startswith("face")
+    assert "ntu25 or body25" in run("inspect", CASES / "kinect2_long_orientation.csv").output
+
+
+def test_inspect_counts_the_actions_of_recordings(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"{name}.npy", metres(60, seed=ord(name)))
+    write(tmp_path / "annotations.csv", "file,start,end,label\na,0,20,sit\na,30,50,wave\nb,5,55,sit\n")
+    assert "Recordings  2, with 3 actions in 2 classes" in run("inspect", tmp_path / "annotations.csv").output
+
+
+def test_any_class_name_can_be_printed(tmp_path):
+    class_folders(tmp_path, classes=("挥手", os.fsdecode(b"caf\xe9")), clips=2)
+    result = CliRunner(charset="cp1252").invoke(app, ["inspect", str(tmp_path)])
+    assert result.exit_code == 0
+    assert "\\u6325\\u624b" in result.output

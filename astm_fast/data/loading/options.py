@@ -1,17 +1,19 @@
 """How a data set is read and split."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from astm_fast.data.limits import check_file
-from astm_fast.data.readers import READERS
 from astm_fast.data.readers.errors import naming
 from astm_fast.layouts import LayoutLike, get_layout
 
 PathLike = str | os.PathLike[str]
+# That of a clip or a video. In a name such as `Drink.Fromcup_p03`, the dot starts none.
+_EXTENSION = re.compile(r"\.([a-z][a-z\d]{1,7}|[A-Z][A-Z\d]{1,7})")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,5 +70,5 @@ def _read_names(path: Path) -> list[str]:
     with naming(path):
         check_file(path)
         lines = [line.strip() for line in path.read_text("utf-8-sig", "replace").splitlines()]
-    stems = {stem for stem, suffix in map(os.path.splitext, lines) if suffix.lower() in READERS}
+    stems = {stem for stem, suffix in map(os.path.splitext, lines) if _EXTENSION.fullmatch(suffix)}
     return sorted({*lines, *stems} - {""})

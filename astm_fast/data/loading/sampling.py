@@ -29,6 +29,14 @@ def decide_reading(source: Source, hints: Hints) -> Hints:
         return settle((partial(read_raw, Path(entry.path)) for entry in sample), hints)
 
 
+def read_alone(path: Path, hints: Hints) -> tuple[Clip, Hints]:
+    """A clip as it would be read in a data set of its own, and `hints` with the decisions."""
+    with naming(path):
+        raw = read_raw(path)
+        hints = settle([lambda: raw], hints)
+        return choose_joints(make_clip(raw, path.stem if path.is_file() else path.name, hints), hints), hints
+
+
 def settle(readers: Iterable[Callable[[], RawClip]], hints: Hints) -> Hints:
     """`hints` with the decisions for these clips. Bad ones are passed over here, and named later."""
     sample = []

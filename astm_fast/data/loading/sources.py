@@ -79,6 +79,11 @@ def scan(path: Path) -> Source:
         # One file of 2s-AGCN's is one split, and the others lie beside it.
         siblings = sorted(filter(agcn_labels, path.parent.iterdir())) if agcn_labels(path) else [path]
         source, stamps = Source(path, archives=siblings), []
+    elif _ANNOTATIONS_FILE.fullmatch(path.name):
+        return scan(path.parent)
+    elif path.suffix.lower() in (".csv", ".tsv"):  # a recording, with a label on each row
+        source = Source(path, clips=[Entry(path.stem, str(path), path.stat().st_size)])
+        source.layout_file, stamps = layout_file_near(path.parent), [_stamp(path.name, path.stat())]
     else:
         raise ValueError(
             f"{path}: not a data set; give the folder that holds a folder of clips for each class"
@@ -87,6 +92,14 @@ def scan(path: Path) -> Source:
     stamps += [_stamp(file.name, file.stat()) for file in extras if file and file.exists()]
     source.fingerprint = hashlib.sha256("\n".join(stamps).encode(errors="replace")).hexdigest()
     return source
+
+
+def is_one_clip(path: Path) -> bool:
+    """Whether `path` is a clip's file or one video's frames, as opposed to a data set."""
+    if not path.is_dir():
+        return not is_archive(path) and not _ANNOTATIONS_FILE.fullmatch(path.name)
+    has_folders = any(it.is_dir() and not it.name.startswith(".") for it in path.iterdir())
+    return not has_folders and list_clips(path) == [path]
 
 
 def layout_file_near(path: Path) -> Path | None:

@@ -1,8 +1,11 @@
 """CSV files: wide, with a row for each pose, and long, with a row for each joint. SLEAP's are either."""
 
+import csv
+import io
 import re
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,8 @@ from astm_fast.data.clip import NobodyError
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.readers import deeplabcut, mediapipe
 from astm_fast.data.readers.csv_header import Header, find_header
-from astm_fast.data.readers.csv_table import Table
+from astm_fast.data.readers.csv_table import Opener, Table
+from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.json_poses import JOINT_NUMBER
 from astm_fast.data.readers.keys import as_id, is_usual, stated_time_unit
 from astm_fast.data.readers.raw_clip import RawClip, Rows, trust_unrated
@@ -24,15 +28,29 @@ _TITLE_LINES = 50
 
 
 def read_csv(path: Path) -> RawClip:
-    with path.open(encoding="utf-8-sig", newline="") as file:
+    return _read_table(partial(open, path, encoding="utf-8-sig", newline=""))
+
+
+def read_records(records: list[dict[str, Any]]) -> RawClip:
+    """A table as pandas writes it in JSON, with an object for each row."""
+    text = io.StringIO(newline="")
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for record in records for key in record)))
+    writer.writeheader()
+    writer.writerows(records)
+    with naming("as a table"):
+        return _read_table(partial(io.StringIO, text.getvalue(), newline=""))
+
+
+def _read_table(open_file: Opener) -> RawClip:
+    with open_file() as file:
         top = list(islice(file, _TITLE_LINES))
     if found := deeplabcut.find_header(top):
         line, separator, levels = found
         names = [" ".join(it) for it in zip(levels["bodyparts"], levels["coords"], strict=False)]
         header = Header(line, separator, names, [list(range(1, len(names)))])
-        return deeplabcut.read_table(Table(path, header), levels)
+        return deeplabcut.read_table(Table(open_file, header), levels)
     header = find_header(top)
-    table = Table(path, header)
+    table = Table(open_file, header)
     raw = _read_points(table)
     rows = _read_rows(table)
     if "joint" in header.roles:

@@ -21,6 +21,7 @@ _SECOND_VIEW = re.compile(r"(?i)world|colou?r|depth|pixel|norm|(^|[\W_])(px|2d|i
 _AXIS_PLACES = [
     re.compile(it) for it in (r"(?i)(.*?)[\W_]*x[\W_]*()", r"(?i)()x(.*)", r"(?i)(.+?)[\W_]*x[\W_]*(\d+)")
 ]
+_NUMBER = re.compile(r"(?i)\s*([-+]?[\d.]+(e[-+]?\d+)?|nan)\s*")
 _FEWEST_NUMBERED_COLUMNS = 8
 # The joints of COCO's, OpenPose's and Halpe's bodies, which are not the start of MediaPipe's pose.
 _OTHER_BODIES = (17, 18, 25, 26)
@@ -31,11 +32,11 @@ class Header:
     """What the columns hold.
 
     Attributes:
-        line: the header's line from 1.
+        line: the header's line from 1, or 0 for bare rows of numbers.
         names, full_names: the columns' names, without and with their units.
         coordinates: the column of each joint's each channel, or -1 for a confidence that a joint lacks.
             A long file has one joint here, and a "joint" role.
-        scored: None if the columns are only numbered. They then stand as the channels of one joint.
+        scored: None if the columns have no names. They then stand as the channels of one joint.
         has_parts: the joints are named as MediaPipe's parts.
         roles: the columns for "frame", "time", "person" and so on.
     """
@@ -60,6 +61,11 @@ def find_header(lines: Sequence[str]) -> Header:
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
                 if header := _parse_header(number, separator, cells):
                     return header
+    for separator in (*_SEPARATORS, " ") if lines else ():
+        cells = lines[0].strip().rstrip(separator).split(separator if separator != " " else None)
+        if len(cells) >= _FEWEST_NUMBERED_COLUMNS and all(map(_NUMBER.fullmatch, cells)):
+            names = [f"column {i}" for i in range(1, len(cells) + 1)]
+            return Header(0, separator, names, [list(range(len(cells)))])
     raise ValueError(
         f"no header names the coordinates; expected columns such as nose_x,nose_y or x1,y1.{HOW_TO_CONVERT}"
     )

@@ -3,10 +3,10 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import groupby, islice
-from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
@@ -22,19 +22,23 @@ _NUMBERS = {
 _SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average|avg|median|min|max|std|count)\W*")
 # A row is kept as one text with this between its cells, in a tenth of the memory that a list takes.
 _JOIN = "\0"
-_CHUNK_CELLS, _CHUNK_BYTES = 1 << 18, 1 << 20
+_CHUNK_CELLS, _CHUNK_CHARACTERS = 1 << 18, 1 << 20
+
+# Opens the text from its start, with line ends as they are.
+Opener = Callable[[], TextIO]
 
 
 class Table:
     """The rows below the header, each padded to the header's width."""
 
-    def __init__(self, path: Path, header: Header) -> None:
+    def __init__(self, open_file: Opener, header: Header) -> None:
         self.header, self.separator = header, header.separator
         self._columns = [column for joint in header.coordinates for column in joint if column >= 0]
-        self._check_size(path)
+        self._open = open_file
+        self._check_size()
         self._rows: list[str] = []
         self.lines: list[int] = []
-        for line, row in self._read(path):
+        for line, row in self._read():
             self._rows.append(_JOIN.join(row))
             self.lines.append(line)
             if self._rows[-1].count(_JOIN) >= len(row):
@@ -48,9 +52,9 @@ class Table:
     def __len__(self) -> int:
         return len(self._rows)
 
-    def _read(self, path: Path) -> Iterator[tuple[int, list[str]]]:
+    def _read(self) -> Iterator[tuple[int, list[str]]]:
         first, width, columns = self.header.line, len(self.header.names), self._columns
-        with path.open(encoding="utf-8-sig", newline="") as file:
+        with self._open() as file:
             reader = csv.reader(islice(file, first, None), delimiter=self.separator, skipinitialspace=True)
             for row in reader:
                 line = first + reader.line_num
@@ -66,18 +70,18 @@ class Table:
                             f"line {line} stops after {len(row)} of the header's {width} columns"
                         )
                     row += [""] * (width - len(row))
-                if line > first + 1 or not all(_is_unit(row[i]) for i in columns):
+                if line > first + 1 or not first or not all(_is_unit(row[i]) for i in columns):
                     yield line, row
 
-    def _check_size(self, path: Path) -> None:
+    def _check_size(self) -> None:
         """Refuse a file that is past the limits before any of it is kept."""
-        with path.open("rb") as file:
-            chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
-            lines = sum(max(chunk.count(b"\n"), chunk.count(b"\r")) for chunk in chunks)
+        with self._open() as file:
+            chunks = iter(partial(file.read, _CHUNK_CHARACTERS), "")
+            lines = sum(max(chunk.count("\n"), chunk.count("\r")) for chunk in chunks)
         check_count((lines - self.header.line) * len(self._columns), MAX_VALUES, "values in one clip")
         if lines > MAX_FRAMES:
             column = self.header.roles.get("frame", self.header.roles.get("time"))
-            frames = groupby(line if column is None else row[column] for line, row in self._read(path))
+            frames = groupby(line if column is None else row[column] for line, row in self._read())
             check_count(sum(1 for _ in frames), MAX_FRAMES, "frames")
 
     def _ends_with_summary(self) -> bool:

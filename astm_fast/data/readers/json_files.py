@@ -14,6 +14,7 @@ from astm_fast.data.clip import HOW_TO_CONVERT, NobodyError, check_points_shape
 from astm_fast.data.limits import MAX_FRAMES, check_count
 from astm_fast.data.protocols import NW_UCLA_CLASSES, SMARTHOME_NAME
 from astm_fast.data.readers.arrays import as_name, as_numbers, from_array
+from astm_fast.data.readers.csv_files import read_records
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.json_people import find_people, is_detection
 from astm_fast.data.readers.json_poses import Pose, as_list, stack_poses
@@ -59,7 +60,8 @@ def read_json(path: Path) -> RawClip:
 
 def read_json_lines(path: Path) -> RawClip:
     lines = enumerate(path.read_bytes().splitlines(), 1)
-    return _read_entries([_decode(line, number) for number, line in lines if line.strip()])
+    entries = [_decode(line, number) for number, line in lines if line.strip()]
+    return read_records(entries) if _are_records(entries) else _read_entries(entries)
 
 
 def parse_frame(content: Any) -> Frame | None:
@@ -70,8 +72,9 @@ def parse_frame(content: Any) -> Frame | None:
     raw = stack_poses(people, [0] * len(people))
     if not raw.points.size:
         return None
-    if raw.points.ndim == 3:
-        check_points_shape((len(people), 1, *raw.points.shape[1:]))
+    if raw.points.ndim != 3:
+        raise ValueError("each joint should be a list of its own, such as [x, y], or have `x` and `y`")
+    check_points_shape((len(people), 1, *raw.points.shape[1:]))
     ids = [pose.person_id for pose in people]
     return Frame(raw.points, raw.scored, raw.joints, raw.joint_numbers, ids if any(ids) else None)
 
@@ -89,12 +92,26 @@ def _read_list(entries: list[Any]) -> RawClip:
     """A list of frames, unless it is the joints or the people of one."""
     if entries and all(isinstance(it, dict) and len(it) == 1 and _are_numbered(it) for it in entries):
         return _read_numbered({key: value for it in entries for key, value in it.items()})
+    if _are_records(entries):
+        return read_records(entries)
     if _is_one_pose(entries):
         return replace(_read_entries([entries]), single_frame=True)
     raw = _read_entries(entries)
     if raw.rows and raw.rows.numbers is None and raw.rows.stamps is None:
         raw.rows.detections = all(map(is_detection, entries))
     return raw
+
+
+def _are_records(entries: list[Any]) -> bool:
+    """Whether these are a table's rows: flat objects with coordinates, other than the joints of one pose."""
+    if not entries or not all(isinstance(it, dict) for it in entries):
+        return False
+    if any(isinstance(value, list | dict) for it in entries for value in it.values()):
+        return False
+    keys = {key for it in entries for key in it}
+    if "x" in map(plain, keys):
+        return bool(with_role("frame", keys) or with_role("time", keys))
+    return any(plain(key).replace("x", "y") in map(plain, keys) for key in keys if "x" in plain(key))
 
 
 def _is_one_pose(entries: list[Any]) -> bool:

@@ -37,7 +37,7 @@ _SCORE_LISTS: tuple[str, ...] = (
     "confidence",
     "conf",
 )
-_SCORE_LISTS += ("keypointsconf", "keypointsconfidence", "keypointconfidences", "visibility")
+_SCORE_LISTS += ("kpscores", "keypointsconf", "keypointsconfidence", "keypointconfidences", "visibility")
 _HANDEDNESS = ("handedness", "multihandedness", "handednesses", "hand", "label", "side", "type", "handtype")
 _HAND_JOINTS = len(mediapipe.JOINTS["left"])
 
@@ -89,7 +89,8 @@ def _by_format(content: dict[str, Any]) -> list[Pose]:
     if ultralytics.is_person(content):
         return _listed(ultralytics.read_person(content))
     keys = {plain(key): key for key in content}
-    if "keypoints" in content and keys.keys() & {"imageid", "categoryid"} and is_joint(content["keypoints"]):
+    is_result = keys.keys() & {"imageid", "categoryid"} and not keys.keys() & {"kpscores", "keypointscores"}
+    if is_result and isinstance(content.get("keypoints"), list) and is_joint(content["keypoints"]):
         values = flat_joints(content, "keypoints", 3)  # COCO's results, which AlphaPose writes too
         return [Pose(values, scored=True)]
 

@@ -19,7 +19,7 @@ _NAMES = {
 }
 # Names that have the role if none of the usual ones is there.
 _PATTERNS = {
-    "frame": r"(video|source|src|current|orig(inal)?|n|num)?frames?"
+    "frame": r"(?!key|is|has|start|end|first|last|time).*frames?"
     r"(id|index|idx|number|num|no|nr|counter|count)?",
     "time": r"(elapsed|relative|video|frame|unix|epoch|date|device|capture|body)?(time|timestamp|ts|pts)?"
     r"(in)?(s|secs?|seconds|ms|msec|millis|milliseconds|us|usec|ns)?|(image|img|file|frame)(name|id|path|file)?",

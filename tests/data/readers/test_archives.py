@@ -112,3 +112,14 @@ def test_a_pickle_runs_nothing(tmp_path):
 def test_a_pickle_cannot_claim_more_than_it_holds(tmp_path, content):
     with pytest.raises(ValueError, match=r"a.pkl: not a whole pickle"):
         load_clips(write(tmp_path / "a.pkl", content))
+
+
+def test_2s_agcn_loops_each_person_before_it_centres_both(tmp_path):
+    people = [metres(7, 25, 1), metres(5, 25, 2) / 10]
+    looped = np.stack([person[np.arange(30) % len(person)] for person in people])
+    looped -= looped[0, :, 1:2]
+    write(tmp_path / "train_data_joint.npy", np.ascontiguousarray(looped.transpose(3, 1, 2, 0)[None]))
+    write(tmp_path / "train_label.pkl", pickle.dumps((["a"], [0])))
+    expected = looped[:, :7].copy()
+    expected[1, 5:] = np.nan
+    assert_array_equal(load_clips(tmp_path)[0].points, expected)
