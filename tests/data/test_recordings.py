@@ -50,6 +50,7 @@ def write_table(path, rows, columns="frame"):
     "text",
     [
         PLAIN,
+        PLAIN.replace("5,wave", "5,wave."),
         "\ufeffsep=;\r\n" + PLAIN.replace(",", ";").replace("\n", ";;\r\n") + ";;;\r\n",
         "Session 3\n\n" + PLAIN.replace(",", "\t") + "Total\t\t65\n",
         PLAIN.replace(HEADER, " File Name ,Start Frame,END (frames),Action").replace(",w", ", w"),
@@ -73,6 +74,7 @@ def test_a_spreadsheets_forms_give_the_same_actions(text, folder):
         ("c.npy,1,2,wave", "line 5: there is no recording 'c.npy'"),
         (",1,2,wave", "line 5 names no file"),
         ("a,7,7,wave", "line 5: end 7 is not after start 7"),
+        ("a,7,9,wa\x1bve", "line 5: .* holds a control character"),
         ("a,7,,wave", "line 5 has no end"),
         ("a,7,9,", "line 5 has no label"),
         ("a,-1,9,wave", "line 5: start is '-1'"),

@@ -133,5 +133,7 @@ def _with_classes(source: Source, annotations: list[Annotated]) -> tuple[list[An
     labels = [action.label for it in annotations for action in it.actions]
     if not labels:
         raise ValueError(f"{source.path}: no recording has a labelled action")
-    spelling = dict(zip(labels, choose_labels([None] * len(labels), labels, []), strict=True))
+    keys = set(map(class_key, labels))
+    names = [it.rstrip(".") if class_key(it.rstrip(".")) in keys else it for it in labels]
+    spelling = dict(zip(labels, choose_labels([None] * len(names), names, []), strict=True))
     return [it.relabelled(spelling) for it in annotations], order_classes(spelling.values())

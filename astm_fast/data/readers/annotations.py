@@ -33,6 +33,7 @@ _UNITS: dict[str, tuple[Unit, int]] = {
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:\.\d+)?)")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 _SUMMARY = re.compile(r"(grand |sub)?totals?\W*", re.IGNORECASE)
 
 
@@ -57,10 +58,10 @@ def read_annotations(path: Path) -> list[Annotation]:
         rows = _read_rows(lines, header_line, separator, header, columns)
         if not rows:
             raise ValueError("there are no rows below the header")
-        stated = {_time_unit(header[columns[role]], role) for role in _TIMES}
-        if len(stated := stated - {_UNITS[""]}) > 1:
+        stated = {it for role in _TIMES if (it := _time_unit(header[columns[role]], role))} - {_UNITS[""]}
+        if len(stated) > 1:
             raise ValueError(f"line {header_line}: start and end have different units")
-        unit, divisor = stated.pop() if stated else _UNITS[""]  # type: ignore[misc]
+        unit, divisor = stated.pop() if stated else _UNITS[""]
         cells = {(line, role): _tidy_number(row[role]) for line, row in rows.items() for role in _TIMES}
         if _are_grouped(cells, unit == "frames" or divisor > 1, unit == "unstated", separator):
             cells = {place: re.sub("[.,]", "", cell) for place, cell in cells.items()}
@@ -128,6 +129,8 @@ def _read_rows(
         row = {role: " ".join(cells[i].replace("\u200b", "").split()) for role, i in columns.items()}
         if any("\n" in cells[i].strip() and separator in cells[i] for i in columns.values()):
             raise ValueError(f"line {line} opens a quotation mark that it does not close")
+        if odd := [cell for cell in row.values() if _CONTROL.search(cell)]:
+            raise ValueError(f"line {line}: {odd[0][:40]!r} holds a control character")
         repeats_header = list(map(_plain, cells)) == list(map(_plain, header))
         is_summary = _SUMMARY.fullmatch(cells[0].strip()) and not (row["label"] and row["file"])
         is_comment = cells[0].startswith("#") and not (row["start"] and row["end"])
