@@ -69,23 +69,27 @@ class Progress:
 
 @dataclass(frozen=True)
 class Framing:
-    """How a run that gives a class for each frame finds actions. All count frames at the run's frame rate.
+    """How a run that gives a class for each frame finds actions. Lengths are frames at its frame rate.
 
     Attributes:
         window: what the model sees at once.
         shortest: a shorter action is dropped.
         bridge: two actions of one class are joined across a gap of up to this.
         smoothing: the probabilities are averaged over this many frames.
+        confidence: an action starts only once the mean probability of its frames so far reaches this.
     """
 
     window: int
     shortest: int = 1
     bridge: int = 0
     smoothing: int = 1
+    confidence: float = 0.0
 
     def __post_init__(self) -> None:
-        for name, frames in asdict(self).items():
-            least = 0 if name == "bridge" else 1
+        if not 0 <= self.confidence < 1:
+            raise ValueError(f"confidence must be at least 0 and below 1, not {self.confidence!r}")
+        for name, least in {"window": 1, "shortest": 1, "bridge": 0, "smoothing": 1}.items():
+            frames = getattr(self, name)
             if not isinstance(frames, int) or not least <= frames <= MAX_FRAMES:
                 raise ValueError(f"{name} must be from {least} to {MAX_FRAMES:,} frames, not {frames!r}")
 

@@ -30,6 +30,8 @@ _WIDTHS = (32, 32, 64)
 _MANY_ACTIONS, _WIDE_PRESET = 2_000, "shallow"
 # A model sees this many windows times the root of the number of actions, and the data at least so often.
 _SIGHTINGS, _LEAST_EPOCHS = 3_000, 4
+# Most false actions are doubtful ones.
+_CONFIDENCE = 0.6
 # The actions that the camera and the sides are judged by: so many of each class, up to so many frames.
 _SAMPLED_ACTIONS, _SAMPLED_FRAMES = 40, 300
 
@@ -112,4 +114,5 @@ def plan_recordings(settings: Settings, store: ClipStore, train: np.ndarray) -> 
 def choose_framing(window: int, lengths: np.ndarray) -> Framing:
     """How to decode, given the `lengths` of the training actions. Few of those may be too short to find."""
     shortest = max(round(0.6 * float(np.quantile(lengths, 0.1))), 1)
-    return Framing(window, shortest=shortest)
+    usual = float(np.median(lengths))
+    return Framing(window, shortest, round(usual / 4), 2 * round(usual / 16) + 1, _CONFIDENCE)

@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from astm_fast.data import load_clips, prepare
+from astm_fast.data import ClipStore, load_clips, prepare
 from astm_fast.data.splits import hold_out
 
 HEADER = "file,start,end,label"
@@ -154,3 +154,62 @@ def test_a_prepared_store_keeps_the_actions_and_can_leave_recordings_out(folder,
     (tmp_path / "ignore.txt").write_text("a")
     store = load_clips(tmp_path / "store", ignore=tmp_path / "ignore.txt")
     assert (actions(store), store.classes) == ({"b": EXPECTED["b"]}, ["wave"])
+
+
+@pytest.mark.parametrize(
+    ("header", "times"),
+    [
+        ("start,end", "0.4,2"),
+        ("start,end", "0:00.4,00:00:02"),
+        ("start,end", '"0,4 s",2s'),
+        ("Start (s),End (s)", "0.41,1.99"),
+        ("start_ms,end_ms", '400,"2,000"'),
+        ("start_seconds,end_seconds,start_frame,end_frame", "0,2,10,50"),
+    ],
+)
+def test_seconds_become_the_nearest_frames(header, times, folder):
+    store = load(folder, f"file,{header},label\na,{times},wave", "a", fps=25)
+    assert actions(store) == {"a": [(10, 50, "wave")]} and store[0].fps == 25
+
+
+@pytest.mark.parametrize(("text", "fps"), [("a,3,40,wave", 25), ('a,"1,100","1,200",wave', None)])
+def test_numbers_that_could_be_frames_or_seconds_are_refused(text, fps, folder):
+    with pytest.raises(ValueError, match="could be frames or seconds; name the columns"):
+        load(folder, f"{HEADER}\n{text}", "a", fps=fps)
+
+
+def test_annotations_count_in_the_files_own_frame_numbers(folder):
+    numbers = [*range(100, 200, 5), *range(220, 300, 5)]
+    write_table(folder / "a.csv", [[number] for number in numbers])
+    store = load(folder, f"{HEADER}\na.csv,110,231,wave", ())
+    assert actions(store) == {"a": [(2, 27, "wave")]}
+    assert store[0].frame_number(np.arange(41)).tolist() == list(range(100, 305, 5))
+
+
+def test_a_label_on_each_row_gives_actions_that_a_dropped_frame_does_not_divide(folder):
+    labels = ["", "wave", "wave", "Wave", "wave", "none", "sit", "sit", "wave", ""]
+    write_table(folder / "a.csv", [row for row in enumerate(labels) if row[0] != 2], "frame,label")
+    for data in (folder, folder / "a.csv"):
+        store = load_clips(data, scored=False, layout=folder / "layout.yaml")
+        assert actions(store) == {"a": [(1, 5, "wave"), (6, 8, "sit"), (8, 9, "wave")]}
+
+
+def test_rows_of_two_people_with_different_labels_are_two_recordings(folder):
+    rows = [(t, who, label if t >= 4 else "") for t in range(9) for who, label in [(7, "wave"), (9, "sit")]]
+    write_table(folder / "a.csv", rows, "frame,track_id,label")
+    assert actions(load(folder, files=())) == {"a#7": [(4, 9, "wave")], "a#9": [(4, 9, "sit")]}
+
+
+def test_tables_of_one_class_each_are_still_cut_clips(folder):
+    write_table(folder / "a.csv", [(t, "wave") for t in range(8)], "frame,label")
+    write_table(folder / "b.csv", [(t, "" if t else "sit") for t in range(9)], "frame,label")
+    store = load(folder, files=())
+    assert store.annotations is None and store.classes == ["sit", "wave"]
+
+
+def test_a_version_2_store_opens_whole():
+    store = ClipStore.open(STORE_V2)
+    assert actions(store) == {"a#0": [(1, 3, "wave")], "a#1": [(2, 6, "走る")], "b": []}
+    assert (store.classes, store.rates) == (["wave", "走る"], [25, 25, 25])
+    assert (store[0].frame_number(0), store[0].seconds(0)) == (2, 0.08)
+    np.testing.assert_array_equal(store[1].points[0], np.arange(72, 144).reshape(6, 4, 3) + 1)
