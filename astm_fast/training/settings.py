@@ -51,6 +51,7 @@ class Settings(ModelOptions, Augmentation):
     group: str | None = None
     ignore: str | None = None
     scored: bool | None = None
+    fps: float | None = None
     skip_bad: bool = False
     validation: float | None = None
     split_seed: int = 0
@@ -126,7 +127,7 @@ class Settings(ModelOptions, Augmentation):
 
 _RULES = (
     ("ensemble epochs batch_size frames window num_person", "above 0", lambda x: x > 0),
-    ("learning_rate weight_decay_growth background_weight", "above 0", lambda x: x > 0),
+    ("learning_rate weight_decay_growth background_weight fps", "above 0", lambda x: x > 0),
     ("weight_decay checkpoint_minutes", "0 or more", lambda x: x >= 0),
     ("seed split_seed", "from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32),
     ("validation momentum label_smoothing drop_out", "at least 0 and below 1", lambda x: 0 <= x < 1),
