@@ -15,7 +15,7 @@ PACKAGE = Path(astm_fast.__file__).parent
 # Each may import only those before it.
 LAYERS = [
     *("files", "devices", "layouts", "kernels", "backends", "ops", "nn", "models", "testing", "data"),
-    *("familiarity", "checkpoint", "inference", "training", "report", "cli", "__main__"),
+    *("video", "familiarity", "checkpoint", "inference", "training", "report", "cli", "__main__"),
 ]
 # Within data/, making batches and reading files know nothing of each other.
 APART = [("data.pipeline", "data.readers"), ("data.pipeline", "data.loading")]

@@ -24,6 +24,7 @@ COMMANDS: tuple[str, ...] = (
     "predict",
     "export",
     "report",
+    "pose",
     "show",
     "prepare",
     "inspect",

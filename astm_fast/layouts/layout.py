@@ -60,23 +60,6 @@ class Layout:
         graph = np.stack([np.eye(size), outward, outward.T])
         return graph / np.maximum(graph.sum(axis=1, keepdims=True), 1)
 
-    def indices_in(self, source: Layout) -> list[int]:
-        """Where each of this layout's joints is in `source`, matched by name."""
-        unnamed = not (self.named and source.named)
-        if self == source or (unnamed and self.parents == source.parents):
-            return list(range(self.num_joints))
-        problem = (
-            f"cannot map layout {source.name} ({source.num_joints} joints) "
-            f"to {self.name} ({self.num_joints} joints)"
-        )
-        if unnamed:
-            raise ValueError(f"{problem}: their trees differ, and one has no joint names")
-        index = {joint_key(name): i for i, name in enumerate(source.joints)}
-        absent = [name for name in self.joints if joint_key(name) not in index]
-        if absent:
-            raise ValueError(f"{problem}: {source.name} has no {', '.join(absent)}")
-        return [index[joint_key(name)] for name in self.joints]
-
     def to_dict(self) -> dict[str, Any]:
         """A description in JSON's types, which `from_dict` turns back into this layout."""
         description = {entry.name: _without_tuples(getattr(self, entry.name)) for entry in fields(self)}

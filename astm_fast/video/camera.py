@@ -1,0 +1,102 @@
+"""Poses from a camera, at its own pace however slow the estimator is."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from astm_fast.video.estimators import PoseOptions, reset
+from astm_fast.video.extra import require
+
+_USUAL_FPS, _MOST_FPS = 30.0, 240.0
+# The poses stand for the frames that were missed for up to this long. Later ones are empty.
+_HELD_SECONDS = 0.5
+
+
+class Camera:
+    """A context manager that iterates poses (people, V, 3), `fps` of them a second, for `Stream.push`.
+
+    Only the newest picture is estimated, so answers never fall behind. Its poses are repeated for the frames
+    that were missed. OpenCV reads the camera, because PyAV's wheels have no drivers for one.
+
+    Args:
+        source: a camera's number, or whatever else OpenCV opens. A video file is played at its own speed.
+    """
+
+    def __init__(self, source: int | str, options: PoseOptions | None = None) -> None:
+        self._estimator = (options or PoseOptions()).choose()
+        self.layout = self._estimator.layout
+        self.source = int(source) if str(source).isdecimal() else str(source)
+        self.fps = _USUAL_FPS
+        self._newest: tuple[int, np.ndarray] | None = None
+        self._ended = False
+        self._changed = threading.Condition()
+
+    def __enter__(self) -> "Camera":
+        cv2 = require("cv2")
+        with ExitStack() as stack:
+            stack.enter_context(self._estimator.quiet())
+            self._instance = self._estimator.make()
+            stack.callback(reset, self._instance)
+            capture = cv2.VideoCapture(self.source)
+            stack.callback(capture.release)
+            if not capture.isOpened():
+                raise ValueError(
+                    f"cannot open camera {self.source}; check that it is connected, free and permitted"
+                )
+            if 1 <= (stated := capture.get(cv2.CAP_PROP_FPS)) <= _MOST_FPS:
+                self.fps = float(stated)
+            reader = threading.Thread(target=self._read, args=(capture,), daemon=True)
+            reader.start()
+            stack.callback(reader.join)
+            stack.callback(self._end)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        done = 0
+        while newest := self._take():
+            frame, picture = newest
+            poses = self._estimator.find(self._instance, np.ascontiguousarray(picture[..., ::-1]))
+            for missed in range(frame - done, -1, -1):
+                yield poses if missed <= _HELD_SECONDS * self.fps else poses[:0]
+            done = max(done, frame + 1)
+        if not self._is_file():
+            raise ValueError(f"camera {self.source} gives no {'more ' if done else ''}pictures")
+
+    def _is_file(self) -> bool:
+        return isinstance(self.source, str) and os.path.isfile(self.source)
+
+    def _take(self) -> tuple[int, np.ndarray] | None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._newest or self._ended)
+            newest, self._newest = self._newest, None
+        return newest
+
+    def _read(self, capture: Any) -> None:
+        """A camera's frames are numbered by the clock, since one in dim light gives fewer than it states."""
+        start, count, is_file = None, 0, self._is_file()
+        try:
+            while not self._ended and (read := capture.read())[0]:
+                start = start or time.monotonic()
+                due = (time.monotonic() - start) * self.fps
+                if is_file:
+                    time.sleep(max(count - due, 0) / self.fps)
+                with self._changed:
+                    self._newest = (count if is_file else round(due)), read[1]
+                    self._changed.notify()
+                count += 1
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._changed.notify()

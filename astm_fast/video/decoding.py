@@ -1,0 +1,169 @@
+"""A video's pictures as a player shows them: upright, with square pixels, and each with its time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from astm_fast.video.extra import require
+
+# A piece has at least this many frames, so that an estimator's start is a small part of it.
+PIECE_FRAMES = 300
+# These formats stamp every frame and seek exactly. A video in another one is a single piece.
+_INDEXED = ("mov", "matroska")
+# Damaged frames are passed over, as a player does, up to this share of them.
+_MOST_DAMAGED = 0.1
+_USUAL_FPS = 25
+# FFmpeg's filters for a display matrix, by the signs of its four entries that turn and flip.
+_TURNS = {
+    (1, 0, 0, 1): [],
+    (0, 1, -1, 0): ["transpose=clock"],
+    (-1, 0, 0, -1): ["hflip", "vflip"],
+    (0, -1, 1, 0): ["transpose=cclock"],
+    (-1, 0, 0, 1): ["hflip"],
+    (1, 0, 0, -1): ["vflip"],
+    (0, 1, 1, 0): ["transpose=cclock_flip"],
+    (0, -1, -1, 0): ["transpose=clock_flip"],
+}
+
+
+class VideoError(ValueError):
+    """A fault of one video, which need not stop the others."""
+
+
+class Piece(NamedTuple):
+    """The frames stamped from `start` up to, but without, `end`. None stands for the video's own ends."""
+
+    start: int | None = None
+    end: int | None = None
+    frames: int = 0
+
+
+@dataclass(frozen=True)
+class Video:
+    """`fps` is the rate that the file states. Its `pieces` begin at key frames, and decode on their own."""
+
+    path: Path
+    fps: float
+    pieces: tuple[Piece, ...]
+
+    @classmethod
+    def probe(cls, path: Path) -> "Video":
+        """Reads the file's packets, and decodes none."""
+        with _open(path) as stream:
+            packets = [(it.pts, it.is_keyframe) for it in stream.container.demux(stream) if it.size]
+            kind, listed = stream.container.format.name.split(",")[0], stream.frames
+            fps = float(stream.guessed_rate or stream.average_rate or _USUAL_FPS)
+            is_cut = kind == "mov" and stream.container.size < _end_of_frames(stream)
+        if not packets:
+            raise VideoError(f"{path}: it has no frames")
+        if is_cut:
+            raise VideoError(f"{path}: the file is cut short, after {len(packets)} of its {listed} frames")
+        pieces, start, first = [], None, 0
+        if kind in _INDEXED and all(stamp is not None for stamp, _ in packets):
+            for number, (stamp, is_key) in enumerate(packets):
+                if is_key and stamp > 0 and min(number - first, len(packets) - number) >= PIECE_FRAMES:
+                    pieces.append(Piece(start, stamp, number - first))
+                    start, first = stamp, number
+        return cls(path, fps, (*pieces, Piece(start, None, len(packets) - first)))
+
+    def pictures(self, piece: Piece | None = None) -> Iterator[tuple[float, np.ndarray]]:
+        """Each frame's time in seconds, NaN if it has none, and its RGB picture (height, width, 3)."""
+        start, end, _ = piece or Piece()
+        with _open(self.path) as stream:
+            stream.thread_count = 1  # the other cores have videos of their own
+            if start is not None:
+                stream.container.seek(start, stream=stream)
+            upright = _Upright(float(stream.sample_aspect_ratio or 1))
+            for frame in _frames(stream, self.path):
+                if end is not None and frame.pts >= end:
+                    return
+                if start is None or frame.pts >= start:
+                    yield np.nan if frame.time is None else frame.time, upright(frame)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Any]:
+    av = require("av")
+    try:
+        # An absolute path, since FFmpeg takes a name with a colon for an address.
+        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+            streams = container.streams.video
+            if not streams or streams[0].codec_context is None:
+                raise VideoError(f"{path}: it holds no video that FFmpeg can decode")
+            yield container.streams.best("video") or streams[0]
+    except av.FFmpegError as error:
+        raise VideoError(f"{path}: cannot read this video: {error.strerror}") from None
+
+
+def _end_of_frames(stream: Any) -> int:
+    """Where the last frame ends in the file, by the file's index."""
+    return max((entry.pos + entry.size for entry in stream.index_entries), default=0)
+
+
+def _frames(stream: Any, path: Path) -> Iterator[Any]:
+    av = require("av")
+    good = damaged = 0
+    for packet in stream.container.demux(stream):
+        try:
+            frames = packet.decode()
+        except av.InvalidDataError:
+            damaged += 1
+            continue
+        good += len(frames)
+        yield from frames
+    if damaged > _MOST_DAMAGED * (good + damaged):
+        raise VideoError(f"{path}: {damaged} of its frames are damaged")
+
+
+class _Upright:
+    """Turns frames into pictures. All get the size of the first, should the video's change."""
+
+    def __init__(self, pixel_aspect: float) -> None:
+        self.pixel_aspect = pixel_aspect
+        self._filters: list[str] = []
+        self._form: tuple[int, int, str] | None = None
+        self._graph: Any = None
+
+    def __call__(self, frame: Any) -> np.ndarray:
+        if not self._filters:
+            width = max(round(frame.width * self.pixel_aspect), 1)
+            # It is quicker to turn a picture before it has three bytes a pixel.
+            self._filters = [f"scale={width}:{frame.height}", *_turns(frame), "format=rgb24"]
+            if len(self._filters) > 2:
+                self._filters.insert(1, "format=yuv420p")
+        if (form := (frame.width, frame.height, frame.format.name)) != self._form:
+            self._form, self._graph = form, self._build(frame)
+        self._graph.push(frame)
+        return np.ascontiguousarray(self._graph.pull().to_ndarray())
+
+    def _build(self, frame: Any) -> Any:
+        graph = require("av.filter").Graph()
+        graph.threads = 1
+        source = graph.add_buffer(
+            width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
+        )
+        filters = [graph.add(*it.split("=")) for it in self._filters]
+        graph.link_nodes(source, *filters, graph.add("buffersink")).configure()
+        return graph
+
+
+def _turns(frame: Any) -> list[str]:
+    """Phones store pictures as the sensor saw them, with a matrix that says how to show them."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return []
+    entries = np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]
+    signs = np.rint(entries / max(np.abs(entries).max(), 1)).astype(int)
+    return _TURNS.get(tuple(signs.tolist()), [])
+
+
+def in_order(times: np.ndarray, fps: float) -> np.ndarray:
+    """Rising times from 0 for frames in the order shown. AVI files stamp them in the order decoded."""
+    ordered = np.sort(times)
+    if np.isnan(ordered).any() or len(np.unique(ordered)) < len(ordered) / 2:  # no stamps to speak of
+        return np.arange(len(times)) / fps
+    return ordered - ordered[0]

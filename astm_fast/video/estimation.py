@@ -1,0 +1,175 @@
+"""Estimating the poses of many videos on all cores, piece by piece, and never twice.
+
+Threads suffice, because decoders and estimators release the GIL. They also need no pickling, and no fork of
+a process that has started PyTorch.
+"""
+
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock
+
+from astm_fast.data import Clip, read_clip, save_clip
+from astm_fast.video.decoding import Piece, Video, VideoError
+from astm_fast.video.estimators import Estimator, PoseEstimator, PoseOptions, reset
+from astm_fast.video.extra import require
+from astm_fast.video.pose_cache import key, poses_file
+from astm_fast.video.progress import pose_progress
+from astm_fast.video.sightings import Sightings, to_clip
+
+# A video's keypoint file in the cache, or why it has none.
+Outcome = Path | VideoError
+
+
+def read_video(
+    path: str | os.PathLike[str], options: PoseOptions | None = None, *, quiet: bool = False
+) -> Clip:
+    """The people in a video, as x and y in the upright picture's pixels, and a confidence."""
+    path = Path(path).expanduser()
+    outcome = estimate_videos([path], options, quiet=quiet)[path]
+    if isinstance(outcome, VideoError):
+        raise outcome
+    return replace(read_clip(outcome), name=path.stem)
+
+
+def estimate_videos(
+    paths: Sequence[Path], options: PoseOptions | Estimator | None = None, *, quiet: bool = False
+) -> dict[Path, Outcome]:
+    """For each video its keypoint file in the cache, or the error that says why it has none."""
+    require("av")
+    estimator = options if isinstance(options, Estimator) else (options or PoseOptions()).choose()
+    outcomes: dict[Path, Outcome] = {}
+    with ThreadPoolExecutor(_cores()) as pool:
+        outcomes.update(zip(paths, pool.map(lambda path: _locate(path, estimator), paths), strict=True))
+    # Copies of a video share a file, so one of them is enough.
+    wanted = {file: path for path, file in outcomes.items() if isinstance(file, Path) and not file.exists()}
+    faults = _estimate(wanted, estimator, quiet) if wanted else {}
+    for path, file in outcomes.items():
+        if isinstance(file, Path) and file in faults:
+            outcomes[path] = VideoError(str(faults[file]).replace(str(wanted[file]), str(path), 1))
+        elif isinstance(file, Path) and not file.stat().st_size:
+            outcomes[path] = VideoError(f"{path}: {estimator.name.split()[0]} finds nobody in it")
+    return outcomes
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _locate(path: Path, estimator: Estimator) -> Outcome:
+    if not path.is_file():
+        return VideoError(f"{path}: no such file")
+    if not os.access(path, os.R_OK):
+        return VideoError(f"{path}: no permission to read it")
+    return (
+        poses_file(path, estimator.key) if path.stat().st_size else VideoError(f"{path}: the file is empty")
+    )
+
+
+def _estimate(wanted: dict[Path, Path], estimator: Estimator, quiet: bool) -> dict[Path, VideoError]:
+    """Write each keypoint file of `wanted` from its video. Returns the faults, by keypoint file."""
+    faults: dict[Path, VideoError] = {}
+    videos: dict[Path, Video] = {}
+    for file, path in wanted.items():
+        try:
+            videos[file] = Video.probe(path)
+        except VideoError as error:
+            faults[file] = error
+    if not videos:
+        return faults
+    # The longest first, so that no core is left with one at the end.
+    jobs = [(file, piece) for file, video in videos.items() for piece in video.pieces]
+    jobs.sort(key=lambda job: -job[1].frames)
+    frames = sum(piece.frames for file, piece in jobs if not _piece_file(file, piece).exists())
+    threads = min(estimator.threads or _cores(), len(jobs))
+    what = next(iter(videos.values())).path if len(videos) == 1 else f"{len(videos):,} videos"
+    notice = f"Estimating poses in {what} ({frames:,} frames) with {estimator.name}; threads: {threads}"
+
+    with ExitStack() as stack:
+        stack.enter_context(estimator.quiet())
+        workers = _Workers(estimator, stack.enter_context(pose_progress(notice, frames, quiet)))
+        pool = stack.enter_context(ThreadPoolExecutor(threads))
+        stack.callback(workers.stopped.set)  # Ctrl-C or a failing estimator need not wait for the others
+        running = {pool.submit(workers.run, videos[file], piece, file): file for file, piece in jobs}
+        left = {file: len(video.pieces) for file, video in videos.items()}
+        for future in as_completed(running):
+            file = running[future]
+            try:
+                future.result()
+                left[file] -= 1
+                if not left[file]:
+                    _assemble(videos[file], file, estimator)
+            except VideoError as error:
+                faults[file] = error
+    return faults
+
+
+def _piece_file(file: Path, piece: Piece) -> Path:
+    return file.with_suffix(f".{key(piece)}.piece")
+
+
+class _Workers:
+    """Each thread's own estimator, and what the threads share."""
+
+    def __init__(self, estimator: Estimator, advance: Callable[[], None]) -> None:
+        self.estimator, self.advance = estimator, advance
+        self.stopped = threading.Event()
+        self._own = threading.local()
+        self._making = threading.Lock()
+
+    def run(self, video: Video, piece: Piece, file: Path) -> None:
+        """Estimate a piece, unless an earlier run or another process has."""
+        if self.stopped.is_set():
+            return
+        with FileLock(_piece_file(file, piece).with_suffix(".lock")):
+            if not (_piece_file(file, piece).exists() or file.exists()):
+                self._look(video, piece).save(_piece_file(file, piece))
+
+    def _look(self, video: Video, piece: Piece) -> Sightings:
+        instance = self._instance()
+        times, found, size = [], [np.empty((0, self.estimator.layout.num_joints, 3), np.float32)], (0, 0)
+        try:
+            for time, picture in video.pictures(piece):
+                if self.stopped.is_set():
+                    raise CancelledError
+                times.append(time)
+                found.append(self.estimator.find(instance, picture))
+                size = (picture.shape[1], picture.shape[0])
+                self.advance()
+        finally:
+            reset(instance)
+        counts = np.array([len(poses) for poses in found[1:]], np.int64)
+        return Sightings(np.array(times), counts, np.concatenate(found), np.array(size))
+
+    def _instance(self) -> PoseEstimator:
+        if not hasattr(self._own, "instance"):
+            with self._making:  # an estimator may download its weights as it starts
+                self._own.instance = self.estimator.make()
+        instance: PoseEstimator = self._own.instance
+        return instance
+
+
+def _assemble(video: Video, file: Path, estimator: Estimator) -> None:
+    """Replace a video's pieces in the cache by its keypoint file."""
+    files = [_piece_file(file, piece) for piece in video.pieces]
+    with FileLock(file.with_suffix(".lock")):
+        if not file.exists():
+            pieces = [Sightings.load(it) for it in files]
+            if not any(len(piece.times) for piece in pieces):
+                raise VideoError(f"{video.path}: none of its frames can be decoded")
+            try:
+                clip = to_clip(pieces, video.fps)
+            except ValueError as error:
+                raise VideoError(f"{video.path}: {error}") from None
+            if clip is None:
+                file.touch()
+            else:
+                save_clip(file, replace(clip, layout=estimator.layout, estimator=estimator.name))
+        for it in files:
+            it.unlink(missing_ok=True)

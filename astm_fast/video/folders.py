@@ -1,0 +1,211 @@
+"""A folder of videos as a folder of keypoint files of the same shape, which loading reads like any other."""
+
+import os
+import warnings
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from filelock import FileLock
+
+from astm_fast.data.loading.annotating import rows_by_recording
+from astm_fast.data.loading.sources import Entry, Source, list_clips
+from astm_fast.data.readers.archives import PICKLE_SUFFIXES
+from astm_fast.data.store import is_store
+from astm_fast.files import write_atomically
+from astm_fast.video.decoding import VideoError
+from astm_fast.video.estimation import estimate_videos
+from astm_fast.video.estimators import Estimator, PoseOptions
+from astm_fast.video.pose_cache import folder_of, key
+
+SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".3gp")
+_TABLES = ("annotations.csv", "annotations.tsv")
+_SHOWN_FAULTS = 20
+Data = TypeVar("Data")
+
+
+def is_video(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).lower().endswith(SUFFIXES)
+
+
+def list_videos(folder: str | os.PathLike[str]) -> list[Path]:
+    """The videos under `folder`, if they are its data: if it has more of them than of keypoint files.
+
+    People keep videos beside the keypoints that they made from them, and notes beside their videos.
+    """
+    folder = Path(folder)
+    if not folder.is_dir() or is_store(folder):
+        return []
+    files = _files(folder)
+    videos = list(filter(is_video, files))
+    if not videos or any(file.suffix.lower() in PICKLE_SUFFIXES for file in files if file.parent == folder):
+        return []
+    clips = list_clips(folder)
+    if len(videos) > len(clips):
+        _warn_of_others(folder, clips, "keypoint files", "videos")
+        return videos
+    names = sorted(map(str, clips))
+    _warn_of_others(
+        folder,
+        [it for it in videos if not _begins_one(it.with_suffix(""), names)],
+        "videos",
+        "keypoint files",
+    )
+    return []
+
+
+def _files(root: Path) -> list[Path]:
+    """All files under `root`, in order, but for hidden ones and those of runs. None is opened."""
+    found: list[Path] = []
+    visited: set[str] = set()
+    for folder, folders, names in os.walk(root, followlinks=True):
+        if os.path.realpath(folder) in visited or (visited and "run.json" in names):
+            folders.clear()
+            continue
+        visited.add(os.path.realpath(folder))
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        found += [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
+    return found
+
+
+def _begins_one(stem: Path, names: list[str]) -> bool:
+    place = bisect_left(names, str(stem))
+    return place < len(names) and names[place].startswith(str(stem))
+
+
+def _warn_of_others(folder: Path, others: list[Path], kind: str, used: str) -> None:
+    if others:
+        warnings.warn(
+            f"{folder} is read for its {used}, so {len(others)} {kind} are left out, such as {others[0]}; "
+            "`astm-fast pose` turns videos into keypoint files",
+            stacklevel=3,
+        )
+
+
+class _Contents(NamedTuple):
+    """By relative path: each keypoint file's place in the cache, and each annotations file's text."""
+
+    files: dict[Path, Path | bytes]
+    faults: list[str]
+
+    def read(self, name: Path) -> bytes:
+        content = self.files[name]
+        return content if isinstance(content, bytes) else content.read_bytes()
+
+    def differs(self, name: Path, out: Path) -> bool:
+        return not (out / name).is_file() or (out / name).read_bytes() != self.read(name)
+
+    def write(self, out: Path) -> None:
+        """A file that is up to date is not touched, so the store that was made from it stays current."""
+        for name in self.files:
+            if self.differs(name, out):
+                (out / name).parent.mkdir(parents=True, exist_ok=True)
+                write_atomically(out / name, self.read(name))
+
+
+def _contents(
+    root: Path, videos: list[Path], tables: list[Path], estimator: Estimator, quiet: bool
+) -> _Contents:
+    outcomes = estimate_videos(videos, estimator, quiet=quiet)
+    stems = Counter(video.with_suffix("") for video in videos)
+    ids = {
+        it: (it.with_suffix("") if stems[it.with_suffix("")] == 1 else it).relative_to(root) for it in videos
+    }
+    good = {video: file for video, file in outcomes.items() if not isinstance(file, VideoError)}
+    files: dict[Path, Path | bytes] = {Path(f"{ids[video]}.npz"): file for video, file in good.items()}
+
+    # The rows of a video that is left out become empty lines, so that the others keep their numbers.
+    entries = [Entry(ids[video].as_posix(), str(video), 0) for video in videos]
+    rows, _ = rows_by_recording(Source(root, entries, annotations=tables))
+    lost = [row for video in videos if video not in good for row in rows.get(ids[video].as_posix(), ())]
+    for table in tables:
+        lines = table.read_bytes().splitlines(keepends=True)
+        for row in lost:
+            if row.table == table:
+                lines[row.annotation.line - 1] = b"\n"
+        files[table.relative_to(root)] = b"".join(lines)
+    return _Contents(files, [str(outcomes[video]) for video in videos if video not in good])
+
+
+def _tables(folder: Path) -> list[Path]:
+    return [file for file in _files(folder) if file.name.lower() in _TABLES]
+
+
+def _report(faults: list[str], videos: int) -> str:
+    more = (
+        [f"and {len(faults) - _SHOWN_FAULTS} more; `astm-fast pose` names all"]
+        if faults[_SHOWN_FAULTS:]
+        else []
+    )
+    return "\n  ".join([f"{len(faults)} of {videos} videos are left out:", *faults[:_SHOWN_FAULTS], *more])
+
+
+@contextmanager
+def keypoints_of(
+    data: Data, options: PoseOptions | None = None, *, quiet: bool = False
+) -> Iterator[Data | Path]:
+    """What to give `load_clips` for `data`: itself, or the keypoints of its videos, which are in the cache.
+
+    A video that is broken or shows nobody is left out, with a warning. Errors within the context name `data`.
+    """
+    root = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+    if root is None or not (videos := list_videos(root)):
+        yield data
+        return
+    estimator = (options or PoseOptions()).choose()
+    contents = _contents(root, videos, _tables(root), estimator, quiet)
+    if len(contents.faults) == len(videos):
+        raise ValueError(_report(contents.faults, len(videos)))
+    if contents.faults:
+        warnings.warn(_report(contents.faults, len(videos)), stacklevel=3)
+    name = key(str(root.resolve()), estimator.key)
+    mirror = folder_of("folders") / name
+    with FileLock(folder_of("folders") / f"{name}.lock"):
+        contents.write(mirror)
+        for file in mirror.rglob("*"):
+            if file.is_file() and file.relative_to(mirror) not in contents.files:
+                file.unlink()
+    try:
+        yield mirror
+    except ValueError as error:
+        raise ValueError(str(error).replace(str(mirror), str(root))) from None
+
+
+def write_keypoints(
+    videos: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    options: PoseOptions | None = None,
+    *,
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> tuple[int, list[str]]:
+    """Write a keypoint file for a video, or for each one under a folder, with the folder's annotations.
+
+    Returns how many videos have one in `out`, and what is wrong with each of the others.
+    """
+    path, out = Path(videos).expanduser(), Path(out).expanduser()
+    if not path.exists():
+        raise ValueError(f"{path}: no such file or folder")
+    if out.exists() and not out.is_dir():
+        raise ValueError(f"{out}: it is a file; --out names a folder")
+    root, found = (path, list(filter(is_video, _files(path)))) if path.is_dir() else (path.parent, [path])
+    if not found:
+        raise ValueError(f"{path}: it holds no videos ({', '.join(SUFFIXES)})")
+    # Beside the videos the annotations are there already, and an earlier copy inside them is no original.
+    is_apart = path.is_dir() and out.resolve() != path.resolve()
+    tables = [it for it in _tables(path) if not _is_within(it, out, path)] if is_apart else []
+    contents = _contents(root, found, tables, (options or PoseOptions()).choose(), quiet)
+    taken = [name for name in contents.files if (out / name).exists() and contents.differs(name, out)]
+    if taken and not overwrite:
+        raise ValueError(
+            f"{out / taken[0]}: it exists with other content; choose another --out, or add --overwrite"
+        )
+    contents.write(out)
+    return len(found) - len(contents.faults), contents.faults
+
+
+def _is_within(file: Path, out: Path, videos: Path) -> bool:
+    return out.resolve().is_relative_to(videos.resolve()) and file.resolve().is_relative_to(out.resolve())

@@ -1,0 +1,84 @@
+"""The built-in estimator: MediaPipe's pose landmarker."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+
+from astm_fast.video.extra import INSTALL, require, why_not_loaded
+
+# Later releases send usage metrics to Google, and earlier ones were not checked.
+_OLDEST, _NEWEST = (0, 10, 31), (0, 10, 35)
+# The landmarker smooths over time. One pace for all videos keeps that the same in frames.
+_FRAME_MILLISECONDS = 33
+
+
+def checked_version() -> str:
+    """The installed release of mediapipe. One that may report to its makers is refused before its import."""
+    try:
+        version = metadata.version("mediapipe")
+    except metadata.PackageNotFoundError:
+        raise ValueError(f"videos need mediapipe, which is not installed: {INSTALL}") from None
+    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:3])) <= _NEWEST:
+        raise ValueError(
+            f"mediapipe {version} is installed, but only 0.10.31 to 0.10.35 are known to send no usage "
+            "metrics to Google: pip install mediapipe==0.10.35"
+        )
+    return version
+
+
+class Landmarker:
+    """Follows up to `people` through a video. It looks for more only in frames that show fewer."""
+
+    layout = "mediapipe33"
+
+    def __init__(self, model: bytes, people: int) -> None:
+        self._mediapipe = require("mediapipe")
+        tasks = self._mediapipe.tasks
+        self._options = tasks.vision.PoseLandmarkerOptions(
+            tasks.BaseOptions(model_asset_buffer=model), tasks.vision.RunningMode.VIDEO, num_poses=people
+        )
+        self._task: Any = None
+        self._milliseconds = 0
+
+    def __call__(self, picture: np.ndarray) -> np.ndarray:
+        self._task = self._task or self._start()
+        self._milliseconds += _FRAME_MILLISECONDS
+        image = self._mediapipe.Image(self._mediapipe.ImageFormat.SRGB, picture)
+        people = self._task.detect_for_video(image, self._milliseconds).pose_landmarks
+        height, width = picture.shape[:2]
+        return np.array(
+            [[(it.x * width, it.y * height, it.visibility) for it in person] for person in people]
+        )
+
+    def reset(self) -> None:
+        if self._task:
+            self._task.close()
+        self._task, self._milliseconds = None, 0
+
+    def _start(self) -> Any:
+        try:
+            return self._mediapipe.tasks.vision.PoseLandmarker.create_from_options(self._options)
+        except OSError as error:
+            raise ValueError(why_not_loaded("mediapipe", error)) from None
+        except (RuntimeError, ValueError) as error:
+            raise ValueError(f"the pose model is not one of MediaPipe's pose landmarker: {error}") from None
+
+
+@contextmanager
+def without_native_logs() -> Iterator[None]:
+    """MediaPipe logs several lines for each video, and has no switch for it. Python's own stderr stays."""
+    sys.stderr.flush()
+    with ExitStack() as stack:
+        kept = stack.enter_context(open(os.dup(2), "w", buffering=1, errors="backslashreplace"))
+        with suppress(OSError):  # a stream in memory has no number
+            if sys.stderr.fileno() == 2:
+                stack.enter_context(redirect_stderr(kept))
+        stack.callback(os.dup2, kept.fileno(), 2)
+        os.dup2(stack.enter_context(open(os.devnull, "w")).fileno(), 2)
+        yield

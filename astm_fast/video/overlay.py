@@ -1,0 +1,80 @@
+"""A copy of a video with the skeletons and the labels drawn on it."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from astm_fast.data import Clip
+from astm_fast.video.decoding import Video
+from astm_fast.video.extra import require
+from astm_fast.video.painting import Caption, Painter
+
+SUFFIXES = (".mp4", ".mov", ".mkv")
+# In an overlay's metadata, so that only an earlier overlay is ever replaced.
+_MARK = "astm-fast overlay"
+_TICK = Fraction(1, 90000)
+
+
+def check_overlay(video: Path, out: Path) -> None:
+    if out.suffix.lower() not in SUFFIXES:
+        raise ValueError(f"{out}: an overlay's name must end in {', '.join(SUFFIXES)}")
+    if out.exists() and video.exists() and out.samefile(video):
+        raise ValueError(f"{out}: the overlay would replace the video itself; choose another name")
+    if out.exists() and not _is_overlay(out):
+        raise ValueError(
+            f"{out}: it exists, and is not an earlier overlay; choose another name, or remove it"
+        )
+
+
+def write_overlay(
+    video: str | os.PathLike[str], clip: Clip, captions: Sequence[Caption], out: str | os.PathLike[str]
+) -> None:
+    """Write `video` to `out` as H.264 without sound, with `clip`, which `read_video` gave, drawn on it."""
+    av = require("av")
+    video, out = Path(video).expanduser(), Path(out).expanduser()
+    check_overlay(video, out)
+    if clip.picture is None or clip.fps is None:
+        raise ValueError("an overlay needs the clip that read_video gave for this video")
+    source = Video.probe(video)
+    painter = Painter(clip, captions)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    partial = out.absolute().with_name(f".{out.stem}.partial{out.suffix}")
+    with ExitStack() as stack:
+        stack.callback(partial.unlink, missing_ok=True)
+        with av.open(str(partial), "w") as container:
+            container.metadata["comment"] = _MARK
+            rate = Fraction(source.fps).limit_denominator(1001)
+            stream = container.add_stream("libx264", rate, options={"preset": "veryfast"})
+            stream.width, stream.height = (max(side - side % 2, 2) for side in clip.picture)  # H.264's rule
+            stream.time_base = stream.codec_context.time_base = _TICK
+            for number, (seconds, picture) in enumerate(_timed_pictures(source, clip)):
+                image = painter.paint(picture[: stream.height, : stream.width], number, seconds)
+                frame = av.VideoFrame.from_ndarray(np.asarray(image))
+                frame.pts, frame.time_base = round(seconds / _TICK), _TICK
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        partial.replace(out)
+
+
+def _is_overlay(path: Path) -> bool:
+    av = require("av")
+    with suppress(av.FFmpegError), av.open(str(path.absolute()), metadata_errors="ignore") as container:
+        return _MARK in container.metadata.values()
+    return False
+
+
+def _timed_pictures(video: Video, clip: Clip) -> Iterator[tuple[float, np.ndarray]]:
+    """With strictly rising seconds from 0. An uneven video keeps its own times."""
+    assert clip.fps
+    frames = np.arange(clip.points.shape[1])
+    is_even = np.array_equal(clip.frame_number(frames), frames)
+    first, latest = 0.0, -1.0
+    for number, (time, picture) in enumerate(video.pictures()):
+        if not number:
+            first = time
+        latest = max(number / clip.fps if is_even else time - first, latest + 0.001)
+        yield latest, picture

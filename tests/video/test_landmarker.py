@@ -1,0 +1,112 @@
+import hashlib
+import io
+import os
+import sys
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from astm_fast.video import PoseOptions, download, landmarker, read_video
+
+
+def task(text):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(zipfile.ZipInfo("pose_detector.tflite"), text)
+    return file.getvalue()
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch):
+    """Stands in for the model's makers, and gives its `answers` in turn."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, content = mock.answers.pop(0)
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as mock:
+        mock.answers = []
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(download, "MODEL_URL", f"http://127.0.0.1:{mock.server_port}/model.task")
+        monkeypatch.setattr(download, "MODEL_SHA256", hashlib.sha256(task("official")).hexdigest())
+        monkeypatch.setattr(landmarker.metadata, "version", lambda name: "0.10.35")
+        threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
+        yield mock
+        mock.shutdown()
+
+
+def test_the_model_is_downloaded_once_with_a_notice(server, capsys, tmp_path):
+    server.answers = [(200, task("official"))] * 2
+    assert download.load_model(None) == download.load_model(None) == task("official")
+    assert len(server.answers) == 1 and capsys.readouterr().err.count(download.MODEL_URL) == 1
+
+    next(tmp_path.rglob("*.task")).write_bytes(b"damaged on the disk")
+    assert download.load_model(None) == task("official") and not server.answers
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ((200, b"<html>Log in"), "wrong SHA-256"),
+        ((200, task("official")[:-9]), "wrong SHA"),
+        ((404, b""), "404"),
+    ],
+)
+def test_a_bad_download_is_not_saved(server, tmp_path, answer, message):
+    server.answers = [answer]
+    with pytest.raises(ValueError, match=f"{message}.*--pose-model FILE or ASTM_FAST_POSE_MODEL"):
+        download.load_model(None)
+    assert not list(tmp_path.rglob("*.task"))
+
+
+def test_a_given_model_needs_no_download_and_its_run_finds_it_again(server, tmp_path, monkeypatch):
+    server.answers = [(200, task("official"))]
+    for name in ("flag", "variable"):
+        (tmp_path / name).write_bytes(task(name))
+    with monkeypatch.context() as patch:
+        patch.setenv("ASTM_FAST_POSE_MODEL", str(tmp_path / "variable"))
+        assert download.load_model(None) == task("variable")
+        recorded = PoseOptions(pose_model=tmp_path / "flag").choose().name
+    assert recorded == f"mediapipe (model {download.model_id(task('flag'))})"
+    (tmp_path / "flag").unlink()
+    assert PoseOptions(trained_with=recorded).choose().name == recorded
+    assert server.answers
+
+
+def test_a_wrong_model_file_is_named(tmp_path):
+    (tmp_path / "model.pt").write_text("weights")
+    for name, message in [("model.pt", "not a .task file"), ("gone.task", "no such file")]:
+        with pytest.raises(ValueError, match=f"--pose-model .*{name}: {message}"):
+            PoseOptions(pose_model=tmp_path / name).choose()
+
+
+@pytest.mark.parametrize("version", ["0.10.21", "0.10.36", "1.5.0"])
+def test_a_release_that_may_send_metrics_is_refused(monkeypatch, version):
+    monkeypatch.setattr(landmarker.metadata, "version", lambda name: version)
+    with pytest.raises(ValueError, match=f"mediapipe {version} is installed.*usage metrics"):
+        PoseOptions().choose()
+
+
+def test_without_the_extra_the_error_says_how_to_get_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "av", None)
+    with pytest.raises(ValueError, match=r"videos need av.*astm-fast\[video\]"):
+        read_video("a.mp4")
+
+
+def test_only_native_logs_are_hidden(capfd, monkeypatch):
+    with open(2, "w", closefd=False) as stderr:
+        monkeypatch.setattr(sys, "stderr", stderr)
+        with landmarker.without_native_logs():
+            os.write(2, b"native\n")
+            print("ours", file=sys.stderr)
+        os.write(2, b"later\n")
+        monkeypatch.undo()
+    assert capfd.readouterr().err == "ours\nlater\n"

@@ -1,0 +1,98 @@
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from astm_fast.video import VideoError, decoding, read_video
+from tests.video.films import DOTS, Dots, draw, figure, film, set_display_matrix, walk
+
+
+def read(path):
+    return read_video(path, DOTS, quiet=True)
+
+
+def assert_at(points, expected, pixels=1.01):
+    np.testing.assert_allclose(points[..., :2], expected, atol=pixels)
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "fps"),
+    [("a.mp4", "libx264", 25), ("a: b.MKV", "libx264", Fraction(30000, 1001)), ("a.avi", "mpeg4", 10)],
+)
+def test_a_video_becomes_a_clip_in_pixels(tmp_path, name, codec, fps):
+    clip = read(walk(tmp_path / name, codec=codec, fps=fps))
+    assert_at(clip.points, [[figure(20 + t) for t in range(12)]])
+    assert (clip.scored, clip.picture, clip.estimator) == (True, (96, 64), "dots")
+    assert clip.fps == pytest.approx(float(fps)) and clip.frame_numbers.tolist() == list(range(12))
+
+
+@pytest.mark.parametrize(
+    ("stored", "matrix"),
+    [
+        (lambda it: np.rot90(it, 1), (0, 1, -1, 0)),  # a phone that is held upright
+        (lambda it: np.rot90(it, 2), (-1, 0, 0, -1)),
+        (lambda it: np.rot90(it, 3), (0, -1, 1, 0)),
+        (lambda it: it[:, ::-1], (-1, 0, 0, 1)),
+        (lambda it: it[::-1], (1, 0, 0, -1)),
+        (lambda it: it.transpose(1, 0, 2), (0, 1, 1, 0)),
+        (lambda it: it[::-1, ::-1].transpose(1, 0, 2), (0, -1, -1, 0)),
+    ],
+)
+def test_a_phones_rotation(tmp_path, stored, matrix):
+    set_display_matrix(film(tmp_path / "a.mp4", [stored(draw([figure(24, 20)]))] * 3), *matrix)
+    clip = read(tmp_path / "a.mp4")
+    assert clip.picture == (96, 64)
+    assert_at(clip.points[0, 0], figure(24, 20))
+
+
+def test_pixels_that_are_not_square(tmp_path):
+    clip = read(film(tmp_path / "a.mp4", [draw([figure(24)])[:, ::2]] * 3, pixel_aspect=2))
+    assert clip.picture == (96, 64)
+    assert_at(clip.points[0, 0], figure(24))
+
+
+def test_uneven_frames_are_resampled_by_their_times(tmp_path):
+    times = np.cumsum([0, 40, 40, 40, 120, 40, 20, 20, 40, 80, 40, 40]) / 1000
+    clip = read(film(tmp_path / "a.mp4", [draw([figure(20 + 100 * t)]) for t in times], times=times))
+    assert clip.fps == 25
+    assert_at(clip.points, [[figure(20 + 4 * t) for t in range(14)]])
+    assert clip.frame_number(np.array([3, 6, 8, 13])).tolist() == [3, 4, 7, 11]
+
+
+def test_a_long_pause_is_left_empty(tmp_path):
+    clip = read(walk(tmp_path / "a.mp4", 6, times=[0, 0.04, 0.08, 1.08, 1.12, 1.16]))
+    assert np.flatnonzero(~np.isnan(clip.points[0, :, 0, 0])).tolist() == [0, 1, 2, 27, 28, 29]
+
+
+def test_people_keep_their_identity_when_they_cross_or_vanish(tmp_path):
+    truth = np.array([[figure(16 + 3 * t, 12), figure(80 - 3 * t, 42)] for t in range(20)])
+    clip = read(
+        film(tmp_path / "a.mp4", [draw(people[: 1 if t in (4, 5) else 2]) for t, people in enumerate(truth)])
+    )
+    truth[4:6, 1] = np.nan
+    assert_at(clip.points, truth.swapaxes(0, 1))
+
+
+@pytest.mark.parametrize("name", ["a.mp4", "a.mkv"])
+def test_pieces_give_each_frame_once(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(decoding, "PIECE_FRAMES", 10)
+    path = walk(tmp_path / name, 45)
+    assert len(decoding.Video.probe(path).pieces) > 2
+    assert_at(read(path).points, [[figure(20 + t) for t in range(45)]])
+    assert len(Dots.pictures) == 45
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda content: b"", "the file is empty"),
+        (lambda content: b"no video" * 99, "cannot read this video"),
+        (lambda content: content[:-150], "cut short"),
+        (lambda content: content[: content.index(b"mdat") + 4].ljust(len(content), b"\xff"), "damaged"),
+    ],
+)
+def test_a_broken_file_is_named_with_the_cause(tmp_path, damage, message):
+    path = walk(tmp_path / "a.mp4", 30, movflags="faststart")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(VideoError, match=rf"a\.mp4: .*{message}"):
+        read(path)
