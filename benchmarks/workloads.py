@@ -92,7 +92,7 @@ def randomise(model: Module, seed: int = 0) -> Module:
         elif key.endswith(("bias", "running_mean", "learned_graph")):
             tensor.copy_(0.1 * noise)
         else:
-            over_frames = key.endswith("temporal.weight")
+            over_frames = "temporal.weight" in key
             tensor.copy_(noise * math.prod(tensor.shape[-2 if over_frames else -1 :]) ** -0.5)
     return model
 

@@ -11,9 +11,11 @@ from torch import nn
 from astm_fast.layouts import Layout
 from astm_fast.models.agcn import AGCN, AGCN_WIDTHS
 from astm_fast.models.astmnet import PAPER_WIDTHS, STGCN, ASTMNet
+from astm_fast.models.ctrgcn import CTRGCN
 from astm_fast.models.high_order import EMSAGCN, MBAGCN
 from astm_fast.models.network import Model
 from astm_fast.models.registry import Arguments, DataShape, ModelSpec, add_model
+from astm_fast.models.stgcnpp import STGCNpp
 from astm_fast.ops.high_order_features import parse_streams
 
 DEFAULT_MODEL = "astmnet"
@@ -29,6 +31,8 @@ PRESETS: dict[str, Mapping[str, Sequence[int]]] = {
     "agcn": _AGCN_PRESETS,
     "mb-agcn": _AGCN_PRESETS,
     "ems-agcn": _AGCN_PRESETS,
+    "ctrgcn": _AGCN_PRESETS,
+    "stgcnpp": _AGCN_PRESETS,
 }
 
 
@@ -46,7 +50,17 @@ class _BuiltIn(ModelSpec):
         blocks = sum(width * width for width in widths) * arguments.get("temporal_kernel", 1)
         head = widths[-1] * arguments["num_class"]
         inputs = arguments["in_channels"] * max(arguments["num_person"] * layout.num_joints, widths[0])
-        return max(blocks, head, inputs)
+        embeddings = sum(
+            depth * width for depth, width in zip(arguments.get("depths") or (), widths, strict=False)
+        )
+        return max(blocks, head, inputs, embeddings)
+
+
+class _SharedInputNorm(_BuiltIn):
+    """No weight of ST-GCN++ depends on the number of people."""
+
+    def fewest_weights(self, arguments: Mapping[str, Any], layout: Layout) -> float:
+        return super().fewest_weights({**arguments, "num_person": 1}, layout)
 
 
 class _MultiBranch(_BuiltIn):
@@ -79,6 +93,8 @@ add_model(_BuiltIn("stgcn", STGCN, _presets("stgcn")))
 add_model(_BuiltIn("agcn", AGCN, _presets("agcn")))
 add_model(_MultiBranch("mb-agcn", MBAGCN, _presets("mb-agcn"), streams="joint9+bone6"))
 add_model(_MultiStream("ems-agcn", EMSAGCN, _presets("ems-agcn"), streams="joint9,bone9,motion9"))
+add_model(_BuiltIn("ctrgcn", CTRGCN, _presets("ctrgcn")))
+add_model(_SharedInputNorm("stgcnpp", STGCNpp, _presets("stgcnpp")))
 
 
 def count_flops(model: Model, frames: int = 64) -> int:

@@ -3,7 +3,8 @@
 from astm_fast.nn.block import Block
 from astm_fast.nn.shortcuts import Projection, SqueezeExcite
 from astm_fast.nn.spatial import ASGM, AdaptiveGraphConv, Graphs, MaskedGraphConv, Spatial
-from astm_fast.nn.temporal import TMGM, TemporalConv
+from astm_fast.nn.temporal import TMGM, FourBranches, SixBranches, TemporalConv
+from astm_fast.nn.topology import ChannelGraphConv, LearnedGraphConv
 from astm_fast.ops.batch_norm import synchronize_norms
 
 __all__ = [
@@ -11,9 +12,13 @@ __all__ = [
     "TMGM",
     "AdaptiveGraphConv",
     "Block",
+    "ChannelGraphConv",
+    "FourBranches",
     "Graphs",
+    "LearnedGraphConv",
     "MaskedGraphConv",
     "Projection",
+    "SixBranches",
     "Spatial",
     "SqueezeExcite",
     "TemporalConv",

@@ -110,7 +110,24 @@ class Spatial(Layer):
 
     def _graph(self, x: Tensor, context: Context) -> Tensor:
         """`graph(x)` in the form of `pad_graph`."""
-        return pad_graph(self.static_graph()[None, :, None].expand(x.shape[0], -1, -1, -1, -1), context)
+        return self._for_all_bodies(self.static_graph(), x, context)
+
+    def _for_all_bodies(self, static: Tensor, x: Tensor, context: Context) -> Tensor:
+        """`static` for each body of `x`, in the form of `pad_graph`."""
+        count = x.shape[0]
+
+        def make() -> Tensor:
+            return pad_graph(static[None, :, None].expand(count, -1, -1, -1, -1), context)
+
+        if context.constants is None or not x.is_cpu or torch.compiler.is_compiling():
+            return make()
+        # A recorded program reads only what was there before it, so fewer bodies get a view of the most.
+        kept: dict[int, Tensor] = context.remember((self, "graphs"), dict)
+        largest = max(list(kept.values()), key=len, default=None)
+        if largest is None or len(largest) < count:
+            kept.clear()
+            return kept.setdefault(count, make())
+        return kept.setdefault(count, largest[:count])
 
     def _unpadded(self, graph: Tensor) -> Tensor:
         return graph[..., : self.joints, : self.joints]
@@ -144,17 +161,34 @@ class Spatial(Layer):
             raise ValueError(f"expected at most one graph a frame, not {sizes['s']} for {sizes['T']} frames")
         return pad_graph(graph, context)
 
+    def _show_graphs(self, x: Tensor, context: Context, graph: Tensor | None = None) -> None:
+        """Hand the graphs to `collecting_graphs`, if it is waiting for them."""
+        if not torch.compiler.is_compiling() and (found := _collected.get()) is not None:
+            fused = self._unpadded(self._graph(x, context) if graph is None else graph)
+            found.append(Graphs(self.static_graph(), self._adaptive_graph(x, context), fused))
+
+    def _aggregate(self, x: Tensor, for_graph: Tensor, context: Context) -> Value:
+        """`norm(aggregate(x, graph(x)))` with our own graph. `for_graph` is `x` once more."""
+        graph = self._graph(for_graph, context)
+        self._show_graphs(x, context, graph)
+        return self._on_graph(x, graph, context)
+
+    def _on_graph(self, x: Tensor, graph: Tensor, context: Context) -> Value:
+        """`norm(aggregate(x, graph))`, for a graph from `pad_graph`."""
+        biases = self.bias
+        bias = None if biases is None else context.remember((self, "bias"), lambda: biases.sum(0))
+        return aggregate_norm(x, graph, self.weight, bias, self.norm, context)
+
     def _compute(self, x: Tensor, context: Context, aliases: Sequence[Tensor] = ()) -> Value:
         """`aliases` are `x` twice more, from `fork`. A block gives them, and has found this module closed."""
         closed = len(aliases) > 0
         for_graph, shortcut = aliases if closed else (x, x)
-        ours = closed or self._has_our_graph()
-        graph = self._graph(for_graph, context) if ours else self._users_graph(x, context)
-        if not torch.compiler.is_compiling() and (found := _collected.get()) is not None:
-            found.append(Graphs(self.static_graph(), self._adaptive_graph(x, context), self._unpadded(graph)))
-        biases = self.bias
-        bias = None if biases is None else context.remember((self, "bias"), lambda: biases.sum(0))
-        y = aggregate_norm(x, graph, self.weight, bias, self.norm, context)
+        if closed or self._has_our_graph():
+            y = self._aggregate(x, for_graph, context)
+        else:
+            graph = self._users_graph(x, context)
+            self._show_graphs(x, context, graph)
+            y = self._on_graph(x, graph, context)
         if not self.residual:
             return add_relu(y, None, context)
         module: Any = self._modules.get("shortcut")

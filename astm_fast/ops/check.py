@@ -9,6 +9,7 @@ from astm_fast.backends.comparison import Result, compare
 from astm_fast.kernels.interface import allows_tf32
 from astm_fast.ops.activate import Value, add_relu, fork, materialize
 from astm_fast.ops.adaptive_graph import Similarity, fuse_graph, motion_similarity
+from astm_fast.ops.channel_graph import channel_graph_norm, make_topology
 from astm_fast.ops.context import Context
 from astm_fast.ops.graph_aggregate import aggregate_norm, pad_graph
 from astm_fast.ops.temporal_branches import branches_norm, describe_branches
@@ -73,6 +74,24 @@ def _aggregate(x: Tensor, make: _Inputs, context: Context) -> Value:
     return add_relu(aggregate_norm(x, graph, weight, None, make.norm(), context), shortcut, context)
 
 
+def _joint_bias(x: Tensor, make: _Inputs, context: Context) -> Value:
+    graph = pad_graph(make.tensor(_BODIES, _SUBSETS, 1, _JOINTS, _JOINTS, scale=0.2), context)
+    weight, joint_bias = make.tensor(_SUBSETS, _WIDTH, _WIDTH, scale=0.1), make.tensor(1, _JOINTS, _WIDTH)
+    return aggregate_norm(x, graph, weight, None, make.norm(), context, joint_bias)
+
+
+def _channel_graph(x: Tensor, make: _Inputs, context: Context) -> Value:
+    base, expand = (
+        make.tensor(_SUBSETS, _JOINTS, _JOINTS, scale=0.2),
+        make.tensor(_SUBSETS, _WIDTH, 8, scale=0.1),
+    )
+    biases = [make.tensor(*shape, scale=0.2) for shape in ((2, _SUBSETS, 8), *[(_SUBSETS, _WIDTH)] * 2)]
+    embedding = make.tensor(2, _SUBSETS, 8, _WIDTH, scale=0.3)
+    weight = make.tensor(_SUBSETS, _WIDTH, _WIDTH, scale=0.1)
+    topology = make_topology(base, expand, biases[0], biases[1], biases[2], context)
+    return add_relu(channel_graph_norm(x, embedding, weight, topology, make.norm(), context), x, context)
+
+
 def _branches(x: Tensor, make: _Inputs, context: Context) -> Value:
     q = _WIDTH // 4
     x_in = add_relu(
@@ -97,7 +116,9 @@ _Op = Callable[[Tensor, _Inputs, Context], Value]
 _OPS: dict[str, _Op] = {
     "adaptive_graph": _motion_graph,
     "adaptive_graph (AGCN)": _agcn_graph,
+    "channel_graph": _channel_graph,
     "graph_aggregate": _aggregate,
+    "graph_aggregate (bias)": _joint_bias,
     "temporal_branches": _branches,
     "temporal_branches (six)": _uneven_branches,
     "temporal_conv": _conv,

@@ -23,7 +23,8 @@ from astm_fast.ops.batch_norm import (
     norm_reference,
 )
 from astm_fast.ops.context import Context, check_shapes, start_context
-from astm_fast.ops.weights import by_subset
+from astm_fast.ops.joint_sums import JointSums
+from astm_fast.ops.weights import as_dense, by_subset
 
 MAX_TRITON_JOINTS = 64
 
@@ -48,10 +49,12 @@ def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
     return materialize(out, context)
 
 
-def why_not(backend: str, joints: int) -> str | None:
+def why_not(backend: str, joints: int, joint_bias: bool = False) -> str | None:
     """Why the back end's kernels cannot take such an input, or `None` if they can."""
     if backend == "triton" and joints > MAX_TRITON_JOINTS:
         return f"the Triton kernels take up to {MAX_TRITON_JOINTS} joints, not {joints}"
+    if backend == "triton" and joint_bias:
+        return "the Triton kernels take no bias for each joint"
     return None
 
 
@@ -95,27 +98,37 @@ def unpad_graph(graph: Tensor, joints: int) -> Tensor:
 
 
 def aggregate_norm(
-    x: Tensor, graph: Tensor, weight: Tensor, bias: Tensor | None, norm: nn.Module | None, context: Context
+    x: Tensor,
+    graph: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm: nn.Module | None,
+    context: Context,
+    joint_bias: Tensor | None = None,
 ) -> Value:
-    """`norm(aggregate(x) + bias)` on a graph from `pad_graph`."""
+    """`norm(aggregate(x) + joint_bias + bias)` on a graph from `pad_graph`. `joint_bias` is `(1, V, C)`."""
     joints, channels = x.shape[2], weight.shape[1]
-    if not context.runs_kernels("graph_aggregate", why_not(context.backend, joints)):
+    if not context.runs_kernels("graph_aggregate", why_not(context.backend, joints, joint_bias is not None)):
 
         def reference(x: Tensor, graph: Tensor) -> Tensor:
-            return norm_reference(graph_aggregate_reference(x, graph, weight), bias, norm)
+            y = _with_joint_bias(graph_aggregate_reference(x, graph, weight), joint_bias)
+            return norm_reference(y, bias, norm)
 
         return context.on_reference(reference, x, unpad_graph(graph, joints))
 
+    if joint_bias is not None:
+        joint_bias = as_dense(joint_bias, torch.float32)
     values, fused_norm = context.weight(weight, by_subset), fusable(norm, channels)
     if fused_norm is not None and is_constant(fused_norm):
 
         def launch(after: Activation) -> Tensor:
-            return run(context.backend, GraphAggregate(x, graph, values, after, Norm(), context.bodies))[0]
+            call = GraphAggregate(x, graph, values, after, Norm(), context.bodies, joint_bias)
+            return run(context.backend, call)[0]
 
         affine = constant_affine(fused_norm, bias, channels, context)
         return Deferred(launch, affine, (*x.shape[:3], channels))
     after = describe(fused_norm, bias)
-    learned = weight, after.gamma, after.beta, after.bias
+    learned = weight, joint_bias, after.gamma, after.beta, after.bias
     out, affine = GraphAggregateFunction.apply(x, graph, *learned, after.state(), values, context)
     if fused_norm is None:
         return call_norm(out, bias, norm, context)
@@ -129,6 +142,7 @@ class GraphAggregateFunction(torch.autograd.Function):
         x: Tensor,
         graph: Tensor,
         parameter: Tensor,
+        joint_bias: Tensor | None,
         gamma: Tensor | None,
         beta: Tensor | None,
         bias: Tensor | None,
@@ -137,9 +151,8 @@ class GraphAggregateFunction(torch.autograd.Function):
         context: Context,
     ) -> tuple[Tensor, Tensor | None]:
         norm = Norm(gamma, beta, bias, *norm_state)
-        out, affine = run(
-            context.backend, GraphAggregate(x, graph, weight, Activation(), norm, context.bodies)
-        )
+        call = GraphAggregate(x, graph, weight, Activation(), norm, context.bodies, joint_bias)
+        out, affine = run(context.backend, call)
         ctx.backend, ctx.norm_backward = context.backend, NormBackward(norm, context.backend)
         ctx.save_for_backward(x, graph, weight.value, None if gamma is None else out, context.bodies)
         return out, affine
@@ -149,12 +162,16 @@ class GraphAggregateFunction(torch.autograd.Function):
         x, graph, weight, out, bodies = ctx.saved_tensors
         gradient, dnorm = ctx.norm_backward(grad, out, sums)
         call = GraphAggregateBackward(gradient, x, graph, weight, bodies, ctx.needs_input_grad[2])
-        return *run(ctx.backend, call), *dnorm, None, None, None
+        djoint_bias = run(ctx.backend, JointSums(gradient, bodies)) if ctx.needs_input_grad[3] else None
+        return *run(ctx.backend, call), djoint_bias, *dnorm, None, None, None
 
 
 @primitive("graph_aggregate", triton="graph_aggregate")
 class GraphAggregate(NamedTuple):
-    """Gives the result and, if there is a norm, its affine. `graph` is `(B, K, s, P, P)`, padded."""
+    """Gives the result and, if there is a norm, its affine. `graph` is `(B, K, s, P, P)`, padded.
+
+    `joint_bias`, `(1, V, C_out)` in float32, is part of the result that `after` and the norm see.
+    """
 
     x: Tensor
     graph: Tensor
@@ -162,6 +179,7 @@ class GraphAggregate(NamedTuple):
     after: Activation
     norm: Norm
     bodies: Tensor | None
+    joint_bias: Tensor | None = None
 
     def run(self, backend: Backend) -> tuple[Tensor, Tensor | None]:
         out = empty_like(backend, self.x, (*self.x.shape[:3], self.weight.value.shape[1]))
@@ -169,13 +187,15 @@ class GraphAggregate(NamedTuple):
         return out, affine_after(backend, out, moments, self.norm)
 
     def reference(self) -> plain.Results:
-        return [plain.activated(_on_padded(self.x, self.graph, self.weight.value), self.after)]
+        y = _with_joint_bias(_on_padded(self.x, self.graph, self.weight.value), self.joint_bias)
+        return [plain.activated(y, self.after)]
 
     def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
         batch, inputs, result = _cpu_inputs(self, *self.weight)
         moments, address = cpu.empty_moments(batch, result[3], self.norm.training)
         after = guard.activation_struct(self.after, result)
-        kernels.graph_aggregate(batch, *inputs, after, guard.given("out", out, result), address)
+        joint_bias = guard.optional("joint_bias", self.joint_bias, (1, *result[2:]))
+        kernels.graph_aggregate(batch, *inputs, joint_bias, after, guard.given("out", out, result), address)
         return moments
 
 
@@ -210,6 +230,10 @@ class GraphAggregateBackward(NamedTuple):
             guard.given("dgraph", dgraph, self.graph.shape),
             guard.optional("dweight", dweight, self.weight.shape),
         )
+
+
+def _with_joint_bias(y: Tensor, joint_bias: Tensor | None) -> Tensor:
+    return y if joint_bias is None else y + joint_bias.to(y.dtype)
 
 
 def _on_padded(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:

@@ -10,10 +10,29 @@ from benchmarks.baseline.agcn import AGCN, EMSAGCN, MBAGCN
 from benchmarks.baseline.astmnet import ASTMNet
 from benchmarks.baseline.common import Baseline, Skeleton
 from benchmarks.baseline.features import high_order_features
+from benchmarks.baseline.multi_scale import CTRGCN, STGCNpp
 
-__all__ = ["AGCN", "EMSAGCN", "MBAGCN", "ASTMNet", "Baseline", "baseline_of", "high_order_features"]
+__all__ = [
+    "AGCN",
+    "CTRGCN",
+    "EMSAGCN",
+    "MBAGCN",
+    "ASTMNet",
+    "Baseline",
+    "STGCNpp",
+    "baseline_of",
+    "high_order_features",
+]
 
-_MODELS = {"astmnet": ASTMNet, "stgcn": ASTMNet, "agcn": AGCN, "ems-agcn": EMSAGCN, "mb-agcn": MBAGCN}
+_MODELS = {
+    "astmnet": ASTMNet,
+    "stgcn": ASTMNet,
+    "agcn": AGCN,
+    "ems-agcn": EMSAGCN,
+    "mb-agcn": MBAGCN,
+    "ctrgcn": CTRGCN,
+    "stgcnpp": STGCNpp,
+}
 
 
 def baseline_of(name: str, skeleton: Skeleton, config: Mapping[str, Any]) -> Baseline:

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from collections import OrderedDict
 from collections.abc import Sequence
 
 import torch
@@ -14,6 +13,7 @@ from benchmarks.baseline.common import (
     Baseline,
     Skeleton,
     block_shapes,
+    conv_bn,
     normalised_bodies,
     physical_graph,
     pooled_clips,
@@ -33,11 +33,6 @@ RENAMED = {
     "shortcut.norm": "residual.bn",
     "shortcut": "residual.conv",
 }
-
-
-def conv_bn(c_in: int, c_out: int, taps: int, stride: int) -> nn.Module:
-    conv = nn.Conv2d(c_in, c_out, (taps, 1), (stride, 1), (taps // 2, 0))
-    return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(c_out)))
 
 
 class SqueezeExcite(nn.Module):

@@ -1,5 +1,6 @@
 """What every baseline has: a skeleton, its graph, an input norm, pooling, and a way to load weights."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -39,6 +40,11 @@ def block_shapes(in_channels: int, widths: Sequence[int]) -> Iterator[tuple[int,
     for i, width in enumerate(widths):
         yield in_channels, width, 2 if i > 0 and width != in_channels else 1
         in_channels = width
+
+
+def conv_bn(c_in: int, c_out: int, taps: int, stride: int) -> nn.Module:
+    conv = nn.Conv2d(c_in, c_out, (taps, 1), (stride, 1), (taps // 2, 0))
+    return nn.Sequential(OrderedDict(conv=conv, bn=nn.BatchNorm2d(c_out)))
 
 
 def normalised_bodies(norm: nn.BatchNorm1d, x: Tensor) -> Tensor:

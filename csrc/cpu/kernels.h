@@ -46,6 +46,15 @@ struct Similarity {
   Index subsets, depth, segments;
 };
 
+struct Topology {
+  const float *base, *expand, *embedding_bias, *graph_bias, *value_bias;
+  Index subsets, channels, depth;
+};
+
+struct TopologyGradient {
+  float *base, *expand, *embedding_bias, *graph_bias, *value_bias;
+};
+
 // The widths are those of the convolutions, then the pool's, then that of the branch that is only copied.
 struct Branches {
   Index convolutions, pool_taps;
@@ -84,7 +93,7 @@ using TemporalBranchesBackward = void(Batch batch, Gradient grad, const float* z
                                       Weight weight, Branches branches, Index stride, InputGradient dz,
                                       float* dweight);
 using GraphAggregate = void(Batch batch, const float* x, const float* graph, Index segments, Weight weight,
-                            Activation after, float* out, float* moments);
+                            const float* joint_bias, Activation after, float* out, float* moments);
 using GraphAggregateBackward = void(Batch batch, Gradient grad, const float* x, const float* graph,
                                     Index segments, Weight weight, float* dx, float* dgraph, float* dweight);
 using AdaptiveGraph = void(Batch batch, const float* e, Similarity similarity, float scale, const float* base,
@@ -92,6 +101,12 @@ using AdaptiveGraph = void(Batch batch, const float* e, Similarity similarity, f
 using AdaptiveGraphBackward = void(Batch batch, const float* dgraph, const float* e, Similarity similarity,
                                    float scale, const float* alpha, const float* attention, float* de,
                                    float* dsimilarity, float* dbase, float* dalpha);
+using JointSums = void(Batch batch, Index channels, Gradient grad, float* out);
+using FrameMean = void(Batch batch, Index channels, const float* x, float* out);
+using ChannelGraph = void(Batch batch, const float* z, const float* e, Topology topology, Activation after,
+                          float* out, float* moments);
+using ChannelGraphBackward = void(Batch batch, Gradient grad, const float* z, const float* e,
+                                  Topology topology, float* dz, float* de, TopologyGradient dtopology);
 
 // What simd/ defines once for each instruction set: each function's type, and its name.
 #define ASTM_EACH_KERNEL(X)                               \
@@ -106,7 +121,11 @@ using AdaptiveGraphBackward = void(Batch batch, const float* dgraph, const float
   X(GraphAggregate, graph_aggregate)                      \
   X(GraphAggregateBackward, graph_aggregate_backward)     \
   X(AdaptiveGraph, adaptive_graph)                        \
-  X(AdaptiveGraphBackward, adaptive_graph_backward)
+  X(AdaptiveGraphBackward, adaptive_graph_backward)       \
+  X(JointSums, joint_sums)                                \
+  X(FrameMean, frame_mean)                                \
+  X(ChannelGraph, channel_graph)                          \
+  X(ChannelGraphBackward, channel_graph_backward)
 
 struct Kernels {
 #define ASTM_FIELD(Type, name) Type* name;

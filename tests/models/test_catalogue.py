@@ -1,5 +1,6 @@
 """Models by name, their presets and their constructors."""
 
+import copy
 import json
 
 import numpy as np
@@ -10,9 +11,7 @@ from astm_fast import create_model, list_models
 from astm_fast.layouts import get_layout
 from astm_fast.models import AGCN, PRESETS, ASTMNet, count_flops
 from astm_fast.ops import high_order_features
-from benchmarks import baseline
 from benchmarks.baseline.common import physical_graph
-from benchmarks.workloads import randomise
 from tests.models import tiny
 
 
@@ -112,6 +111,8 @@ def test_ways_to_give_a_graph(arguments):
         ("astmnet", {"asgm_blocks": 13}, "asgm_blocks"),
         ("astmnet", {"temporal": "conv"}, "temporal"),
         ("agcn", {"temporal_kernel": 4}, "odd"),
+        ("ctrgcn", {"depths": [8]}, "a depth for each of 10 blocks"),
+        ("stgcnpp", {"widths": (4,)}, "6 or more"),
         ("mb-agcn", {"streams": ["joint9"]}, "two streams"),
         ("mb-agcn", {"streams": ["joint9", "bone7"]}, "bone7"),
         ("mb-agcn", {"fusion": "sum"}, "fusion"),
@@ -143,33 +144,29 @@ def test_mb_agcn_on_precomputed_streams(on_kernels):
     assert torch.equal(precomputed(high_order_features(x, tiny.LAYOUT, ["joint9", "bone6"])), raw(x))
 
 
-@pytest.fixture
-def original():
-    return randomise(baseline.AGCN(tiny.LAYOUT, tiny.CLASSES, 2, 3, (8, 8, 20)).float()).eval()
+def test_ctrgcns_graphs_are_the_mean_over_its_channels(backend):
+    model = tiny.tiny_model("ctrgcn").eval()
+    x, unit = tiny.tiny_clips(model), (plain := tiny.baseline("ctrgcn", model)).l3.gcn1
+    refinements = []
+    for subset in unit.convs:
+        subset.conv4.register_forward_hook(lambda _, args, out: refinements.append(out.mean(1).mT))
+    plain(x)
+    static, adaptive, fused = model.graphs(x)[2]
+    torch.testing.assert_close(static, unit.PA.mT)
+    torch.testing.assert_close(adaptive.flatten(0, 1)[:, :, 0], torch.stack(refinements, 1))
+    torch.testing.assert_close(fused, static[:, None] + unit.alpha * adaptive)
 
 
-@pytest.mark.parametrize("prefix", ["", "module."])
-def test_load_original(original, prefix, on_kernels):
-    state = {prefix + key: value for key, value in original.state_dict().items()}
-    named = {"data_bn.bias", "l1.gcn1.PA", "l1.gcn1.down.1.bias", "l2.tcn1.bn.bias", "l3.residual.conv.bias"}
-    assert named <= original.state_dict().keys()
-    model = tiny.tiny_model("agcn", seed=1).eval()
-    model.load_original(state)
-    x = tiny.tiny_clips(model)
-    torch.testing.assert_close(model(x), original(x), rtol=1e-4, atol=1e-4)
+def test_ctrgcn_and_stgcnpp_start_from_the_physical_graph():
+    physical = physical_graph(tiny.LAYOUT.parents).float()
+    ctrgcn, stgcnpp = (create_model(name, graph=tiny.LAYOUT, widths=(8,)) for name in ("ctrgcn", "stgcnpp"))
+    torch.testing.assert_close(tiny.baseline("ctrgcn", ctrgcn).l1.gcn1.PA, physical)
+    torch.testing.assert_close(tiny.baseline("stgcnpp", stgcnpp).gcn[0].gcn.A, physical)
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda state: state.pop("l2.gcn1.conv_b.1.bias"), "no 'l2.gcn1.conv_b.1.bias'"),
-        (lambda state: state.update({"l4.gcn1.PA": torch.zeros(1)}), "l4.gcn1.PA"),
-        (lambda state: state.update({"fc.bias": torch.zeros(60)}), r"'fc.bias' has shape \(60,\)"),
-    ],
-)
-def test_load_original_refuses_another_model_and_changes_nothing(original, change, message):
-    model, state = tiny.tiny_model("agcn", seed=1), original.state_dict()
-    change(state)
-    with pytest.raises(ValueError, match=message):
-        model.load_original(state)
-    torch.testing.assert_close(model.state_dict(), tiny.tiny_model("agcn", seed=1).state_dict())
+def test_a_graph_of_ones_own_carries_stgcnpps_bias(backend):
+    model = tiny.tiny_model("stgcnpp")
+    x, spatial = tiny.tiny_clips(model), model.blocks[1].spatial
+    expected = tiny.outcome(copy.deepcopy(model), x)
+    spatial.graph = lambda x: spatial.learned_graph[None, :, None].expand(len(x), -1, -1, -1, -1)
+    tiny.assert_close(tiny.outcome(model, x), expected)

@@ -47,7 +47,14 @@ def test_every_model_at_alternating_shapes(name, options, prepare):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 3, 4])
-@pytest.mark.parametrize(("name", "widths"), [("astmnet", (8, 160, 160)), ("agcn", (32, 32))])
+@pytest.mark.parametrize(
+    ("name", "widths"),
+    [
+        ("astmnet", (8, 160, 160)),
+        ("agcn", (32, 32)),
+        *((name, (8, 24)) for name in ("stgcn", "ctrgcn", "stgcnpp")),
+    ],
+)
 def test_a_replay_enters_no_block_and_repeats_bit_for_bit(name, widths, threads, monkeypatch):
     """Two and three threads have bodies of their own, and four share them."""
     monkeypatch.setattr("torch.get_num_threads", lambda: threads)

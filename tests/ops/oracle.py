@@ -108,3 +108,19 @@ def adaptive_graph(
 ) -> tuple[Tensor, Tensor]:
     attention = scores(e, similarity, segments).softmax(3)
     return pad(base[:, None] + alpha[:, None, None, None] * attention), pad(attention)
+
+
+def channel_graph(
+    z: Tensor,
+    e: Tensor,
+    base: Tensor,
+    expand: Tensor,
+    embedding_bias: Tensor,
+    graph_bias: Tensor,
+    value_bias: Tensor,
+) -> Tensor:
+    subsets = len(base)
+    p, q = (e[:, 0] + embedding_bias).unflatten(2, (2, subsets, -1)).unbind(2)
+    refined = torch.einsum("buvkr,kcr->buvkc", (p[:, None] - q[:, :, None]).tanh(), expand)
+    graphs = refined + graph_bias.view(subsets, -1) + base.permute(1, 2, 0)[..., None]
+    return torch.einsum("buvkc,btukc->btvc", graphs, (z + value_bias).unflatten(3, (subsets, -1)))

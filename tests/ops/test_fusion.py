@@ -12,6 +12,7 @@ from astm_fast import ops, use_backend
 from astm_fast.ops.activate import add_relu, fork, materialize
 from astm_fast.ops.adaptive_graph import fuse_graph, motion_similarity
 from astm_fast.ops.batch_norm import is_plain_norm
+from astm_fast.ops.channel_graph import channel_graph_norm, make_topology
 from astm_fast.ops.context import Context
 from astm_fast.ops.graph_aggregate import aggregate_norm
 from astm_fast.ops.temporal_branches import branches_norm
@@ -51,16 +52,24 @@ class Chain(nn.Module):
         shapes = {"reduce": (2, 4, WIDTH), "theta": (2, 6, 4), "phi": (2, 6, 4), "base": (2, JOINTS, JOINTS)}
         shapes |= {"alpha": (2,), "mix": (2, WIDTH, WIDTH), "bias": (WIDTH,), "taps": (WIDTH, WIDTH, 3)}
         shapes |= {"split": (WIDTH, WIDTH), "branches": (2, 2, 2, 5), "shortcut": (WIDTH, WIDTH)}
+        shapes |= {"joint_bias": (1, JOINTS, WIDTH), "embedding": (2, 2, 3, WIDTH), "expand": (2, WIDTH, 3)}
+        shapes |= {"embedding_bias": (2, 2, 3), "graph_bias": (2, WIDTH), "value_bias": (2, WIDTH)}
+        shapes |= {"values": (2, WIDTH, WIDTH)}
         for name, shape in shapes.items():
             setattr(self, name, nn.Parameter(torch.randn(shape) / 2))
-        self.norms = nn.ModuleList(norm(width) for width in (WIDTH, WIDTH, 6, WIDTH, WIDTH))
+        self.norms = nn.ModuleList(norm(width) for width in (WIDTH, WIDTH, 6, WIDTH, WIDTH, WIDTH))
         for parameter in self.norms.parameters():
             parameter.data.uniform_(0.5, 1.5)
 
     def forward(self, x, context):
         similarity = motion_similarity(self.theta, self.phi)
         graph = fuse_graph(x, self.reduce, similarity, self.base, self.alpha, 2, context)
-        y = add_relu(aggregate_norm(x, graph, self.mix, self.bias, self.norms[0], context), x, context)
+        y = aggregate_norm(x, graph, self.mix, self.bias, self.norms[0], context, self.joint_bias)
+        y = materialize(add_relu(y, x, context), context)
+        biases = self.embedding_bias, self.graph_bias, self.value_bias
+        topology = make_topology(self.base, self.expand, *biases, context)
+        y = channel_graph_norm(y, self.embedding, self.values, topology, self.norms[5], context)
+        y = add_relu(y, x, context)
         y = add_relu(conv_norm(y, self.taps, self.bias, self.norms[1], 1, context), None, context)
         y = branches_norm(y, self.split, self.norms[2], self.branches, self.norms[3], 1, context)
         shortcut = conv_norm(x, self.shortcut, None, self.norms[4], 1, context, shortcut=True)
@@ -145,7 +154,7 @@ def test_a_second_use_is_refused(use, state):
 
 
 @pytest.mark.filterwarnings("ignore:astm_fast runs")
-@pytest.mark.parametrize("op", ["adaptive_graph", "graph_aggregate"])
+@pytest.mark.parametrize("op", ["adaptive_graph", "graph_aggregate", "channel_graph"])
 def test_an_op_falls_back_alone_among_skipped_bodies(op, monkeypatch, guard_bands):
     monkeypatch.setattr(sys.modules[f"astm_fast.ops.{op}"], "why_not", lambda *_: "it says so")
     x, absent = bodies(6), torch.tensor([[False, True], [False, True], [False, True]])

@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from astm_fast import ops
-from astm_fast.ops.graph_aggregate import GraphAggregate, GraphAggregateBackward
+from astm_fast.kernels.interface import Activation, Weight
+from astm_fast.ops.graph_aggregate import GraphAggregate, GraphAggregateBackward, why_not
+from astm_fast.ops.joint_sums import JointSums
 from tests.conftest import on_triton
 from tests.ops import oracle
 from tests.ops.harness import (
@@ -72,6 +74,26 @@ def test_wide_products_in_strassens_blocks(
 )
 def test_any_shape(cpu_kernels, frames, joints, widths, segments, parts, weights):
     check_aggregate(Case(cpu_kernels, frames, weights), frames, joints, *widths, parts, segments, parts)
+
+
+@pytest.mark.parametrize(("weights", "frames", "joints", "c_out"), [(SKIPPING, 9, 25, 20), (None, 2, 7, 130)])
+def test_a_bias_for_each_joint(kernels, weights, frames, joints, c_out):
+    if reason := why_not(kernels.name, joints, joint_bias=True):
+        pytest.skip(reason)
+    case = Case(kernels, 4, weights)
+    x, weight = case.rows(frames, joints, 12), case.values(2, c_out, 12, scale=0.3)
+    graph = case.rounded(oracle.pad(case.floats(len(x), 2, 1, joints, joints) * joints**-0.5))
+    joint_bias, norm = case.floats(1, joints, c_out).requires_grad_(), case.norm(c_out)
+    expected = oracle.graph_aggregate(x, graph, weight) + joint_bias
+    out, affine = case.run(
+        GraphAggregate, x, graph, Weight(weight), Activation(), norm, case.bodies, joint_bias
+    )
+    case.close(out, expected)
+    case.close_norm(affine, expected, norm)
+    for normed in (False, True):
+        grad = case.gradient(expected, normed)
+        sums = case.gradients(expected.detach() + joint_bias, grad, joint_bias)
+        case.close(case.run(JointSums, grad, case.bodies), *sums)
 
 
 def test_triton_refuses_more_than_64_joints_in_this_op_alone():

@@ -129,10 +129,17 @@ class GraphGradient {
   Index* shared_segment_;  // for each part, the offset of the segment that it starts within
 };
 
+// Adds the `size` values of `bias` to each frame.
+void add_to_frames(const float* bias, Index size, Index frames, float* to) {
+  for (Index t = 0; t < frames; ++t, to += size) {
+    each_vector(size, [&](auto v, Index i) { add_to(to + i, load<decltype(v)>(bias + i)); });
+  }
+}
+
 }  // namespace
 
 void graph_aggregate(Batch batch, const float* x, const float* graph, Index segments, Weight weight,
-                     Activation after, float* out, float* moments) {
+                     const float* joint_bias, Activation after, float* out, float* moments) {
   const Index c_in = weight.c_in, c_out = weight.c_out, limit = tile_frames(batch.joints, max(c_in, c_out));
   const Graphs graphs{graph, weight.taps, segments, batch.frames, batch.joints};
   const Slice input{batch.frames, batch.joints, c_in}, output{batch.frames, batch.joints, c_out};
@@ -157,6 +164,8 @@ void graph_aggregate(Batch batch, const float* x, const float* graph, Index segm
       } else {
         aggregate_in_turns(graphs, *tiles, rows, weight, panels, split, region.of(out));
       }
+      if (joint_bias)
+        add_to_frames(joint_bias, batch.joints * c_out, tiles->frames.size(), region.of(out).data);
       epilogue.finish(region, tiles->weight);
     }
   });
