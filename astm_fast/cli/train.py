@@ -32,7 +32,8 @@ def train(
     data: Annotated[Path | None, Argument(help="A folder, a file or a store of labelled clips.")] = None,
     out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = Path("run"),
     model: Annotated[
-        str | None, _setting("astmnet (default), stgcn, agcn, ems-agcn, mb-agcn, or your own.")
+        str | None,
+        _setting("astmnet (default), ctrgcn, stgcnpp, stgcn, agcn, ems-agcn, mb-agcn, or your own."),
     ] = None,
     preset: Annotated[str | None, _setting("shallow, small, light or paper; else chosen.")] = None,
     streams: Annotated[str | None, _setting("A model for each of joint,bone,...; + stacks streams.")] = None,

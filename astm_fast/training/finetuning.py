@@ -12,6 +12,8 @@ from astm_fast.models.registry import DATA_ARGUMENTS, get_model_spec
 from astm_fast.training.settings import ModelOptions
 
 _INHERITED_PREPROCESSING = ("frames", "smoothing", "crop", "multi_crop")
+# The arguments of our models that have no setting of their own, and are given as `model_args`.
+_WITHOUT_SETTING = ("adaptive", "depths")
 
 
 def inherited_settings(source: Checkpoint, preset: str | None) -> dict[str, Any]:
@@ -25,7 +27,10 @@ def inherited_settings(source: Checkpoint, preset: str | None) -> dict[str, Any]
         inherited["ensemble"] = repeats
     of_the_preset = spec.preset_arguments(preset)
     arguments = {key: value for key, value in _own_arguments(first).items() if key not in of_the_preset}
-    return inherited | (arguments if spec.built_in else {"model_args": arguments})
+    if not spec.built_in:
+        return inherited | {"model_args": arguments}
+    model_args = {key: arguments.pop(key) for key in _WITHOUT_SETTING if key in arguments}
+    return inherited | arguments | ({"model_args": model_args} if model_args else {})
 
 
 def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
@@ -60,7 +65,8 @@ def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
 def _own_arguments(member: Member) -> dict[str, Any]:
     """Those that do not follow from the data."""
     if get_model_spec(member.architecture).built_in:
-        return {key: value for key, value in member.config.items() if key in ModelOptions.__annotations__}
+        own = *ModelOptions.__annotations__, *_WITHOUT_SETTING
+        return {key: value for key, value in member.config.items() if key in own}
     return {key: value for key, value in member.config.items() if key not in DATA_ARGUMENTS}
 
 
@@ -93,9 +99,8 @@ def _head_keys(member: Member) -> set[str]:
 
 
 def _skeleton_keys(member: Member, old: Layout, new: Layout) -> set[str]:
-    """The tensors that a user's model makes from its `graph`, where their shapes cannot tell."""
-    built_in = get_model_spec(member.architecture).built_in  # ours keep the skeleton out of their weights
-    if built_in or "graph" not in member.arguments or old == new or old.num_joints != new.num_joints:
+    """The tensors that a model makes from its `graph`, where their shapes cannot tell."""
+    if "graph" not in member.arguments or old == new or old.num_joints != new.num_joints:
         return set()
     before, after = _initial_state(member, graph=old), _initial_state(member, graph=new)
     return {

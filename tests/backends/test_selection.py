@@ -77,13 +77,14 @@ def break_aggregate(monkeypatch):
 def test_check_passes_and_finds_a_wrong_kernel(monkeypatch):
     result = CliRunner().invoke(app, ["check", "--device", "cpu"])
     assert result.exit_code == 0, result.output
-    assert result.output.count(" ok\n") == 19
+    assert result.output.count(" ok\n") == 25
 
     break_aggregate(monkeypatch)
     result = CliRunner().invoke(app, ["check", "--device", "cpu"])
     assert result.exit_code == 1
-    assert [line.split()[:2] for line in result.output.splitlines() if "FAILED" in line] == [
-        ["graph_aggregate", "backward"]
+    assert [line[:36].split() for line in result.output.splitlines() if "FAILED" in line] == [
+        ["graph_aggregate", "backward"],
+        ["graph_aggregate", "(bias)", "backward"],
     ]
 
 

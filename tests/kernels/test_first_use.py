@@ -80,7 +80,8 @@ def test_every_binary_of_a_step_is_checked_and_the_step_is_unchanged(triton_kern
     got = tiny.outcome(model.to(triton_kernels.device), x.to(triton_kernels.device))
     tiny.assert_close(tiny.as_baseline(got, baseline), exact, 2e-5)
     assert loaded == first_use._trusted
-    assert set(checks) == {kind for kind, known in PRIMITIVES.items() if known.triton} - {"MergeMoments"}
+    unused = {"MergeMoments", "FrameMean", "ChannelGraph", "ChannelGraphBackward", "JointSums"}
+    assert set(checks) == {kind for kind, known in PRIMITIVES.items() if known.triton} - unused
 
 
 def test_a_binary_is_checked_once_it_has_had_values_that_could_show_a_fault(product, checks):
