@@ -15,7 +15,10 @@ def compare(
     runs_a: Annotated[str, Argument(help="A folder of runs, a quoted pattern, or runs joined by commas.")],
     runs_b: Annotated[str, Argument(help="The same for the other side, with the same seeds.")],
     data: Annotated[Path | None, Option(help="Labelled clips; by default each run's own.")] = None,
-    metric: Annotated[str, Option(help="top1, top5 or mean_class.")] = "top1",
+    metric: Annotated[
+        str | None,
+        Option(help="top1 (the default), top5 or mean_class; for recordings f1, map or frame_accuracy."),
+    ] = None,
     split: Split = "test",
     corrupt: Corrupt = None,
     device: Device = "auto",
@@ -38,7 +41,7 @@ def compare(
     for seed, a, b in [*rows, ("mean", sum(result["a"]) / count, sum(result["b"]) / count)]:
         typer.echo(f"{seed:>10} {a:8.2%} {b:8.2%} {100 * (a - b):+7.2f}")
     mean, low, high = (f"{100 * result[key]:+.2f}" for key in ("difference", "low", "high"))
-    typer.echo(f"Mean difference in {metric}: {mean} points, 95% interval {low} to {high}")
+    typer.echo(f"Mean difference in {result['metric']}: {mean} points, 95% interval {low} to {high}")
     if result["t"] is None:
         typer.echo("Every pair differs by the same amount, so a t-test has no spread to go by.")
     else:

@@ -16,26 +16,35 @@ Corrupt = Annotated[
     Option(metavar="rnd|cfo|ni|legs", help="Drop joints, hide the hands, add noise, or hide the legs."),
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[str, Option(metavar="fp32|bf16", help="bf16 is quicker where the processor has it.")]
+Fps = Annotated[
+    float | None,
+    Option(help="The recordings' frames a second, in place of their time stamps or the run's rate."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, with accuracies as fractions.")]
 
 
 def evaluate(
     run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
-    data: Annotated[Path | None, Argument(help="Labelled clips; by default the run's own.")] = None,
+    data: Annotated[
+        Path | None, Argument(help="Labelled clips or recordings; by default the run's own.")
+    ] = None,
     split: Split = "test",
     protocol: ProtocolOption = None,
     layout: LayoutOption = None,
     scored: ScoredOption = None,
     skip_bad: SkipBadOption = None,
+    fps: Fps = None,
     members: Annotated[str | None, Option(metavar="A,B", help="Fuse only these members.")] = None,
     crops: Annotated[int, Option(help="Average this many temporal crops.")] = 1,
     corrupt: Corrupt = None,
     seed: Annotated[int, Option(help="The corruption's seed.")] = 0,
     device: Device = "auto",
+    precision: Precision = "fp32",
     as_json: AsJson = False,
     imports: Imports = None,
 ) -> None:
-    """Score a run: top-1 with its interval, top-5 and mean per-class accuracy."""
+    """Score a run: accuracy on clips; frame accuracy, F1 and mean average precision on recordings."""
     from astm_fast.training import Evaluator, distributed
 
     import_models(imports)
@@ -51,9 +60,11 @@ def evaluate(
         layout=layout,
         scored=scored,
         skip_bad=skip_bad,
+        fps=fps,
+        precision=precision,
     )
     with distributed.process_group(evaluator.device):
-        summary = evaluator.scores(corrupt, crops, seed).summary()
+        summary = evaluator.summary(corrupt, crops, seed)
     if not distributed.is_main():
         return
     if as_json:
@@ -63,6 +74,24 @@ def evaluate(
 
 
 def print_scores(summary: dict[str, Any], title: str) -> None:
+    if "recordings" in summary:
+        _print_timeline_scores(summary, title)
+    else:
+        _print_clip_scores(summary, title)
+
+
+def _print_timeline_scores(summary: dict[str, Any], title: str) -> None:
+    counts = "{recordings:,} recordings, {actions:,} actions, {found:,} found".format(**summary)
+    typer.echo(f"{title}: {counts}; {summary['frame_accuracy']:.1%} of the frames are right")
+    typer.echo(" IoU     F1  precision  recall    mAP")
+    for iou in summary["f1"]:
+        f1, precision, recall, mean = (summary[key][iou] for key in ("f1", "precision", "recall", "map"))
+        typer.echo(f"{iou:>4} {f1:6.3f} {precision:10.3f} {recall:7.3f} {mean:6.3f}")
+    if summary["duplicates"]:
+        typer.echo(f"{summary['duplicates']} of these recordings are copies of a training recording.")
+
+
+def _print_clip_scores(summary: dict[str, Any], title: str) -> None:
     """A row for each member if there are several, one for the run, and one without duplicates."""
     members = summary["members"] if len(summary["members"]) > 1 else {}
     rows = {f"{name} (weight {member['weight']:.2g})": member for name, member in members.items()}

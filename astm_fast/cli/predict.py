@@ -1,10 +1,7 @@
 """`astm-fast predict`."""
 
-import csv
-import json
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,16 +9,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.evaluate import Device
+from astm_fast.cli.evaluate import Device, Fps, Precision
+from astm_fast.cli.live import from_standard_input, print_live
 from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.rows import Row, describe, print_csv, print_json, print_text
 
 if TYPE_CHECKING:
     from astm_fast.data import Clip
-    from astm_fast.inference import Prediction, Recognizer, Stream
+    from astm_fast.inference import Recognizer
 
 LayoutName = Annotated[str | None, Option("--layout", metavar="NAME|FILE", help="The clips' skeleton.")]
 Scored = Annotated[bool | None, Option(help="Whether a third channel is a confidence, if files do not say.")]
-Row = dict[str, Any]
 
 
 def predict(
@@ -33,11 +31,23 @@ def predict(
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     top: Annotated[int, Option(min=1, metavar="K", help="How many of the likeliest classes to give.")] = 3,
     crops: Annotated[int, Option(min=1, metavar="N", help="Average this many temporal crops.")] = 1,
-    timeline: Annotated[bool, Option("--timeline", help="Cut long recordings into labelled parts.")] = False,
-    window: Annotated[
-        int | None, Option(help="Frames in a sliding window; by default the training clips' typical length.")
+    timeline: Annotated[
+        bool,
+        Option(
+            "--timeline", help="Find the actions in long recordings. A run trained on such does so anyway."
+        ),
+    ] = False,
+    events: Annotated[
+        bool, Option("--events", help="With -, print only when an action starts or ends.")
+    ] = False,
+    delay: Annotated[
+        int | None, Option(help="With -, frames to wait before an event; longer is more often right.")
     ] = None,
-    hop: Annotated[int | None, Option(help="Frames between windows; by default an eighth of one.")] = None,
+    fps: Fps = None,
+    window: Annotated[
+        int | None, Option(help="Frames in a sliding window; by default as in training.")
+    ] = None,
+    hop: Annotated[int | None, Option(help="Frames between two windows.")] = None,
     together: Annotated[
         bool | None,
         Option("--together/--apart", help="In windows, label people as one scene, or each alone."),
@@ -45,27 +55,33 @@ def predict(
     layout: LayoutName = None,
     scored: Scored = None,
     device: Device = "cpu",
+    precision: Precision = "fp32",
     imports: Imports = None,
 ) -> None:
-    """Classify clips, label long recordings, or follow a live stream."""
+    """Classify clips, find the actions in long recordings, or follow a live stream."""
     live = Path("-") in files
     if as_json and as_csv:
         raise ValueError("give --json or --csv, not both")
     if live and (len(files) > 1 or timeline or as_csv):
         raise ValueError("- stands alone, without other files, --timeline or --csv; it prints JSON lines")
+    if not live and (events or delay is not None):
+        raise ValueError("--events and --delay are for a live stream; --timeline finds the actions in a file")
+
+    from astm_fast.inference import Recognizer, Segment
+    from astm_fast.layouts import get_layout
+
+    import_models(imports)
+    recognizer = Recognizer.load(run, device, precision)
+    timeline = timeline or recognizer.checkpoint.framing is not None
     if (live or timeline) and crops > 1:
         raise ValueError("--crops is for whole clips; windows overlap already")
     if not (live or timeline) and (window, hop, together) != (None, None, None):
         raise ValueError("--window, --hop, --together and --apart need --timeline or -")
-
-    from astm_fast.inference import Recognizer
-    from astm_fast.layouts import get_layout
-
-    import_models(imports)
-    recognizer = Recognizer.load(run, device)
-    reading: Any = {"layout": layout and get_layout(layout), "scored": scored}
+    reading: Any = {"layout": layout and get_layout(layout), "scored": scored, "fps": fps}
     if live:
-        return _follow(recognizer.stream(window, hop, together=bool(together), unknown=True, **reading), top)
+        stream = recognizer.stream(window, hop, together=together, unknown=True, delay=delay, **reading)
+        return print_live(stream, from_standard_input(stream, fps), top, events)
+
     faults: list[str] = []
     clips = _read_all(recognizer, files, reading, faults)
     rows: Iterable[Row]
@@ -73,10 +89,12 @@ def predict(
         rows = (row for clip in clips for row in _segments(recognizer, clip, window, hop, together))
     else:
         rows = _classify(recognizer, clips, crops, top)
-    printer: Callable[[Iterable[Row]], None] = (
-        _print_json if as_json else _print_csv if as_csv else _print_text
-    )
-    printer(rows)
+    if as_json:
+        print_json(rows)
+    elif as_csv:
+        print_csv(rows, ["file", *(it.name for it in fields(Segment))] if timeline else ())
+    else:
+        print_text(rows)
     if faults:
         raise ValueError(
             faults[0] if len(faults) == 1 else "\n  ".join([f"{len(faults)} bad files:", *faults])
@@ -87,8 +105,6 @@ def _read_all(
     recognizer: "Recognizer", files: list[Path], reading: Row, faults: list[str]
 ) -> Iterator["Clip"]:
     """Each good clip, named by its path. A bad one goes into `faults`, and does not stop the rest."""
-    from dataclasses import replace
-
     from astm_fast.data import list_clips
     from astm_fast.data.loading.sources import layout_file_near
     from astm_fast.layouts import get_layout
@@ -103,10 +119,8 @@ def _read_all(
             faults.append(f"{given}: it holds no clips")
         for path in paths:
             try:
-                yield replace(
-                    recognizer.read(path, layout=layout_in(path.parent), scored=reading["scored"]),
-                    name=str(path),
-                )
+                clip = recognizer.read(path, **reading | {"layout": layout_in(path.parent)})
+                yield replace(clip, name=str(path))
             except ValueError as error:
                 faults.append(str(error))
 
@@ -116,81 +130,11 @@ def _segments(
 ) -> list[Row]:
     segments = recognizer.timeline(clip, window, hop, together=together)
     if not segments:
-        typer.echo(f"{clip.name}: unknown throughout, so it has no segments", err=True)
+        typer.echo(f"{clip.name}: no action was found", err=True)
     return [{"file": clip.name} | asdict(segment) for segment in segments]
 
 
 def _classify(recognizer: "Recognizer", clips: Iterable["Clip"], crops: int, top: int) -> Iterator[Row]:
     for clip, prediction in recognizer.classify(clips, crops):
         recognizer.warn_if_long(clip, prediction)
-        yield {"file": clip.name} | _describe(prediction, top)
-
-
-def _describe(prediction: "Prediction", top: int) -> Row:
-    return {
-        "label": prediction.label if prediction.known else "unknown",
-        "confidence": prediction.confidence,
-        "top": [{"label": label, "probability": probability} for label, probability in prediction.top(top)],
-        "left_out": list(prediction.left_out),
-        "known": prediction.known,
-        "familiarity": prediction.familiarity,
-        "oddity": prediction.oddity,
-    }
-
-
-def _follow(stream: "Stream", top: int) -> None:
-    from astm_fast.data.readers.errors import naming
-    from astm_fast.inference.json_lines import follow
-
-    answers = follow(stream, sys.stdin.buffer)
-    while True:
-        with naming("standard input"):
-            answer = next(answers, None)
-        if answer is None:
-            return
-        people = [{"id": person} | _describe(prediction, top) for person, prediction in answer.items()]
-        typer.echo(json.dumps({"frame": stream.frames - 1, "people": people}))
-
-
-def _print_json(rows: Iterable[Row]) -> None:
-    typer.echo(json.dumps(list(rows), indent=2))
-
-
-def _print_text(rows: Iterable[Row]) -> None:
-    for row in rows:
-        if "top" in row:
-            answer = ", ".join(f"{it['label']} {it['probability']:.1%}" for it in row["top"])
-            if not row["known"]:
-                why = f" ({row['oddity']})" if row["oddity"] else ""
-                answer = f"unknown{why}; the likeliest: {answer}"
-            if row["left_out"]:
-                answer += f" (no slot for person {', '.join(map(str, row['left_out']))})"
-        else:
-            who = "" if row["person"] is None else f"person {row['person']}, "
-            answer = f"{who}frames {row['start']} to {row['end']}: {row['label']} {row['confidence']:.1%}"
-        typer.echo(f"{row['file']}: {answer}")
-
-
-def _print_csv(rows: Iterable[Row]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    for number, row in enumerate(rows):
-        row = _flat(row) if "top" in row else row
-        if not number:
-            writer.writerow(row)
-        writer.writerow(map(_cell, row.values()))
-
-
-def _flat(row: Row) -> Row:
-    flat = {key: row[key] for key in ("file", "label", "confidence")}
-    for rank, it in enumerate(row["top"][1:], 2):
-        flat |= {f"label_{rank}": it["label"], f"confidence_{rank}": it["probability"]}
-    flat["left_out"] = " ".join(map(str, row["left_out"]))
-    flat |= {key: row[key] for key in ("known", "familiarity", "oddity")}
-    return flat | {"likeliest": row["top"][0]["label"]}
-
-
-def _cell(value: Any) -> Any:
-    """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return f"{value:.6f}" if isinstance(value, float) else value
+        yield {"file": clip.name} | describe(prediction, top)

@@ -1,5 +1,6 @@
 """Any model of a run, frozen, with the embedding and the graphs that a plain `nn.Module` does not offer."""
 
+from contextlib import nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -24,8 +25,12 @@ class MemberModel:
     `nn.Linear` that it calls with `num_class` outputs and a row for each clip. Without one, it is the logits.
     """
 
-    def __init__(self, model: nn.Module, num_class: int, device: torch.device) -> None:
-        self.module: Any = freeze(model).to(device)
+    def __init__(
+        self, model: nn.Module, num_class: int, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
+        self.module: Any = freeze(model, dtype).to(device)
+        # `freeze` sets the precision of our own models only.
+        self._autocasts = dtype == torch.bfloat16 and not isinstance(model, Network)
         self._ends_with_head = _runs_network_forward(model)
         if self._ends_with_head:
             return
@@ -46,7 +51,8 @@ class MemberModel:
         inputs: list[Tensor] = []
         token = _classifier_inputs.set(inputs)
         try:
-            logits = self.module(x.clone())  # other members read `x` too, and this one may work in place
+            with torch.autocast(x.device.type, torch.bfloat16) if self._autocasts else nullcontext():
+                logits = self.module(x.clone())  # other members read `x` too, and this one may work in place
         finally:
             _classifier_inputs.reset(token)
         by_clip = [features for features in inputs if features.shape[:-1] == (len(x),)]

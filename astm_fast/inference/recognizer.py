@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from astm_fast.data.readers.errors import naming
 from astm_fast.inference.classifier import ClipClassifier
 from astm_fast.inference.prediction import Prediction, at_least_one
 from astm_fast.inference.segments import Segment
+from astm_fast.inference.sliding import pace_of
 from astm_fast.inference.stream import Stream
-from astm_fast.inference.timeline import label_recording
+from astm_fast.inference.timeline import find_actions, in_file_terms, main_action
 from astm_fast.layouts import LayoutLike
 from astm_fast.nn import Graphs
 
@@ -32,9 +33,11 @@ class Recognizer(ClipClassifier):
     """
 
     @classmethod
-    def load(cls, run: str | os.PathLike[str], device: str | torch.device = "cpu") -> "Recognizer":
-        """Open a run's folder or a checkpoint file."""
-        return cls(load_checkpoint(run), device)
+    def load(
+        cls, run: str | os.PathLike[str], device: str | torch.device = "cpu", precision: str = "fp32"
+    ) -> "Recognizer":
+        """Open a run's folder or a checkpoint file. With the `precision` "bf16", products are in bfloat16."""
+        return cls(load_checkpoint(run), device, precision)
 
     def predict(
         self, source: Any, *, crops: int = 1, layout: LayoutLike | None = None, scored: bool | None = None
@@ -87,7 +90,7 @@ class Recognizer(ClipClassifier):
 
     def stream(self, window: int | None = None, hop: int | None = None, **options: Any) -> Stream:
         """Follow people frame by frame. See `Stream` for the options."""
-        return Stream(self, *self._window_and_hop(window, hop), **options)
+        return Stream(self, window, hop, **options)
 
     def timeline(
         self,
@@ -96,21 +99,24 @@ class Recognizer(ClipClassifier):
         hop: int | None = None,
         *,
         together: bool | None = None,
+        fps: float | None = None,
         layout: LayoutLike | None = None,
         scored: bool | None = None,
     ) -> list[Segment]:
-        """Cut a long recording into labelled segments.
+        """The actions in a long recording, by their start.
 
         People are labelled `together`, as one scene, if the model has several slots; otherwise each alone.
+        `fps` replaces the recording's time stamps. With neither, it is taken to have the run's frame rate.
         """
-        clip = self.read(source, layout=layout, scored=scored)
+        clip = self.read(source, layout=layout, scored=scored, fps=fps)
         together = self.preprocessing.num_person > 1 if together is None else together
-        return label_recording(self, clip, *self._window_and_hop(window, hop), together)
+        actions = find_actions(self, clip, together, window, hop)
+        return [in_file_terms(action, clip, self.checkpoint.frame_rate) for action in actions]
 
     def warn_if_long(self, clip: Clip, prediction: Prediction) -> None:
         """Point to `timeline` if one label is unlikely to do for the whole clip."""
         limit = max(_TIMES_TYPICAL * self.typical_frames, _TIMES_LONG * self.checkpoint.long_frames)
-        if prediction.frames > limit:
+        if prediction.frames > limit * pace_of(self.checkpoint, clip.fps):
             warnings.warn(
                 f"{clip.name or 'the clip'} has {prediction.frames:,} frames, and the training clips "
                 f"typically {self.typical_frames}, so one label may not do; --timeline, or "
@@ -129,6 +135,9 @@ class Recognizer(ClipClassifier):
             )
         return prediction
 
-    def _window_and_hop(self, window: int | None, hop: int | None) -> tuple[int, int]:
-        window = self.typical_frames if window is None else at_least_one("window", window)
-        return window, max(window // 8, 1) if hop is None else at_least_one("hop", hop)
+    def _classify(self, clips: Sequence[Clip], crops: int) -> list[Prediction]:
+        if self.checkpoint.framing is None:
+            return super()._classify(clips, crops)
+        if crops > 1:
+            raise ValueError("crops are for a model of cut clips; this one gives a class for each frame")
+        return [main_action(self, clip) for clip in clips]

@@ -14,13 +14,17 @@ from astm_fast.inference.member_model import MemberModel
 
 # Clips that are scored together, for each kind of device.
 BATCH_SIZE = {"cpu": 16, "cuda": 128}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 # Gives the model input (N, C, T, V, M) of a batch of clips, for these streams and this crop.
 InputMaker = Callable[[str, Crop], Tensor]
 
 
 class BatchScores(NamedTuple):
-    """Of N clips: calibrated, fused `logits` (N, classes), each member's own, and `familiarity` (N,)."""
+    """Of N clips: calibrated, fused `logits` (N, classes), each member's own, and `familiarity` (N,).
+
+    With a class for each frame, the logits are (N, classes, steps).
+    """
 
     logits: np.ndarray
     member_logits: list[np.ndarray]
@@ -30,9 +34,13 @@ class BatchScores(NamedTuple):
 class Scorer:
     """A checkpoint's members, frozen on `device`. Its own `checkpoint` holds those copies."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str = "fp32") -> None:
+        if precision not in _DTYPES:
+            raise ValueError(f"precision must be {' or '.join(_DTYPES)}, not {precision!r}")
         classes = len(checkpoint.classes)
-        self.models = [MemberModel(member.model, classes, device) for member in checkpoint.members]
+        self.models = [
+            MemberModel(member.model, classes, device, _DTYPES[precision]) for member in checkpoint.members
+        ]
         members = [
             replace(member, model=model.module)
             for member, model in zip(checkpoint.members, self.models, strict=True)
@@ -59,6 +67,6 @@ class Scorer:
 
 
 def _mean_over(crops: int, output: Tensor) -> np.ndarray:
-    """From (crops * N, width) to (N, width)."""
-    by_crop = output.float().cpu().numpy().reshape(crops, -1, output.shape[1])
+    """From (crops * N, ...) to (N, ...)."""
+    by_crop = output.float().cpu().numpy().reshape(crops, -1, *output.shape[1:])
     return by_crop.mean(axis=0)

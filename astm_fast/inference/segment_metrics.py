@@ -1,11 +1,12 @@
 """How well found actions agree with true ones: frame accuracy, segmental F1 and mean average precision."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from astm_fast.data.actions import Action, frame_classes
 from astm_fast.inference.segments import Segment
 
 # The intersections over union from which a found action counts as right.
@@ -94,22 +95,15 @@ def _class_scores(verdicts: list[tuple[float, bool]], actions: int) -> dict[str,
 
 
 def _right_frames(recording: Timelines) -> int:
-    """Those with the true class, or rightly with none. Where actions overlap, all must agree."""
-    going_on = (Counter[str](), Counter[str]())
-    right, previous = 0, recording.start
-    for frame, side, label, change in sorted(_changes(recording)):
-        if set(+going_on[0]) == set(+going_on[1]):
-            right += frame - previous
-        going_on[side][label] += change
-        previous = frame
-    return right + recording.end - previous
+    """Those with the true class, or rightly with none. Where actions overlap, the shorter one counts."""
+    _, true, found, start, end = recording
+    classes = list({action.label for action in (*true, *found)})
 
+    def by_frame(actions: Sequence[Segment]) -> np.ndarray:
+        inside = [Action(max(it.start - start, 0), max(it.end - start, 0), it.label) for it in actions]
+        return frame_classes(inside, end - start, classes)
 
-def _changes(recording: Timelines) -> Iterator[tuple[int, int, str, int]]:
-    for side, actions in enumerate((recording.true, recording.found)):
-        for action in actions:
-            for frame, change in ((action.start, 1), (action.end, -1)):
-                yield min(max(frame, recording.start), recording.end), side, action.label, change
+    return int((by_frame(true) == by_frame(found)).sum())
 
 
 def _share(part: float, whole: float) -> float:

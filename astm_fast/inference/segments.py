@@ -13,8 +13,8 @@ class Segment:
     """An action in the frames from `start` up to, but without, `end`.
 
     `confidence` is the label's mean probability over them. `person` is an index in the recording, or None if
-    people were labelled together. The seconds count from the recording's first frame, and are None if its
-    frame rate is not known.
+    people were labelled together, and `person_id` is what the file calls them. The seconds are None if no
+    frame rate is known.
     """
 
     start: int
@@ -24,6 +24,7 @@ class Segment:
     person: int | None = None
     start_seconds: float | None = None
     end_seconds: float | None = None
+    person_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,12 @@ class _Run:
 class Segmenter:
     """Finds actions in frames that come in pieces of any size, and keeps none of them.
 
-    An action starts once its class has been the likeliest for `shortest` frames in a row. It ends once it has
-    not been for as long, so a briefer interruption belongs to it.
+    An action starts once its class has been the likeliest for `shortest` frames in a row. It ends once
+    another starts, or once it has not been the likeliest for more than `bridge` frames.
     """
 
-    def __init__(self, classes: Sequence[str], shortest: int, first_frame: int = 0) -> None:
-        self.classes, self.shortest, self.frames = classes, shortest, first_frame
+    def __init__(self, classes: Sequence[str], shortest: int, bridge: int, first_frame: int = 0) -> None:
+        self.classes, self.shortest, self.bridge, self.frames = classes, shortest, bridge, first_frame
         self._action: _Run | None = None
         self._interruption: _Run | None = None
         self._candidate: _Run | None = None
@@ -102,11 +103,12 @@ class Segmenter:
             return
         if self._action:
             self._interruption = _joined(self._interruption, run)
-            if run.end - self._action.end >= self.shortest:
+            if run.end - self._action.end > self.bridge:
                 yield from self._end()
         continues = self._candidate is not None and self._candidate.column == run.column
         self._candidate = _joined(self._candidate if continues else None, run)
         if run.column < len(self.classes) and run.end - self._candidate.start >= self.shortest:
+            yield from self._end()
             self._action, self._candidate = self._candidate, None
             yield Event("started", *self._verdict(self._action), self._action.start)
 
@@ -126,8 +128,10 @@ def _joined(earlier: _Run | None, later: _Run) -> _Run:
     return earlier
 
 
-def decode(probabilities: np.ndarray, classes: Sequence[str], shortest: int = 4) -> list[Segment]:
+def decode(
+    probabilities: np.ndarray, classes: Sequence[str], shortest: int = 4, bridge: int = 0
+) -> list[Segment]:
     """The actions in a whole recording's probabilities (T, classes + 1), by the rules of `Segmenter`."""
-    segmenter = Segmenter(classes, shortest)
+    segmenter = Segmenter(classes, shortest, bridge)
     events = segmenter.push(probabilities) + segmenter.close()
     return [Segment(it.start, it.end, it.label, it.confidence) for it in events if it.end is not None]

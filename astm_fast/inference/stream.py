@@ -1,28 +1,26 @@
-"""Live recognition: a sliding window for each person, in memory that does not grow with time."""
+"""Live recognition: what each person does, and when that starts and ends, in memory that does not grow."""
 
 from collections.abc import Hashable, Iterable
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from astm_fast.data import Clip, NobodyError
-from astm_fast.data.detect import Hints
-from astm_fast.data.limits import check_shape
-from astm_fast.data.people import GATE, match_people
-from astm_fast.data.readers.arrays import as_numbers
+from astm_fast.data.missing import LEAST_CONFIDENCE
 from astm_fast.data.readers.errors import naming
-from astm_fast.data.readers.json_files import Frame
-from astm_fast.data.readers.raw_clip import RawClip
-from astm_fast.data.reading import make_clip
 from astm_fast.inference.classifier import ClipClassifier
+from astm_fast.inference.clock import Clock, check_seconds
+from astm_fast.inference.finder import ActionFinder, Window
 from astm_fast.inference.prediction import Prediction
+from astm_fast.inference.segments import Event
+from astm_fast.inference.sliding import LEAST_SEEN, Sliding, plan_sliding
+from astm_fast.inference.tracks import Tracks
+from astm_fast.inference.votes import Vote, vote
 from astm_fast.layouts import LayoutLike
 
-# Someone who is seen in less than this share of a window is not classified.
-LEAST_SEEN = 0.25
+# Whose window it is, its start and its end.
+_Key = tuple[Hashable, int, int]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,19 +34,19 @@ class LivePrediction(Prediction):
 
 @dataclass
 class _Subject:
-    """What is being classified, one person or the whole scene, since frame `first`."""
+    """What is being followed since frame `first`: one person or, with the `person` None, the whole scene.
 
+    It has a `finder` while it is in view, which it last was before frame `end`. `wanted` and `awaited` are
+    the windows that the finder and the next prediction need in the current frame.
+    """
+
+    person: Hashable
     first: int
+    end: int = 0
     latest: LivePrediction | None = None
-
-
-@dataclass
-class _Track:
-    """A person's last `window` poses. Frame `t` is at `t % window`, and is NaN if they were not seen."""
-
-    ring: np.ndarray
-    last_seen: int
-    subject: _Subject
+    finder: ActionFinder | None = None
+    wanted: list[Window] = field(default_factory=list)
+    awaited: Window | None = None
 
 
 class Stream:
@@ -57,147 +55,189 @@ class Stream:
     Each new window's probabilities are blended with the earlier ones, which keep the share `smoothing`.
     With `together`, everyone in view forms one clip and gets that clip's answer, as interactions need.
     Someone who does nothing that the model knows gets no answer or, with `unknown`, one that is not `known`.
+    A frame is settled, for the events, once `delay` more have been seen. `fps` is the camera's frame rate.
     `layout` and `scored` are as for `Recognizer.predict`.
+
+    Attributes:
+        events: the news of the latest frame: actions that have started or ended.
+        actions: by person, the event that started what they are doing now.
     """
 
     def __init__(
         self,
         recognizer: ClipClassifier,
-        window: int,
-        hop: int,
+        window: int | None = None,
+        hop: int | None = None,
         *,
         smoothing: float = 0.6,
-        together: bool = False,
+        together: bool | None = None,
         unknown: bool = False,
+        delay: int | None = None,
+        fps: float | None = None,
         layout: LayoutLike | None = None,
         scored: bool | None = None,
     ) -> None:
         if not 0 <= smoothing < 1:
             raise ValueError(f"smoothing must be at least 0 and below 1, not {smoothing!r}")
-        # Poses keep a confidence even if the model takes none: only a whole window tells which are low.
-        self._shape = (window, recognizer.layout.num_joints, recognizer.preprocessing.dims + 1)
-        with naming("window"):
-            check_shape((1, *self._shape))
-        self.recognizer, self.window, self.hop = recognizer, window, hop
-        self.smoothing, self.together, self.unknown = smoothing, together, unknown
-        self.frames = 0
-        self._hints = Hints.of(layout, scored, recognizer.layout, recognizer.preprocessing.dims == 2)
-        self._tracks: dict[Hashable, _Track] = {}
-        self._new_ids: count[int] | None = count()
+        checkpoint = recognizer.checkpoint
+        learnt_scenes = checkpoint.framing is not None and checkpoint.preprocessing.num_person > 1
+        self.recognizer, self.smoothing, self.unknown = recognizer, smoothing, unknown
+        self.together = learnt_scenes if together is None else together
+        self.events: list[Event] = []
+        self.actions: dict[Hashable, Event] = {}
+        self._chosen = (window, hop, delay)
+        self._sliding = self._plan(fps)
+        self._clock = Clock(fps or checkpoint.frame_rate)
+        self._tracks = Tracks(recognizer, self._history(), layout, scored)
+        self._subjects: dict[Hashable, _Subject] = {}
+
+    @property
+    def frames(self) -> int:
+        """How many were pushed."""
+        return self._tracks.frames
+
+    @property
+    def window(self) -> int:
+        return self._sliding.window
+
+    @property
+    def hop(self) -> int:
+        return self._sliding.hop
 
     def push(
-        self, frame_points: Any, track_ids: Iterable[Hashable] | None = None
+        self, frame_points: Any, track_ids: Iterable[Hashable] | None = None, seconds: float | None = None
     ) -> dict[Hashable, LivePrediction]:
         """Add one frame: `(V, C)`, `(people, V, C)`, or None or an empty list if it shows nobody.
 
         Returns, by track id, the current prediction of each person in this frame who has been followed for
-        a whole window. Without `track_ids`, people are followed by position and numbered from 0. A frame
-        that is refused leaves the stream as it was.
+        long enough. Without `track_ids`, people are followed by position and numbered from 0. From the
+        frames' `seconds`, the stream learns its frame rate. A frame that is refused changes nothing.
         """
         with naming(f"frame {self.frames}"):
-            poses = self._read(frame_points)
-            people = self._match(poses) if track_ids is None else self._identify(poses, track_ids)
-        now = self.frames
-        self.frames += 1
-        self._tracks = {i: track for i, track in self._tracks.items() if now - track.last_seen <= self.window}
-        for track in self._tracks.values():
-            track.ring[now % self.window] = np.nan
+            check_seconds(seconds)
+            people = self._tracks.read(frame_points, track_ids)
+        if seconds is not None:
+            self._keep_time(seconds)
+        self._tracks.add(people)
         for person, pose in people.items():
-            track = self._tracks.get(person) or self._start(person, now)
-            track.ring[now % self.window], track.last_seen = pose, now
+            self._note(self._subject(person), pose)
 
-        seen = [self._tracks[person] for person in people]
-        groups = [list(self._tracks.values())] if self.together and seen else [[track] for track in seen]
-        self._update([group for group in groups if self._is_due(group[0].subject)])
-        latest = {i: track.subject.latest for i, track in zip(people, seen, strict=True)}
-        return {i: it for i, it in latest.items() if it and (it.known or self.unknown)}
+        gone = [it for it in self._subjects.values() if self.frames - it.end > self._sliding.absence]
+        self._advance(leaving=gone)
+        self._tracks.forget(self.window)
+        followed = set(map(self._key, self._tracks.people))
+        self._subjects = {key: it for key, it in self._subjects.items() if key in followed}
 
-    def _read(self, points: Any) -> np.ndarray:
-        """The poses on the model's joints and with a confidence, (people, V, C), NaN where missing."""
-        if not isinstance(points, Frame):
-            points = Frame(as_numbers([] if points is None else points, "the points"))
-        poses = points.poses[None] if points.poses.ndim == 2 and points.poses.size else points.poses
-        if poses.size and poses.ndim != 3:
-            raise ValueError(f"expected one frame's points, (V, C) or (people, V, C), not {poses.shape}")
-        if poses.size and not self._has_no_confidence(poses):
-            with suppress(NobodyError):
-                clip = make_clip(points._replace(poses=poses).to_raw(), "", self._hints)
-                taken = clip.to_form(self.recognizer.layout, self._shape[2] - 1, True).points[:, 0]
-                if poses.shape[2] == 3 and self._hints.scored is None:  # one guess holds for the whole stream
-                    self._hints = replace(self._hints, scored=clip.scored)
-                return taken
-        return np.full((len(poses), *self._shape[1:]), np.nan, np.float32)
+        latest = {person: self._subjects[self._key(person)].latest for person in people}
+        return {person: it for person, it in latest.items() if it and (it.known or self.unknown)}
 
-    def _has_no_confidence(self, poses: np.ndarray) -> bool:
-        """On its own, a frame whose confidences are all 0 would pass for flat 3D points."""
-        undecided = self._hints.scored is None and self._hints.default_scored and poses.shape[2] == 3
-        return bool(undecided) and not np.nan_to_num(poses[..., 2]).any()
+    def close(self) -> list[Event]:
+        """The last events, when no more frames will come. Every action that has started ends."""
+        self._advance(leaving=list(self._subjects.values()))
+        return self.events
 
-    def _identify(self, poses: np.ndarray, track_ids: Any) -> dict[Hashable, np.ndarray]:
-        ids = track_ids.tolist() if hasattr(track_ids, "tolist") else track_ids
-        if not isinstance(ids, Iterable) or isinstance(ids, str):
-            raise ValueError(f"track_ids must be a list with an id for each person, not {ids!r}")
-        ids = list(ids)
-        if not all(isinstance(i, Hashable) for i in ids) or not len(poses) == len(ids) == len(set(ids)):
-            raise ValueError(f"expected a different track id for each of {len(poses)} people, not {ids}")
-        if ids:
-            self._new_ids = None
-        return {ids[i]: poses[i] for i in _present(poses)}
+    def _plan(self, fps: float | None) -> Sliding:
+        return plan_sliding(self.recognizer.checkpoint, fps, *self._chosen, live=True)
 
-    def _match(self, poses: np.ndarray) -> dict[Hashable, np.ndarray]:
-        """Once the caller has given ids, none are made up: they could clash with the caller's next."""
-        present, known = _present(poses), list(self._tracks)
-        found: dict[int, Hashable] = {}
-        if present and known:
-            last = np.stack([track.ring[track.last_seen % self.window] for track in self._tracks.values()])
-            pairs = match_people(last, poses, self.recognizer.preprocessing.dims, GATE)
-            found = {current: known[previous] for previous, current in pairs}
-        if self._new_ids is not None:
-            found |= {i: next(self._new_ids) for i in present if i not in found}
-        return {found[i]: poses[i] for i in sorted(found)}
+    def _history(self) -> int:
+        """The last windows of someone who has left are cut only after their absence."""
+        return self._sliding.longest + self._sliding.absence + 1
 
-    def _start(self, person: Hashable, now: int) -> _Track:
-        shared = next(iter(self._tracks.values())).subject if self.together and self._tracks else None
-        ring = np.full(self._shape, np.nan, np.float32)
-        self._tracks[person] = _Track(ring, now, shared or _Subject(now))
-        return self._tracks[person]
-
-    def _is_due(self, subject: _Subject) -> bool:
-        if subject.latest is None:
-            return self.frames - subject.first >= self.window
-        return self.frames - subject.latest.end >= self.hop
-
-    def _update(self, groups: list[list[_Track]]) -> None:
-        """Classify the window of each group of people, all in one batch."""
-        if not groups:
+    def _keep_time(self, seconds: float) -> None:
+        before = self._clock.fps
+        self._clock.note(self.frames, seconds)
+        if self._clock.fps == before:
             return
-        model, subjects, clips = self.recognizer, [], []
-        # A ghost's confidence is low against that of the people around it.
-        tracks = list(self._tracks.values())
-        believed = Clip(np.stack([track.ring for track in tracks]), scored=True).believed()
-        in_view = {id(track): joints.any(axis=1) for track, joints in zip(tracks, believed, strict=True)}
-        for group in groups:
-            if np.any([in_view[id(track)] for track in group], axis=0).mean() < LEAST_SEEN:
-                group[0].subject.latest = None
-                continue
-            subjects.append(group[0].subject)
-            points = np.roll([track.ring for track in group], -self.frames, axis=1)
-            clip = make_clip(RawClip(points, scored=True), "", Hints(model.layout))
-            clips.append(clip.to_form(model.layout, model.preprocessing.dims, model.preprocessing.scored))
-        for subject, (_, raw) in zip(subjects, model.classify(clips), strict=True):
-            earlier = subject.latest or raw
-            subject.latest = LivePrediction(
-                raw.classes,
-                raw.probabilities + self.smoothing * (earlier.probabilities - raw.probabilities),
-                raw.left_out,
-                raw,
-                self.frames - self.window,
-                self.frames,
-                familiarity=raw.familiarity + self.smoothing * (earlier.familiarity - raw.familiarity),
-                oddity=raw.oddity,
-                frames=raw.frames,
+        self._sliding = self._plan(self._clock.fps)
+        self._tracks.lengthen(self._history())
+        for subject in self._subjects.values():
+            if subject.finder:
+                subject.finder.follow(self._sliding)
+
+    def _key(self, person: Hashable) -> Hashable:
+        return None if self.together else person
+
+    def _subject(self, person: Hashable) -> _Subject:
+        key = self._key(person)
+        if key not in self._subjects:
+            self._subjects[key] = _Subject(key, self.frames - 1)
+        return self._subjects[key]
+
+    def _note(self, subject: _Subject, pose: np.ndarray) -> None:
+        """The subject is in the newest frame, in this pose."""
+        now = self.frames
+        if subject.latest is None:
+            is_due = now - subject.first >= self._sliding.strides[0].wait
+        else:
+            is_due = now - subject.latest.end >= self.hop
+        if is_due:
+            subject.awaited = Window(max(now - self.window, subject.first), now)
+        if (pose[:, -1] >= LEAST_CONFIDENCE).any():
+            subject.finder = subject.finder or ActionFinder(self.recognizer.classes, self._sliding, now - 1)
+            subject.end = now
+
+    def _advance(self, leaving: list[_Subject]) -> None:
+        """Run the model on all windows that are due, in one batch, and pass the votes on."""
+        ending = {it.person for it in leaving}
+        for subject in self._subjects.values():
+            subject.wanted = (
+                subject.finder.due(subject.end, subject.person in ending) if subject.finder else []
             )
+        votes = self._votes()
+        self.events = []
+        for person, subject in self._subjects.items():
+            if window := subject.awaited:
+                self._predict(subject, window, votes.get((person, window.start, window.end)))
+            if subject.finder:
+                for window in subject.wanted:
+                    subject.finder.add(window, votes.get((person, window.start, window.end)))
+                for event in subject.finder.settle(final=person in ending):
+                    self._report(event, person)
+            if person in ending:
+                subject.finder = None
 
+    def _votes(self) -> dict[_Key, Vote | None]:
+        keys = dict.fromkeys(
+            (person, window.start, window.end)
+            for person, subject in self._subjects.items()
+            for window in (subject.awaited, *subject.wanted)
+            if window
+        )
+        if not keys:
+            return {}
+        in_view = cache(self._tracks.in_view)
+        windows: dict[_Key, np.ndarray] = {}
+        for person, start, end in keys:
+            people = self._tracks.people if self.together else [person]
+            if np.any([in_view(start, end)[it] for it in people], axis=0).mean() >= LEAST_SEEN:
+                windows[person, start, end] = self._tracks.window(people, start, end)
+        return dict(zip(windows, vote(self.recognizer, list(windows.values()), self._sliding), strict=True))
 
-def _present(poses: np.ndarray) -> list[int]:
-    return np.flatnonzero(~np.isnan(poses[..., 0]).all(axis=1)).tolist()
+    def _predict(self, subject: _Subject, window: Window, newest: Vote | None) -> None:
+        subject.awaited = None
+        if newest is None:
+            subject.latest = None
+            return
+        raw = newest.prediction
+        earlier = subject.latest or raw
+        subject.latest = LivePrediction(
+            raw.classes,
+            raw.probabilities + self.smoothing * (earlier.probabilities - raw.probabilities),
+            raw.left_out,
+            raw,
+            window.start,
+            window.end,
+            familiarity=raw.familiarity + self.smoothing * (earlier.familiarity - raw.familiarity),
+            oddity=raw.oddity,
+            frames=raw.frames,
+        )
+
+    def _report(self, event: Event, person: Hashable) -> None:
+        event = replace(event, person=person, frame=self.frames - 1)
+        if event.end is None:
+            event = self.actions[person] = replace(event, start_seconds=self._clock.seconds(event.start))
+        else:
+            started = self.actions.pop(person)
+            seconds = self._clock.seconds(event.end)
+            event = replace(event, start_seconds=started.start_seconds, end_seconds=seconds)
+        self.events.append(event)

@@ -1,7 +1,4 @@
-"""Labelling a long recording: overlapping windows vote on each frame, and equal neighbours join.
-
-Frames whose windows are unknown on average get no label.
-"""
+"""The actions of a whole recording, for each person or for the scene."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,58 +7,89 @@ from itertools import pairwise
 import numpy as np
 
 from astm_fast.data import Clip
-from astm_fast.familiarity import KNOWN
 from astm_fast.inference.classifier import ClipClassifier
-from astm_fast.inference.segments import Segment
-from astm_fast.inference.stream import LEAST_SEEN
+from astm_fast.inference.finder import ActionFinder, Window
+from astm_fast.inference.prediction import Prediction
+from astm_fast.inference.scoring import BATCH_SIZE
+from astm_fast.inference.segments import Event, Segment
+from astm_fast.inference.sliding import LEAST_SEEN, Sliding, plan_sliding
+from astm_fast.inference.votes import action_prediction, vote
 
-_NO_LABEL = -1
 
-
-def label_recording(
-    recognizer: ClipClassifier, clip: Clip, window: int, hop: int, together: bool
+def find_actions(
+    model: ClipClassifier, clip: Clip, together: bool, window: int | None = None, hop: int | None = None
 ) -> list[Segment]:
-    """The segments of a clip that came from `recognizer.read`, by their start."""
-    if hop > window:
-        raise ValueError(f"a hop of {hop} frames would skip some between windows of {window}")
-    window = min(window, clip.points.shape[1])
-    subjects = {None: slice(None)} if together else {i: slice(i, i + 1) for i in range(len(clip.points))}
+    """Those of a clip that came from `model.read`, by their start. Frames are indices into its points."""
+    sliding = plan_sliding(model.checkpoint, clip.fps, window, hop)
+    if sliding.hop > sliding.window:
+        raise ValueError(f"a hop of {sliding.hop} frames would skip some between windows of {sliding.window}")
     believed = clip.believed()
-    segments = []
-    for person, people in subjects.items():
-        for first, last in _visits(believed[people], window):
-            visit = replace(clip, points=clip.points[people, first:last])
-            for *span, label, confidence in _runs(recognizer, visit, min(window, last - first), hop):
-                start, end = (clip.frame_number(int(first + t)) for t in span)
-                segments.append(Segment(start, end, label, confidence, person))
-    return sorted(segments, key=lambda segment: segment.start)
+    actions = []
+    for person in [None] if together else range(len(clip.points)):
+        people = slice(None) if person is None else slice(person, person + 1)
+        seen = np.asarray(believed[people].any(axis=(0, 2)))
+        ids = None if person is None or clip.person_ids is None else clip.person_ids[person]
+        for first, last in _stays(seen, ids, sliding.absence):
+            person_id = None if ids is None else ids[first] or None
+            actions += [
+                Segment(it.start, it.end, it.label, it.confidence, person, person_id=person_id)
+                for it in _events(model, clip.points[people], seen, first, last, sliding)
+                if it.end is not None
+            ]
+    return sorted(actions, key=lambda action: action.start)
 
 
-def _visits(believed: np.ndarray, window: int) -> list[tuple[int, int]]:
-    """The stretches in which someone is in view, bridging gaps of up to half a window."""
-    seen = np.flatnonzero(believed.any(axis=(0, 2)))
-    stretches = np.split(seen, np.flatnonzero(np.diff(seen) > window // 2 + 1) + 1)
-    return [
-        (int(frames[0]), int(frames[-1]) + 1) for frames in stretches if len(frames) >= LEAST_SEEN * window
-    ]
+def in_file_terms(action: Segment, clip: Clip, fps: float | None) -> Segment:
+    """With the file's frame numbers, and with seconds. `fps` serves if the clip states no rate."""
+    edges = (action.start, action.end)
+    start, end = map(clip.frame_number, edges)
+    start_seconds, end_seconds = [clip.seconds(t) if clip.fps else t / fps if fps else None for t in edges]
+    return replace(action, start=start, end=end, start_seconds=start_seconds, end_seconds=end_seconds)
 
 
-def _runs(
-    recognizer: ClipClassifier, visit: Clip, window: int, hop: int
-) -> Iterator[tuple[int, int, str, float]]:
-    frames = visit.points.shape[1]
-    starts = np.append(np.arange(0, frames - window, hop), frames - window)
-    windows = (replace(visit, points=visit.points[:, start : start + window]) for start in starts)
-    scores = np.array([np.append(it.probabilities, it.familiarity) for _, it in recognizer.classify(windows)])
-    sums = np.vstack([np.zeros(scores.shape[1]), scores.cumsum(axis=0, dtype=np.float64)])
+def main_action(model: ClipClassifier, clip: Clip) -> Prediction:
+    """What a model with a class for each frame makes of a whole clip: the mean over its frames."""
+    sliding = plan_sliding(model.checkpoint, clip.fps)
+    seen = np.flatnonzero(clip.believed().any(axis=(0, 2)))
+    first, last = int(seen[0]), int(seen[-1]) + 1
+    finder, total = ActionFinder(model.classes, sliding, first), np.zeros(len(model.classes) + 1)
+    for end in _batch_ends(model, first, last, sliding):
+        windows = [clip.points[:, it.start : it.end] for it in finder.due(end, final=end == last)]
+        total += sum(it.scores.sum(axis=0) for it in vote(model, windows, sliding) if it)
+        finder.settle()
+    return action_prediction(model.classes, total, last - first)
 
-    # Between two edges, the same windows cover every frame.
-    edges = np.union1d(starts, starts + window)
-    ended, begun = (np.searchsorted(times, edges[:-1], "right") for times in (starts + window, starts))
-    votes = (sums[begun] - sums[ended]) / (begun - ended)[:, None]
-    best = np.where(votes[:, -1] >= KNOWN, votes[:, :-1].argmax(axis=1), _NO_LABEL)
-    for i, j in pairwise([0, *(np.flatnonzero(np.diff(best)) + 1), len(best)]):
-        if best[i] == _NO_LABEL:
-            continue
-        confidence = np.average(votes[i:j, best[i]], weights=np.diff(edges[i : j + 1]))
-        yield edges[i], edges[j], recognizer.classes[best[i]], float(confidence)
+
+def _stays(seen: np.ndarray, ids: np.ndarray | None, absence: int) -> list[tuple[int, int]]:
+    """The stretches in which one person is in view. A slot may go to another id without a pause."""
+    frames = np.flatnonzero(seen)
+    if not len(frames):
+        return []
+    breaks = np.diff(frames) > absence + 1
+    if ids is not None:
+        breaks |= ids[frames[1:]] != ids[frames[:-1]]
+    edges = [0, *(np.flatnonzero(breaks) + 1), len(frames)]
+    return [(int(frames[i]), int(frames[j - 1]) + 1) for i, j in pairwise(edges)]
+
+
+def _events(
+    model: ClipClassifier, points: np.ndarray, seen: np.ndarray, first: int, last: int, sliding: Sliding
+) -> Iterator[Event]:
+    def shows_enough(window: Window) -> bool:
+        return bool(seen[window.start : window.end].mean() >= LEAST_SEEN)
+
+    if last - first < sliding.shortest:
+        return
+    finder = ActionFinder(model.classes, sliding, first)
+    for end in _batch_ends(model, first, last, sliding):
+        windows = list(filter(shows_enough, finder.due(end, final=end == last)))
+        votes = vote(model, [points[:, it.start : it.end] for it in windows], sliding)
+        for window, its_vote in zip(windows, votes, strict=True):
+            finder.add(window, its_vote)
+        yield from finder.settle(final=end == last)
+
+
+def _batch_ends(model: ClipClassifier, first: int, last: int, sliding: Sliding) -> list[int]:
+    """A stay goes through the model a few windows at a time, so that its length costs no memory."""
+    step = BATCH_SIZE[model.device.type] * sliding.hop
+    return [*range(first + sliding.window - sliding.hop + step, last, step), last]

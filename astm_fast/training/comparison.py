@@ -10,9 +10,11 @@ from astm_fast.training.datasets import Data
 from astm_fast.training.evaluation import Evaluator
 from astm_fast.training.metrics import paired_test
 from astm_fast.training.runs import Run
-from astm_fast.training.scores import Scores
 
-METRICS = ("top1", "top5", "mean_class")
+CLIP_METRICS = ("top1", "top5", "mean_class")
+# F1 and mean average precision are those at an IoU of 0.5.
+RECORDING_METRICS = ("f1", "map", "frame_accuracy")
+METRICS = CLIP_METRICS + RECORDING_METRICS
 Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
@@ -43,7 +45,7 @@ def compare(
     runs_b: Runs,
     data: Data | None = None,
     *,
-    metric: str = "top1",
+    metric: str | None = None,
     corrupt: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
@@ -52,11 +54,11 @@ def compare(
     Args:
         runs_a, runs_b: each a folder of runs, a pattern such as `runs/full-*`, or a list of these.
         data: labelled clips; by default each run's own.
-        metric: "top1", "top5" or "mean_class".
+        metric: one of `CLIP_METRICS` or of `RECORDING_METRICS`; by default the first that suits the data.
         corrupt: a robustness test, such as "rnd".
         **options: those of `Evaluator`.
     """
-    if metric not in METRICS:
+    if metric is not None and metric not in METRICS:
         raise ValueError(f"unknown metric {metric!r}; expected one of {', '.join(METRICS)}")
     a, b = find_runs(runs_a), find_runs(runs_b)
     seeds = sorted(a)
@@ -65,17 +67,27 @@ def compare(
             f"both sides need the same two or more seeds, but A has {seeds} and B has {sorted(b)}"
         )
 
-    def score(run: Run) -> Scores:
-        evaluator = Evaluator(run, data, **options)
-        if evaluator.checkpoint.progress:
-            raise ValueError(f"{run} has not finished training")
-        return evaluator.scores(corrupt)
-
     pairs = []
     for seed in seeds:
-        first, second = score(a[seed]), score(b[seed])
-        if set(first.ids) != set(second.ids):
+        first, second = (_finished(run, data, options) for run in (a[seed], b[seed]))
+        if _scored_ids(first) != _scored_ids(second):
             raise ValueError(f"{a[seed]} and {b[seed]} are scored on different clips")
-        pairs.append((first.summary()[metric], second.summary()[metric]))
+        suitable = RECORDING_METRICS if first.store.annotations else CLIP_METRICS
+        metric = metric or suitable[0]
+        if metric not in suitable:
+            raise ValueError(f"{metric} does not suit this data; expected one of {', '.join(suitable)}")
+        scores = (evaluator.summary(corrupt)[metric] for evaluator in (first, second))
+        pairs.append([it["0.5"] if isinstance(it, dict) else it for it in scores])
     scores_a, scores_b = map(list, zip(*pairs, strict=True))
     return {"metric": metric, "seeds": seeds, "a": scores_a, "b": scores_b} | paired_test(scores_a, scores_b)
+
+
+def _finished(run: Run, data: Data | None, options: dict[str, Any]) -> Evaluator:
+    evaluator = Evaluator(run, data, **options)
+    if evaluator.checkpoint.progress:
+        raise ValueError(f"{run} has not finished training")
+    return evaluator
+
+
+def _scored_ids(evaluator: Evaluator) -> set[str]:
+    return {evaluator.store.ids[i] for i in evaluator.indices}

@@ -21,6 +21,7 @@ from astm_fast.training.datasets import SYNTHETIC, Data, open_data
 from astm_fast.training.runs import Run, seen_by
 from astm_fast.training.scores import Scores, score_clips
 from astm_fast.training.selection import Selector
+from astm_fast.training.timeline_evaluation import TimelineScores, score_recordings
 
 SPLITS = ("test", "val", "train", "all")
 
@@ -29,7 +30,8 @@ class Evaluator:
     """A run and the clips to score it on: by default the test clips that were set aside when it began.
 
     Other `data` is scored on its own test split or, if it has no splits, on all clips that the run has not
-    seen. `members` keeps only the members of those names. The other options are those of `ReadOptions`.
+    seen. `members` keeps only the members of those names. `precision` is the `Recognizer`'s,
+    and the other options are those of `ReadOptions`.
     """
 
     def __init__(
@@ -44,10 +46,12 @@ class Evaluator:
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         skip_bad: bool | None = None,
+        fps: float | None = None,
+        precision: str = "fp32",
     ) -> None:
         if split not in SPLITS:
             raise ValueError(f"unknown split {split!r}; expected one of {', '.join(SPLITS)}")
-        self.device = choose_device(device)
+        self.device, self.precision = choose_device(device), precision
         self.checkpoint = _with_members(load_checkpoint(run), members)
         self.run = Run(run)
         if data is None and not self.run.exists():
@@ -55,11 +59,13 @@ class Evaluator:
         if self.run.exists():
             self.run.require_own(self.checkpoint)
         listed = self.run.splits() if self.run.exists() else {}
-        given = {"protocol": protocol, "layout": layout, "scored": scored, "skip_bad": skip_bad}
+        given = {"protocol": protocol, "layout": layout, "scored": scored, "skip_bad": skip_bad, "fps": fps}
         store = self._open(data, {key: value for key, value in given.items() if value is not None})
         with naming(data or run):
             self.store = _in_form(store, self.checkpoint)
         name = str(run if data is None else data)
+        if self.checkpoint.framing and not self.store.annotations:
+            raise ValueError(f"{run} finds actions in recordings, but {name} has no annotations.csv")
         if split == "val" and tests_on_val(self.store) and not (data is None and listed["val"]):
             split = "test"  # both name the data's own validation clips
         self._seen = seen_by(self.run).before(split)
@@ -68,11 +74,33 @@ class Evaluator:
         if not len(self.indices):
             raise ValueError(f"{name} has no {split} clips; --split all scores every clip")
 
+    def summary(self, corruption: str | None = None, crops: int = 1, seed: int = 0) -> dict[str, Any]:
+        """Of `scores` for cut clips, or of `timelines` for recordings."""
+        if not self.store.annotations:
+            return self.scores(corruption, crops, seed).summary()
+        if corruption or crops != 1:
+            raise ValueError("--corrupt and --crops are for cut clips, and these are recordings")
+        return self.timelines().summary()
+
+    def timelines(self) -> TimelineScores:
+        copies = int(self._seen.copies(self.store, self.indices).sum())
+        return score_recordings(
+            self.checkpoint, self.store, self.indices, self.device, copies, self.precision
+        )
+
     def scores(self, corruption: str | None = None, crops: int = 1, seed: int = 0) -> Scores:
         copies = self.indices[self._seen.copies(self.store, self.indices)]
         seen = self.store.digests[copies]
         return score_clips(
-            self.checkpoint, self.store, self.indices, seen, self.device, corruption, crops, seed
+            self.checkpoint,
+            self.store,
+            self.indices,
+            seen,
+            self.device,
+            corruption,
+            crops,
+            seed,
+            self.precision,
         )
 
     def _open(self, data: Data | None, given: dict[str, Any]) -> ClipStore:
@@ -86,6 +114,7 @@ class Evaluator:
             return self._open_as_trained(data or self.run.source(), given)
         checkpoint = self.checkpoint
         given |= {"default_layout": checkpoint.layout, "default_scored": checkpoint.preprocessing.dims == 2}
+        given["reading"] = checkpoint.reading
         with suppress(ValueError):  # the run's options need not suit other data
             return self._open_as_trained(data, given)
         return load_clips(data, **given)
@@ -139,9 +168,9 @@ def evaluate(
 
     Args:
         run: a run's folder, or a checkpoint file.
-        data: labelled clips; by default the run's own.
+        data: labelled clips or recordings; by default the run's own.
         corrupt: a robustness test, such as "rnd", drawn from `seed`.
         crops: the number of temporal crops whose logits are averaged.
         **options: those of `Evaluator`, such as `split`, `device` and `members`.
     """
-    return Evaluator(run, data, **options).scores(corrupt, crops, seed).summary()
+    return Evaluator(run, data, **options).summary(corrupt, crops, seed)

@@ -16,6 +16,7 @@ from astm_fast.training.ensembles import fit_weights
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.runs import Run, seen_by
 from astm_fast.training.selection import named_copies
+from astm_fast.training.timeline_evaluation import score_recordings
 
 
 def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
@@ -33,7 +34,7 @@ def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
     scores = {
         split: _summary(run, experiment, checkpoint, split)
         for split in ("val", "test")
-        if len(experiment.splits[split]) and not checkpoint.framing
+        if len(experiment.splits[split])
     }
     distributed.on_main(lambda: run.write_scores(scores))
 
@@ -51,4 +52,9 @@ def _summary(run: Run, experiment: Experiment, checkpoint: Checkpoint, split: st
     copies = distributed.on_main(
         lambda: seen_by(run).before(split).copies(experiment.store, experiment.splits[split])
     )
+    if checkpoint.framing:
+        recordings = experiment.store, experiment.splits[split], experiment.device
+        return distributed.on_main(
+            lambda: score_recordings(checkpoint, *recordings, int(copies.sum())).summary()
+        )
     return replace(experiment.score(checkpoint, split), duplicate=copies).summary()

@@ -1,7 +1,7 @@
 """The scores of labelled clips: of each member, of their fusion, and without the duplicates."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,6 +89,7 @@ def score_clips(
     corruption: str | None = None,
     crops: int = 1,
     seed: int = 0,
+    precision: str = "fp32",
 ) -> Scores:
     """Score the clips of `store` at `indices` (N,). Every process must call it.
 
@@ -101,7 +102,7 @@ def score_clips(
         raise ValueError(f"crops must be at least 1, not {crops}")
     ids = [store.ids[i] for i in indices]
     labels = _labels_in(checkpoint.classes, store, indices)
-    scorer = Scorer(checkpoint, device)
+    scorer = Scorer(checkpoint, device, precision)
     key = torch.tensor([seed, 0])
 
     @functools.cache
@@ -123,12 +124,19 @@ def score_clips(
     return Scores(ids, labels, fused, members, weights, checkpoint.classes, duplicate)
 
 
-def _labels_in(classes: Sequence[str], store: ClipStore, indices: np.ndarray) -> np.ndarray:
-    """By name: other data may order or spell its classes differently, or lack some."""
+def class_numbers(classes: Sequence[str], names: Iterable[str]) -> dict[str, int]:
+    """The index in `classes` of each name: other data may order or spell them differently, or lack some."""
+    exact = {name: i for i, name in enumerate(classes)}
     alike = {class_key(name): i for i, name in enumerate(classes)}
-    number = {name: alike[class_key(name)] for name in store.classes if class_key(name) in alike}
-    number |= {name: i for i, name in enumerate(classes)}
+    numbers = {}
+    for name in sorted(set(names)):
+        if (number := exact.get(name, alike.get(class_key(name)))) is None:
+            raise ValueError(f"the data has classes that the run does not know, such as {name!r}")
+        numbers[name] = number
+    return numbers
+
+
+def _labels_in(classes: Sequence[str], store: ClipStore, indices: np.ndarray) -> np.ndarray:
     names = [store.classes[label] for label in store.labels[indices]]
-    if unknown := sorted(set(names) - number.keys()):
-        raise ValueError(f"the data has classes that the run does not know, such as {unknown[0]!r}")
-    return np.array([number[name] for name in names])
+    numbers = class_numbers(classes, names)
+    return np.array([numbers[name] for name in names])

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from astm_fast.checkpoint import save_checkpoint
 from astm_fast.cli import app
 from astm_fast.inference import Recognizer
-from tests.inference.tiny import body, checkpoint
+from tests.inference.tiny import body, checkpoint, frame_checkpoint, recording, sure
 from tests.training.tiny import train, write_folder
 
 
@@ -79,13 +79,36 @@ def test_bad_files_are_all_listed_and_stop_no_other(run, tmp_path):
         assert fault in result.stderr
 
 
-def test_timeline(run):
-    arguments = ("predict", run, "clips/deeper/b.npy", "--timeline", "--window", 8)
-    expected = Recognizer.load(run).timeline("clips/deeper/b.npy", 8)
+def test_timeline():
+    run = save_checkpoint(sure(checkpoint()), "run")
+    arguments = ("predict", run, "clips/deeper/b.npy", "--timeline", "--window", 8, "--fps", 20)
+    expected = Recognizer.load(run).timeline("clips/deeper/b.npy", 8, fps=20)
     rows = json.loads(run_command(*arguments, "--json").stdout)
     assert rows == [{"file": "clips/deeper/b.npy"} | vars(segment) for segment in expected]
-    assert run_command(*arguments, "--csv").stdout.startswith("file,start,end,label,confidence,person\n")
-    assert run_command(*arguments).stdout.startswith("clips/deeper/b.npy: person 0, frames 0 to ")
+    assert run_command(*arguments, "--csv").stdout.splitlines()[0] == ",".join(rows[0])
+    assert run_command(*arguments).stdout.startswith(
+        f"clips/deeper/b.npy: person 0, frames 0 to {expected[0].end} (0.00 to {expected[0].end / 20:.2f} s): "
+    )
+
+
+def test_a_run_of_recordings_gives_a_timeline_unasked():
+    run = save_checkpoint(frame_checkpoint(), "run")
+    np.save("long.npy", recording())
+    rows = json.loads(run_command("predict", run, "long.npy", "--json").stdout)
+    assert rows and rows == json.loads(run_command("predict", run, "long.npy", "--json", "--timeline").stdout)
+
+
+@pytest.mark.parametrize(("last_line", "code"), [("", 0), ("oops", 1)])
+def test_events_alone_and_all_of_them_however_the_input_ends(last_line, code):
+    run = save_checkpoint(frame_checkpoint(), "run")
+    stream, expected = Recognizer.load(run).stream(), []
+    for pose in recording():
+        stream.push(pose, [7])
+        expected += stream.events
+    expected += stream.close()
+    lines = [json.dumps({"id": 7, "keypoints": pose}) for pose in recording().tolist()]
+    result = run_command("predict", run, "-", "--events", input="\n".join([*lines, last_line]), code=code)
+    assert expected and list(map(json.loads, result.stdout.splitlines())) == list(map(vars, expected))
 
 
 def test_each_line_is_answered_before_the_next_is_sent(run):
@@ -97,7 +120,7 @@ def test_each_line_is_answered_before_the_next_is_sent(run):
             print(json.dumps({"id": "Ann", "keypoints": pose}), file=process.stdin, flush=True)
             answers.append(json.loads(process.stdout.readline()))
         _, errors = process.communicate("oops\n")
-    assert answers[:3] == [{"frame": frame, "people": []} for frame in range(3)]
+    assert answers[:3] == [{"frame": frame, "people": [], "events": []} for frame in range(3)]
     (person,), expected = answers[3]["people"], Recognizer.load(run).predict(body(4))
     assert (person["id"], person["label"]) == ("Ann", expected.label)
     assert person["confidence"] == pytest.approx(expected.confidence, 1e-4)
@@ -107,7 +130,7 @@ def test_each_line_is_answered_before_the_next_is_sent(run):
 
 @pytest.mark.parametrize(
     "options",
-    [["--json", "--csv"], ["-"], ["--window", 5], ["--timeline", "--crops", 2], ["--layout", "what"]],
+    [["--json", "--csv"], ["-"], ["--window", 5], ["--timeline", "--crops", 2], ["--layout", "what"], ["--events"], ["--fps", 0], ["--precision", "int8"]],
 )
 def test_options_that_cannot_apply_are_refused(run, options):
     assert run_command("predict", run, "clips", *options, code=1).stdout == ""

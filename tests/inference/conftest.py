@@ -1,5 +1,6 @@
 import pytest
 
+from astm_fast.inference import Recognizer
 from tests.inference import tiny
 
 
@@ -11,3 +12,18 @@ def one_slot():
 @pytest.fixture(scope="session")
 def two_slots():
     return tiny.recognizer(num_person=2)
+
+
+@pytest.fixture(scope="session")
+def of_clips():
+    return Recognizer(tiny.sure(tiny.checkpoint()))
+
+
+@pytest.fixture(scope="session")
+def of_frames():
+    return Recognizer(tiny.frame_checkpoint())
+
+
+@pytest.fixture(params=["of_clips", "of_frames"])
+def either(request):
+    return request.getfixturevalue(request.param)

@@ -19,7 +19,7 @@ def frames(text):
 
 
 def spans(text):
-    return [(it.start, it.end, it.label) for it in decode(frames(text), CLASSES, shortest=3)]
+    return [(it.start, it.end, it.label) for it in decode(frames(text), CLASSES, shortest=3, bridge=2)]
 
 
 @pytest.mark.parametrize(
@@ -40,7 +40,7 @@ def test_brief_runs_are_dropped_and_brief_interruptions_bridged(text, expected):
 
 
 def test_confidence_is_the_mean_over_the_whole_action():
-    (action,) = decode(frames(".aaa.a."), CLASSES, shortest=3)
+    (action,) = decode(frames(".aaa.a."), CLASSES, shortest=3, bridge=2)
     assert action.confidence == pytest.approx((4 * 0.8 + 0.1) / 5)
 
 
@@ -53,14 +53,14 @@ def test_probabilities_without_a_background_are_refused():
 @given(st.lists(st.tuples(st.sampled_from("ab."), st.integers(1, 5))), st.sets(st.integers(0, 40)))
 def test_pieces_of_any_size_give_the_same_actions(runs, cuts):
     text = "".join(letter * count for letter, count in runs)
-    segmenter = Segmenter(CLASSES, 3)
+    segmenter = Segmenter(CLASSES, 3, 2)
     events = [event for piece in np.split(frames(text), sorted(cuts)) for event in segmenter.push(piece)]
     events += segmenter.close()
     started, ended = events[::2], events[1::2]
     assert [(it.kind, it.start, it.label) for it in started] == [("started", s, c) for s, _, c in spans(text)]
     assert [(it.start, it.end, it.label) for it in ended] == spans(text)
     assert [it.confidence for it in ended] == pytest.approx(
-        [it.confidence for it in decode(frames(text), CLASSES, 3)]
+        [it.confidence for it in decode(frames(text), CLASSES, 3, 2)]
     )
     assert all(first.end <= second.start for first, second in pairwise(ended))
 

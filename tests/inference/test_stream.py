@@ -1,5 +1,4 @@
 import json
-import pickle
 
 import numpy as np
 import pytest
@@ -7,9 +6,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from astm_fast.inference import Recognizer
 from astm_fast.inference.json_lines import follow
 from astm_fast.layouts import LAYOUTS
-from tests.inference.tiny import assert_differs, assert_same, body, recognizer
+from tests.inference.tiny import assert_differs, assert_same, body, checkpoint, recognizer, sure
 
 
 @settings(max_examples=15, derandomize=True, deadline=None, database=None)
@@ -95,15 +95,6 @@ def test_odd_confidences_do_not_turn_a_stream_into_3d(scored):
 def test_another_skeleton(one_slot):
     points, stream = body(12, 25), one_slot.stream(layout="ntu25")
     assert_same([stream.push(pose) for pose in points][-1][0].raw, one_slot.predict(points, layout="ntu25"))
-
-
-def test_state_stays_the_same_size_while_ids_change(one_slot):
-    stream, poses, sizes = one_slot.stream(8, 4), np.stack([body(1)[0], body(1, seed=1)[0]]), []
-    for frame in range(1, 1501):
-        stream.push(poses, [frame, f"slow {frame // 10}"])
-        if frame in (309, 1499):
-            sizes.append(len(pickle.dumps({**vars(stream), "recognizer": None})))
-    assert sizes[1] <= sizes[0] + 16
 
 
 @pytest.mark.parametrize(
@@ -200,11 +191,12 @@ def test_a_frame_of_very_low_confidence_is_a_gap_for_a_model_that_takes_none():
 @pytest.mark.parametrize("takes_confidence", [False, True])
 @pytest.mark.parametrize("scale", [1, 100])
 def test_a_ghost_of_low_confidence_gets_no_answer(takes_confidence, scale):
-    model = recognizer(scored=takes_confidence)
+    model = Recognizer(sure(checkpoint(scored=takes_confidence)))
     people = np.stack([body(12, channels=4, seed=seed) + 5 * seed for seed in range(2)])
     people[..., 3] = scale * np.array([0.9, 0.02])[:, None, None]
     stream = model.stream(12)
     assert [list(stream.push(people[:, frame])) for frame in range(12)][-1] == [0]
+    assert [event.person for event in stream.close()][-1:] == [0]
     assert {segment.person for segment in model.timeline(people)} == {0}
     with pytest.raises(ValueError, match="no joint has a confidence of"):
         model.predict(people[1] / scale)

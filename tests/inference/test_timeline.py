@@ -1,56 +1,128 @@
-from itertools import groupby
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from astm_fast.data import Clip
-from tests.inference.tiny import CLASSES, body
+from astm_fast.data.pipeline.preprocessing import preprocess
+from astm_fast.inference import Recognizer
+from astm_fast.inference.segments import decode
+from tests.inference.tiny import CLASSES, body, checkpoint, recording, sure
 
-RECORDING = np.concatenate(
-    [body(15, seed=seed, pace=pace) for seed, pace in enumerate([0.02, 0.9, 0.05, 0.4])]
-)
-
-
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
-@given(st.integers(4, 16), st.integers(1, 4))
-def test_each_frame_takes_the_mean_of_its_windows(one_slot, window, hop):
-    starts = sorted({*range(0, 60 - window, hop), 60 - window})
-    scores = {start: one_slot.predict(RECORDING[start : start + window]).probabilities for start in starts}
-    votes = np.array([np.mean([scores[s] for s in starts if s <= t < s + window], 0) for t in range(60)])
-    runs = [(label, list(frames)) for label, frames in groupby(range(60), lambda t: votes[t].argmax())]
-    segments = one_slot.timeline(RECORDING, window, hop)
-    assert len(runs) > 1
-    assert [(it.start, it.end, it.label) for it in segments] == [
-        (t[0], t[-1] + 1, CLASSES[c]) for c, t in runs
-    ]
-    assert [it.confidence for it in segments] == pytest.approx(
-        [votes[t, c].mean() for c, t in runs], abs=1e-5
-    )
+RECORDING = recording()
+LONG = np.concatenate([recording(seed) for seed in (0, 4, 8)])
 
 
-def test_a_short_recording_is_one_clip_in_the_files_frame_numbers(one_slot):
-    (segment,) = one_slot.timeline(Clip(body(5)[None], one_slot.layout, frame_numbers=100 + 2 * np.arange(5)))
-    whole = one_slot.predict(body(5))
-    assert (segment.start, segment.end, segment.label) == (100, 110, whole.label)
-    assert segment.confidence == pytest.approx(whole.confidence)
+def spans(actions):
+    return [(it.start, it.end, it.label) for it in actions]
+
+
+def starts_of(frames, window, hop):
+    return sorted({*range(0, frames - window, hop), frames - window})
+
+
+def assert_decodes_to(found, votes, model, shortest, bridge):
+    expected = decode(votes / votes.sum(1, keepdims=True), model.classes, shortest, bridge)
+    assert len(expected) > 1
+    assert spans(found) == spans(expected)
+    assert [it.confidence for it in found] == pytest.approx([it.confidence for it in expected], abs=2e-3)
+
+
+@pytest.mark.parametrize(("window", "hop"), [(8, 2), (16, 8)])
+def test_windows_of_three_lengths_vote_with_a_model_of_clips(of_clips, window, hop):
+    votes = np.zeros((60, len(CLASSES) + 1))
+    for length in (window // 2, window, 2 * window):
+        for start in starts_of(60, length, length * hop // window):
+            evidence = np.append(of_clips.predict(RECORDING[start : start + length]).probabilities, 0.65)
+            votes[start : start + length] += np.hanning(length + 2)[1:-1, None] * evidence**4
+    assert_decodes_to(of_clips.timeline(RECORDING, window, hop), votes, of_clips, window // 4, window // 4 - 1)
+
+
+@settings(max_examples=6, derandomize=True, deadline=None, database=None)
+@given(st.integers(6, 24), st.integers(3, 6))
+def test_overlapping_windows_are_blended_with_a_model_of_frames(of_frames, window, hop):
+    run, votes = of_frames.checkpoint, np.zeros((len(LONG), len(CLASSES)))
+    for start in starts_of(len(LONG), window, hop):
+        clip = Clip(LONG[None, start : start + window], run.layout)
+        x = preprocess([clip], run.layout, run.preprocessing, run.members[0].streams)
+        by_step = run.fuse([run.members[0].model(x)]).softmax(1)
+        by_frame = torch.nn.functional.interpolate(by_step, window, mode="linear", align_corners=True)
+        smooth = torch.nn.functional.avg_pool1d(by_frame, 3, 1, 1, count_include_pad=False)[0].T.numpy()
+        votes[start : start + window] += np.hanning(window + 2)[1:-1, None] * smooth
+    assert_decodes_to(of_frames.timeline(LONG, window, hop), votes, of_frames, 2, 1)
+
+
+def test_the_background_is_no_class(of_frames):
+    assert of_frames.classes == CLASSES[:-1]
+    prediction = of_frames.predict(body(15))
+    assert prediction.probabilities.shape == (4,)
+    assert prediction.probabilities.sum() == pytest.approx(1)
+    with pytest.raises(ValueError, match="crops are for"):
+        of_frames.predict(body(15), crops=2)
+
+
+def test_a_model_that_is_sure_of_nothing_finds_nothing(of_clips):
+    assert Recognizer(replace(of_clips.checkpoint, temperature=1e3)).timeline(RECORDING) == []
+
+
+@pytest.mark.parametrize("numbers", [np.arange(0, 300, 5).clip(1), (np.arange(60) * 10 / 3).round() + 100])
+def test_frames_are_the_files_own(either, numbers, tmp_path):
+    header = ",".join(["frame", *(f"{joint}_{axis}" for joint in either.layout.joints for axis in "xyz")])
+    np.savetxt(tmp_path / "a.csv", np.c_[numbers, RECORDING.reshape(60, -1)], "%.9g", ",", header=header, comments="")
+    edges = np.append(numbers, numbers[-1] + np.median(np.diff(numbers)))
+    expected = [(edges[start], edges[end], label) for start, end, label in spans(either.timeline(RECORDING))]
+    assert expected and spans(either.timeline(tmp_path / "a.csv")) == expected
+
+
+def test_seconds_come_from_the_recording_or_else_from_the_run(either):
+    def seconds(actions):
+        return [edge for it in actions for edge in (it.start_seconds, it.end_seconds)]
+
+    found = either.timeline(RECORDING)
+    assert seconds(found) == [edge / 10 for it in found for edge in (it.start, it.end)]
+    stamped = Clip(RECORDING[None], either.layout, times=7 + np.arange(60) / 10, fps=10.0)
+    assert seconds(either.timeline(stamped)) == pytest.approx([7 + it for it in seconds(found)])
+    assert set(seconds(Recognizer(replace(either.checkpoint, frame_rate=None)).timeline(RECORDING))) == {None}
+
+
+def test_another_frame_rate_scales_the_windows(of_clips, of_frames):
+    assert spans(of_clips.timeline(LONG, fps=20)) == spans(of_clips.timeline(LONG, window=24))
+    framing = replace(of_frames.checkpoint.framing, window=32, shortest=4, bridge=2, smoothing=6)
+    doubled = Recognizer(replace(of_frames.checkpoint, framing=framing))
+    for source in (LONG, Clip(LONG[None], of_frames.layout, fps=5.0)):
+        assert spans(of_frames.timeline(source, fps=20)) == spans(doubled.timeline(LONG))
+    assert spans(doubled.timeline(LONG)) != spans(of_frames.timeline(LONG))
 
 
 def _frames(segments, person):
-    return [t for it in segments if it.person == person for t in range(it.start, it.end)]
+    return {t for it in segments if it.person == person for t in range(it.start, it.end)}
 
 
-def test_empty_stretches_and_glimpses_get_no_label(one_slot, two_slots):
-    people = np.stack([RECORDING, body(60, seed=7) + 5])
+def test_empty_stretches_and_glimpses_get_no_label(of_clips):
+    people = np.stack([body(60), body(60, seed=7) + 5])
     people[0, 5:8] = people[0, 20:30] = people[0, 31:45] = people[1, :40] = 0
-    apart = one_slot.timeline(people)
-    assert _frames(apart, 0) == [*range(20), *range(45, 60)]
-    assert _frames(apart, 1) == list(range(40, 60))
-    assert _frames(two_slots.timeline(people), None) == [*range(20), *range(40, 60)]
-    assert _frames(two_slots.timeline(people, together=False), 1) == list(range(40, 60))
+    apart = of_clips.timeline(people)
+    assert _frames(apart, 0) == {*range(20), *range(45, 60)}
+    assert _frames(apart, 1) == set(range(40, 60))
+    two_slots = Recognizer(sure(checkpoint(num_person=2)))
+    assert {it.person for it in two_slots.timeline(people)} == {None}
+    assert _frames(two_slots.timeline(people), None) <= {*range(20), *range(40, 60)}
+    assert {it.person for it in two_slots.timeline(people, together=False)} == {0, 1}
 
 
-def test_a_hop_cannot_skip_frames(one_slot):
-    with pytest.raises(ValueError, match="would skip"):
-        one_slot.timeline(RECORDING, 4, 5)
+def test_people_who_share_a_slot_keep_their_ids_and_their_own_actions(of_clips):
+    ids = np.array([["Ann"] * 30 + ["Bo"] * 30], object)
+    found = of_clips.timeline(Clip(body(60)[None], of_clips.layout, person_ids=ids))
+    assert [(it.start, it.end, it.person_id) for it in found] == [(0, 30, "Ann"), (30, 60, "Bo")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"window": 4, "hop": 5}, "would skip"), ({"fps": -1}, "fps"), ({"fps": "30"}, "fps"), ({"fps": 1e9}, "window")],
+)
+def test_bad_options(either, options, message):
+    with pytest.raises(ValueError, match=message):
+        either.timeline(RECORDING, **options)

@@ -83,7 +83,7 @@ def test_commands_print_unknown(recognizer, tmp_path, monkeypatch):
     _, row = csv.DictReader(io.StringIO(run_command(*command, "--csv").stdout))
     assert (row["label"], row["known"], row["likeliest"]) == ("unknown", "False", likeliest)
     timeline = run_command(*command, "--timeline")
-    assert "b.npy" not in timeline.stdout and "b.npy: unknown throughout" in timeline.stderr
+    assert "b.npy" not in timeline.stdout and "b.npy: no action was found" in timeline.stderr
     live = run_command(
         "predict", VERSION_2, "-", "--window", 40, input="\n".join(map(json.dumps, FLIPPED.tolist()))
     )

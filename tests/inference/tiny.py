@@ -1,12 +1,16 @@
 """Small runs with random weights, and random bodies to feed them."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
-from astm_fast.checkpoint import Checkpoint, Member
+from astm_fast.checkpoint import Checkpoint, Framing, Member
+from astm_fast.data.actions import BACKGROUND
 from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess_reference
 from astm_fast.inference import Recognizer
 from astm_fast.layouts import get_layout
+from astm_fast.models.frame_head import add_frame_head
 from astm_fast.models.registry import get_model_spec
 from astm_fast.training.ensembles import build_members
 from astm_fast.training.settings import Settings
@@ -47,6 +51,28 @@ def checkpoint(models=("astmnet",), streams=None, layout="kinect20", shallow=(),
 
 def recognizer(*args, **options):
     return Recognizer(checkpoint(*args, **options))
+
+
+def sure(checkpoint):
+    """Random weights give even probabilities, and so no action would ever be found."""
+    return replace(checkpoint, temperature=0.02, frame_rate=10.0)
+
+
+def frame_checkpoint(**preprocessing):
+    """With a class for each frame: four actions and the background."""
+    run = checkpoint(trim=False, crop=1.0, **preprocessing)
+    model = run.members[0].model
+    of_clips = model.head
+    add_frame_head(model, run.preprocessing.frames)
+    model.head.classifier = of_clips
+    framing = Framing(16, shortest=2, bridge=1, smoothing=3)
+    return replace(sure(run), classes=[*CLASSES[:-1], BACKGROUND], framing=framing)
+
+
+def recording(seed=0):
+    """60 frames, whose pose and pace change every 15."""
+    paces = [0.02, 0.9, 0.05, 0.4]
+    return np.concatenate([body(15, seed=seed + i, pace=pace) for i, pace in enumerate(paces)])
 
 
 def assert_same(got, expected, tolerance=1e-5):

@@ -1,0 +1,83 @@
+"""The answers of `astm-fast predict`, a row for each clip or action, as text, JSON or CSV."""
+
+import csv
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from astm_fast.inference import Prediction
+
+Row = dict[str, Any]
+
+
+def describe(prediction: "Prediction", top: int) -> Row:
+    return {
+        "label": prediction.label if prediction.known else "unknown",
+        "confidence": prediction.confidence,
+        "top": [{"label": label, "probability": probability} for label, probability in prediction.top(top)],
+        "left_out": list(prediction.left_out),
+        "known": prediction.known,
+        "familiarity": prediction.familiarity,
+        "oddity": prediction.oddity,
+    }
+
+
+def print_json(rows: Iterable[Row]) -> None:
+    typer.echo(json.dumps(list(rows), indent=2))
+
+
+def print_text(rows: Iterable[Row]) -> None:
+    for row in rows:
+        typer.echo(f"{row['file']}: {_prediction_text(row) if 'top' in row else action_text(row)}")
+
+
+def print_csv(rows: Iterable[Row], header: Sequence[str] = ()) -> None:
+    """Without a `header`, the first row gives it."""
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    if header:
+        writer.writerow(header)
+    for number, row in enumerate(rows):
+        row = _flat(row) if "top" in row else row
+        if not number and not header:
+            writer.writerow(row)
+        writer.writerow(map(_cell, row.values()))
+
+
+def action_text(row: Row) -> str:
+    """Of the fields of a `Segment`."""
+    person = row["person_id"] or row["person"]
+    who = "" if person is None else f"person {person}, "
+    when = f"frames {row['start']} to {row['end']}"
+    if row["start_seconds"] is not None:
+        when += f" ({row['start_seconds']:.2f} to {row['end_seconds']:.2f} s)"
+    return f"{who}{when}: {row['label']} {row['confidence']:.1%}"
+
+
+def _prediction_text(row: Row) -> str:
+    answer = ", ".join(f"{it['label']} {it['probability']:.1%}" for it in row["top"])
+    if not row["known"]:
+        why = f" ({row['oddity']})" if row["oddity"] else ""
+        answer = f"unknown{why}; the likeliest: {answer}"
+    if row["left_out"]:
+        answer += f" (no slot for person {', '.join(map(str, row['left_out']))})"
+    return answer
+
+
+def _flat(row: Row) -> Row:
+    flat = {key: row[key] for key in ("file", "label", "confidence")}
+    for rank, it in enumerate(row["top"][1:], 2):
+        flat |= {f"label_{rank}": it["label"], f"confidence_{rank}": it["probability"]}
+    flat["left_out"] = " ".join(map(str, row["left_out"]))
+    flat |= {key: row[key] for key in ("known", "familiarity", "oddity")}
+    return flat | {"likeliest": row["top"][0]["label"]}
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet runs text that looks like a formula, unless an apostrophe comes first."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return f"{value:.6f}" if isinstance(value, float) else value

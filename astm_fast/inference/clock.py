@@ -1,0 +1,52 @@
+"""The time of a stream's frames, from their time stamps or else from a frame rate."""
+
+import math
+from collections import deque
+from numbers import Real
+
+import numpy as np
+
+_KEPT_STAMPS = 256
+# The rate is measured after every so many stamps, and replaces the last one if it differs by this share.
+_MEASURED_EVERY, _TOLERANCE = 8, 0.1
+# No camera gives fewer frames a second, or more.
+_SLOWEST, _FASTEST = 0.5, 1000
+
+
+class Clock:
+    """`fps` is the stated rate, or None, until time stamps show another."""
+
+    def __init__(self, fps: float | None) -> None:
+        self.fps = fps
+        self._stamps: deque[tuple[int, float]] = deque(maxlen=_KEPT_STAMPS)
+        self._count = 0
+
+    def note(self, frame: int, seconds: float) -> None:
+        if self._stamps and seconds < self._stamps[-1][1]:  # the clock was set
+            self._stamps.clear()
+        self._stamps.append((frame, float(seconds)))
+        self._count += 1
+        if self._count % _MEASURED_EVERY == 0 and len(self._stamps) >= _MEASURED_EVERY:
+            self._measure()
+
+    def seconds(self, frame: int) -> float | None:
+        if not self._stamps:
+            return frame / self.fps if self.fps else None
+        frames, times = np.array(self._stamps).T
+        beyond = frame - np.clip(frame, frames[0], frames[-1])
+        return float(np.interp(frame, frames, times) + (beyond / self.fps if self.fps else 0))
+
+    def _measure(self) -> None:
+        frames, times = np.diff(np.array(self._stamps), axis=0).T
+        periods = times / frames
+        # A stall of the camera is not its rate.
+        period = periods.clip(max=np.quantile(periods, 0.95, method="lower")).mean()
+        if not 1 / _FASTEST <= period <= 1 / _SLOWEST:
+            return
+        if self.fps is None or abs(period * self.fps - 1) > _TOLERANCE:
+            self.fps = float(1 / period)
+
+
+def check_seconds(seconds: object) -> None:
+    if seconds is not None and not (isinstance(seconds, Real) and math.isfinite(seconds)):
+        raise ValueError(f"seconds must be a finite number, not {seconds!r}")

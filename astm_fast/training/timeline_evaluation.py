@@ -1,0 +1,47 @@
+"""The scores of a run on uncut recordings: its timelines against the annotated ones."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from astm_fast.checkpoint import Checkpoint
+from astm_fast.data.store import ClipStore
+from astm_fast.inference.classifier import ClipClassifier
+from astm_fast.inference.segment_metrics import Timelines, score_timelines
+from astm_fast.inference.segments import Segment
+from astm_fast.inference.timeline import find_actions
+from astm_fast.training.scores import class_numbers
+
+
+@dataclass(frozen=True)
+class TimelineScores:
+    """`timelines` count frames as indices into each recording. `duplicates` are copies of a training one."""
+
+    timelines: list[Timelines]
+    duplicates: int = 0
+
+    def summary(self) -> dict[str, Any]:
+        return score_timelines(self.timelines) | {"duplicates": self.duplicates}
+
+
+def score_recordings(
+    checkpoint: Checkpoint,
+    store: ClipStore,
+    indices: np.ndarray,
+    device: torch.device,
+    duplicates: int = 0,
+    precision: str = "fp32",
+) -> TimelineScores:
+    """Find the actions in the recordings of `store` at `indices`. The people of each are one scene."""
+    assert store.annotations is not None
+    model = ClipClassifier(checkpoint, device, precision)
+    labels = {action.label for i in indices for action in store.annotations[i].actions}
+    taught = {label: model.classes[number] for label, number in class_numbers(model.classes, labels).items()}
+    timelines = []
+    for i in indices:
+        true = [Segment(start, end, taught[label]) for start, end, label in store.annotations[i].actions]
+        found = find_actions(model, store[i], together=True)
+        timelines.append(Timelines(store.ids[i], true, found, 0, int(store.frames[i])))
+    return TimelineScores(timelines, duplicates)
