@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.data_options import LayoutOption, ProtocolOption, ScoredOption, SkipBadOption
+from astm_fast.cli.data_options import FpsOption, LayoutOption, ProtocolOption, ScoredOption, SkipBadOption
 from astm_fast.cli.model_options import Imports, import_models
 
 Split = Annotated[str, Option(help="test, val, train or all.")]
@@ -17,10 +17,6 @@ Corrupt = Annotated[
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[str, Option(metavar="fp32|bf16", help="bf16 is quicker where the processor has it.")]
-Fps = Annotated[
-    float | None,
-    Option(help="The recordings' frames a second, in place of their time stamps or the run's rate."),
-]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, with accuracies as fractions.")]
 
 
@@ -34,7 +30,7 @@ def evaluate(
     layout: LayoutOption = None,
     scored: ScoredOption = None,
     skip_bad: SkipBadOption = None,
-    fps: Fps = None,
+    fps: FpsOption = None,
     members: Annotated[str | None, Option(metavar="A,B", help="Fuse only these members.")] = None,
     crops: Annotated[int, Option(help="Average this many temporal crops.")] = 1,
     corrupt: Corrupt = None,

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.evaluate import Device, Fps, Precision
+from astm_fast.cli.data_options import FpsOption
+from astm_fast.cli.evaluate import Device, Precision
 from astm_fast.cli.live import from_standard_input, print_live
 from astm_fast.cli.model_options import Imports, import_models
 from astm_fast.cli.rows import Row, describe, print_csv, print_json, print_text
@@ -43,7 +44,7 @@ def predict(
     delay: Annotated[
         int | None, Option(help="With -, frames to wait before an event; longer is more often right.")
     ] = None,
-    fps: Fps = None,
+    fps: FpsOption = None,
     window: Annotated[
         int | None, Option(help="Frames in a sliding window; by default as in training.")
     ] = None,

@@ -26,7 +26,7 @@ class ActionFinder:
 
     def __init__(self, classes: Sequence[str], sliding: Sliding, first: int) -> None:
         self.first = first
-        self._segmenter = Segmenter(classes, sliding.shortest, sliding.bridge, first)
+        self._segmenter = Segmenter(classes, sliding.rules, first)
         self._sliding = sliding
         self._last_ends: list[int | None] = [None] * len(sliding.strides)
         self._votes = np.zeros((0, len(classes) + 1))
@@ -34,7 +34,7 @@ class ActionFinder:
     def follow(self, sliding: Sliding) -> None:
         """Go on at another frame rate."""
         self._sliding = sliding
-        self._segmenter.shortest, self._segmenter.bridge = sliding.shortest, sliding.bridge
+        self._segmenter.rules = sliding.rules
 
     def due(self, end: int, final: bool = False) -> list[Window]:
         """The new windows among the frames before `end`. If it is `final`, they reach up to it."""

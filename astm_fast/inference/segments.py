@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,14 @@ class Event:
     end_seconds: float | None = None
 
 
+class Rules(NamedTuple):
+    """When an action starts and ends; see `Segmenter`."""
+
+    shortest: int = 1
+    bridge: int = 0
+    confidence: float = 0.0
+
+
 @dataclass
 class _Run:
     """Frames in which one class is the likeliest. `total` sums each class's probability over them."""
@@ -63,12 +71,13 @@ class _Run:
 class Segmenter:
     """Finds actions in frames that come in pieces of any size, and keeps none of them.
 
-    An action starts once its class has been the likeliest for `shortest` frames in a row. It ends once
-    another starts, or once it has not been the likeliest for more than `bridge` frames.
+    An action starts once its class has been the likeliest for `shortest` frames in a row, or for as many more
+    as its mean probability takes to reach `confidence`. It ends once another starts, or once it has not been
+    the likeliest for more than `bridge` frames.
     """
 
-    def __init__(self, classes: Sequence[str], shortest: int, bridge: int, first_frame: int = 0) -> None:
-        self.classes, self.shortest, self.bridge, self.frames = classes, shortest, bridge, first_frame
+    def __init__(self, classes: Sequence[str], rules: Rules, first_frame: int = 0) -> None:
+        self.classes, self.rules, self.frames = classes, rules, first_frame
         self._action: _Run | None = None
         self._interruption: _Run | None = None
         self._candidate: _Run | None = None
@@ -80,7 +89,11 @@ class Segmenter:
                 f"expected probabilities (frames, {len(self.classes) + 1}), with the background last, "
                 f"not {probabilities.shape}"
             )
-        events = [event for run in self._runs(probabilities) for event in self._take(run)]
+        events: list[Event] = []
+        best = probabilities.argmax(axis=1)
+        starts = np.flatnonzero(np.diff(best, prepend=-1)).tolist()
+        for start, end in pairwise([*starts, len(best)]):
+            events += self._take(int(best[start]), self.frames + start, probabilities[start:end])
         self.frames += len(probabilities)
         return events
 
@@ -89,28 +102,31 @@ class Segmenter:
         self._candidate = None
         return list(self._end())
 
-    def _runs(self, probabilities: np.ndarray) -> Iterator[_Run]:
-        best = probabilities.argmax(axis=1)
-        starts = np.flatnonzero(np.diff(best, prepend=-1)).tolist()
-        for start, end in pairwise([*starts, len(best)]):
-            total = probabilities[start:end].sum(axis=0, dtype=np.float64)
-            yield _Run(int(best[start]), self.frames + start, self.frames + end, total)
-
-    def _take(self, run: _Run) -> Iterator[Event]:
+    def _take(self, column: int, start: int, probabilities: np.ndarray) -> Iterator[Event]:
+        """Frames in all of which the class at `column` is the likeliest."""
+        run = _Run(column, start, start + len(probabilities), probabilities.sum(axis=0, dtype=np.float64))
         if self._action and run.column == self._action.column:
             self._action.extend(_joined(self._interruption, run))
             self._interruption = self._candidate = None
             return
         if self._action:
             self._interruption = _joined(self._interruption, run)
-            if run.end - self._action.end > self.bridge:
+            if run.end - self._action.end > self.rules.bridge:
                 yield from self._end()
         continues = self._candidate is not None and self._candidate.column == run.column
         self._candidate = _joined(self._candidate if continues else None, run)
-        if run.column < len(self.classes) and run.end - self._candidate.start >= self.shortest:
+        if column < len(self.classes) and self._convinces(self._candidate, probabilities[:, column]):
             yield from self._end()
             self._action, self._candidate = self._candidate, None
             yield Event("started", *self._verdict(self._action), self._action.start)
+
+    def _convinces(self, candidate: _Run, newest: np.ndarray) -> bool:
+        """Whether it does at any of its `newest` frames, so that the size of the pieces does not matter."""
+        totals = (
+            candidate.total[candidate.column] - newest.sum(dtype=np.float64) + newest.cumsum(dtype=np.float64)
+        )
+        lengths = candidate.end - candidate.start - np.arange(len(newest))[::-1]
+        return bool(((lengths >= self.rules.shortest) & (totals >= self.rules.confidence * lengths)).any())
 
     def _end(self) -> Iterator[Event]:
         action, self._action, self._interruption = self._action, None, None
@@ -128,10 +144,8 @@ def _joined(earlier: _Run | None, later: _Run) -> _Run:
     return earlier
 
 
-def decode(
-    probabilities: np.ndarray, classes: Sequence[str], shortest: int = 4, bridge: int = 0
-) -> list[Segment]:
-    """The actions in a whole recording's probabilities (T, classes + 1), by the rules of `Segmenter`."""
-    segmenter = Segmenter(classes, shortest, bridge)
+def decode(probabilities: np.ndarray, classes: Sequence[str], rules: Rules) -> list[Segment]:
+    """The actions in a whole recording's probabilities (T, classes + 1), with the background last."""
+    segmenter = Segmenter(classes, rules)
     events = segmenter.push(probabilities) + segmenter.close()
     return [Segment(it.start, it.end, it.label, it.confidence) for it in events if it.end is not None]

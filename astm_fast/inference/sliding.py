@@ -9,6 +9,7 @@ from astm_fast.checkpoint import Checkpoint
 from astm_fast.data.limits import check_shape
 from astm_fast.data.readers.errors import naming
 from astm_fast.inference.prediction import at_least_one
+from astm_fast.inference.segments import Rules
 
 # A window in which someone is seen in less than this share of the frames is not classified.
 LEAST_SEEN = 0.25
@@ -30,14 +31,13 @@ class Sliding:
         strides: the main one comes first.
         delay: how long a frame collects votes from later windows.
         absence: a longer one ends a person's action.
-        shortest, bridge, smoothing: as in `Framing`.
+        smoothing: each window's probabilities are averaged over so many.
     """
 
     strides: tuple[Stride, ...]
     delay: int
     absence: int
-    shortest: int
-    bridge: int
+    rules: Rules
     smoothing: int = 1
 
     @property
@@ -107,8 +107,7 @@ def _for_frames(
         (Stride(window, hop, wait),),
         delay,
         absence=int(action // 2),
-        shortest=_frames(framing.shortest * pace),
-        bridge=round(framing.bridge * pace),
+        rules=Rules(_frames(framing.shortest * pace), round(framing.bridge * pace), framing.confidence),
         smoothing=_frames(framing.smoothing * pace),
     )
 
@@ -124,7 +123,7 @@ def _for_clips(
         strides.append(Stride(length, _frames(length * max(hop / window, 1 / 4)), length))
     delay = delay or (_frames(window / 4) if live else 2 * window)
     shortest = _frames(window / 4)
-    return Sliding(tuple(strides), delay, absence=window // 2, shortest=shortest, bridge=shortest - 1)
+    return Sliding(tuple(strides), delay, absence=window // 2, rules=Rules(shortest, bridge=shortest - 1))
 
 
 def _frames(count: float) -> int:

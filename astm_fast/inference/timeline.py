@@ -78,7 +78,7 @@ def _events(
     def shows_enough(window: Window) -> bool:
         return bool(seen[window.start : window.end].mean() >= LEAST_SEEN)
 
-    if last - first < sliding.shortest:
+    if last - first < sliding.rules.shortest:
         return
     finder = ActionFinder(model.classes, sliding, first)
     for end in _batch_ends(model, first, last, sliding):

@@ -86,9 +86,8 @@ def test_timeline():
     rows = json.loads(run_command(*arguments, "--json").stdout)
     assert rows == [{"file": "clips/deeper/b.npy"} | vars(segment) for segment in expected]
     assert run_command(*arguments, "--csv").stdout.splitlines()[0] == ",".join(rows[0])
-    assert run_command(*arguments).stdout.startswith(
-        f"clips/deeper/b.npy: person 0, frames 0 to {expected[0].end} (0.00 to {expected[0].end / 20:.2f} s): "
-    )
+    when = f"frames 0 to {expected[0].end} (0.00 to {expected[0].end / 20:.2f} s)"
+    assert run_command(*arguments).stdout.startswith(f"clips/deeper/b.npy: person 0, {when}: ")
 
 
 def test_a_run_of_recordings_gives_a_timeline_unasked():
@@ -130,7 +129,16 @@ def test_each_line_is_answered_before_the_next_is_sent(run):
 
 @pytest.mark.parametrize(
     "options",
-    [["--json", "--csv"], ["-"], ["--window", 5], ["--timeline", "--crops", 2], ["--layout", "what"], ["--events"], ["--fps", 0], ["--precision", "int8"]],
+    [
+        ["--json", "--csv"],
+        ["-"],
+        ["--window", 5],
+        ["--timeline", "--crops", 2],
+        ["--layout", "what"],
+        ["--events"],
+        ["--fps", 0],
+        ["--precision", "int8"],
+    ],
 )
 def test_options_that_cannot_apply_are_refused(run, options):
     assert run_command("predict", run, "clips", *options, code=1).stdout == ""

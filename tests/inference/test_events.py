@@ -65,7 +65,9 @@ def test_a_model_of_scenes_reports_the_scene():
     assert {it.person for it in events_of(model.stream(together=False), people, [0, 1])} == {0, 1}
 
 
-@pytest.mark.parametrize(("key", "step", "fps"), [("time", 0.05, None), ("timestamp", 50, None), ("frame", 3, 60)])
+@pytest.mark.parametrize(
+    ("key", "step", "fps"), [("time", 0.05, None), ("timestamp", 50, None), ("frame", 3, 60)]
+)
 def test_a_stream_learns_its_rate_from_its_lines(of_frames, key, step, fps):
     poses = recording().tolist()
     lines = [json.dumps({key: 9000 + t * step, "keypoints": pose}).encode() for t, pose in enumerate(poses)]
@@ -86,8 +88,10 @@ def test_a_stall_is_not_a_frame_rate(of_frames):
 
 def test_state_stays_the_same_size_while_ids_change(either):
     stream, poses, sizes = either.stream(8, 4), np.stack([body(1, seed=i)[0] for i in range(3)]), []
-    for frame in range(1000, 1700):
+    for frame in range(520):  # until all counters take two bytes, and the clock is full
+        stream.push(None, seconds=frame / 10)
+    for frame in range(520, 760):
         stream.push(poses, [frame, f"slow {frame // 10}", "stays"], frame / 10)
-        if frame in (1339, 1699):
+        if frame in (559, 759):
             sizes.append(len(pickle.dumps({**vars(stream), "recognizer": None})))
     assert sizes[1] <= sizes[0] + 128

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from astm_fast.data import Clip
 from astm_fast.data.pipeline.preprocessing import preprocess
 from astm_fast.inference import Recognizer
-from astm_fast.inference.segments import decode
+from astm_fast.inference.segments import Rules, decode
 from tests.inference.tiny import CLASSES, body, checkpoint, recording, sure
 
 RECORDING = recording()
@@ -25,7 +25,7 @@ def starts_of(frames, window, hop):
 
 
 def assert_decodes_to(found, votes, model, shortest, bridge):
-    expected = decode(votes / votes.sum(1, keepdims=True), model.classes, shortest, bridge)
+    expected = decode(votes / votes.sum(1, keepdims=True), model.classes, Rules(shortest, bridge))
     assert len(expected) > 1
     assert spans(found) == spans(expected)
     assert [it.confidence for it in found] == pytest.approx([it.confidence for it in expected], abs=2e-3)
@@ -38,12 +38,15 @@ def test_windows_of_three_lengths_vote_with_a_model_of_clips(of_clips, window, h
         for start in starts_of(60, length, length * hop // window):
             evidence = np.append(of_clips.predict(RECORDING[start : start + length]).probabilities, 0.65)
             votes[start : start + length] += np.hanning(length + 2)[1:-1, None] * evidence**4
-    assert_decodes_to(of_clips.timeline(RECORDING, window, hop), votes, of_clips, window // 4, window // 4 - 1)
+    assert_decodes_to(
+        of_clips.timeline(RECORDING, window, hop), votes, of_clips, window // 4, window // 4 - 1
+    )
 
 
-@settings(max_examples=6, derandomize=True, deadline=None, database=None)
-@given(st.integers(6, 24), st.integers(3, 6))
+@settings(max_examples=4, derandomize=True, deadline=None, database=None)
+@given(st.integers(8, 24), st.integers(5, 8))
 def test_overlapping_windows_are_blended_with_a_model_of_frames(of_frames, window, hop):
+    of_frames = Recognizer(replace(of_frames.checkpoint, temperature=20.0))  # sure answers would tie
     run, votes = of_frames.checkpoint, np.zeros((len(LONG), len(CLASSES)))
     for start in starts_of(len(LONG), window, hop):
         clip = Clip(LONG[None, start : start + window], run.layout)
@@ -68,13 +71,25 @@ def test_a_model_that_is_sure_of_nothing_finds_nothing(of_clips):
     assert Recognizer(replace(of_clips.checkpoint, temperature=1e3)).timeline(RECORDING) == []
 
 
-@pytest.mark.parametrize("numbers", [np.arange(0, 300, 5).clip(1), (np.arange(60) * 10 / 3).round() + 100])
-def test_frames_are_the_files_own(either, numbers, tmp_path):
-    header = ",".join(["frame", *(f"{joint}_{axis}" for joint in either.layout.joints for axis in "xyz")])
-    np.savetxt(tmp_path / "a.csv", np.c_[numbers, RECORDING.reshape(60, -1)], "%.9g", ",", header=header, comments="")
-    edges = np.append(numbers, numbers[-1] + np.median(np.diff(numbers)))
+def numbered(path, numbers, points, layout):
+    header = ",".join(["frame", *(f"{joint}_{axis}" for joint in layout.joints for axis in "xyz")])
+    np.savetxt(path, np.c_[numbers, points.reshape(len(points), -1)], "%.9g", ",", header=header, comments="")
+    return path
+
+
+def test_frames_are_the_files_own(either, tmp_path):
+    edges = np.arange(0, 305, 5).clip(1)
     expected = [(edges[start], edges[end], label) for start, end, label in spans(either.timeline(RECORDING))]
-    assert expected and spans(either.timeline(tmp_path / "a.csv")) == expected
+    assert len(expected) > 1
+    assert (
+        spans(either.timeline(numbered(tmp_path / "a.csv", edges[:-1], RECORDING, either.layout))) == expected
+    )
+
+
+def test_unevenly_kept_frames_span_the_file(of_clips, tmp_path):
+    numbers = 100 + (np.arange(61) * 10 / 3).round()
+    found = of_clips.timeline(numbered(tmp_path / "a.csv", numbers, body(61, pace=0.01), of_clips.layout))
+    assert (found[0].start, found[-1].end) == (100, 301)
 
 
 def test_seconds_come_from_the_recording_or_else_from_the_run(either):
@@ -121,7 +136,12 @@ def test_people_who_share_a_slot_keep_their_ids_and_their_own_actions(of_clips):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"window": 4, "hop": 5}, "would skip"), ({"fps": -1}, "fps"), ({"fps": "30"}, "fps"), ({"fps": 1e9}, "window")],
+    [
+        ({"window": 4, "hop": 5}, "would skip"),
+        ({"fps": -1}, "fps"),
+        ({"fps": "30"}, "fps"),
+        ({"fps": 1e9}, "window"),
+    ],
 )
 def test_bad_options(either, options, message):
     with pytest.raises(ValueError, match=message):

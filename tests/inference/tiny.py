@@ -62,9 +62,12 @@ def frame_checkpoint(**preprocessing):
     """With a class for each frame: four actions and the background."""
     run = checkpoint(trim=False, crop=1.0, **preprocessing)
     model = run.members[0].model
-    of_clips = model.head
     add_frame_head(model, run.preprocessing.frames)
-    model.head.classifier = of_clips
+    randomise(model.head)
+    windows = torch.from_numpy(recording()).reshape(4, 1, 15, 20, 3)
+    x = preprocess_reference(windows, run.layout, run.preprocessing, run.members[0].streams)
+    with torch.no_grad():
+        model.head.classifier.bias -= model(x).mean((0, 2))
     framing = Framing(16, shortest=2, bridge=1, smoothing=3)
     return replace(sure(run), classes=[*CLASSES[:-1], BACKGROUND], framing=framing)
 

@@ -28,7 +28,9 @@ def write_recordings(folder, actions):
 def test_a_runs_own_timelines_score_full_marks(make, tmp_path):
     run = save_checkpoint(make(), tmp_path / "run")
     model = Recognizer.load(run)
-    data = write_recordings(tmp_path / "data", lambda x: [(it.start, it.end, it.label) for it in model.timeline(x)])
+    data = write_recordings(
+        tmp_path / "data", lambda x: [(it.start, it.end, it.label) for it in model.timeline(x)]
+    )
     scores = json.loads(run_command("evaluate", run, data, "--split", "all", "--json").stdout)
     assert (scores["recordings"], scores["frame_accuracy"]) == (2, 1)
     assert scores["f1"] == scores["map"] == {"0.1": 1, "0.25": 1, "0.5": 1}
