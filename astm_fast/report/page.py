@@ -6,7 +6,6 @@ import warnings
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,7 @@ from astm_fast.inference import Recognizer
 from astm_fast.nn import Graphs
 from astm_fast.report import figures, graphs
 from astm_fast.report.skeletons import clip_svg
+from astm_fast.report.timelines import class_colours, lay_out_timelines
 from astm_fast.training import metrics
 from astm_fast.training.datasets import Data
 from astm_fast.training.evaluation import Evaluator
@@ -50,13 +50,16 @@ def write_report(
     listed = run.splits()
     split = next(name for name in _SPLIT_NAMES if data is not None or listed.get(name))
     evaluator = Evaluator(run, data, split, device)
-    checkpoint, scores = evaluator.checkpoint, evaluator.scores()
-    confusion = metrics.confusion_matrix(scores.logits, scores.labels)
-    summary, history = scores.summary(), run.history()
+    checkpoint, history = evaluator.checkpoint, run.history()
     with warnings.catch_warnings(), matplotlib.rc_context(_svg_settings()):
         # The browser draws the text, so it does not matter which fonts are installed here.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
-        page = _template().render(
+        if evaluator.store.annotations:
+            template, content = "recordings.html", _of_recordings(evaluator)
+        else:
+            template, content = "clips.html", _of_clips(evaluator)
+        page = _template(template).render(
+            content,
             title=run.path.resolve().name,
             version=__version__,
             record=run.record(),
@@ -65,23 +68,46 @@ def write_report(
             checkpoint=checkpoint,
             parameters=sum(p.numel() for member in checkpoint.members for p in member.model.parameters()),
             split=_SPLIT_NAMES[split],
-            summary=summary,
             curves=_inline(figures.learning_curves(history)) if history else None,
-            by_class=_worst_first(summary["per_class"]),
-            without_clips=[scores.classes[i] for i in np.flatnonzero(confusion.sum(axis=1) == 0).tolist()],
-            confusion=_confusion(confusion, scores.classes),
-            clips=_confused_clips(evaluator, scores),
-            robustness=_robustness(evaluator, scores),
-            graphs=_graphs(evaluator, scores),
         )
     write_atomically(run.path / REPORT_FILE, page.encode(errors="replace"))
     return run.path / REPORT_FILE
 
 
-def _template() -> jinja2.Template:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    environment.filters |= {"percent": "{:.1%}".format, "number": "{:,}".format}
-    return environment.from_string((resources.files(__package__) / "page.html").read_text(encoding="utf-8"))
+def _of_recordings(evaluator: Evaluator) -> dict[str, Any]:
+    checkpoint, scores = evaluator.checkpoint, evaluator.timelines()
+    recordings = evaluator.store, evaluator.indices
+    return {
+        "summary": scores.summary(),
+        "colours": class_colours(checkpoint.classes[: checkpoint.background]),
+        "timelines": lay_out_timelines(scores.timelines, *recordings, checkpoint.typical_frames),
+    }
+
+
+def _of_clips(evaluator: Evaluator) -> dict[str, Any]:
+    scores = evaluator.scores()
+    summary, confusion = scores.summary(), metrics.confusion_matrix(scores.logits, scores.labels)
+    return {
+        "summary": summary,
+        "by_class": _worst_first(summary["per_class"]),
+        "without_clips": [scores.classes[i] for i in np.flatnonzero(confusion.sum(axis=1) == 0).tolist()],
+        "confusion": _confusion(confusion, scores.classes),
+        "clips": _confused_clips(evaluator, scores),
+        "robustness": _robustness(evaluator, scores),
+        "graphs": _graphs(evaluator, scores),
+    }
+
+
+def _template(name: str) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("astm_fast.report", "."),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+    )
+    formats = {"percent": "{:.1%}", "place": "{:.3%}", "score": "{:.2f}", "number": "{:,}"}
+    environment.filters |= {name: text.format for name, text in formats.items()}
+    return environment.get_template(name)
 
 
 def _svg_settings() -> Any:

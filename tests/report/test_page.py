@@ -2,12 +2,16 @@ import html
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from astm_fast.data import ClipStore
+from astm_fast.data import Clip, ClipStore
+from astm_fast.inference import Segment
+from astm_fast.inference.segment_metrics import Timelines
 from astm_fast.report import write_report
+from astm_fast.report.timelines import lay_out_timelines
 from astm_fast.training import evaluate
-from tests.training.tiny import clips, train, write_folder
+from tests.training.tiny import SMALL_WINDOWS, clips, recordings, train, write_folder
 
 NAMES = ["<b>", "=1+1", "$x$", "走る", "</svg><script>alert(1)</script>", "a --> b & c", "{{ 7 * 7 }}", '"q"']
 
@@ -49,3 +53,31 @@ def test_a_run_without_test_clips_or_an_adaptive_graph(tmp_path, monkeypatch):
     assert "likely to be too high" in page
     assert "A + B" in page
     assert "computed from the clip" not in page
+
+
+def test_recordings_get_their_timelines(tmp_path):
+    source = recordings()
+    names = dict(zip(source.classes, NAMES, strict=True))
+    annotations = [it.relabelled(names) for it in source.annotations]
+    store = replace(source, classes=NAMES, annotations=annotations, ids=[f"<i>{it}" for it in source.ids])
+    run = train(tmp_path / "run", store, **SMALL_WINDOWS)
+    page, summary = write_report(run, store).read_text(encoding="utf-8"), evaluate(run, store)
+
+    assert run.scores()["test"] == summary
+    assert not re.search(r"<(script|i)\b", page)
+    assert f"<b>{summary['f1']['0.5']:.2f}</b>F1" in page
+    bars = re.findall(r'class="action( unmatched)?"[^>]*title="[^"]*">([^<]*)<', page)
+    assert len(bars) == summary["actions"] + summary["found"]
+    assert {html.unescape(label) for _, label in bars} == set(NAMES)
+    right = sum(it["right"] for it in summary["classes"].values())
+    assert sum(not unmatched for unmatched, _ in bars) == 2 * right
+
+
+def test_of_a_long_recording_the_worst_stretches_are_drawn():
+    store = ClipStore.from_clips([Clip(np.ones((1, 2400, 20, 3), np.float32), clips().layout)])
+    true = [Segment(start, start + 12, "a") for start in range(6, 2400, 24)] + [Segment(2370, 2380, "b")]
+    drawn = lay_out_timelines([Timelines("0", true, true[:-1], 0, 2400)], store, [0], typical_frames=1)
+    assert (drawn["shown"], drawn["stretches"]) == (24, 100)
+    *_, before, last = drawn["recordings"][0]["stretches"]
+    missed = [[(it["left"], it["width"]) for it in own["true"] if not it["right"]] for own in (before, last)]
+    assert missed == [[(18 / 24, 6 / 24)], [(0, 4 / 24)]]

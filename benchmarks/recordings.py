@@ -1,0 +1,109 @@
+"""Finding actions in UTKinect's uncut test recordings: timelines, live events, and their speed.
+
+    python -m benchmarks.recordings DATA/utkinect runs/recordings
+
+It trains with no settings but the seed, on the recordings ("frames") and on the clips cut from them ("clips").
+A run that is finished already, in WORK/<kind>/seed<N>, is only scored.
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+
+import astm_fast
+from astm_fast.data import Clip
+from astm_fast.inference import Event, Recognizer, Segment
+from astm_fast.inference.segment_metrics import match, score_timelines
+from astm_fast.training import Evaluator, Run
+from benchmarks.data_sets import folder_of
+
+# A live event counts only if it is reported within so many frames of the action's end.
+DEADLINE = 20
+# The recordings are repeated to these lengths for the timing.
+_TIMED_FRAMES = {"frames": (20_000, 200_000), "clips": (1_000, 10_000)}
+
+
+def ended_events(recognizer: Recognizer, clip: Clip, **options: int) -> list[Event]:
+    stream, events = recognizer.stream(together=True, **options), []
+    for poses in clip.points.swapaxes(0, 1):
+        stream.push(poses)
+        events += stream.events
+    return [event for event in events + stream.close() if event.kind == "ended"]
+
+
+def live_scores(recordings: list[tuple[list[Segment], list[Event]]]) -> dict[str, float]:
+    """F1 at IoU 0.5, and the right events' median frames from the true end to the report.
+
+    An event that comes too late, after the true end or after its own, is wrong, and its action is missed.
+    """
+    delays = []
+    for true, events in recordings:
+        found = [Segment(it.start, it.end, it.label, it.confidence) for it in events]
+        for event, partner in zip(events, match(true, found, 0.5), strict=True):
+            if partner is not None and event.frame + 1 - min(true[partner].end, event.end) <= DEADLINE:
+                delays.append(event.frame + 1 - true[partner].end)
+    total = sum(len(true) + len(events) for true, events in recordings)
+    return {"live F1": 2 * len(delays) / total, "delay": statistics.median(delays)}
+
+
+def score(run: Path, data: Path) -> dict[str, float]:
+    evaluator, recognizer = Evaluator(run, data, device="cpu"), Recognizer.load(run)
+    timelines = evaluator.timelines().timelines
+    summary = score_timelines(timelines)
+    scores = {"frames right": summary["frame_accuracy"], "mAP@0.5": summary["map"]["0.5"]}
+    scores |= {f"F1@{iou}": value for iou, value in summary["f1"].items()}
+    events = [ended_events(recognizer, evaluator.store[i]) for i in evaluator.indices]
+    return scores | live_scores([(it.true, own) for it, own in zip(timelines, events, strict=True)])
+
+
+def frames_a_second(run: Path, data: Path, frames: int) -> float:
+    """Of `timeline` on an array: the best of three calls."""
+    recognizer = Recognizer.load(run)
+    points = np.concatenate([np.load(path) for path in sorted(data.glob("test/*.npy"))])
+    points = points.take(np.arange(frames), axis=0, mode="wrap")
+    seconds = []
+    for _ in range(3):
+        start = time.perf_counter()
+        actions = recognizer.timeline(points)
+        seconds.append(time.perf_counter() - start)
+        assert len(actions) > frames / 150 and actions[-1].end > frames - 500, "the timeline is not whole"
+    return frames / min(seconds)
+
+
+def trained(kind: str, seed: int, data: Path, work: Path) -> Path:
+    run = work / kind / f"seed{seed}"
+    if not (Run(run).exists() and Run(run).scores()):
+        source = data if kind == "frames" else folder_of("utkinect", seed, data.parent, work)
+        start = time.perf_counter()
+        astm_fast.train(source, run, seed=seed, quiet=True, overwrite=True)
+        print(f"{kind}, seed {seed}: trained in {time.perf_counter() - start:.0f} s")
+    return run
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--kinds", nargs="+", choices=list(_TIMED_FRAMES), default=list(_TIMED_FRAMES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--only", choices=["scores", "speed"])
+    arguments = parser.parse_args()
+    for kind in arguments.kinds:
+        runs = [trained(kind, seed, arguments.data, arguments.work) for seed in arguments.seeds]
+        if arguments.only != "speed":
+            scores = [score(run, arguments.data) for run in runs]
+            for name in scores[0]:
+                values = [it[name] for it in scores]
+                each = ", ".join(f"{value:.3f}" for value in values)
+                print(f"{kind}, {name}: {statistics.mean(values):.3f} ({each})", flush=True)
+        if arguments.only != "scores":
+            for frames in _TIMED_FRAMES[kind]:
+                speed = frames_a_second(runs[0], arguments.data, frames)
+                print(f"{kind}, timeline of {frames:,} frames: {speed:,.0f} frames a second", flush=True)
+
+
+if __name__ == "__main__":
+    main()
