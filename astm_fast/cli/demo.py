@@ -1,7 +1,8 @@
 """`astm-fast demo`."""
 
+import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -9,6 +10,8 @@ from typer import Option
 from astm_fast.cli.train import Overwrite, Report, train_and_report
 
 _OWN_FOLDER = Path("runs/demo")
+# The puppet's actions differ so plainly that a small model learns them in seconds.
+_QUICK: dict[str, Any] = {"widths": (32, 32), "window": 96, "frames": 16}
 
 
 def demo(
@@ -17,7 +20,7 @@ def demo(
     overwrite: Overwrite = False,
     report: Report = True,
 ) -> None:
-    """Train and score a small model on built-in synthetic skeletons."""
+    """Train and score a small model on built-in synthetic skeletons, then find actions in a recording."""
     from astm_fast.training.datasets import SYNTHETIC
     from astm_fast.training.runs import Run
 
@@ -27,3 +30,23 @@ def demo(
     # An earlier demo takes seconds to make again, so in its own folder it is replaced without asking.
     overwrite = overwrite or (out == _OWN_FOLDER and Run(out).exists() and Run(out).record()["synthetic"])
     train_and_report(SYNTHETIC, out, report, preset="shallow", epochs=epochs, overwrite=overwrite)
+    _find_actions(epochs)
+
+
+def _find_actions(epochs: int) -> None:
+    from astm_fast.data.synthetic import synthetic_recordings
+    from astm_fast.inference import Recognizer
+    from astm_fast.training import train
+
+    store = synthetic_recordings(train=6, test=1)
+    typer.echo("\nTraining a class for each frame on 6 uncut synthetic recordings ...")
+    with tempfile.TemporaryDirectory() as folder:
+        recognizer = Recognizer.load(train(store, folder, quiet=True, epochs=epochs, **_QUICK))
+    assert store.annotations
+    true = store.annotations[-1].actions
+    typer.echo(f"Found in a seventh, which has {len(true)} actions:")
+    typer.echo(f"  {'action':<14}{'frames':<12}{'sure':<6}annotated")
+    for found in recognizer.timeline(store[len(store) - 1]):
+        nearest = max(true, key=lambda it: min(it.end, found.end) - max(it.start, found.start))
+        frames, annotated = f"{found.start}-{found.end}", f"{nearest.label}, {nearest.start}-{nearest.end}"
+        typer.echo(f"  {found.label:<14}{frames:<12}{found.confidence:<6.0%}{annotated}")

@@ -265,7 +265,9 @@ class Packed(NamedTuple):
 def pack(clip: Clip) -> Packed:
     clip.require_layout()
     check_points_shape(clip.points.shape)
-    clip = clip.take_people(rank_people(clip.points, clip.dims))
+    order = rank_people(clip.points, clip.dims)
+    if order.tolist() != list(range(len(clip.points))):
+        clip = clip.take_people(order)
     points = np.ascontiguousarray(clip.points, "<f4")
     if not len(points):
         raise NobodyError

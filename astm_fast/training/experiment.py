@@ -116,7 +116,12 @@ class Experiment:
         kind = f"{len(store.classes)} classes; layout {store.layout.name}, {points}"
         noun = "recordings" if store.annotations else "clips"
         monitor.say(f"{noun.title()}: {sizes} (split: {store.split_by}); {kind}")
-        if repeated := np.isin(store.digests[test], self._seen("test")).sum():
+        if store.annotations and not len(test):
+            monitor.say("No recording can be spared for a test, and none is split, so the run gets no test score")
+        repeated = np.isin(store.digests[test], self._seen("test")).sum()
+        if repeated and store.annotations:
+            warnings.warn(f"{repeated} test recordings are identical to a training recording", stacklevel=2)
+        elif repeated:
             monitor.say(f"{repeated} test clips are identical to a training clip, and are also scored apart")
         tested, taught = (_action_classes(store, clips) for clips in (test, self.splits["train"]))
         if unseen := np.setdiff1d(tested, taught).tolist():

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from astm_fast.checkpoint import Framing
 from astm_fast.data.clip import Clip
+from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.sides import why_not_mirror
 from astm_fast.data.pipeline.windows import WindowBatcher
@@ -100,7 +101,8 @@ def plan_recordings(settings: Settings, store: ClipStore, train: np.ndarray) -> 
     preprocessing = replace(of_clips, **settings.part(Preprocessing), trim=False)
 
     if settings.epochs is None:
-        spans = WindowBatcher(store, train, window, store.frame_rate(train), preprocessing, "joint")
+        crops = Augmentation(min_crop=settings.min_crop)
+        spans = WindowBatcher(store, train, window, store.frame_rate(train), preprocessing, "joint", crops)
         epochs = round(_SIGHTINGS * math.sqrt(len(lengths)) / epoch_size(spans.idle))
         chosen["epochs"] = max(epochs, _LEAST_EPOCHS)
     choices = [f"{key} {value}" for key, value in chosen.items()]

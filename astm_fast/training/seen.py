@@ -8,6 +8,8 @@ from astm_fast.data.store import ClipStore
 
 _SAMPLED_POINTS = 64
 _SIGNED_POINTS = 16
+# An uncut recording is known by its beginning.
+_SIGNED_FRAMES = 10_000
 # In standard deviations of a clip's points: wider than rounding to millimetres or to whole pixels, and
 # narrower than the difference between two takes of one action.
 _TOLERANCE = 0.05
@@ -32,7 +34,8 @@ def signature(points: np.ndarray) -> np.ndarray:
 
 
 def _signatures(store: ClipStore, indices: np.ndarray) -> np.ndarray:
-    spans = zip(store.offsets[indices], store.frames[indices], strict=True)
+    lengths = store.frames[indices].clip(max=_SIGNED_FRAMES) if store.annotations else store.frames[indices]
+    spans = zip(store.offsets[indices], lengths, strict=True)
     points = np.asarray(store.points)[..., : store.dims]
     rows = [signature(points[start : start + frames]) for start, frames in spans]
     return np.array(rows, np.float32).reshape(-1, 1 + _SIGNED_POINTS)

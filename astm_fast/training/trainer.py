@@ -54,7 +54,6 @@ class Trainer:
         seed = member_seed(settings.seed, member.name)
         self.loader = BatchLoader(batcher, items, experiment.batch_size, settings.balanced, seed)
         self._validation = experiment.items("val", member.streams, augmented=False)
-        batcher, items = experiment.items("train", member.streams, augmented=False)
         self._some_input = batcher(torch.from_numpy(items[:4]))
         self.schedule = Schedule(settings, self.loader.steps_per_epoch)
         if settings.sync_norms:

@@ -1,10 +1,11 @@
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
-from astm_fast.data import Clip, ClipStore
+from astm_fast.data import Clip, ClipStore, load_clips
 from astm_fast.data.actions import Action, frame_classes
 from astm_fast.data.pipeline.augmentation import NO_AUGMENTATION
 from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess, repair_clip
@@ -66,6 +67,19 @@ def test_a_window_lasts_as_long_at_another_frame_rate():
         batcher = WindowBatcher(store, np.array([recording]), 40, 15, scored, "joint")
         _, labels = batcher.labelled(torch.arange(len(batcher.labels)))
         assert (labels == 0).sum(1).max() == pytest.approx(20, abs=1)
+
+
+def test_a_long_recording_is_repaired_and_batched_without_being_held_in_memory(tmp_path):
+    points = np.random.default_rng(0).random((120_000, 4, 3), np.float32) + 1
+    np.save(tmp_path / "long.npy", points)
+    (tmp_path / "annotations.csv").write_text("file,start,end,label\nlong,119000,119900,a")
+    store = load_clips(tmp_path, layout=LAYOUT, scored=False)
+    tracemalloc.start()
+    batcher = WindowBatcher(store, np.arange(1), 400, None, PREPROCESSING, "joint")
+    _, labels = batcher.labelled(torch.tensor([0, len(batcher.labels) - 10]))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < points.nbytes / 2 and labels.tolist() == [[1] * 12, [0] * 12]
 
 
 def test_without_trim_the_repair_fills_gaps_and_moves_no_frame():

@@ -19,6 +19,8 @@ from astm_fast.data.store import POINTS_FILE, ClipStore, map_points
 
 # A memory-mapped store of more bytes than this is repaired into a file in the cache.
 MAX_IN_MEMORY = 256 << 20
+# The same for pieces, which overlap, and whose recordings must cost no memory however long they are.
+MAX_PIECES_IN_MEMORY = 4 << 20
 _SIZES_FILE = "sizes.npy"
 
 _kept: weakref.WeakKeyDictionary[ClipStore, dict[str, ClipStore]] = weakref.WeakKeyDictionary()
@@ -32,13 +34,14 @@ def repaired(store: ClipStore, preprocessing: Preprocessing, pieces: np.ndarray 
     """
     # What only the feature kernel reads makes no difference.
     settings = replace(preprocessing, frames=1, smoothing=False, crop=1, multi_crop=1).to_dict()
+    limit = MAX_IN_MEMORY if pieces is None else MAX_PIECES_IN_MEMORY
     if pieces is None:
         pieces = np.stack([np.arange(len(store)), np.zeros_like(store.frames), store.frames], 1)
     cuts = hashlib.sha256(pieces.tobytes()).hexdigest()
     key = json.dumps([settings, store.layout.to_dict(), cuts, __version__])
     versions = _kept.setdefault(store, {})
     if key not in versions:
-        if store.path and store.points.nbytes > MAX_IN_MEMORY:
+        if store.path and store.points.nbytes > limit:
             clips = hashlib.sha256(
                 store.digests.tobytes()
             ).hexdigest()  # it may be a part of the files' clips

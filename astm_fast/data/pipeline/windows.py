@@ -61,6 +61,8 @@ class WindowBatcher(Batcher):
         )
 
     def _source(self, raw: bool) -> tuple[np.ndarray, np.ndarray]:
+        if not len(self._pieces):
+            return np.zeros((0, *self.store.points.shape[1:]), np.float32), np.zeros((0, 7), np.int64)
         pieces = repaired(self.store, self.preprocessing, self._pieces)
         piece, start, length = self._spans.T
         zero = np.zeros_like(piece)
