@@ -1,12 +1,14 @@
 """`astm-fast demo`."""
 
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Option
 
+from astm_fast.cli.rows import action_text
 from astm_fast.cli.train import Overwrite, Report, train_and_report
 
 _OWN_FOLDER = Path("runs/demo")
@@ -45,8 +47,7 @@ def _find_actions(epochs: int) -> None:
     assert store.annotations
     true = store.annotations[-1].actions
     typer.echo(f"Found in a seventh, which has {len(true)} actions:")
-    typer.echo(f"  {'action':<14}{'frames':<12}{'sure':<6}annotated")
     for found in recognizer.timeline(store[len(store) - 1]):
         nearest = max(true, key=lambda it: min(it.end, found.end) - max(it.start, found.start))
-        frames, annotated = f"{found.start}-{found.end}", f"{nearest.label}, {nearest.start}-{nearest.end}"
-        typer.echo(f"  {found.label:<14}{frames:<12}{found.confidence:<6.0%}{annotated}")
+        line = action_text(asdict(found) | {"person": None})
+        typer.echo(f"  {line:<58} true: {nearest.label}, {nearest.start} to {nearest.end}")

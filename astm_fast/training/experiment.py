@@ -117,7 +117,9 @@ class Experiment:
         noun = "recordings" if store.annotations else "clips"
         monitor.say(f"{noun.title()}: {sizes} (split: {store.split_by}); {kind}")
         if store.annotations and not len(test):
-            monitor.say("No recording can be spared for a test, and none is split, so the run gets no test score")
+            monitor.say(
+                "No recording can be spared for a test, and none is split, so the run gets no test score"
+            )
         repeated = np.isin(store.digests[test], self._seen("test")).sum()
         if repeated and store.annotations:
             warnings.warn(f"{repeated} test recordings are identical to a training recording", stacklevel=2)

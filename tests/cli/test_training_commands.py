@@ -89,7 +89,8 @@ def test_ctrl_c_says_how_to_go_on(project, tmp_path, monkeypatch):
 
 
 def test_demo_calls_its_clips_synthetic_and_writes_the_report(tmp_path):
-    assert "synthetic" in cli("demo", "--out", tmp_path, "--epochs", 1).stdout
+    output = cli("demo", "--out", tmp_path, "--epochs", 1).stdout
+    assert "synthetic" in output and "Found in a seventh, which has 8 actions" in output
     assert (tmp_path / "report.html").stat().st_size > 10_000
     assert json.loads(cli("evaluate", tmp_path, "--json").stdout) == Run(tmp_path).scores()["test"]
 

@@ -24,6 +24,7 @@ def test_a_run_learns_each_frames_class(tmp_path):
     assert checkpoint.classes[checkpoint.background] == BACKGROUND and 40 <= checkpoint.typical_frames < 80
     assert {name: len(listed) for name, listed in run.splits().items()} == {"train": 4, "val": 1, "test": 1}
     assert run.history()[-1]["val_top1"] > 0.7  # the background alone is 0.4
+    assert run.scores()["test"]["f1"]["0.5"] > 0.6
 
 
 def test_a_resumed_run_ends_as_an_unbroken_one_and_notices_new_annotations(tmp_path, monkeypatch):
