@@ -2,7 +2,7 @@
 
     python -m benchmarks.recordings DATA/utkinect runs/recordings
 
-It trains with no settings but the seed, on the recordings ("frames") and on the clips cut from them ("clips").
+It trains with the default settings, on the recordings ("frames") and on the clips cut from them ("clips").
 A run that is finished already, in WORK/<kind>/seed<N>, is only scored.
 """
 

@@ -1,10 +1,12 @@
 """True and found timelines, laid out for the report. Places are fractions of the page's width."""
 
 import colorsys
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 
 from astm_fast.data import Clip
 from astm_fast.data.store import ClipStore
@@ -12,9 +14,9 @@ from astm_fast.inference.segment_metrics import IOUS, Timelines, match
 from astm_fast.inference.segments import Segment
 
 _SHOWN_STRETCHES = 24
-# A stretch is as long as so many typical actions, which leaves room for their names.
+# A stretch is about as long as so many typical actions, which leaves room for their names.
 _ACTIONS_A_STRETCH = 24
-_TICKS = 6
+_TICKS = 8
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
@@ -50,7 +52,8 @@ def lay_out_timelines(
     timelines: Sequence[Timelines], store: ClipStore, indices: np.ndarray, typical_frames: int
 ) -> dict[str, Any]:
     """The recordings at `indices` in stretches of one scale; of too many, those with the most mistakes."""
-    width = min(_ACTIONS_A_STRETCH * typical_frames, max(it.end for it in timelines))
+    longest = max(it.end for it in timelines)
+    width = math.ceil(longest / max(round(longest / (_ACTIONS_A_STRETCH * typical_frames)), 1))
     stretches = [stretch for i, it in enumerate(timelines) for stretch in _cut(i, it, width)]
     worst = sorted(stretches, key=lambda it: -it.mistakes)[:_SHOWN_STRETCHES]
     recordings: dict[int, dict[str, Any]] = {}
@@ -94,10 +97,20 @@ def _placed(stretch: _Stretch, clip: Clip, width: int) -> dict[str, Any]:
             for action, right in sorted(actions, key=lambda it: it.action.start - it.action.end)
         ]
 
-    ticks = range(stretch.start, stretch.end, max(width // _TICKS, 1))[:_TICKS]
     return {
         "width": (stretch.end - stretch.start) / width,
         "true": bars(stretch.true),
         "found": bars(stretch.found),
-        "ticks": [((frame - stretch.start) / width, when(frame)) for frame in ticks],
+        "ticks": _ticks(stretch, clip, width),
     }
+
+
+def _ticks(stretch: _Stretch, clip: Clip, width: int) -> list[tuple[float, str]]:
+    """Round seconds or, without a frame rate, round numbers of the file's frames."""
+    frames = np.arange(stretch.start, stretch.end + 1)
+    values = clip.seconds(frames) if clip.fps else clip.frame_number(frames)
+    count = max(round(_TICKS * len(frames) / width), 1)
+    ticks = MaxNLocator(count, steps=[1, 2, 5], integer=not clip.fps).tick_values(values[0], values[-1])
+    places = (np.interp(ticks, values, frames, np.nan, np.nan) - stretch.start) / width
+    unit = " s" if clip.fps else ""
+    return [(place, f"{tick:,.10g}{unit}") for place, tick in zip(places, ticks, strict=True) if place < 0.95]
