@@ -40,6 +40,8 @@ WORKLOADS = {
     # The first member of the default recipe for small data sets, on NW-UCLA.
     "clips": Workload(preset="shallow", clips=16, frames=16, layout="kinect20", people=1, in_channels=30),
     "agcn": Workload("agcn"),
+    "ctrgcn": Workload("ctrgcn"),
+    "stgcnpp": Workload("stgcnpp"),
     "float32": Workload(clips=8, dtype=torch.float32),
 }
 

@@ -24,7 +24,6 @@ import triton
 from astm_fast.backends.triton import RELEASE
 from astm_fast.ops.activate import materialize
 from astm_fast.ops.context import Context
-from astm_fast.ops.temporal_branches import branches_norm, describe_branches
 from astm_fast.ops.temporal_conv import conv_norm
 from benchmarks.gpu_calls import WORKLOADS, Call, Workload, compile_calls, record, record_calls
 
@@ -109,30 +108,25 @@ def _workloads(dtype: torch.dtype) -> list[Workload]:
     sizes = [("paper", 32, 64), ("small", 16, 32), ("paper", 1, 64)]
     return [
         Workload(model, preset, clips, frames, training, dtype)
-        for model in ("astmnet", "agcn")
+        for model in ("astmnet", "agcn", "ctrgcn", "stgcnpp")
         for preset, clips, frames in sizes
         for training in (True, False)
     ]
 
 
-def _other_branches(dtype: torch.dtype) -> list[Call]:
-    """The temporal modules of CTR-GCN and ST-GCN++, and a dilated convolution, which no workload has."""
-
-    def tensor(*shape: int) -> torch.Tensor:
-        return torch.empty(shape, device="meta", requires_grad=True)
+def _dilated_convolution(dtype: torch.dtype) -> list[Call]:
+    """The public op allows one, and no model has it."""
 
     def step() -> None:
-        context, x = Context("triton", dtype), tensor(64, 64, 25, 64).to(dtype)
-        for widths, dilations in (((16, 16), (1, 2)), ((14, 10, 10, 10), (1, 2, 3, 4))):
-            weights = [tensor(width, width, 3) for width in widths]
-            branches = describe_branches(64, weights, dilations, pool=3)
-            norms = [torch.nn.BatchNorm1d(width, device="meta") for width in (64 - branches.widths[-1], 64)]
-            y = branches_norm(x, tensor(64, 64), norms[0], weights, norms[1], 1, context, branches)
-            x = materialize(y, context)
-        y = conv_norm(x, tensor(64, 64, 5), None, None, 2, context, dilation=2)
-        materialize(y, context).sum().backward()
+        x, weight = (
+            torch.empty(it, device="meta", requires_grad=True) for it in ((64, 64, 25, 64), (64, 64, 5))
+        )
+        context = Context("triton", dtype)
+        materialize(
+            conv_norm(x.to(dtype), weight, None, None, 2, context, dilation=2), context
+        ).sum().backward()
 
-    return distinct(record_calls(step, "meta"))
+    return record_calls(step, "meta")
 
 
 def _covering_jobs() -> list[tuple[Call, int, torch.dtype]]:
@@ -153,7 +147,11 @@ def _covering_jobs() -> list[tuple[Call, int, torch.dtype]]:
     turns = zip(by_role.values(), others, itertools.cycle(DTYPES))
     headline = record(WORKLOADS["train"], "meta")
     jobs = [(call, 90, torch.bfloat16) for call in distinct([*headline, *by_keys.values()])]
-    jobs += [(call, 90, torch.bfloat16) for call in _other_branches(torch.bfloat16)]
+    # Their tiles are among those above, but not their branches and their bias for each joint.
+    for model in ("ctrgcn", "stgcnpp"):
+        last_calls = {call.name: call for call in record(WORKLOADS[model], "meta")}
+        jobs += [(call, 90, torch.bfloat16) for call in last_calls.values()]
+    jobs += [(call, 90, torch.bfloat16) for call in _dilated_convolution(torch.bfloat16)]
     for turn, (calls, target, dtype) in enumerate(turns):
         dtype = dtype if dtype in calls else torch.bfloat16
         jobs.append((calls[dtype][turn % len(calls[dtype])], target, dtype))

@@ -71,7 +71,7 @@ case $piece in
   first)
     # Only `train` and the tests need the extensions. Nothing is timed until they are built.
     step build 120 "$python" setup.py build_ext --inplace &
-    compile train infer clips
+    compile train infer clips ctrgcn stgcnpp
     repeats
     wait
     compare against-eager 80 --cases train-32 --contenders ours eager channels-last --rehearsal skip

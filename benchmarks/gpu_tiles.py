@@ -47,6 +47,9 @@ def candidates(key: str) -> list[Tile]:
             [(64, n, w) for n in (16, 32, 64, 128) for w in (1, 2, 4) if n <= 32 * w], [32], [1, 2]
         )
         return [tile._replace(registers=registers) for tile in tiles for registers in (128, 255)]
+    if role.startswith("channels"):
+        shapes = itertools.product((128, 256, 512), (16, 32, 64), (4, 8))
+        return _tiles([(r, n, w) for r, n, w in shapes if 512 * w <= r * n <= 4096 * w], [32], [1, 2])
     if role == "mix":
         shapes = (
             [(64, 16, 4), (64, 16, 8), (64, 32, 8)]

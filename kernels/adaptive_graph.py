@@ -17,7 +17,7 @@ from astm_fast.kernels.tiles import Tile, tile_for
 
 
 @triton.jit
-def _tanh(x: tensor, EXACT: constexpr) -> tensor:
+def tanh(x: tensor, EXACT: constexpr) -> tensor:
     y = 1.0 - 2.0 / (tl.exp(2.0 * x) + 1.0)
     if EXACT:  # near 0 that form keeps too few digits for float32
         s = x * x
@@ -48,7 +48,7 @@ def window(
 @triton.jit
 def load_motion(e: tensor, offsets: tensor, mask: tensor, FRAME: constexpr) -> tensor:
     change = load_floats(e + FRAME, offsets, mask) - load_floats(e, offsets, mask)
-    return _tanh(change, e.dtype.element_ty == tl.float32)
+    return tanh(change, e.dtype.element_ty == tl.float32)
 
 
 @triton.jit

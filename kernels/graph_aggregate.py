@@ -42,6 +42,7 @@ def _graph_aggregate(
     x: tensor,
     graph: tensor,
     weight: tensor,
+    joint_bias: tensor,
     out: tensor,
     after: tl.tuple,
     moments: tensor,
@@ -85,6 +86,9 @@ def _graph_aggregate(
             w = tl.load(place, (channels < C_IN)[:, None] & (columns < C)[None, :], 0.0)
             mixed = tl.dot(links, values, input_precision=PRECISION)
             total = tl.dot(mixed.to(w.dtype), w, total, input_precision=PRECISION)
+    if joint_bias is not None:
+        places = (tl.arange(0, ROWS) % JOINTS)[:, None] * C + columns[None, :]
+        total += tl.load(joint_bias + places, ok[:, None] & (columns < C)[None, :], 0.0)
     store_output(total, out, after, moments, tile, rows, tl.where(ok, copies, 0.0), columns, columns < C, C)
 
 
@@ -95,6 +99,7 @@ def graph_aggregate(
     after: Activation,
     norm: Norm,
     bodies: Tensor | None,
+    joint_bias: Tensor | None,
     out: Tensor,
 ) -> Tensor | None:
     count_rows(x)
@@ -107,7 +112,7 @@ def graph_aggregate(
         _graph_aggregate,
         tiles * cdiv(channels, columns),
         tile,
-        *(x, graph, weight.value, out, after, moments, bodies, frames, graph.shape[2]),
+        *(x, graph, weight.value, joint_bias, out, after, moments, bodies, frames, graph.shape[2]),
         V=joints,
         SIDE=graph.shape[3],
         K=graph.shape[1],

@@ -28,6 +28,8 @@ from astm_fast.ops.context import Context, check_shapes, start_context
 from astm_fast.ops.temporal_conv import TemporalConvBackward, project, worth_recomputing
 from astm_fast.ops.weights import as_dense, one_matrix
 
+MAX_TRITON_DEPTH = 64
+
 
 class Topology(NamedTuple):
     """What turns a body's embeddings `e` and values `z` into its result.
@@ -105,10 +107,10 @@ def channel_graph(
     return materialize(out, context)
 
 
-def why_not(backend: str, joints: int) -> str | None:
+def why_not(backend: str, depth: int) -> str | None:
     """Why the back end's kernels cannot take such an input, or `None` if they can."""
-    if backend == "triton":
-        return "Triton has no kernels for it"
+    if backend == "triton" and depth > MAX_TRITON_DEPTH:
+        return f"the Triton kernels take embeddings of up to {MAX_TRITON_DEPTH} channels, not {depth}"
     return None
 
 
@@ -149,8 +151,8 @@ def channel_graph_norm(
     x: Tensor, embedding: Tensor, weight: Tensor, topology: Topology, norm: nn.Module | None, context: Context
 ) -> Value:
     """`norm(channel_graph(x))` within a model. `topology` comes from `make_topology`."""
-    joints, channels = x.shape[2], weight.shape[1]
-    if not context.runs_kernels("channel_graph", why_not(context.backend, joints)):
+    depth, channels = embedding.shape[2], weight.shape[1]
+    if not context.runs_kernels("channel_graph", why_not(context.backend, depth)):
 
         def reference(x: Tensor) -> Tensor:
             z = F.linear(x, weight.flatten(0, 1))

@@ -49,12 +49,10 @@ def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
     return materialize(out, context)
 
 
-def why_not(backend: str, joints: int, joint_bias: bool = False) -> str | None:
+def why_not(backend: str, joints: int) -> str | None:
     """Why the back end's kernels cannot take such an input, or `None` if they can."""
     if backend == "triton" and joints > MAX_TRITON_JOINTS:
         return f"the Triton kernels take up to {MAX_TRITON_JOINTS} joints, not {joints}"
-    if backend == "triton" and joint_bias:
-        return "the Triton kernels take no bias for each joint"
     return None
 
 
@@ -108,7 +106,7 @@ def aggregate_norm(
 ) -> Value:
     """`norm(aggregate(x) + joint_bias + bias)` on a graph from `pad_graph`. `joint_bias` is `(1, V, C)`."""
     joints, channels = x.shape[2], weight.shape[1]
-    if not context.runs_kernels("graph_aggregate", why_not(context.backend, joints, joint_bias is not None)):
+    if not context.runs_kernels("graph_aggregate", why_not(context.backend, joints)):
 
         def reference(x: Tensor, graph: Tensor) -> Tensor:
             y = _with_joint_bias(graph_aggregate_reference(x, graph, weight), joint_bias)

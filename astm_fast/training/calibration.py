@@ -34,7 +34,10 @@ def calibrate(
     run = Run(run)
     listed = run.splits()
     with run.locked():
-        if load_checkpoint(run, resuming=True).progress:
+        saved = load_checkpoint(run, resuming=True)
+        if saved.framing:
+            raise ValueError(f"{run} gives a class for each frame, and has nothing to calibrate")
+        if saved.progress:
             raise ValueError(f"{run} has not finished training; `train --resume` calibrates it at its end")
         evaluator = Evaluator(run, data, "all", device)
         store = evaluator.store

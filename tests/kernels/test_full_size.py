@@ -30,6 +30,13 @@ def test_a_hundred_steps_give_identical_bits(second_person):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("model", ["ctrgcn", "stgcnpp"])
+def test_the_other_backbones_repeat_too(model):
+    case = Case(True, 32, NTU_SHARE, model)
+    assert_steps_repeat(Step("ours", case, case.models(), "cuda", torch.bfloat16), STEPS)
+
+
+@pytest.mark.gpu
 def test_the_step_is_as_close_to_float32_as_pytorchs_bfloat16():
     case = Case(True, 32, NTU_SHARE)
     models = case.models()

@@ -16,6 +16,9 @@ pytestmark = pytest.mark.usefixtures("guard_bands")
 VARIANTS = [
     ("astmnet", {"widths": (8, 8, 20)}),
     ("agcn", {"widths": (8, 12), "temporal_kernel": 3}),
+    ("ctrgcn", {"widths": (8,)}),
+    pytest.param("ctrgcn", {"widths": (8, 16)}, marks=pytest.mark.gpu),
+    pytest.param("stgcnpp", {"widths": (12, 24)}, marks=pytest.mark.gpu),
     pytest.param("stgcn", {"widths": (8, 12)}, marks=pytest.mark.gpu),
     pytest.param("mb-agcn", {"widths": (8, 16), "fusion": "adaptive"}, marks=pytest.mark.gpu),
     pytest.param("astmnet", {"widths": (8, 12), "graph_fusion": "summed"}, marks=pytest.mark.gpu),
@@ -48,6 +51,8 @@ def test_a_step_and_inference_equal_the_baseline(name, options, triton_kernels, 
     [
         Case(True, 24, 0.5, widths=(64, 64, 128, 128, 256, 256)),
         Case(True, 24, 0.5, "agcn", widths=(64, 128, 256)),
+        Case(True, 24, 0.5, "ctrgcn", widths=(64, 128, 256)),
+        Case(True, 24, 0.5, "stgcnpp", widths=(64, 128, 256)),
         Case(True, 5, 0.5, frames=13, joints=17, dims=2, widths=(48, 96)),
         Case(True, 7, 0.5, frames=100, joints=50, widths=(64, 128, 256)),
         Case(False, 1, widths=(64, 64, 128, 128, 256, 256)),

@@ -8,19 +8,12 @@ from hypothesis import strategies as st
 from astm_fast import ops
 from astm_fast.kernels.interface import Activation, Norm
 from astm_fast.nn import ChannelGraphConv
-from astm_fast.ops.channel_graph import ChannelGraph, ChannelGraphBackward, FrameMean, why_not
+from astm_fast.ops.channel_graph import ChannelGraph, ChannelGraphBackward, FrameMean
 from benchmarks.workloads import randomise
 from tests.ops import oracle
 from tests.ops.harness import BODIES, SKIPPING, Case, any_shape, assert_like_float64
 
 pytestmark = pytest.mark.usefixtures("guard_bands")
-
-
-@pytest.fixture
-def kernels(kernels):
-    if reason := why_not(kernels.name, 25):
-        pytest.skip(reason)
-    return kernels
 
 
 def check_channel_graph(case, frames, joints, channels, subsets, depth, parts):
@@ -60,6 +53,15 @@ def check_channel_graph(case, frames, joints, channels, subsets, depth, parts):
     ],
 )
 def test_channel_graph(kernels, weights, shape):
+    if kernels.name == "triton" and not torch.cuda.is_available():
+        pytest.skip("too slow for the interpreter")
+    check_channel_graph(Case(kernels, 2, weights), *shape)
+
+
+@pytest.mark.parametrize(
+    ("weights", "shape"), [(SKIPPING, (9, 5, 36, 2, 3, 3)), (None, (1, 33, 3, 1, 17, 1))]
+)
+def test_several_tiles_along_each_axis(kernels, weights, shape):
     check_channel_graph(Case(kernels, 2, weights), *shape)
 
 

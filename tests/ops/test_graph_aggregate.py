@@ -78,7 +78,7 @@ def test_any_shape(cpu_kernels, frames, joints, widths, segments, parts, weights
 
 @pytest.mark.parametrize(("weights", "frames", "joints", "c_out"), [(SKIPPING, 9, 25, 20), (None, 2, 7, 130)])
 def test_a_bias_for_each_joint(kernels, weights, frames, joints, c_out):
-    if reason := why_not(kernels.name, joints, joint_bias=True):
+    if reason := why_not(kernels.name, joints):
         pytest.skip(reason)
     case = Case(kernels, 4, weights)
     x, weight = case.rows(frames, joints, 12), case.values(2, c_out, 12, scale=0.3)
