@@ -19,6 +19,10 @@ FRAGMENT_FRAMES, FRAGMENT_JOINTS = 1 / 4, 1 / 3
 GHOST_FRAMES = 11
 # A pose this many body sizes from where someone was last seen may be someone else.
 GATE = 1.0
+# Someone who is hidden is expected to move on for up to this many frames, at their recent velocity.
+_COASTING_FRAMES, _VELOCITY_SHARE = 20, 0.2
+# Fewer sightings than this may be an estimator's double of someone else.
+_SURE_SIGHTINGS = 3
 # Looking this far back first keeps the joining of many tracks linear in time.
 _RECENT_FRAMES = 256
 
@@ -95,17 +99,51 @@ def track_people(frames: Mapping[int, np.ndarray], length: int, dims: int) -> np
     if slots == 1:
         points[0, list(frames)] = np.concatenate(list(frames.values()))
         return points
-    last, used = points[:, 0].copy(), 0
+    followed, used = _Followed(points[:, 0], dims), 0
     for frame in sorted(frames):
         poses = frames[frame][_seen(frames[frame])]
-        slot_of = {q: p for p, q in match_people(last[:used], poses, dims)}
+        slot_of = {q: p for p, q in followed.match(poses, frame)}
         spare = (slot for slot in (*range(used, slots), *range(used)) if slot not in slot_of.values())
         for q, pose in enumerate(poses):
             slot = slot_of[q] if q in slot_of else next(spare)
             used = max(used, slot + 1)
-            points[slot, frame] = last[slot] = pose
+            points[slot, frame] = pose
+            followed.see(slot, pose, frame, continues=q in slot_of)
     tracks = [track for person in points[:used] for track in _cut_at_leaps(person, dims)]
     return join_tracks(tracks, length, dims) if tracks else points[:1]
+
+
+class _Followed:
+    """Each slot's last pose, and how it was moving. People who cross go on, and do not turn back."""
+
+    def __init__(self, empty: np.ndarray, dims: int) -> None:
+        self.last, self.dims = empty[..., :dims].copy(), dims
+        self.velocity = np.zeros((len(empty), dims), np.float32)
+        self.frame, self.sightings = np.zeros((2, len(empty)), np.int64)
+
+    def match(self, poses: np.ndarray, frame: int) -> list[tuple[int, int]]:
+        """As `match_people`. Someone who was only glimpsed gets what the others leave."""
+        ahead = np.minimum(frame - self.frame, _COASTING_FRAMES)[:, None] * self.velocity
+        expected = self.last + ahead[:, None]
+        glimpsed = (self.sightings > 0) & (self.sightings < _SURE_SIGHTINGS)
+        if not glimpsed.any() or len(poses) >= np.count_nonzero(self.sightings):
+            return match_people(expected, poses, self.dims)
+        pairs = match_people(np.where(glimpsed[:, None, None], np.nan, expected), poses, self.dims, GATE)
+        rest = poses.copy()
+        for slot, pose in pairs:
+            expected[slot] = rest[pose] = np.nan
+        return pairs + match_people(expected, rest, self.dims)
+
+    def see(self, slot: int, pose: np.ndarray, frame: int, continues: bool) -> None:
+        steps = pose[:, : self.dims] - self.last[slot]
+        steps = steps[~np.isnan(steps[:, 0])]
+        if continues and len(steps):
+            velocity = steps.mean(axis=0) / (frame - self.frame[slot])
+            self.velocity[slot] += _VELOCITY_SHARE * (velocity - self.velocity[slot])
+        else:
+            self.velocity[slot] = self.sightings[slot] = 0
+        self.last[slot], self.frame[slot] = pose[:, : self.dims], frame
+        self.sightings[slot] += 1
 
 
 def _cut_at_leaps(person: np.ndarray, dims: int) -> list[Track]:

@@ -16,6 +16,8 @@ from astm_fast.video.extra import INSTALL, require, why_not_loaded
 _OLDEST, _NEWEST = (0, 10, 31), (0, 10, 35)
 # The landmarker smooths over time. One pace for all videos keeps that the same in frames.
 _FRAME_MILLISECONDS = 33
+# Two poses whose first 13 joints are closer than this share of a body's size are one person's.
+_HEAD_AND_SHOULDERS, _SAME_PERSON = 13, 0.06
 
 
 def checked_version() -> str:
@@ -52,9 +54,8 @@ class Landmarker:
         image = self._mediapipe.Image(self._mediapipe.ImageFormat.SRGB, picture)
         people = self._task.detect_for_video(image, self._milliseconds).pose_landmarks
         height, width = picture.shape[:2]
-        return np.array(
-            [[(it.x * width, it.y * height, it.visibility) for it in person] for person in people]
-        )
+        poses = np.array([[(it.x * width, it.y * height, it.visibility) for it in one] for one in people])
+        return without_doubles(poses)
 
     def reset(self) -> None:
         if self._task:
@@ -68,6 +69,17 @@ class Landmarker:
             raise ValueError(why_not_loaded("mediapipe", error)) from None
         except (RuntimeError, ValueError) as error:
             raise ValueError(f"the pose model is not one of MediaPipe's pose landmarker: {error}") from None
+
+
+def without_doubles(poses: np.ndarray) -> np.ndarray:
+    """Asked for two people, the landmarker at times finds one twice. The first is the one that it follows."""
+    if len(poses) < 2:
+        return poses
+    sizes = np.linalg.norm(np.ptp(poses[..., :2], axis=1), axis=-1)
+    heads = poses[:, :_HEAD_AND_SHOULDERS, :2]
+    gaps = np.linalg.norm(heads[:, None] - heads, axis=-1).mean(axis=-1)
+    same = gaps < _SAME_PERSON * np.minimum(sizes[:, None], sizes)
+    return poses[~np.tril(same, -1).any(axis=1)]
 
 
 @contextmanager

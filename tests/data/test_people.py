@@ -66,3 +66,17 @@ def test_a_stray_that_appears_while_someone_is_missed_moves_them_to_no_other_slo
 def test_a_brief_track_continues_someone_who_is_close_by():
     tracks = [(np.arange(2), WALK[:2]), (np.arange(2, 38), WALK[2:38]), (np.arange(38, 40), WALK[38:])]
     assert_array_equal(join_tracks(tracks, 40, 2), WALK[None])
+
+
+def test_people_who_cross_go_on_even_if_the_estimator_jumps_between_them():
+    truth = np.stack([bodies(0.05 * t, 2.05 - 0.05 * t) for t in range(40)])
+    frames = {
+        t: pair[:1] if 15 <= t < 23 else pair[1:] if 23 <= t < 27 else pair for t, pair in enumerate(truth)
+    }
+    points = track_people(frames, 40, 2)
+    assert_array_equal(points[:, 30:], truth[30:].swapaxes(0, 1))
+
+
+def test_a_double_that_is_seen_once_does_not_take_over():
+    frames = {t: bodies(0.02 * (t > 5)) for t in range(20)} | {4: bodies(0, 0.02)}
+    assert not np.isnan(track_people(frames, 20, 2)[0]).any()
