@@ -19,6 +19,8 @@ from astm_fast.cli.data_options import (
     SkipBadOption,
     reading_progress,
 )
+from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.video_options import EstimatorOption, MaxPeopleOption, PoseModelOption
 
 _SPLIT_BY = {"data": "as the data has it", "random": "drawn by class", "group": "drawn by group"}
 
@@ -34,21 +36,30 @@ def inspect(
     scored: ScoredOption = None,
     skip_bad: SkipBadOption = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, with every list in full.")] = False,
+    estimator: EstimatorOption = None,
+    pose_model: PoseModelOption = None,
+    max_people: MaxPeopleOption = None,
+    imports: Imports = None,
 ) -> None:
     """Show how data is read: its classes, lengths, people, layout, gaps and duplicates."""
     from astm_fast.data import load_clips
     from astm_fast.data.detect import Hints
     from astm_fast.data.loading.sources import is_one_clip, layout_file_near
     from astm_fast.data.summary import summarise, summarise_clip
+    from astm_fast.video import PoseOptions, is_video, keypoint_file, keypoints_of
 
+    import_models(imports)
+    poses = PoseOptions(estimator=estimator, pose_model=pose_model, max_people=max_people)
+    if is_video(data) and not data.is_dir():
+        data = keypoint_file(data, poses)
     if is_one_clip(data):
         hints = Hints.of(layout or layout_file_near(data.parent), scored, None, None, {"part": joints}, fps)
         summary = summarise_clip(data, hints)
         typer.echo(json.dumps(summary, indent=2) if as_json else "\n".join(_clip_lines(summary)))
         return
-    with reading_progress() as progress:
+    with keypoints_of(data, poses) as clips, reading_progress() as progress:
         store = load_clips(
-            data,
+            clips,
             layout=layout,
             joints=joints,
             fps=fps,

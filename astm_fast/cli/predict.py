@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,11 +13,22 @@ from astm_fast.cli.data_options import FpsOption
 from astm_fast.cli.evaluate import Device, Precision
 from astm_fast.cli.live import from_standard_input, print_live
 from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.predict_video import (
+    CameraOption,
+    OverlayOption,
+    check_overlay_flag,
+    draw_overlay,
+    from_camera,
+    keypoint_files,
+    reading_of,
+)
 from astm_fast.cli.rows import Row, describe, print_csv, print_json, print_text
+from astm_fast.cli.video_options import EstimatorOption, MaxPeopleOption, PoseModelOption
 
 if TYPE_CHECKING:
     from astm_fast.data import Clip
     from astm_fast.inference import Recognizer
+    from astm_fast.video import PoseOptions
 
 LayoutName = Annotated[str | None, Option("--layout", metavar="NAME|FILE", help="The clips' skeleton.")]
 Scored = Annotated[bool | None, Option(help="Whether a third channel is a confidence, if files do not say.")]
@@ -26,8 +37,9 @@ Scored = Annotated[bool | None, Option(help="Whether a third channel is a confid
 def predict(
     run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
     files: Annotated[
-        list[Path], Argument(help="Clips or folders of clips; or - to read a frame a line, as JSON, live.")
-    ],
+        list[Path] | None,
+        Argument(help="Clips, videos or folders of them; or - to read a frame a line, as JSON, live."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     top: Annotated[int, Option(min=1, metavar="K", help="How many of the likeliest classes to give.")] = 3,
@@ -53,6 +65,11 @@ def predict(
         bool | None,
         Option("--together/--apart", help="In windows, label people as one scene, or each alone."),
     ] = None,
+    overlay: OverlayOption = None,
+    camera: CameraOption = None,
+    estimator: EstimatorOption = None,
+    pose_model: PoseModelOption = None,
+    max_people: MaxPeopleOption = None,
     layout: LayoutName = None,
     scored: Scored = None,
     device: Device = "cpu",
@@ -60,16 +77,25 @@ def predict(
     imports: Imports = None,
 ) -> None:
     """Classify clips, find the actions in long recordings, or follow a live stream."""
-    live = Path("-") in files
+    files = files or []
+    live = camera is not None or Path("-") in files
+    if bool(files) == (camera is not None):
+        raise ValueError("give either files or --camera")
+    if overlay:
+        check_overlay_flag(files, overlay)
     if as_json and as_csv:
         raise ValueError("give --json or --csv, not both")
     if live and (len(files) > 1 or timeline or as_csv):
-        raise ValueError("- stands alone, without other files, --timeline or --csv; it prints JSON lines")
+        source = "-" if camera is None else "--camera"
+        raise ValueError(
+            f"{source} stands alone, without other files, --timeline or --csv; it prints JSON lines"
+        )
     if not live and (events or delay is not None):
         raise ValueError("--events and --delay are for a live stream; --timeline finds the actions in a file")
 
     from astm_fast.inference import Recognizer, Segment
     from astm_fast.layouts import get_layout
+    from astm_fast.video import Camera, PoseOptions
 
     import_models(imports)
     recognizer = Recognizer.load(run, device, precision)
@@ -79,17 +105,28 @@ def predict(
     if not (live or timeline) and (window, hop, together) != (None, None, None):
         raise ValueError("--window, --hop, --together and --apart need --timeline or -")
     reading: Any = {"layout": layout and get_layout(layout), "scored": scored, "fps": fps}
+    trained_with = recognizer.checkpoint.reading.get("estimator")
+    poses = PoseOptions(
+        estimator=estimator, pose_model=pose_model, max_people=max_people, trained_with=trained_with
+    )
+    start_stream = partial(recognizer.stream, window, hop, together=together, unknown=True, delay=delay)
+    if camera is not None:
+        with Camera(camera, poses) as opened:
+            stream = start_stream(**reading_of(opened))
+            return print_live(stream, from_camera(stream, opened), top, events)
     if live:
-        stream = recognizer.stream(window, hop, together=together, unknown=True, delay=delay, **reading)
+        stream = start_stream(**reading)
         return print_live(stream, from_standard_input(stream, fps), top, events)
 
     faults: list[str] = []
-    clips = _read_all(recognizer, files, reading, faults)
+    clips = _read_all(recognizer, files, reading, poses, faults)
     rows: Iterable[Row]
     if timeline:
         rows = (row for clip in clips for row in _segments(recognizer, clip, window, hop, together))
     else:
         rows = _classify(recognizer, clips, crops, top)
+    if overlay:
+        rows = list(rows)
     if as_json:
         print_json(rows)
     elif as_csv:
@@ -100,30 +137,38 @@ def predict(
         raise ValueError(
             faults[0] if len(faults) == 1 else "\n  ".join([f"{len(faults)} bad files:", *faults])
         )
+    if overlay:
+        draw_overlay(files[0], poses, rows, overlay)
 
 
 def _read_all(
-    recognizer: "Recognizer", files: list[Path], reading: Row, faults: list[str]
+    recognizer: "Recognizer", files: list[Path], reading: Row, poses: "PoseOptions", faults: list[str]
 ) -> Iterator["Clip"]:
     """Each good clip, named by its path. A bad one goes into `faults`, and does not stop the rest."""
     from astm_fast.data import list_clips
     from astm_fast.data.loading.sources import layout_file_near
     from astm_fast.layouts import get_layout
+    from astm_fast.video import list_videos
 
     @cache
     def layout_in(folder: Path) -> Any:
         return reading["layout"] or ((file := layout_file_near(folder)) and get_layout(file))
 
+    paths: list[Path] = []
     for given in files:
-        paths = list_clips(given) if given.is_dir() else [given]
-        if not paths:
+        found = (list_videos(given) or list_clips(given)) if given.is_dir() else [given]
+        if not found:
             faults.append(f"{given}: it holds no clips")
-        for path in paths:
-            try:
-                clip = recognizer.read(path, **reading | {"layout": layout_in(path.parent)})
-                yield replace(clip, name=str(path))
-            except ValueError as error:
-                faults.append(str(error))
+        paths += found
+    for path, file in keypoint_files(paths, poses):
+        if isinstance(file, ValueError):
+            faults.append(str(file))
+            continue
+        try:
+            layout = layout_in(path.parent) if file == path else None  # a video's keypoints state theirs
+            yield replace(recognizer.read(file, **reading | {"layout": layout}), name=str(path))
+        except ValueError as error:
+            faults.append(str(error).replace(str(file), str(path)))
 
 
 def _segments(

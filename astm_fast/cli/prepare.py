@@ -17,6 +17,8 @@ from astm_fast.cli.data_options import (
     SkipBadOption,
     reading_progress,
 )
+from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.video_options import EstimatorOption, MaxPeopleOption, PoseModelOption
 
 
 def prepare(
@@ -32,13 +34,20 @@ def prepare(
     skip_bad: SkipBadOption = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace a store of other data.")] = False,
     workers: Annotated[int | None, Option(min=1, help="Processes that read; by default one a core.")] = None,
+    estimator: EstimatorOption = None,
+    pose_model: PoseModelOption = None,
+    max_people: MaxPeopleOption = None,
+    imports: Imports = None,
 ) -> None:
     """Convert clips into a memory-mapped store."""
     from astm_fast import data
+    from astm_fast.video import PoseOptions, keypoints_of
 
-    with reading_progress() as progress:
+    import_models(imports)
+    poses = PoseOptions(estimator=estimator, pose_model=pose_model, max_people=max_people)
+    with keypoints_of(source, poses) as clips, reading_progress() as progress:
         store = data.prepare(
-            source,
+            clips,
             out,
             layout=layout,
             joints=joints,

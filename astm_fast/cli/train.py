@@ -9,8 +9,10 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
+    FpsOption,
     GroupOption,
     IgnoreOption,
+    JointsOption,
     LayoutOption,
     ProtocolOption,
     ScoredOption,
@@ -18,6 +20,7 @@ from astm_fast.cli.data_options import (
 )
 from astm_fast.cli.evaluate import print_scores
 from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.video_options import EstimatorOption, MaxPeopleOption, PoseModelOption
 
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the run that is in the folder.")]
 Report = Annotated[bool, Option(help="End by writing report.html.")]
@@ -29,7 +32,10 @@ def _setting(text: str, metavar: str | None = None, *names: str) -> Any:
 
 def train(
     context: typer.Context,
-    data: Annotated[Path | None, Argument(help="A folder, a file or a store of labelled clips.")] = None,
+    data: Annotated[
+        Path | None,
+        Argument(help="A folder, a file or a store of labelled clips, videos or annotated recordings."),
+    ] = None,
     out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = Path("run"),
     model: Annotated[
         str | None,
@@ -46,11 +52,16 @@ def train(
     ] = None,
     seed: Annotated[int | None, _setting("For weights, order and augmentation; not the split.")] = None,
     layout: LayoutOption = None,
+    joints: JointsOption = None,
+    fps: FpsOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
     ignore: IgnoreOption = None,
     scored: ScoredOption = None,
     skip_bad: SkipBadOption = None,
+    estimator: EstimatorOption = None,
+    pose_model: PoseModelOption = None,
+    max_people: MaxPeopleOption = None,
     init: Annotated[Path | None, _setting("Fine-tune this run's weights.", "RUN")] = None,
     device: Annotated[str | None, _setting("auto (default), cpu, cuda or cuda:N.")] = None,
     precision: Annotated[str | None, _setting("auto (default), fp32, bf16 or fp16.")] = None,

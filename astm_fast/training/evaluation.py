@@ -22,6 +22,7 @@ from astm_fast.training.runs import Run, seen_by
 from astm_fast.training.scores import Scores, score_clips
 from astm_fast.training.selection import Selector
 from astm_fast.training.timeline_evaluation import TimelineScores, score_recordings
+from astm_fast.video import PoseOptions, keypoints_of
 
 SPLITS = ("test", "val", "train", "all")
 
@@ -109,15 +110,20 @@ class Evaluator:
             return data
         if str(data) == SYNTHETIC:
             return synthetic_clips()
-        source = self.run.record()["data"] if self.run.exists() else None
-        if data is None or os.path.abspath(data) == source:
-            return self._open_as_trained(data or self.run.source(), given)
         checkpoint = self.checkpoint
-        given |= {"default_layout": checkpoint.layout, "default_scored": checkpoint.preprocessing.dims == 2}
-        given["reading"] = checkpoint.reading
-        with suppress(ValueError):  # the run's options need not suit other data
-            return self._open_as_trained(data, given)
-        return load_clips(data, **given)
+        source = self.run.record()["data"] if self.run.exists() else None
+        poses = PoseOptions(trained_with=checkpoint.reading.get("estimator"))
+        with keypoints_of(data or self.run.source(), poses) as clips:
+            if data is None or os.path.abspath(data) == source:
+                return self._open_as_trained(clips, given)
+            given |= {
+                "default_layout": checkpoint.layout,
+                "default_scored": checkpoint.preprocessing.dims == 2,
+            }
+            given["reading"] = checkpoint.reading
+            with suppress(ValueError):  # the run's options need not suit other data
+                return self._open_as_trained(clips, given)
+            return load_clips(clips, **given)
 
     def _open_as_trained(self, data: Data, given: dict[str, Any]) -> ClipStore:
         """With the run's options, and the stored layout in place of a file that may be gone."""

@@ -1,5 +1,6 @@
 """What all members of a run share: the clips and their splits, the preprocessing, and the machine."""
 
+import textwrap
 import warnings
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,7 @@ from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.windows import OVERLAP, WindowBatcher
 from astm_fast.data.splits import hold_out, tests_on_val
 from astm_fast.data.store import ClipStore
+from astm_fast.layouts import draw_tree
 from astm_fast.training import distributed
 from astm_fast.training.datasets import Data, open_data
 from astm_fast.training.monitor import Monitor
@@ -25,6 +27,7 @@ from astm_fast.training.runs import seen_by
 from astm_fast.training.scores import Scores, score_clips
 from astm_fast.training.settings import Settings
 from astm_fast.training.step import Loss
+from astm_fast.video import keypoints_of
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -116,6 +119,11 @@ class Experiment:
         kind = f"{len(store.classes)} classes; layout {store.layout.name}, {points}"
         noun = "recordings" if store.annotations else "clips"
         monitor.say(f"{noun.title()}: {sizes} (split: {store.split_by}); {kind}")
+        if left_out := store.origin.get("reading", {}).get("left_out"):
+            hint = "" if self.settings.joints else "; --joints all keeps it"
+            monitor.say(f"Left out: {left_out}{hint}")
+        if store.layout.name.startswith("derived"):
+            monitor.say(f"Tree, derived from the data:\n{textwrap.indent(draw_tree(store.layout), '  ')}")
         if store.annotations and not len(test):
             monitor.say(
                 "No recording can be spared for a test, and none is split, so the run gets no test score"
@@ -152,10 +160,11 @@ def set_up_experiment(
 
     `inherited_frames` come from another run, and are chosen anew for recordings: a window outlasts a clip.
     """
-    with monitor.bar("reading clips") as progress:
+    keypoints = keypoints_of(data, settings.pose_options(), quiet=monitor.console.quiet)
+    with keypoints as clips, monitor.bar("reading clips") as progress:
         if distributed.world_size() > 1:  # the first process prepares them, and the others find them ready
-            distributed.on_main(lambda: len(open_data(data, settings.read_options(), progress)))
-        store = open_data(data, settings.read_options(), progress)
+            distributed.on_main(lambda: len(open_data(clips, settings.read_options(), progress)))
+        store = open_data(clips, settings.read_options(), progress)
     if len(set(store.ids)) < len(store):
         raise ValueError(f"{data}: several clips have the same name, so their scores could not be told apart")
     train, val, test = (store.splits.get(name, np.zeros(0, np.int64)) for name in ("train", "val", "test"))

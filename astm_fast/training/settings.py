@@ -10,6 +10,7 @@ from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.models import DEFAULT_MODEL
 from astm_fast.training.recipes import OPTIMIZERS
+from astm_fast.video import PoseOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,7 @@ class Settings(ModelOptions, Augmentation):
     init: str | None = None
 
     layout: str | dict | None = None
+    joints: str | None = None
     protocol: str | None = None
     group: str | None = None
     ignore: str | None = None
@@ -55,6 +57,10 @@ class Settings(ModelOptions, Augmentation):
     skip_bad: bool = False
     validation: float | None = None
     split_seed: int = 0
+
+    estimator: str | None = None
+    pose_model: str | None = None
+    max_people: int | None = None
 
     frames: int | None = None
     window: int | None = None
@@ -119,6 +125,9 @@ class Settings(ModelOptions, Augmentation):
     def read_options(self) -> ReadOptions:
         return replace(ReadOptions(**self.part(ReadOptions)), seed=self.split_seed)
 
+    def pose_options(self) -> PoseOptions:
+        return PoseOptions(**self.part(PoseOptions))
+
     def to_yaml(self) -> str:
         values = asdict(self)
         ordered = {key: values[key] for key in Settings.__annotations__} | values
@@ -126,7 +135,7 @@ class Settings(ModelOptions, Augmentation):
 
 
 _RULES = (
-    ("ensemble epochs batch_size frames window num_person", "above 0", lambda x: x > 0),
+    ("max_people ensemble epochs batch_size frames window num_person", "above 0", lambda x: x > 0),
     ("learning_rate weight_decay_growth background_weight fps", "above 0", lambda x: x > 0),
     ("weight_decay checkpoint_minutes", "0 or more", lambda x: x >= 0),
     ("seed split_seed", "from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32),

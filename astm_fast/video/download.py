@@ -28,16 +28,20 @@ def model_id(content: bytes) -> str:
 
 
 def load_model(file: str | os.PathLike[str] | None, earlier: str | None = None) -> bytes:
-    """The model in `file`, or in the variable; else the one with the id `earlier`; else Google's.
+    """The first there is of: `file`, the model with the id `earlier`, the variable's, and Google's.
 
     Each is kept in the cache under its id, so that a run finds again the model that it was trained with.
     """
     folder = folder_of("models")
     with FileLock(folder / ".lock"):
-        if given := file or os.environ.get(MODEL_VARIABLE):
-            content = _read(Path(given).expanduser(), "--pose-model" if file else MODEL_VARIABLE)
+        if file:
+            content = _read(Path(file).expanduser(), "--pose-model")
+        elif kept := _kept(folder, earlier):
+            content = kept
+        elif named := os.environ.get(MODEL_VARIABLE):
+            content = _read(Path(named).expanduser(), MODEL_VARIABLE)
         else:
-            content = _kept(folder, earlier) or _kept(folder, MODEL_SHA256[:12]) or _download(folder)
+            content = _kept(folder, MODEL_SHA256[:12]) or _download(folder)
         if not _kept(folder, model_id(content)):
             write_atomically(folder / f"{model_id(content)}.task", content)
     return content

@@ -32,10 +32,15 @@ def read_video(
 ) -> Clip:
     """The people in a video, as x and y in the upright picture's pixels, and a confidence."""
     path = Path(path).expanduser()
-    outcome = estimate_videos([path], options, quiet=quiet)[path]
+    return replace(read_clip(keypoint_file(path, options, quiet=quiet)), name=path.stem)
+
+
+def keypoint_file(video: Path, options: PoseOptions | None = None, *, quiet: bool = False) -> Path:
+    """A video's keypoints in the cache."""
+    outcome = estimate_videos([video], options, quiet=quiet)[video]
     if isinstance(outcome, VideoError):
         raise outcome
-    return replace(read_clip(outcome), name=path.stem)
+    return outcome
 
 
 def estimate_videos(

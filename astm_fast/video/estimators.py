@@ -20,7 +20,7 @@ from astm_fast.video.pose_cache import key
 
 MEDIAPIPE = "mediapipe"
 DEFAULT_PEOPLE = 2
-_RECORDED_MEDIAPIPE = re.compile(r"mediapipe \(model ([0-9a-f]{12})\)")
+_RECORDED_MEDIAPIPE = re.compile(r"mediapipe \(model ([0-9a-f]{12}), max_people (\d+)\)")
 
 
 class PoseEstimator(Protocol):
@@ -118,7 +118,7 @@ class PoseOptions:
     Attributes:
         estimator: "mediapipe", or a registered name. By default the one in `trained_with`, or else MediaPipe.
         pose_model: MediaPipe's `.task` file.
-        max_people: how many people MediaPipe looks for; by default 2.
+        max_people: how many people MediaPipe looks for; by default as in `trained_with`, or else 2.
         trained_with: the estimator that a run recorded.
     """
 
@@ -130,23 +130,25 @@ class PoseOptions:
     def choose(self) -> Estimator:
         recorded = _RECORDED_MEDIAPIPE.fullmatch(self.trained_with or "")
         name = self.estimator or (None if recorded else self.trained_with) or MEDIAPIPE
-        chosen = self._mediapipe(recorded[1] if recorded else None) if name == MEDIAPIPE else self._own(name)
-        if self.trained_with not in (None, chosen.name):
+        model, people = (recorded[1], int(recorded[2])) if recorded else (None, DEFAULT_PEOPLE)
+        chosen = self._mediapipe(model, people) if name == MEDIAPIPE else self._own(name)
+        # Looking for more people or fewer does not change a person's poses.
+        if self.trained_with and self.trained_with.partition(",")[0] != chosen.name.partition(",")[0]:
             warnings.warn(
                 f"the run was trained on poses from {self.trained_with}, and these are from {chosen.name}",
                 stacklevel=2,
             )
         return chosen
 
-    def _mediapipe(self, earlier: str | None) -> Estimator:
-        people = DEFAULT_PEOPLE if self.max_people is None else self.max_people
+    def _mediapipe(self, earlier_model: str | None, earlier_people: int) -> Estimator:
+        people = earlier_people if self.max_people is None else self.max_people
         if people < 1:
             raise ValueError(f"max_people must be above 0, not {people}")
         version = checked_version()
-        model = load_model(self.pose_model, earlier)
+        model = load_model(self.pose_model, earlier_model)
         return Estimator(
-            f"{MEDIAPIPE} (model {model_id(model)})",
-            f"{version} {people}",
+            f"{MEDIAPIPE} (model {model_id(model)}, max_people {people})",
+            version,
             get_layout(Landmarker.layout),
             partial(Landmarker, model, people),
             quiet=without_native_logs,

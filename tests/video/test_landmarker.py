@@ -6,6 +6,7 @@ import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import numpy as np
 import pytest
 
 from astm_fast.video import PoseOptions, download, landmarker, read_video
@@ -71,13 +72,14 @@ def test_a_given_model_needs_no_download_and_its_run_finds_it_again(server, tmp_
     server.answers = [(200, task("official"))]
     for name in ("flag", "variable"):
         (tmp_path / name).write_bytes(task(name))
-    with monkeypatch.context() as patch:
-        patch.setenv("ASTM_FAST_POSE_MODEL", str(tmp_path / "variable"))
-        assert download.load_model(None) == task("variable")
-        recorded = PoseOptions(pose_model=tmp_path / "flag").choose().name
-    assert recorded == f"mediapipe (model {download.model_id(task('flag'))})"
+    monkeypatch.setenv("ASTM_FAST_POSE_MODEL", str(tmp_path / "variable"))
+    assert download.load_model(None) == task("variable")
+    recorded = PoseOptions(pose_model=tmp_path / "flag", max_people=3).choose().name
+    assert recorded == f"mediapipe (model {download.model_id(task('flag'))}, max_people 3)"
     (tmp_path / "flag").unlink()
     assert PoseOptions(trained_with=recorded).choose().name == recorded
+    with pytest.warns(UserWarning, match="trained on poses from mediapipe"):
+        PoseOptions(pose_model=tmp_path / "variable", trained_with=recorded).choose()
     assert server.answers
 
 
@@ -110,3 +112,11 @@ def test_only_native_logs_are_hidden(capfd, monkeypatch):
         os.write(2, b"later\n")
         monkeypatch.undo()
     assert capfd.readouterr().err == "ours\nlater\n"
+
+
+def test_one_person_is_not_reported_twice():
+    first = np.random.default_rng(0).uniform(0, 200, (33, 3))
+    double, neighbour = first + 3, first + 30
+    double[13:] += 40  # its limbs may be far off
+    kept = landmarker.without_doubles(np.stack([first, double, neighbour]))
+    np.testing.assert_array_equal(kept, [first, neighbour])
