@@ -14,7 +14,7 @@ def check(
     """Compare every kernel with the float64 reference on this machine."""
     import torch
 
-    from astm_fast.backends import kernels_of, why_not
+    from astm_fast.backends import kernels_of, why_not, with_products_in
     from astm_fast.devices import choose_device
     from astm_fast.ops.check import check_kernels
     from astm_fast.ops.high_order_features import check_features
@@ -28,6 +28,8 @@ def check(
     typer.echo(f"Relative errors against float64, on {where}")
     typer.echo(f"{'op':25}{'pass':11}{'dtype':10}{'kernels':>9}{'PyTorch':>9}")
     checks = [(dtype, check_kernels(backend, place, dtype)) for dtype in dtypes]
+    if (rounding := with_products_in(backend, torch.bfloat16)) != backend:
+        checks.append((torch.bfloat16, check_kernels(rounding, place, torch.bfloat16)))
     failures = 0
     for dtype, results in [*checks, (torch.float32, check_features(place))]:
         for op, part, error, pytorch_error, passed in results:

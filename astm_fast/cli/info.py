@@ -38,6 +38,9 @@ def info() -> None:
         "CUDA extension": extensions.why_not("_cuda") or "built",
         "back end": requested_backend() or "automatic",
         "on the CPU": verdict(torch.device("cpu"), torch.float32),
+        "CPU bfloat16": "yes"
+        if cpu.has_bfloat16()
+        else "no (it takes AVX512-BF16): products stay in float32",
     }
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)

@@ -36,14 +36,17 @@ def _replayed_run(blocks: tuple[nn.Module, ...], x: Tensor, context: Context) ->
     threads = torch.get_num_threads()
     key = x.shape, threads, cpu.active_isa()
     program = programs.get(key)
+    if program is not None and not program.is_valid():
+        programs.pop(key, None)
+        program = None
     # The first call derives the constants, which a program must only read.
-    if key in seen and (key not in programs or (program is not None and not program.is_valid())):
+    if key in seen and key not in programs:
         # With bodies of their own, threads need not wait for each other after every kernel.
         part = x if len(x) % threads else x[: len(x) // threads]
         recorder = context._replace(backend=recording.NAME)
         program = recording.record(lambda x: through(blocks, x, recorder)[0], part, context.backend)
         programs[key] = program
-    if program is not None and program.is_valid():
+    if program is not None:
         return program(x), context
     output = through(blocks, x, context)
     if key not in seen and len(seen) >= _KEPT_SHAPES:

@@ -8,6 +8,7 @@ from astm_fast.nn.layer import Layer, batch_norm, constant, normal
 from astm_fast.ops.activate import Value, materialize
 from astm_fast.ops.context import Context, checked_step
 from astm_fast.ops.hooks import is_untouched
+from astm_fast.ops.squeeze_excite import has_kernel, squeeze_excite
 from astm_fast.ops.temporal_conv import conv_norm
 from astm_fast.ops.weights import by_tap
 
@@ -55,6 +56,8 @@ class SqueezeExcite(Layer):
         return linear and self._runs_our_code()
 
     def _compute(self, x: Value, context: Context) -> Tensor:
+        if has_kernel(context):
+            return squeeze_excite(x, self.squeeze, self.excite, context)
         x = materialize(x, context)
         gate = self.excite(self.squeeze(context.present_only(x.mean((1, 2)))).relu()).sigmoid()
         return x * context.present_only(gate).to(x.dtype)[:, None, None]

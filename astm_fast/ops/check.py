@@ -130,13 +130,13 @@ def _outcome(op: _Op, backend: str, device: torch.device, dtype: torch.dtype) ->
     found: dict[str, list[Tensor]] = {}
     for training in (True, False):
         make = _Inputs(device, torch.promote_types(dtype, torch.float32), training)
-        context = Context(backend, dtype)
+        context = Context(backend, torch.float32 if backend == "cpu_bf16" else dtype)
         x = make.tensor(_BODIES, _FRAMES, _JOINTS, _WIDTH)
         with (
             torch.set_grad_enabled(training),
             torch.autocast(device.type, dtype, enabled=dtype.itemsize == 2),
         ):
-            out = materialize(op(x.to(dtype), make, context), context)
+            out = materialize(op(x.to(context.dtype), make, context), context)
         if training:
             grads = torch.autograd.grad(out, make.leaves, make.noise(*out.shape).to(out.dtype))
             found |= {"forward": [out, *make.statistics], "backward": list(grads)}

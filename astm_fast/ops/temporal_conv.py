@@ -18,7 +18,7 @@ from astm_fast.backends.primitive import (
     run,
 )
 from astm_fast.kernels.interface import Activation, Gradient, InputGradient, Norm, Weight
-from astm_fast.ops.activate import Pending, Value, add_relu, materialize, residual_gradient
+from astm_fast.ops.activate import Deferred, Pending, Value, add_relu, materialize, residual_gradient
 from astm_fast.ops.batch_norm import (
     BatchNorm,
     NormBackward,
@@ -106,12 +106,35 @@ def conv_norm(
     if fused_norm is None:
         out, _ = fused_conv(x, weight, None, None, context, stride, dilation)
         return call_norm(out, bias, norm, context)
+    if is_constant(fused_norm) and not shortcut and context.backend != "triton":
+        raw, before, _ = _unfinished(x, context)
+        call = TemporalConv(
+            raw, before, context.weight(weight, by_tap), stride, dilation, Norm(), context.bodies
+        )
+
+        def launch(after: Activation) -> Tensor:
+            return run(context.backend, call._replace(after=after))[0]
+
+        channels = weight.shape[0]
+        return Deferred(
+            launch,
+            constant_affine(fused_norm, bias, channels, context),
+            strided_shape(raw.shape, stride, channels),
+        )
     recipe = None
     cheap = shortcut and stride == 1 and weight.dim() == 2
     if cheap and isinstance(x, Tensor) and torch.is_grad_enabled() and worth_recomputing(x):
         recipe = x.detach(), context.weight(weight, by_tap).value
     out, affine = fused_conv(x, weight, bias, fused_norm, context, stride, dilation, keep=recipe is None)
     return Pending(out, Activation(affine), recipe=recipe)
+
+
+def _unfinished(x: Value, context: Context) -> tuple[Tensor, Activation, tuple[Tensor, Tensor] | None]:
+    """What the kernel loads, the activation that it applies meanwhile, and the shortcut's recipe."""
+    if isinstance(x, Pending) and x.relu:
+        x.consume()
+        return x.raw, x.activation, x.recipe
+    return materialize(x, context), Activation(), None
 
 
 def fused_conv(
@@ -129,11 +152,7 @@ def fused_conv(
     A norm narrower than the result leaves the other channels as they are. `keep` saves the result for the
     norm's backward pass, which otherwise computes it again.
     """
-    if isinstance(x, Pending) and x.relu:
-        x.consume()
-        raw, before, recipe = x.raw, x.activation, x.recipe
-    else:
-        raw, before, recipe = materialize(x, context), Activation(), None
+    raw, before, recipe = _unfinished(x, context)
     values = context.weight(weight, by_tap)
     if is_constant(norm):
         out, _ = run(
@@ -210,7 +229,10 @@ class TemporalConvFunction(torch.autograd.Function):
 
 @primitive("temporal_conv", triton="temporal_conv")
 class TemporalConv(NamedTuple):
-    """The convolution, zero-padded after `before`. Gives the result and, if there is a norm, its affine."""
+    """The convolution, zero-padded after `before`. Gives the result and, if there is a norm, its affine.
+
+    Only the CPU kernel takes `after`.
+    """
 
     x: Tensor
     before: Activation
@@ -219,6 +241,7 @@ class TemporalConv(NamedTuple):
     dilation: int
     norm: Norm
     bodies: Tensor | None
+    after: Activation = Activation()
 
     def run(self, backend: Backend) -> tuple[Tensor, Tensor | None]:
         out = empty_like(
@@ -229,12 +252,13 @@ class TemporalConv(NamedTuple):
 
     def reference(self) -> plain.Results:
         x, weight = plain.activated(self.x, self.before), self.weight.value.permute(1, 2, 0)
-        return [temporal_conv_reference(x, weight, self.stride, self.dilation)]
+        return [plain.activated(temporal_conv_reference(x, weight, self.stride, self.dilation), self.after)]
 
     def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
         batch, inputs, result = _cpu_inputs(self, *self.weight)
         moments, address = cpu.empty_moments(batch, result[3], self.norm.training)
-        kernels.temporal_conv(batch, *inputs, guard.given("out", out, result), address)
+        after = guard.activation_struct(self.after, result)
+        kernels.temporal_conv(batch, *inputs, after, guard.given("out", out, result), address)
         return moments
 
 

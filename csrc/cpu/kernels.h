@@ -68,6 +68,12 @@ struct Norm {
   Index covered;
 };
 
+// The two linear layers of squeeze-and-excitation, (hidden, C) and (C, hidden). A bias may be absent.
+struct Gate {
+  const float *squeeze, *squeeze_bias, *excite, *excite_bias;
+  Index hidden;
+};
+
 // Tensors to add up. The absent ones come last.
 struct Terms {
   const float* term[4];
@@ -82,8 +88,10 @@ using Activate = void(Batch batch, Index channels, const float* x, Activation ac
                       float* out);
 using ActivateBackward = void(Batch batch, Index channels, Terms grad, const float* x, Activation activation,
                               bool relu, InputGradient dx);
+using SqueezeExcite = void(Batch batch, Index channels, const float* x, const float* affine, Gate gate,
+                           float* out);
 using TemporalConv = void(Batch batch, const float* x, Activation before, Weight weight, Index stride,
-                          Index dilation, float* out, float* moments);
+                          Index dilation, Activation after, float* out, float* moments);
 using TemporalConvBackward = void(Batch batch, Gradient grad, const float* x, Activation before,
                                   Weight weight, Index stride, Index dilation, InputGradient dx,
                                   float* dweight);
@@ -114,6 +122,7 @@ using ChannelGraphBackward = void(Batch batch, Gradient grad, const float* z, co
   X(Pack, pack)                                           \
   X(Activate, activate)                                   \
   X(ActivateBackward, activate_backward)                  \
+  X(SqueezeExcite, squeeze_excite)                        \
   X(TemporalConv, temporal_conv)                          \
   X(TemporalConvBackward, temporal_conv_backward)         \
   X(TemporalBranches, temporal_branches)                  \

@@ -5,6 +5,7 @@ Most tests run twice: with the portable instruction, and with the processor's if
 
 import copy
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -25,6 +26,7 @@ from tests.models import tiny
 from tests.models.test_compilers import compiled
 from tests.ops.harness import BODIES, SKIPPING, Case, any_shape
 from tests.ops.test_adaptive_graph import check_graph
+from tests.ops.test_channel_graph import check_channel_graph
 from tests.ops.test_graph_aggregate import check_aggregate
 from tests.ops.test_temporal_branches import check_branches, tmgm
 from tests.ops.test_temporal_conv import check_conv
@@ -73,6 +75,7 @@ def check_all(case, frames, joints, channels, stride):
     check_aggregate(case, frames, joints, channels - 3, 24, 2, 3, 2)
     check_graph(case, frames, joints, channels // 4, 2, 2, True)
     check_graph(case, frames, joints, channels // 4, 1, 1, False)
+    check_channel_graph(case, frames, joints, channels - 1, 2, 5, 2)
 
 
 @pytest.mark.usefixtures("nan_outputs")
@@ -148,6 +151,7 @@ OPS = {
         *((4, 12, 25, 64), (64, 64), (2, 16, 16, 5)),
     ),
     "graph": (ops.adaptive_graph, (8, 12, 25, 32), (3, 8, 32), (3, 32, 8), (3, 32, 8), (3, 25, 25), (3,)),
+    "channel graph": (ops.channel_graph, (4, 6, 25, 32), (2, 3, 8, 32), (3, 48, 8), (3, 25, 25), (3, 48, 32)),
 }
 
 
@@ -230,14 +234,15 @@ def test_backward_has_the_precision_of_its_forward_pass():
 
 
 @pytest.mark.usefixtures("bf16_processor")
-def test_compiled_code_follows_autocast():
+def test_compiled_code_follows_autocast_and_freeze():
     model, code = tiny.tiny_model(widths=(8,)), []
     x, forward = tiny.tiny_clips(model), compiled(model, code)
     tiny.outcome(model, x, torch.autocast("cpu", BF16)(forward))
     tiny.outcome(model, x, forward)
-    assert [("'cpu_bf16'" in graph, "('cpu'" in graph) for graph in code] == [(True, False)] * 2 + [
-        (False, True)
-    ] * 2
+    with torch.no_grad():
+        compiled(freeze(model, BF16), code)(x)
+    backends = [set(re.findall(r"\('(cpu\w*)'", graph)) for graph in code]  # forward and backward, in turn
+    assert backends == [{"cpu_bf16"}, {"cpu_bf16"}, {"cpu"}, {"cpu"}, {"cpu_bf16"}]
 
 
 @pytest.mark.usefixtures("bf16_processor")

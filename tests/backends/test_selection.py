@@ -75,9 +75,10 @@ def break_aggregate(monkeypatch):
 
 
 def test_check_passes_and_finds_a_wrong_kernel(monkeypatch):
+    precisions = 2 if cpu.has_bfloat16() else 1
     result = CliRunner().invoke(app, ["check", "--device", "cpu"])
     assert result.exit_code == 0, result.output
-    assert result.output.count(" ok\n") == 25
+    assert result.output.count(" ok\n") == 1 + 24 * precisions
 
     break_aggregate(monkeypatch)
     result = CliRunner().invoke(app, ["check", "--device", "cpu"])
@@ -85,7 +86,7 @@ def test_check_passes_and_finds_a_wrong_kernel(monkeypatch):
     assert [line[:36].split() for line in result.output.splitlines() if "FAILED" in line] == [
         ["graph_aggregate", "backward"],
         ["graph_aggregate", "(bias)", "backward"],
-    ]
+    ] * precisions
 
 
 def test_a_check_leaves_the_callers_state_alone():

@@ -34,11 +34,11 @@ def check_conv(case, frames, joints, c_in, c_out, taps, stride, parts, dilation=
     out, affine = case.run(TemporalConv, x, before, Weight(weight), stride, dilation, norm, case.bodies)
     case.close(out, expected)
     case.close_norm(affine, expected, norm)
-    if case.kernels.name != "triton":  # which packs nothing
+    if case.kernels.name != "triton":  # which packs nothing, and takes no `after`
         packed = Weight(weight, load_backend(case.kernels.name).pack(weight.detach().float()))
-        case.close(
-            case.run(TemporalConv, x, before, packed, stride, dilation, Norm(), case.bodies)[0], expected
-        )
+        after = case.activation(expected, parts)
+        out, _ = case.run(TemporalConv, x, before, packed, stride, dilation, Norm(), case.bodies, after)
+        case.close(out, oracle.before_relu(expected, *after).relu() if parts else expected)
 
     grad = case.gradient(expected, normed=parts > 0 or stride > 1)
     dsummed, dweight = case.gradients(expected, grad, summed, weight)

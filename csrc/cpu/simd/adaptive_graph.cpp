@@ -62,11 +62,11 @@ class Features {
     if (frames.begin == 0) clear_rows(embeddings_.joints, depth_, frame_of(de, body, subset, 0));
     for (Index t = frames.begin; t < min(frames.end, embeddings_.frames - 1); ++t) {
       const Out now = frame_of(de, body, subset, t), next = frame_of(de, body, subset, t + 1);
-      each_joint(frames, t, [&](auto v, Index joint, Index c, Index at) {
-        const auto m = load<decltype(v)>(motion.data + at);
-        const auto ddifference = load<decltype(v)>(dleft.data + at) * (1.f - m * m);
-        add_to(now.at(joint, c), -ddifference);
-        store(next.at(joint, c), ddifference);
+      each_joint(frames, t, [=](auto lanes, Index joint, Index c, Index at) {
+        const auto m = lanes.load(motion.data + at);
+        const auto ddifference = lanes.load(dleft.data + at) * (1.f - m * m);
+        lanes.add_to(now.at(joint, c), -ddifference);
+        lanes.store(next.at(joint, c), ddifference);
       });
     }
   }
@@ -85,13 +85,13 @@ class Features {
     return embeddings_.channels(group * depth_, depth_).region(body, {t, t + 1}).of(tensor);
   }
 
-  // Calls `f(V{}, joint, channel, offset among the features)` for frame t of a chunk.
+  // Calls `f(lanes, joint, channel, offset among the features)` for frame t of a chunk.
   template <class F>
   void each_joint(Span frames, Index t, const F& f) const {
     const Index joints = embeddings_.joints, stride = frames.size() * depth_;
     const Index first = (t - frames.begin) * depth_;
-    each_vector(depth_, [&](auto v, Index c) {
-      for (Index joint = 0; joint < joints; ++joint) f(v, joint, c, first + joint * stride + c);
+    each_lanes(depth_, [&](auto lanes, Index c) {
+      for (Index joint = 0; joint < joints; ++joint) f(lanes, joint, c, first + joint * stride + c);
     });
   }
 
@@ -100,22 +100,22 @@ class Features {
     for (Index t = frames.begin; t < frames.end; ++t) {
       const In now = frame_of(e_, body, subset, t);
       const In next = frame_of(e_, body, subset, min(t + 1, embeddings_.frames - 1));
-      each_joint(frames, t, [&](auto v, Index joint, Index c, Index at) {
-        v = load<decltype(v)>(next.at(joint, c)) - load<decltype(v)>(now.at(joint, c));
-        store(to.data + at, ragged ? v : tanh(v));
+      each_joint(frames, t, [=](auto lanes, Index joint, Index c, Index at) {
+        const auto difference = lanes.load(next.at(joint, c)) - lanes.load(now.at(joint, c));
+        lanes.store(to.data + at, ragged ? difference : tanh(difference));
       });
     }
     if (!ragged) return;
-    each_vector(embeddings_.joints * to.stride,
-                [&](auto v, Index i) { store(to.data + i, tanh(load<decltype(v)>(to.data + i))); });
+    each_lanes(embeddings_.joints * to.stride,
+               [=](auto lanes, Index i) { lanes.store(to.data + i, tanh(lanes.load(to.data + i))); });
   }
 
   void fill_biased(Index body, Index group, Span frames, Out to) const {
     const float* bias = similarity_.bias + group * depth_;
     for (Index t = frames.begin; t < frames.end; ++t) {
       const In from = frame_of(e_, body, group, t);
-      each_joint(frames, t, [&](auto v, Index joint, Index c, Index at) {
-        store(to.data + at, load<decltype(v)>(from.at(joint, c)) + load<decltype(v)>(bias + c));
+      each_joint(frames, t, [=](auto lanes, Index joint, Index c, Index at) {
+        lanes.store(to.data + at, lanes.load(from.at(joint, c)) + lanes.load(bias + c));
       });
     }
   }
@@ -143,23 +143,23 @@ class Features {
 
 // Overwrites the scores.
 void softmax_and_fuse(Out scores, Index joints, float scale, In base, float alpha, Out graph, Out attention) {
-  each_vector(joints, [&](auto total, Index v) {
-    using V = decltype(total);
-    V largest = splat<V>(-__builtin_inff());
+  each_lanes(joints, [=](auto lanes, Index v) {
+    using V = decltype(lanes.zero());
+    V total{}, largest = splat<V>(-__builtin_inff());
     for (Index u = 0; u < joints; ++u) {
-      const V score = load<V>(scores.at(u, v)) * scale;
-      store(scores.at(u, v), score);
+      const V score = lanes.load(scores.at(u, v)) * scale;
+      lanes.store(scores.at(u, v), score);
       largest = score > largest ? score : largest;
     }
     for (Index u = 0; u < joints; ++u) {
-      const V power = exp_of_negative(load<V>(scores.at(u, v)) - largest);
-      store(scores.at(u, v), power);
+      const V power = exp_of_negative(lanes.load(scores.at(u, v)) - largest);
+      lanes.store(scores.at(u, v), power);
       total += power;
     }
     for (Index u = 0; u < joints; ++u) {
-      const V share = load<V>(scores.at(u, v)) / total;
-      store(attention.at(u, v), share);
-      store(graph.at(u, v), load<V>(base.at(u, v)) + alpha * share);
+      const V share = lanes.load(scores.at(u, v)) / total;
+      lanes.store(attention.at(u, v), share);
+      lanes.store(graph.at(u, v), lanes.load(base.at(u, v)) + alpha * share);
     }
   });
 }
@@ -167,14 +167,15 @@ void softmax_and_fuse(Out scores, Index joints, float scale, In base, float alph
 // `factor` is alpha times the scores' scale. `dalpha` has a sum for each column.
 void softmax_backward(In dgraph, In attention, Index joints, float factor, Out dscores, Out dbase,
                       float* dalpha) {
-  each_vector(joints, [&](auto mean, Index v) {
-    using V = decltype(mean);
-    for (Index u = 0; u < joints; ++u) mean += load<V>(dgraph.at(u, v)) * load<V>(attention.at(u, v));
-    add_to(dalpha + v, mean);
+  each_lanes(joints, [=](auto lanes, Index v) {
+    using V = decltype(lanes.zero());
+    V mean{};
+    for (Index u = 0; u < joints; ++u) mean += lanes.load(dgraph.at(u, v)) * lanes.load(attention.at(u, v));
+    lanes.add_to(dalpha + v, mean);
     for (Index u = 0; u < joints; ++u) {
-      const V grad = load<V>(dgraph.at(u, v));
-      add_to(dbase.at(u, v), grad);
-      store(dscores.at(u, v), factor * load<V>(attention.at(u, v)) * (grad - mean));
+      const V grad = lanes.load(dgraph.at(u, v));
+      lanes.add_to(dbase.at(u, v), grad);
+      lanes.store(dscores.at(u, v), factor * lanes.load(attention.at(u, v)) * (grad - mean));
     }
   });
 }

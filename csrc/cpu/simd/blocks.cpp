@@ -178,14 +178,13 @@ bool splits_backward(const Batch& batch, const Weight& weight) {
   return is_worth_splitting(batch, weight, kBackwardFrom);
 }
 
-Blocks::Blocks(Scratch& scratch, bool split, Role role, Index rows, Index columns, Out whole)
-    : count(split ? kBlocks : 1),
-      rows(split ? ceil_div(rows, kSide) : rows),
-      columns(split ? columns / kSide : columns),
+Blocks::Blocks(Scratch& scratch, bool split, Role role, Index rows, Index columns)
+    : count(split ? kBlocks : 0),
+      rows(ceil_div(rows, kSide)),
+      columns(columns / kSide),
       role_(role),
-      first_(whole),
       matrix_rows_(rows) {
-  if (kBfloat16 || !split) return;
+  if (!split) return;
   distance_ = block_distance(this->rows * this->columns);
   first_ = {take(scratch, kBlocks * distance_), this->columns};
   spare_row_ = take(scratch, columns);
@@ -193,7 +192,7 @@ Blocks::Blocks(Scratch& scratch, bool split, Role role, Index rows, Index column
 
 template <bool Spread>
 void Blocks::convert(Out matrix) const {
-  if (kBfloat16 || count == 1) return;
+  if (kBfloat16 || count == 0) return;
   clear(spare_row_, kSide * columns);
   const auto convert_four =
       role_ == Role::kInput ? convert_rows<Role::kInput, Spread> : convert_rows<Role::kOutput, Spread>;
@@ -263,6 +262,11 @@ WeightGradient::~WeightGradient() {
                                          distance_);
     }
   }
+}
+
+void WeightGradient::add(PairedIn dy, PairedIn x, Index rows, Index tap) const {
+  const Out to{sum + tap * distance_, weight_.c_in};
+  multiply(transposed(dy), right(x), into(to, true), {weight_.c_out, weight_.c_in, rows});
 }
 
 void WeightGradient::add(const Blocks& dy, const Blocks& x, Index tap) const {

@@ -17,11 +17,10 @@ enum class Role { kInput, kWeight, kOutput, kTransposedWeight };
 bool splits_forward(const Batch& batch, const Weight& weight);
 bool splits_backward(const Batch& batch, const Weight& weight);
 
-// A matrix as the products take it. Unless it is split, it is its own one block.
+// A split matrix as the products take it. Without `split` it has no blocks.
 class Blocks {
  public:
-  // `whole` is that block, and must then be the matrix to spread or gather, which costs nothing.
-  Blocks(Scratch& scratch, bool split, Role role, Index rows, Index columns, Out whole = {});
+  Blocks(Scratch& scratch, bool split, Role role, Index rows, Index columns);
 
   void spread(In matrix) const;
   void gather(Out matrix) const;
@@ -34,10 +33,15 @@ class Blocks {
   void convert(Out matrix) const;
 
   Role role_;
-  Out first_;
+  Out first_{};
   Index matrix_rows_, distance_ = 0;
   float* spare_row_ = nullptr;  // stands in for the rows that the last four lack
 };
+
+// Only float32 splits a matrix, and there a rounded one holds floats.
+inline Out as_floats(RoundedIn m) {
+  return {reinterpret_cast<float*>(const_cast<Rounded*>(m.data)), m.stride};
+}
 
 // `Panels::forward` and `Panels::backward`. A split weight has 49 taps for each of its own.
 Panels forward_blocks(Scratch& scratch, bool split, const Weight& weight, Index threads);
@@ -52,6 +56,8 @@ class WeightGradient {
   WeightGradient(Scratch& scratch, bool split, const Weight& weight, float* sum);
   ~WeightGradient();
   void add(const Blocks& dy, const Blocks& x, Index tap) const;
+  // For a weight that is not split.
+  void add(PairedIn dy, PairedIn x, Index rows, Index tap) const;
 
   float* const sum;
 

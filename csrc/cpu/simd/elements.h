@@ -1,9 +1,9 @@
 // What the product multiplies. Tensors, sums and statistics are always float32. With ASTM_BFLOAT16 a
 // product's operands are rounded to bfloat16, and two neighbours along its depth make one element, which
-// takes the place of a float. Without it an element is a float, and nothing here copies anything.
+// takes the place of a float. Without it an element is a float.
 #pragma once
 
-#include "cpu/simd/tiles.h"
+#include "cpu/simd/vector.h"
 
 #ifdef __AVX512F__
 #include <immintrin.h>
@@ -76,10 +76,6 @@ inline void store(Rounded* to, Vector<16> value) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bits_as<__m256i>(_mm512_cvtneps_pbh(value)));
 }
 
-inline void store(Rounded* to, Vector<8> value) {
-  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), bits_as<__m128i>(_mm256_cvtneps_pbh(value)));
-}
-
 inline Vector<16> multiply_add(Vector<16, Element> a, Vector<16, Element> b, Vector<16> sum) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
@@ -95,26 +91,6 @@ template <class V>
 inline V multiply_add(V a, V b, V sum) {
   return sum + a * b;
 }
-#endif
-
-// A matrix whose depth runs along its rows, as in the left operand `x` of `x w`.
-using RoundedIn = Strided<const Rounded>;
-using RoundedOut = Strided<Rounded>;
-
-// A matrix whose depth runs down its columns: each row of elements holds `kPerElement` rows of values.
-using PairedIn = Strided<const Element>;
-
-// Room for such rows. The spare half of a row's last element is cleared.
-RoundedOut take_rounded(Scratch& scratch, Index rows, Index columns);
-
-// A matrix in these two forms, for an operand that serves several products. Joints pair up within a frame,
-// which so has `elements(joints)` rows.
-RoundedIn rounded(Scratch& scratch, In matrix, Index rows, Index columns);
-PairedIn paired(Scratch& scratch, In matrix, Index frames, Index joints, Index columns);
-
-#ifdef ASTM_BFLOAT16
-void round_rows(In from, Index rows, Index columns, RoundedOut to);
-void pair_rows(In from, Index frames, Index joints, Index columns, Strided<Element> to);
 #endif
 
 }  // namespace astm::ASTM_ISA

@@ -45,33 +45,35 @@ struct Graphs {
   }
 };
 
-// A tile of the result, a subset at a time.
-[[maybe_unused]] void aggregate_in_turns(const Graphs& graphs, const Tile& tile, PairedIn x,
-                                         const Weight& weight, const Panels& panels, bool split, Out out) {
+// A tile of the result. Rounded to bfloat16, all subsets' mixed joints fit the cache and share one product.
+void aggregate(const Graphs& graphs, const Tile& tile, PairedIn x, const Weight& weight, const Panels& panels,
+               Out out) {
+  const Index rows = tile.frames.size() * graphs.joints, together = kBfloat16 ? graphs.subsets : 1;
+  Scratch scratch;
+  const RoundedOut mixed = take_rounded(scratch, together * rows, weight.c_in);
+  for (Index first = 0; first < graphs.subsets; first += together) {
+    for (Index k = 0; k < together; ++k) {
+      graphs.mix(tile, first + k, x, weight.c_in, into_rounded(mixed.from(k * rows), graphs.joints));
+    }
+    multiply(left(mixed, rows).summed(), panels.tap(first, 1), into(out, first > 0),
+             {rows, weight.c_out, weight.c_in, 1, together});
+  }
+}
+
+// The same for a split weight.
+void aggregate_split(const Graphs& graphs, const Tile& tile, PairedIn x, const Weight& weight,
+                     const Panels& panels, Out out) {
   const Index rows = tile.frames.size() * graphs.joints;
   Scratch scratch;
   const Out mixed = take_matrix(scratch, rows, weight.c_in);
-  const Blocks in_blocks(scratch, split, Role::kInput, rows, weight.c_in, mixed);
-  const Blocks out_blocks(scratch, split, Role::kOutput, rows, weight.c_out, out);
+  const Blocks in_blocks(scratch, true, Role::kInput, rows, weight.c_in);
+  const Blocks out_blocks(scratch, true, Role::kOutput, rows, weight.c_out);
   for (Index k = 0; k < graphs.subsets; ++k) {
     graphs.mix(tile, k, x, weight.c_in, into(mixed, false, graphs.joints));
     in_blocks.spread(mixed);
     multiply(in_blocks, panels, k, out_blocks, k > 0);
   }
   out_blocks.gather(out);
-}
-
-// The same in one product. Rounded to bfloat16, all the subsets' mixed joints fit the cache together.
-[[maybe_unused]] void aggregate_at_once(const Graphs& graphs, const Tile& tile, PairedIn x,
-                                        const Weight& weight, const Panels& panels, Out out) {
-  const Index rows = tile.frames.size() * graphs.joints;
-  Scratch scratch;
-  const RoundedOut mixed = take_rounded(scratch, graphs.subsets * rows, weight.c_in);
-  for (Index k = 0; k < graphs.subsets; ++k) {
-    graphs.mix(tile, k, x, weight.c_in, into_rounded(mixed.from(k * rows), graphs.joints));
-  }
-  multiply(left(mixed, rows).summed(), panels.tap(0, 1), into(out),
-           {rows, weight.c_out, weight.c_in, 1, graphs.subsets});
 }
 
 // The gradient of the graphs. The thread that opens a segment owns it. A thread that starts in the middle of
@@ -159,11 +161,7 @@ void graph_aggregate(Batch batch, const float* x, const float* graph, Index segm
       Scratch of_tile;
       const PairedIn rows =
           paired(of_tile, input.region(*tiles).of(x), tiles->frames.size(), batch.joints, c_in);
-      if constexpr (kBfloat16) {
-        aggregate_at_once(graphs, *tiles, rows, weight, panels, region.of(out));
-      } else {
-        aggregate_in_turns(graphs, *tiles, rows, weight, panels, split, region.of(out));
-      }
+      (split ? aggregate_split : aggregate)(graphs, *tiles, rows, weight, panels, region.of(out));
       if (joint_bias)
         add_to_frames(joint_bias, batch.joints * c_out, tiles->frames.size(), region.of(out).data);
       epilogue.finish(region, tiles->weight);
@@ -186,9 +184,8 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
   const GraphGradient dgraphs(shared, batch, graphs, dgraph);
   parallel(batch.threads, [&](Index part) {
     Scratch scratch;
-    const Out dy = take_matrix(scratch, limit * joints, c_out),
-              q = take_matrix(scratch, limit * joints, c_in);
-    const Index depth = elements(c_in);
+    const RoundedOut q = take_rounded(scratch, limit * joints, c_in);
+    const Index depth = elements(c_in), paired_joints = elements(joints);
     const auto x_by_channel = take_matrix<Element>(scratch, limit * depth, graphs.side);
     const Out piece_sum = take_matrix(scratch, joints, graphs.side);
     clear(x_by_channel.data, limit * depth * x_by_channel.stride);
@@ -201,19 +198,27 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
       Prefetch prefetch;
       prefetch.add(output.region(next), grad.grad, grad.raw);
       prefetch.add(input.region(next), x, dx);
-      apply_gradient(grad, tile.weight, output.region(tile), dy);
-      for (Index t = 0; t < tile.frames.size(); ++t) {
+      const Index frames = tile.frames.size();
+      Scratch of_tile;
+      const Operand dy = gradient_operand(of_tile, grad, tile.weight, output.region(tile), joints);
+      for (Index t = 0; t < frames; ++t) {
         transpose_paired(region.of(x).from(t * joints), joints, c_in, x_by_channel.from(t * depth));
       }
-      Scratch of_tile;
-      const Blocks dy_blocks(of_tile, split, Role::kOutput, region.rows, c_out, dy);
-      const Blocks q_blocks(of_tile, split, Role::kInput, region.rows, c_in, q);
-      dy_blocks.spread(dy);
+      const Blocks dy_blocks(of_tile, split, Role::kOutput, region.rows, c_out);
+      const Blocks q_blocks(of_tile, split, Role::kInput, region.rows, c_in);
+      if (split) dy_blocks.spread(as_floats(dy.rows));
       for (Index k = 0; k < graphs.subsets; ++k) {
-        multiply(dy_blocks, panels, k, q_blocks, false);
-        q_blocks.gather(q);
+        if (split) {
+          multiply(dy_blocks, panels, k, q_blocks, false);
+          q_blocks.gather(as_floats(q));
+        } else {
+          multiply(left(dy.rows), panels.tap(k), into_rounded(q), {region.rows, c_in, c_out});
+        }
+        Scratch of_subset;
+        const PairedIn q_pairs = paired(of_subset, q, frames, joints, c_in);
         graphs.each_piece(tile, [&](const Piece& piece) {
-          multiply(left(graphs.of(tile.body, k, piece.segment)), right(q.from(piece.row), joints),
+          multiply(left(graphs.of(tile.body, k, piece.segment)),
+                   right(q_pairs.from(piece.row / joints * paired_joints), paired_joints),
                    into(region.of(dx).from(piece.row), k > 0, joints), {joints, c_in, joints, piece.frames});
           multiply(left(q.from(piece.row), joints).summed(),
                    right(x_by_channel.from(piece.row / joints * depth), depth).summed(), into(piece_sum),
@@ -222,11 +227,17 @@ void graph_aggregate_backward(Batch batch, Gradient grad, const float* x, const 
         });
       }
       if (!dweight) continue;
-      const PairedIn rows = paired(of_tile, region.of(x), tile.frames.size(), joints, c_in);
+      const PairedIn x_pairs = paired(of_tile, region.of(x), frames, joints, c_in);
       for (Index k = 0; k < graphs.subsets; ++k) {
-        graphs.mix(tile, k, rows, c_in, into(q, false, joints));  // q is free again
-        q_blocks.spread(q);
-        my_dweight.add(dy_blocks, q_blocks, k);
+        graphs.mix(tile, k, x_pairs, c_in, into_rounded(q, joints));  // q is free again
+        if (split) {
+          q_blocks.spread(as_floats(q));
+          my_dweight.add(dy_blocks, q_blocks, k);
+        } else {
+          Scratch of_subset;
+          my_dweight.add(dy.pairs, paired(of_subset, q, frames, joints, c_in), frames * padded_depth(joints),
+                         k);
+        }
       }
     }
   });

@@ -193,20 +193,21 @@ Frames input_frames(Scratch& scratch, const Slice& input, Index body, Span span,
 }  // namespace
 
 void long_conv(const Batch& batch, const Window& window, const float* x, const Activation& before,
-               const Weight& weight, float* out, float* moments) {
+               const Weight& weight, const Activation& after, float* out, float* moments) {
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
   const Factors factors{Panels::forward(shared, weight, batch.threads, true), weight.taps / 3, false};
   parallel(batch.threads, [&](Index part) {
     Scratch outer;
-    Epilogue epilogue(outer, part, weight.c_out, {}, out, moments);
+    Epilogue epilogue(outer, part, weight.c_out, after, out, moments);
     for (Tiles pairs(batch, part, ceil_div(batch.frames, 2), limit); pairs.next();) {
       const Span span = frames_of(pairs->frames, batch.frames);
       const Region region = window.output.region(pairs->body, span);
       const Tile next = pairs.upcoming();
       Prefetch prefetch;
       prefetch.add(window.input.region(next.body, frames_of(next.frames, batch.frames)), x, before.residual);
-      prefetch.add(region, out);
+      prefetch.add(region, after.residual);
+      prefetch.add(window.output.region(next.body, frames_of(next.frames, batch.frames)), out);
       Scratch scratch;
       const Frames input = input_frames(scratch, window.input, pairs->body, window.sources(span), x, before);
       convolve_pairs(input, factors, span, weight.c_out, region.of(out));
@@ -232,6 +233,11 @@ void long_conv_backward(const Batch& batch, const Window& window, const Gradient
       const Span span = frames_of(pairs->frames, batch.frames), around = window.sources(span);
       const Region region = window.input.region(pairs->body, span);
       const Region read_by = window.output.region(pairs->body, around);
+      const Tile next = pairs.upcoming();
+      const Span ahead = frames_of(next.frames, batch.frames);
+      Prefetch prefetch;
+      prefetch.add(window.output.region(next.body, ahead), grad.grad, grad.raw);
+      prefetch.add(window.input.region(next.body, ahead), x, before.residual, dx.grad);
       Scratch scratch;
       const Out rows = take_matrix(scratch, read_by.rows, weight.c_out);
       apply_gradient(grad, pairs->weight, read_by, rows);

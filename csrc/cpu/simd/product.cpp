@@ -58,11 +58,11 @@ inline void store_some(float* to, Index count, Vector<4> value, bool accumulate)
 
 template <class V>
 inline void store_some_rounded(Rounded* to, Index count, V value) {
-#ifdef __AVX512BF16__
-  if constexpr (kBfloat16)
-    return _mm256_mask_storeu_epi16(to, (1 << count) - 1, bits_as<__m256i>(_mm512_cvtneps_pbh(value)));
-#endif
+#ifdef __AVX512F__
+  SomeLanes{__mmask16((1 << count) - 1)}.store(to, value);
+#else
   for (Index lane = 0; lane < count; ++lane) store(to + lane, float(value[lane]));
+#endif
 }
 
 // How a column of tiles is cut: into tiles of nearly equal height, since a low one cannot keep the

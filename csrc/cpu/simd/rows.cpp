@@ -8,60 +8,78 @@ template <class V>
 struct Affine {
   V scale = splat<V>(1), shift{}, mean{};
 
-  Affine(const float* affine, const Region& region, Index column) {
+  template <class Lanes>
+  Affine(Lanes lanes, const float* affine, const Region& region, Index column) {
     if (!affine) return;
     const In rows{affine + region.column + column, region.width};
-    scale = load<V>(rows.at(kScale));
-    shift = load<V>(rows.at(kShift));
-    mean = load<V>(rows.at(kMean));
+    scale = lanes.load(rows.at(kScale));
+    shift = lanes.load(rows.at(kShift));
+    mean = lanes.load(rows.at(kMean));
   }
 
   V operator()(V x) const { return x * scale + shift; }
 };
 
 // Loads a vector, and asks for the one a strip further down: strips are too short for the hardware to notice.
-template <class V>
-inline V stream(In from, Index row, Index column) {
+template <class Lanes>
+inline auto stream(Lanes lanes, In from, Index row, Index column) {
   __builtin_prefetch(from.at(row + kStripRows, column));
-  return load<V>(from.at(row, column));
+  return lanes.load(from.at(row, column));
 }
 
 // Values at or below this are cut off. Nothing compares as below NaN.
 inline float floor_of(bool relu) { return relu ? 0 : __builtin_nanf(""); }
 
-template <class T>
-void activate_rows(const float* x, const Activation& activation, bool relu, const Region& region,
-                   Strided<T> to) {
+// The values of a region, in the form that `fill_rows` takes: as they are, activated, or as a gradient.
+auto plain_values(In from) {
+  return [=](auto lanes, Index c) { return [=](Index row) { return stream(lanes, from, row, c); }; };
+}
+
+auto activated_values(const float* x, const Activation& activation, bool relu, const Region& region) {
   const In from = region.of(x), residual = region.of(activation.residual);
-  each_strip(region.rows, region.columns, [=](auto v, Index c, Index first, Index end) {
-    using V = decltype(v);
-    const Affine<V> norm(activation.affine, region, c), residual_norm(activation.residual_affine, region, c);
+  return [=](auto lanes, Index c) {
+    using V = decltype(lanes.zero());
+    const Affine<V> norm(lanes, activation.affine, region, c),
+        residual_norm(lanes, activation.residual_affine, region, c);
     const V floor = splat<V>(floor_of(relu));
-    for (Index row = first; row < end; ++row) {
-      V sum = norm(stream<V>(from, row, c));
-      if (residual.data) sum += residual_norm(stream<V>(residual, row, c));
-      store(to.at(row, c), floor > sum ? floor : sum);
-    }
-  });
+    return [=](Index row) {
+      V sum = norm(stream(lanes, from, row, c));
+      if (residual.data) sum += residual_norm(stream(lanes, residual, row, c));
+      return floor > sum ? floor : sum;
+    };
+  };
+}
+
+auto gradient_values(const Gradient& gradient, float weight, const Region& region) {
+  const In grad = region.of(gradient.grad), raw = region.of(gradient.raw);
+  const In sums{gradient.sums + region.column, region.width};
+  return [=](auto lanes, Index c) {
+    using V = decltype(lanes.zero());
+    const V grad_term = lanes.load(sums.at(kGradTerm, c)),
+            raw_term = weight * lanes.load(sums.at(kRawTerm, c));
+    const V constant = weight * lanes.load(sums.at(kConstantTerm, c));
+    return [=](Index row) {
+      const V correction = raw_term * stream(lanes, raw, row, c) + constant;
+      return grad_term * stream(lanes, grad, row, c) + correction;
+    };
+  };
 }
 
 }  // namespace
 
 void copy_rows(In from, Index rows, Index columns, Out to) {
-  each_strip(rows, columns, [&](auto v, Index c, Index first, Index end) {
-    for (Index row = first; row < end; ++row) store(to.at(row, c), stream<decltype(v)>(from, row, c));
-  });
+  fill_rows(rows, columns, to, plain_values(from));
 }
 
 void clear_rows(Index rows, Index columns, Out to) {
-  each_strip(rows, columns, [&](auto zero, Index c, Index first, Index end) {
-    for (Index row = first; row < end; ++row) store(to.at(row, c), zero);
+  each_strip_of_lanes(rows, columns, [&](auto lanes, Index c, Index first, Index end) {
+    for (Index row = first; row < end; ++row) lanes.store(to.at(row, c), lanes.zero());
   });
 }
 
 void apply_activation(const float* x, const Activation& activation, bool relu, const Region& region, Out to) {
   if (!activation.affine) return copy_rows(region.of(x), region.rows, region.columns, to);
-  activate_rows(x, activation, relu, region, to);
+  fill_rows(region.rows, region.columns, to, activated_values(x, activation, relu, region));
 }
 
 In activated(Scratch& scratch, const float* x, const Activation& activation, const Region& region) {
@@ -75,23 +93,31 @@ RoundedIn activated_rounded(Scratch& scratch, const float* x, const Activation& 
                             const Region& region) {
   if (!activation.affine) return rounded(scratch, region.of(x), region.rows, region.columns);
   const RoundedOut rows = take_rounded(scratch, region.rows, region.columns);
-  activate_rows(x, activation, true, region, rows);
+  fill_rows(region.rows, region.columns, rows, activated_values(x, activation, true, region));
   return rows;
 }
 
+PairedIn activated_paired(Scratch& scratch, const float* x, const Activation& activation,
+                          const Region& region, Index joints) {
+  const auto make = [&](const auto& values) {
+    return make_operand<false>(scratch, region.rows, joints, region.columns, values).pairs;
+  };
+  return activation.affine ? make(activated_values(x, activation, true, region))
+                           : make(plain_values(region.of(x)));
+}
+
 void apply_gradient(const Gradient& gradient, float weight, const Region& region, Out to) {
-  const In grad = region.of(gradient.grad), raw = region.of(gradient.raw);
-  if (!gradient.sums) return copy_rows(grad, region.rows, region.columns, to);
-  const In sums{gradient.sums + region.column, region.width};
-  each_strip(region.rows, region.columns, [&](auto v, Index c, Index first, Index end) {
-    using V = decltype(v);
-    const V grad_term = load<V>(sums.at(kGradTerm, c)), raw_term = weight * load<V>(sums.at(kRawTerm, c));
-    const V constant = weight * load<V>(sums.at(kConstantTerm, c));
-    for (Index row = first; row < end; ++row) {
-      const V correction = raw_term * stream<V>(raw, row, c) + constant;
-      store(to.at(row, c), grad_term * stream<V>(grad, row, c) + correction);
-    }
-  });
+  if (!gradient.sums) return copy_rows(region.of(gradient.grad), region.rows, region.columns, to);
+  fill_rows(region.rows, region.columns, to, gradient_values(gradient, weight, region));
+}
+
+Operand gradient_operand(Scratch& scratch, const Gradient& gradient, float weight, const Region& region,
+                         Index joints) {
+  const auto make = [&](const auto& values) {
+    return make_operand<true>(scratch, region.rows, joints, region.columns, values);
+  };
+  return gradient.sums ? make(gradient_values(gradient, weight, region))
+                       : make(plain_values(region.of(gradient.grad)));
 }
 
 Epilogue::Epilogue(Scratch& scratch, Index part, Index channels, const Activation& after, float* out,
@@ -148,24 +174,24 @@ void InputEpilogue::finish(Index part, In grad, bool relu, const Region& region)
   const In x = region.of(x_), residual = region.of(activation_.residual);
   const Out dx = region.of(dx_.grad);
   const Strided<double> sums{sums_.of(part) + region.column, channels_};
-  each_strip(region.rows, region.columns, [&](auto sum, Index c, Index first, Index end) {
-    using V = decltype(sum);
-    const Affine<V> norm(activation_.affine, region, c),
-        residual_norm(activation_.residual_affine, region, c);
+  each_strip_of_lanes(region.rows, region.columns, [&](auto lanes, Index c, Index first, Index end) {
+    using V = decltype(lanes.zero());
+    const Affine<V> norm(lanes, activation_.affine, region, c),
+        residual_norm(lanes, activation_.residual_affine, region, c);
     const V floor = splat<V>(floor_of(relu));
-    V with_x{}, with_residual{};
+    V sum{}, with_x{}, with_residual{};
     for (Index row = first; row < end; ++row) {
-      const V raw = stream<V>(x, row, c), other = residual.data ? stream<V>(residual, row, c) : V{};
-      const V incoming = stream<V>(grad, row, c);
+      const V raw = stream(lanes, x, row, c), other = residual.data ? stream(lanes, residual, row, c) : V{};
+      const V incoming = stream(lanes, grad, row, c);
       const V g = norm(raw) + residual_norm(other) <= floor ? V{} : incoming;
-      store(dx.at(row, c), g);
+      lanes.store(dx.at(row, c), g);
       sum += g;
       with_x += g * (raw - norm.mean);
       with_residual += g * (other - residual_norm.mean);
     }
-    add_to(sums.at(0, c), sum);
-    add_to(sums.at(1, c), with_x);
-    if (activation_.residual_affine) add_to(sums.at(2, c), with_residual);
+    lanes.add_to(sums.at(0, c), sum);
+    lanes.add_to(sums.at(1, c), with_x);
+    if (activation_.residual_affine) lanes.add_to(sums.at(2, c), with_residual);
   });
 }
 

@@ -1,7 +1,7 @@
 // The element-wise work on a tile's way into and out of a product: norms, ReLUs and their sums.
 #pragma once
 
-#include "cpu/simd/elements.h"
+#include "cpu/simd/rounding.h"
 
 namespace astm::ASTM_ISA {
 
@@ -39,8 +39,16 @@ In activated(Scratch& scratch, const float* x, const Activation& activation, con
 RoundedIn activated_rounded(Scratch& scratch, const float* x, const Activation& activation,
                             const Region& region);
 
+// The same for a product that sums over the rows, always in scratch memory.
+PairedIn activated_paired(Scratch& scratch, const float* x, const Activation& activation,
+                          const Region& region, Index joints);
+
 // The region of the gradient, in a body of this weight.
 void apply_gradient(const Gradient& gradient, float weight, const Region& region, Out to);
+
+// The same as an operand in both forms, for the input's gradient and for the weight's.
+Operand gradient_operand(Scratch& scratch, const Gradient& gradient, float weight, const Region& region,
+                         Index joints);
 
 // The end of a forward kernel in one thread: applies `after` to each finished tile, or measures it.
 class Epilogue {

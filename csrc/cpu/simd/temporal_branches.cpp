@@ -47,8 +47,8 @@ class PoolInput {
     apply_activation(z, norm, true, region, values_);
   }
 
-  // Calls `f(largest, values, frames, joint, column)` for each vector of an output frame. Beyond the clip
-  // the nearest frame repeats, which changes neither the maximum nor the frame that first holds it.
+  // Calls `f(lanes, largest, values, frames, joint, column)` for each vector of an output frame. Beyond the
+  // clip the nearest frame repeats, which changes neither the maximum nor the frame that first holds it.
   template <class F>
   void each_maximum(Index output, const F& f) const {
     const Index joints = window_.input.joints;
@@ -56,15 +56,15 @@ class PoolInput {
     for (Index tap = 0; tap < Taps; ++tap) {
       frames[tap] = min(max(output * window_.stride + window_.shift(tap), 0), window_.input.frames - 1);
     }
-    each_vector(window_.input.columns, [&](auto largest, Index column) {
-      using V = decltype(largest);
+    each_lanes(window_.input.columns, [&](auto lanes, Index column) {
+      using V = decltype(lanes.zero());
       for (Index joint = 0; joint < joints; ++joint) {
-        V values[Taps];
+        V values[Taps], largest{};
         for (Index tap = 0; tap < Taps; ++tap) {
-          values[tap] = load<V>(values_.at((frames[tap] - frames_.begin) * joints + joint, column));
+          values[tap] = lanes.load(values_.at((frames[tap] - frames_.begin) * joints + joint, column));
           largest = tap ? maximum(largest, values[tap]) : values[0];
         }
-        f(largest, values, frames, joint, column);
+        f(lanes, largest, values, frames, joint, column);
       }
     });
   }
@@ -84,8 +84,8 @@ void pool(const Window& window, const Tile& tile, const float* z, const Activati
   const PoolInput<Taps> input(scratch, window, tile.body, tile.frames, z, norm);
   for (Index frame = tile.frames.begin; frame < tile.frames.end; ++frame) {
     const Out to = window.output.region(tile.body, {frame, frame + 1}).of(out);
-    input.each_maximum(frame, [&](auto largest, auto*, const Index*, Index joint, Index column) {
-      store(to.at(joint, column), largest);
+    input.each_maximum(frame, [&](auto lanes, auto largest, auto*, const Index*, Index joint, Index column) {
+      lanes.store(to.at(joint, column), largest);
     });
   }
 }
@@ -106,19 +106,19 @@ void pool_backward(const Window& window, const Tile& tile, const Gradient& grad,
   const Out dy = take_matrix(scratch, joints, columns);
   for (Index frame = readers.begin; frame < readers.end; ++frame) {
     apply_gradient(grad, tile.weight, window.output.region(tile.body, {frame, frame + 1}), dy);
-    input.each_maximum(frame,
-                       [&](auto largest, auto* values, const Index* frames, Index joint, Index column) {
-                         using V = decltype(largest);
-                         V unclaimed = load<V>(dy.at(joint, column));
-                         for (Index tap = 0; tap < Taps; ++tap) {
-                           const auto smaller = values[tap] < largest;
-                           if (tile.frames.begin <= frames[tap] && frames[tap] < tile.frames.end) {
-                             add_to(to.at((frames[tap] - tile.frames.begin) * joints + joint, column),
-                                    smaller ? V{} : unclaimed);
-                           }
-                           unclaimed = smaller ? unclaimed : V{};
-                         }
-                       });
+    input.each_maximum(
+        frame, [&](auto lanes, auto largest, auto* values, const Index* frames, Index joint, Index column) {
+          using V = decltype(lanes.zero());
+          V unclaimed = lanes.load(dy.at(joint, column));
+          for (Index tap = 0; tap < Taps; ++tap) {
+            const auto smaller = values[tap] < largest;
+            if (tile.frames.begin <= frames[tap] && frames[tap] < tile.frames.end) {
+              lanes.add_to(to.at((frames[tap] - tile.frames.begin) * joints + joint, column),
+                           smaller ? V{} : unclaimed);
+            }
+            unclaimed = smaller ? unclaimed : V{};
+          }
+        });
   }
 }
 

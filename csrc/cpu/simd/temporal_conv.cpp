@@ -108,51 +108,47 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
   const Span readers = window.readers(tile.frames);
   const Region region = window.input.region(tile), read_by = window.output.region(tile.body, readers);
   Scratch scratch;
-  const Out dy = take_matrix(scratch, read_by.rows, c_out);
-  apply_gradient(grad, tile.weight, read_by, dy);
+  const Operand dy = gradient_operand(scratch, grad, tile.weight, read_by, joints);
   if (dx) {
     const auto reader = [&](Index frame, Index tap) {
       const Index centre = frame - window.shift(tap);
       return centre % window.stride == 0 ? centre / window.stride : -1;  // none, if the stride skips it
     };
-    Scratch of_dx;
-    sum_taps(window, {rounded(of_dx, dy, read_by.rows, c_out), readers, joints, c_out}, 1, reader, weight,
-             first_tap, tile.frames, c_in, region.of(dx), window.stride);
+    sum_taps(window, {dy.rows, readers, joints, c_out}, 1, reader, weight, first_tap, tile.frames, c_in,
+             region.of(dx), window.stride);
   }
   if (!dweight.data) return;
-  const Out values = take_matrix(scratch, region.rows, c_in);
-  apply_activation(x, before, true, region, values);
-  const PairedIn input = paired(scratch, values, tile.frames.size(), joints, c_in);
-  const PairedIn paired_dy = paired(scratch, dy, readers.size(), joints, c_out);
+  const PairedIn input = activated_paired(scratch, x, before, region, joints);
   const Index rows = elements(joints);  // of a frame
   for (Index tap = 0; tap < window.taps; ++tap) {
     const Span frames = window.readers(tile.frames, tap);
     if (frames.size() <= 0) continue;
     const Index row = (frames.begin * window.stride + window.shift(tap) - tile.frames.begin) * rows;
     const Index terms = window.stride == 1 ? 1 : frames.size();
-    multiply(transposed(paired_dy.from((frames.begin - readers.begin) * rows), rows).summed(),
+    multiply(transposed(dy.pairs.from((frames.begin - readers.begin) * rows), rows).summed(),
              right(input.from(row), window.stride * rows).summed(), into(dweight.tap(first_tap + tap), true),
              {c_out, c_in, frames.size() / terms * padded_depth(joints), 1, terms});
   }
 }
 
 void temporal_conv(Batch batch, const float* x, Activation before, Weight weight, Index stride,
-                   Index dilation, float* out, float* moments) {
+                   Index dilation, Activation after, float* out, float* moments) {
   const Window window = whole_window(batch, weight, stride, dilation);
   // In bfloat16 the rounded sums of frames add as much error as one more rounding of the result. A model in
   // inference, which comes with packed weights, can afford that, since its norms and shortcuts round nothing.
   const bool affordable = !kBfloat16 || packed_of(weight);
-  if (is_long(window) && affordable) return long_conv(batch, window, x, before, weight, out, moments);
+  if (is_long(window) && affordable) return long_conv(batch, window, x, before, weight, after, out, moments);
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
   const bool split = stride == 1 && weight.taps == 1 && splits_forward(batch, weight);
   const Panels panels = forward_blocks(shared, split, weight, batch.threads);
   parallel(batch.threads, [&](Index part) {
     Scratch scratch;
-    Epilogue epilogue(scratch, part, weight.c_out, {}, out, moments);
+    Epilogue epilogue(scratch, part, weight.c_out, after, out, moments);
     for (Tiles tiles(batch, part, window.output.frames, limit); tiles.next();) {
       const Tile next = tiles.upcoming();
       Prefetch prefetch;
+      prefetch.add(window.output.region(*tiles), after.residual);
       prefetch.add(window.input.region(next.body, window.sources(next.frames)), x, before.residual);
       prefetch.add(window.output.region(next), out);
       if (split) {

@@ -64,7 +64,7 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
 
 // The whole primitive and its backward, for a stride and a dilation of 1 and a multiple of three taps.
 void long_conv(const Batch& batch, const Window& window, const float* x, const Activation& before,
-               const Weight& weight, float* out, float* moments);
+               const Weight& weight, const Activation& after, float* out, float* moments);
 void long_conv_backward(const Batch& batch, const Window& window, const Gradient& grad, const float* x,
                         const Activation& before, const Weight& weight, const InputGradient& dx,
                         float* dweight);
