@@ -87,12 +87,16 @@ void sum_groups(const FramesOf<Rounded>& sums, const Factors& factors, Index pro
     const Span groups = groups_of(pair);
     count = 1;
     while (pair + count < pairs.end && groups_of(pair + count) == groups) ++count;
-    const Index first = first_read(product, pair, factors.groups) + 3 * groups.begin - sums.span.begin;
-    auto a = left(sums.rows.from(first * sums.joints), 2 * sums.joints);
-    a.term = 3 * sums.joints * a.row;
-    multiply(a, factors.of(groups.begin, product),
-             into(to.from((pair - pairs.begin) * pair_rows), false, pair_rows),
-             {sums.joints, columns, sums.columns, count, groups.size()});
+    // Float32 adds a group at a time: one long sum would have more error, which bfloat16 does not notice.
+    const Index together = kBfloat16 ? groups.size() : min(groups.size(), 1);
+    Result result = into(to.from((pair - pairs.begin) * pair_rows), false, pair_rows);
+    for (Index group = groups.begin; group < groups.end || !result.accumulate; group += together) {
+      const Index first = first_read(product, pair, factors.groups) + 3 * group - sums.span.begin;
+      auto a = left(sums.rows.from(first * sums.joints), 2 * sums.joints);
+      a.term = 3 * sums.joints * a.row;
+      multiply(a, factors.of(group, product), result, {sums.joints, columns, sums.columns, count, together});
+      result.accumulate = true;
+    }
   }
 }
 

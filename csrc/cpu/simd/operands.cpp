@@ -24,6 +24,10 @@ Panels pack_in_scratch(Scratch& scratch, const Weight& weight, bool forward, boo
 // The floats of the panel that starts at this column.
 void fill_panel(const Weight& weight, bool forward, Index tap, Index column, Out panel) {
   const Index columns = forward ? weight.c_out : weight.c_in, depth = forward ? weight.c_in : weight.c_out;
+  if (!kBfloat16 && forward && weight.packed) {  // it only lacks its sums
+    const float* packed = weight.packed + tap * panels_of(weight, true).distance + column * depth;
+    return copy_rows({packed, kPanel}, depth, kPanel, panel);
+  }
   const In matrix{weight.value + tap * columns * depth, weight.c_in};
   const Index width = min(kPanel, columns - column);
   if (width < kPanel) clear(panel.data, depth * kPanel);

@@ -136,7 +136,7 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
   const Window window = whole_window(batch, weight, stride, dilation);
   // In bfloat16 the rounded sums of frames add as much error as one more rounding of the result. A model in
   // inference, which comes with packed weights, can afford that, since its norms and shortcuts round nothing.
-  const bool affordable = !kBfloat16 || packed_of(weight);
+  const bool affordable = !kBfloat16 || (packed_of(weight) && keeps_sums(weight));
   if (is_long(window) && affordable) return long_conv(batch, window, x, before, weight, after, out, moments);
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
