@@ -12,7 +12,9 @@ from astm_fast.cli.model_options import Imports, import_models
 
 def report(
     run: Annotated[Path, Argument(help="A run's folder.")],
-    data: Annotated[Path | None, Argument(help="Labelled clips or recordings; by default the run's own.")] = None,
+    data: Annotated[
+        Path | None, Argument(help="Labelled clips or recordings; by default the run's own.")
+    ] = None,
     device: Device = "auto",
     imports: Imports = None,
 ) -> None:

@@ -79,6 +79,8 @@ def open_dataset(
         **options: fields of `ReadOptions`.
     """
     store = load_clips(path, **options)
+    if store.annotations:
+        raise ValueError(f"{path} holds uncut recordings, and a ClipDataset has one class for each item")
     if split is not None and split not in store.splits:
         raise ValueError(f"{path} has no split {split!r}, only {', '.join(store.splits)}")
     everything, train = np.arange(len(store)), store.splits["train"]

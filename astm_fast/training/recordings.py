@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,9 @@ from astm_fast.training.settings import Settings
 
 # A window holds this many actions of the median length, so that each is seen with what surrounds it.
 _ACTIONS_A_WINDOW, _SHORTEST_WINDOW = 3, 24
-_FRAMES, _BATCH_SIZE = 32, 16
+# It holds at most this many of the briefest class, or resizing would lose them.
+_BRIEF_A_WINDOW = 10
+_FRAMES, _STEPS, _BATCH_SIZE = 32, 16, 16
 # Narrow, because a timeline runs the model on every stretch of a recording.
 _WIDTHS = (32, 32, 64)
 # From this many training actions on, the data can feed a wider model.
@@ -94,8 +97,12 @@ def plan_recordings(settings: Settings, store: ClipStore, train: np.ndarray) -> 
     if settings.preset is None and "widths" not in settings.model_arguments() and spec.built_in:
         wide = len(lengths) >= _MANY_ACTIONS and _WIDE_PRESET in spec.presets
         chosen |= {"preset": _WIDE_PRESET} if wide else {"widths": _WIDTHS}
-    window = settings.window or max(round(_ACTIONS_A_WINDOW * np.median(lengths)), _SHORTEST_WINDOW)
-    usual = {"window": window, "frames": min(_FRAMES, window), "batch_size": _BATCH_SIZE}
+    suitable = min(
+        _ACTIONS_A_WINDOW * float(np.median(lengths)), _BRIEF_A_WINDOW * _briefest_class(store, train)
+    )
+    window = settings.window or max(round(suitable), _SHORTEST_WINDOW)
+    frames = min(_frames_for(replace(settings, **chosen)), window)
+    usual = {"window": window, "frames": frames, "batch_size": _BATCH_SIZE}
     chosen |= {key: value for key, value in usual.items() if getattr(settings, key) is None}
     settings = replace(settings, **chosen, streams=settings.streams or ALL_ROUND, crop=1.0)
     preprocessing = replace(of_clips, **settings.part(Preprocessing), trim=False)
@@ -113,8 +120,38 @@ def plan_recordings(settings: Settings, store: ClipStore, train: np.ndarray) -> 
     return Plan(replace(settings, **chosen), tuple(choices)), preprocessing
 
 
-def choose_framing(window: int, lengths: np.ndarray) -> Framing:
-    """How to decode, given the `lengths` of the training actions. Few of those may be too short to find."""
-    shortest = max(round(0.6 * float(np.quantile(lengths, 0.1))), 1)
-    usual = float(np.median(lengths))
-    return Framing(window, shortest, round(usual / 4), 2 * round(usual / 16) + 1, _CONFIDENCE)
+def _frames_for(settings: Settings) -> int:
+    """Enough that some steps are left, though the blocks halve the frames wherever their width changes."""
+    arguments = get_model_spec(settings.model).preset_arguments(settings.preset) | settings.model_arguments()
+    halvings = sum(a != b for a, b in pairwise(arguments.get("widths", ())))
+    return max(_STEPS * 2**halvings, _FRAMES)
+
+
+def choose_framing(store: ClipStore, train: np.ndarray, window: int) -> Framing:
+    """Rules for decoding that would keep nearly all of the training actions, and keep repeats apart."""
+    lengths = action_lengths(store, train)
+    quarter = float(np.median(lengths)) / 4
+    short = min(float(np.quantile(lengths, 0.1)), _briefest_class(store, train))
+    shortest = max(int(min(0.6 * short, quarter)), 1)
+    pauses = _pauses_between_repeats(store, train)
+    bridge = int(min(quarter, np.quantile(pauses, 0.1) / 2) if pauses else quarter)
+    smoothing = shortest - 1 if shortest % 2 == 0 else shortest
+    return Framing(window, shortest, bridge, smoothing, _CONFIDENCE)
+
+
+def _briefest_class(store: ClipStore, recordings: np.ndarray) -> float:
+    """The median length of the class in which that is least. A rare fall must not drown among long walks."""
+    lengths, labels = action_lengths(store, recordings), store.occurrences(recordings)[1]
+    labels = labels[labels < len(store.classes)]
+    return min(float(np.median(lengths[labels == label])) for label in np.unique(labels))
+
+
+def _pauses_between_repeats(store: ClipStore, recordings: np.ndarray) -> list[float]:
+    assert store.annotations is not None
+    pace = store.pace(store.frame_rate(recordings))
+    return [
+        max(later.start - earlier.end, 0) * pace[i]
+        for i in recordings
+        for earlier, later in pairwise(store.annotations[i].actions)
+        if earlier.label == later.label
+    ]

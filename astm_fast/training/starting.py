@@ -68,7 +68,9 @@ def starting_point(
         long_frames=long_frames,
         frame_rate=experiment.frame_rate,
         reading=store.origin.get("reading", {}),
-        framing=choose_framing(settings.window, frames) if settings.window else None,
+        framing=choose_framing(store, experiment.splits["train"], settings.window)
+        if settings.window
+        else None,
     )
 
     experiment.introduce(monitor)

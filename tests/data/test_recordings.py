@@ -3,7 +3,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from astm_fast.data import ClipStore, load_clips, prepare
+from astm_fast.data import ClipStore, load_clips, open_dataset, prepare
 from astm_fast.data.splits import hold_out
 
 HEADER = "file,start,end,label"
@@ -89,6 +89,11 @@ def test_a_spreadsheets_forms_give_the_same_actions(text, folder):
 def test_a_bad_row_is_named_by_its_line(row, message, folder):
     with pytest.raises(ValueError, match=rf"annotations\.csv: {message}"):
         load(folder, PLAIN + row)
+
+
+def test_a_dataset_of_clips_refuses_recordings(folder):
+    with pytest.raises(ValueError, match="holds uncut recordings"):
+        open_dataset(load(folder, PLAIN))
 
 
 def test_a_missing_column_is_named(folder):

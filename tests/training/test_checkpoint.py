@@ -8,6 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from astm_fast import Recognizer, create_model
+from astm_fast.checkpoint import Framing
 from astm_fast.data.clip import Clip
 from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess
 from astm_fast.layouts import get_layout
@@ -24,6 +25,29 @@ VERSION_1_LOGITS = [
 ]
 # Trained on synthetic clips and written by format version 2. Never write this one again either.
 VERSION_2 = Path(__file__).with_name("version2.safetensors")
+# Format version 3, with a class for each frame, trained on synthetic recordings. Nor this one.
+VERSION_3 = Path(__file__).with_name("version3.safetensors")
+
+
+def test_a_version_3_checkpoint_opens_whole_and_predicts_as_it_did(tmp_path):
+    points = np.sin(np.arange(48 * 60, dtype=np.float32) ** 1.5 / 900).reshape(1, 48, 20, 3)
+    expected = torch.tensor([[-0.3386, 0.4386, -1.2584], [1.3907, 3.9485, 0.1919]])
+    for path in (VERSION_3, save_checkpoint(load_checkpoint(VERSION_3), tmp_path)):
+        checkpoint = load_checkpoint(path)
+        assert (checkpoint.framing, checkpoint.frame_rate) == (Framing(48, 26, 15, 9, 0.6), 30)
+        assert (checkpoint.background, checkpoint.reading) == (8, {"estimator": "puppet"})
+        x = preprocess(
+            [Clip(points, checkpoint.layout)], checkpoint.layout, checkpoint.preprocessing, "joint+pose"
+        )
+        logits = checkpoint.members[0].model(x)
+        torch.testing.assert_close(logits[0, [0, 8]][:, [0, 5, 11]], expected, rtol=1e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("path", [VERSION_1, VERSION_2])
+def test_earlier_versions_open_as_runs_on_cut_clips(path):
+    checkpoint = load_checkpoint(path)
+    assert (checkpoint.framing, checkpoint.background, checkpoint.frame_rate) == (None, None, None)
+    assert checkpoint.reading == {} and checkpoint.preprocessing.trim
 
 
 def test_a_version_2_checkpoint_opens_whole_and_predicts_as_it_did(tmp_path):

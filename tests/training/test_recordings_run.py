@@ -5,12 +5,16 @@ import pytest
 import torch
 
 import astm_fast
+from astm_fast.checkpoint import Framing
+from astm_fast.data import Clip, ClipStore
 from astm_fast.data.actions import BACKGROUND
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.windows import WindowBatcher
 from astm_fast.data.synthetic import synthetic_recordings
 from astm_fast.training import load_checkpoint
+from astm_fast.training.recordings import choose_framing, plan_recordings
 from astm_fast.training.sampling import BatchLoader
+from astm_fast.training.settings import Settings
 from astm_fast.training.trainer import Trainer
 from tests.training.tiny import SMALL_WINDOWS, assert_same_weights, clips, curves, recordings, train, weights
 
@@ -65,6 +69,26 @@ def test_long_pauses_take_at_most_half_of_an_epoch():
     first, second = (loader._draw(epoch).flatten().numpy() for epoch in (0, 1))
     assert batcher.idle.mean() > 0.8 and batcher.idle[first].mean() == 0.5
     assert set(np.flatnonzero(~batcher.idle)) < set(first) != set(second)
+
+
+@pytest.mark.parametrize("model", ["stgcn", "agcn", "mb-agcn", "ctrgcn"])
+def test_other_models_take_a_frame_head_too(model, tmp_path):
+    store = recordings().subset(np.array([True, False, False, True]))
+    run = train(tmp_path, store, model=model, epochs=1, validation=0, mirror=0, widths=(16, 32))
+    member = load_checkpoint(run).members[0]
+    assert member.model(torch.ones(1, member.model.in_channels, 6, 20, 1)).shape == (1, 9, 6)
+    assert run.scores()["test"]["actions"] == 8
+
+
+def test_the_window_and_the_rules_spare_a_rare_brief_class_and_quick_repeats():
+    walks = [(start, start + 100, "walk") for start in range(0, 2000, 104)]
+    points = np.tile(recordings()[0].points, (1, 4, 1, 1))
+    store = ClipStore.from_clips(
+        [Clip(points, recordings().layout)], actions=[[*walks, (2200, 2208, "fall")]]
+    )
+    plan, _ = plan_recordings(Settings(mirror=0, epochs=1), store, np.arange(1))
+    assert plan.settings.window == 80
+    assert choose_framing(store, np.arange(1), 80) == Framing(80, 4, 2, 3, 0.6)
 
 
 def test_settings_for_the_other_kind_of_data_are_refused(tmp_path):
