@@ -29,11 +29,13 @@ _ACTIONS_A_WINDOW, _SHORTEST_WINDOW = 3, 24
 _BRIEF_A_WINDOW = 10
 _FRAMES, _STEPS, _BATCH_SIZE = 32, 16, 16
 # Narrow, because a timeline runs the model on every stretch of a recording.
-_WIDTHS = (32, 32, 64)
+_WIDTHS, _DROP_OUT = (32, 32, 64), 0.1
+# Few actions are soon learnt, so a second member gains more than a longer run.
+_PAIR = f"{ALL_ROUND},joint+motion9+pose"
 # From this many training actions on, the data can feed a wider model.
 _MANY_ACTIONS, _WIDE_PRESET = 2_000, "shallow"
 # A model sees this many windows times the root of the number of actions, and the data at least so often.
-_SIGHTINGS, _LEAST_EPOCHS = 3_000, 4
+_SIGHTINGS, _LEAST_EPOCHS = 1_500, 4
 # Most false actions are doubtful ones.
 _CONFIDENCE = 0.6
 # The actions that the camera and the sides are judged by: so many of each class, up to so many frames.
@@ -97,6 +99,10 @@ def plan_recordings(settings: Settings, store: ClipStore, train: np.ndarray) -> 
     if settings.preset is None and "widths" not in settings.model_arguments() and spec.built_in:
         wide = len(lengths) >= _MANY_ACTIONS and _WIDE_PRESET in spec.presets
         chosen |= {"preset": _WIDE_PRESET} if wide else {"widths": _WIDTHS}
+    if "widths" in chosen and "drop_out" not in settings.model_arguments():
+        chosen["drop_out"] = _DROP_OUT
+    # As with clips, whoever names a model's size means one model.
+    streams = _PAIR if "widths" in chosen and settings.ensemble == 1 else ALL_ROUND
     suitable = min(
         _ACTIONS_A_WINDOW * float(np.median(lengths)), _BRIEF_A_WINDOW * _briefest_class(store, train)
     )
@@ -104,7 +110,7 @@ def plan_recordings(settings: Settings, store: ClipStore, train: np.ndarray) -> 
     frames = min(_frames_for(replace(settings, **chosen)), window)
     usual = {"window": window, "frames": frames, "batch_size": _BATCH_SIZE}
     chosen |= {key: value for key, value in usual.items() if getattr(settings, key) is None}
-    settings = replace(settings, **chosen, streams=settings.streams or ALL_ROUND, crop=1.0)
+    settings = replace(settings, **chosen, streams=settings.streams or streams, crop=1.0)
     preprocessing = replace(of_clips, **settings.part(Preprocessing), trim=False)
 
     if settings.epochs is None:

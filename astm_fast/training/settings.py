@@ -85,7 +85,7 @@ class Settings(ModelOptions, Augmentation):
     loss: Literal["cross_entropy", "custom"] = "cross_entropy"
     label_smoothing: float = 0.1
     balanced: bool = False
-    background_weight: float = 0.5
+    background_weight: float = 1.0
     seed: int = 0
 
     device: str = "auto"
