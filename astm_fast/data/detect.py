@@ -78,6 +78,10 @@ _MAX_FRACTION = 1.5
 _STATED, _TOLD = "the files say so", "as given"
 
 
+class AmbiguousError(ValueError):
+    """The data could be read in several ways, and the user has to say which."""
+
+
 @dataclass(frozen=True)
 class Reading:
     """How a data set's files are read. None means that the question did not come up, or has no answer.
@@ -267,7 +271,10 @@ def _choose_axes(arrays: Sequence[np.ndarray], hints: Hints, reasons: dict[str, 
     # Three channels and two people is how the models take a clip.
     models_shape = (shape[0], shape[3]) == (3, 2) and not hints.default_scored
     if models_shape or (shape[0] > 2 and people_last > max(_ALIKE, people_first)):
-        raise ValueError(f"shape {shape} could be ({PEOPLE_FIRST}) or ({CHANNELS_FIRST}).{HOW_TO_CONVERT}")
+        raise AmbiguousError(
+            f"shape {shape} could be ({PEOPLE_FIRST}) or ({CHANNELS_FIRST}); "
+            f"Clip(points) in place of points says that it is the first.{HOW_TO_CONVERT}"
+        )
     reasons["axes"] = "nothing speaks against it"
     return PEOPLE_FIRST
 
@@ -439,13 +446,14 @@ def _starts_with_pelvis(places: np.ndarray) -> bool:
 
     In COCO's order, joints 0 to 4 are the face, which is small beside the shoulders and the arms.
     """
+    places = places[~np.isnan(places[:, :7]).any(axis=(1, 2))]
 
     def distance(a: int, b: int) -> float:
-        return float(np.nansum(np.linalg.norm(places[:, a] - places[:, b], axis=-1)))
+        return float(np.linalg.norm(places[:, a] - places[:, b], axis=-1).sum())
 
     hips = max(distance(0, 1), distance(0, 4))
     legs = min(distance(1, 3), distance(4, 6))
-    offset = np.nansum(np.linalg.norm(places[:, 0] - (places[:, 1] + places[:, 4]) / 2, axis=-1))
+    offset = np.linalg.norm(places[:, 0] - (places[:, 1] + places[:, 4]) / 2, axis=-1).sum()
     width = distance(1, 4)
     return bool(legs > 2 * hips > 0 or (offset < width / 8 and distance(1, 2) > width))
 
@@ -546,8 +554,10 @@ def _third_is_confidence(poses: np.ndarray, layout: Layout | None, default: bool
     return from_pictures and not _fills_unit_cube(poses) and not _rigid_in_3d(poses, fitting[0])
 
 
-def _doubtful_third_channel() -> ValueError:
-    return ValueError("its third channel could be z or a confidence; say which with --no-scored or --scored")
+def _doubtful_third_channel() -> AmbiguousError:
+    return AmbiguousError(
+        "its third channel could be z or a confidence; say which with --no-scored or --scored"
+    )
 
 
 def _fills_unit_cube(poses: np.ndarray) -> bool:
@@ -577,13 +587,16 @@ def _find_unrated(poses: np.ndarray, hints: Hints) -> tuple[int, ...]:
     _, count, channels = poses.shape
     if count != _HAND_JOINTS and count <= _POSE_JOINTS:
         return ()
-    rated = (poses[..., -1] > 0).any(axis=0)
+    rated = np.asarray((poses[..., -1] > 0).any(axis=0))
+    earlier = hints.reading
+    if (earlier.joints, earlier.channels) == (count, channels):
+        if earlier.unrated and not rated[list(earlier.unrated)].any():
+            return earlier.unrated
+        if channels == 3 and not earlier.unrated:  # hands have scores here, and 0 means not found
+            return ()
     placed = (np.abs(poses[..., :2]) > 0).any(axis=-1) & ~is_sentinel([poses[..., 0], poses[..., 1]])
     if (placed.any(axis=0) & ~rated).sum() < _HAND_JOINTS:
         return ()
-    earlier = hints.reading
-    if (earlier.joints, earlier.channels) == (count, channels) and channels == 3 and not earlier.unrated:
-        return ()  # in this data, hands have scores, and 0 means that they were not found
     return tuple(np.flatnonzero(~rated).tolist())
 
 

@@ -164,7 +164,8 @@ def _usable_ids(rows: Rows, frames: np.ndarray, poses: np.ndarray) -> list[str] 
     counts = Counter(key for key, is_seen in zip(keys, seen, strict=True) if is_seen)
     repeated = {person for (_, person), count in counts.items() if count > 1}
     ids = ["" if person in repeated else person for person in ids]
-    counts_rows = len(set(ids)) == len(ids) > _MOST_TAKING_TURNS
+    named = list(filter(None, ids))
+    counts_rows = len(set(named)) == len(named) > _MOST_TAKING_TURNS
     return ids if any(ids) and not (counts_rows and frames.max() > 0) else None
 
 
@@ -178,7 +179,7 @@ def _check_repeats(keys: list[tuple[int, str]], poses: np.ndarray, lines: Sequen
             if (named and key[1]) or not adjacent or (is_copy and not np.isnan(poses[row]).all()):
                 raise ValueError(
                     f"line {lines[row]}: repeats the frame of line {lines[last_row[key]]}; "
-                    "a file holds one clip"
+                    "a file holds one clip, and several people need a `person` column"
                 )
         last_row[key] = row
 

@@ -61,6 +61,11 @@ def test_the_users_word_holds_in_prediction_too(tmp_path):
     assert as_clip(pixels(), reading=store.origin["reading"]).dims == 3
 
 
+def test_a_doubt_about_a_data_set_is_raised_once(tmp_path):
+    with pytest.raises(ValueError, match=r"data: its third channel could be z or a confidence"):
+        load_clips(data_set(tmp_path / "data", lambda i: pixels(seed=i) + np.float32([0, 0, 2.5])))
+
+
 def test_metres_beside_pixels_could_be_a_score():
     with pytest.raises(ValueError, match="z or a confidence"):
         as_clip(pixels() + np.float32([0, 0, 2.5]))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from astm_fast.data.clip import HOW_TO_CONVERT, Clip
-from astm_fast.data.detect import Hints, decide, layout_for_names
+from astm_fast.data.detect import AmbiguousError, Hints, decide, layout_for_names
 from astm_fast.data.loading.sources import Source
 from astm_fast.data.readers import read_raw
 from astm_fast.data.readers.errors import naming
@@ -45,7 +45,9 @@ def settle(readers: Iterable[Callable[[], RawClip]], hints: Hints) -> Hints:
             sample.append(read())
     try:
         reading = decide(sample, hints) if sample else hints.reading
-    except ValueError:  # each clip will give this reason itself, with its name
+    except AmbiguousError:
+        raise
+    except ValueError:  # all of them are bad
         return hints
     hints = replace(hints, reading=replace(reading, part=hints.reading.part))
     clips = []

@@ -107,7 +107,14 @@ def _read_rows(table: Table) -> Rows:
     if cells := table.text("person"):
         id_of = {cell: as_id(cell) for cell in set(cells)}
         rows.ids = [id_of[cell] for cell in cells]
-    several = len(set(rows.ids or ()) - {""}) > 1 and is_usual("person", names[roles["person"]])
+    several = len(set(rows.ids or ()) - {""}) > 1
+    if several and not is_usual("person", names[roles["person"]]):
+        # A column such as `id` or `subject_id` may as well number clips that follow each other.
+        several = False
+        if rows.numbers is not None and np.count_nonzero(np.diff(rows.numbers)) >= len(
+            set(rows.numbers.tolist())
+        ):
+            rows.ids = None
     if (several or "joint" in roles) and rows.numbers is None and rows.stamps is None:
         raise ValueError("no Frame column says which rows belong together")
     return rows
@@ -169,8 +176,11 @@ def _parts(table: Table, used: list[int]) -> list[str] | None:
     if not cells:
         return None
     part_of = {cell: mediapipe.part_of(cell) or "" for cell in {cells[row] for row in used}}
-    is_parts = all(part_of.values()) and set(part_of.values()) != {"pose"}
-    return [part_of[cells[row]] for row in used] if is_parts else None
+    if not set(part_of.values()) - {"", "pose"}:
+        return None
+    if (row := next((row for row in used if not part_of[cells[row]]), None)) is not None:
+        raise table.fault(row, f"{cells[row][:40]!r} is none of pose, face, left and right")
+    return [part_of[cells[row]] for row in used]
 
 
 def _joints(table: Table, cells: list[str], used: list[int], parts: list[str] | None) -> list[Any]:

@@ -14,7 +14,7 @@ _SEPARATORS = ",;\t|"
 _SCORES = (*SCORES, "v", "c", "p")
 _ROLES = ("frame", "time", "joint", "part", "person", "label", "fps")
 _UNIT = re.compile(r"\s*[(\[]\s*[^\W\d]{1,11}\s*[)\]]$|[ _](?:mm|cm|px|m)$", re.IGNORECASE)
-_NOT_A_JOINT = re.compile(r"(?i)bbox|^box|bounding|orientation|rotation|quat|velocity|accel|gyro")
+_NOT_A_JOINT = re.compile(r"(?i)bbox|^box|bounding|orientation|rotation|quat|velocity|accel|gyro|\w[\W_]q$")
 # Files with these have the same joints once more, in other coordinates.
 _SECOND_VIEW = re.compile(r"(?i)world|colou?r|depth|pixel|norm|(^|[\W_])(px|2d|img|image)($|[\W_])")
 # Where a column's name has its axis: at the end, at the start, or before a number, as in `left_hand_x3`.

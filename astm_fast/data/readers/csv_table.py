@@ -85,8 +85,10 @@ class Table:
             check_count(sum(1 for _ in frames), MAX_FRAMES, "frames")
 
     def _ends_with_summary(self) -> bool:
-        """A spreadsheet's row of totals or means. A class or a person of such a name has other rows too."""
+        """A footer, or a row of totals or means. A class or a person of such a name has other rows too."""
         row = [cell.strip() for cell in self._rows[-1].split(_JOIN)]
+        if not any(row[1:]) and not re.search(r"\d", row[0]):
+            return True
         columns = {0, *(self.header.roles.get(role, 0) for role in ("frame", "time"))}
         named = (i for i in columns if _SUMMARY.fullmatch(row[i]))
         return len(self) > 1 and any(self.cells(i).count(row[i]) == 1 for i in named)
@@ -136,7 +138,9 @@ class Table:
                 misfits[mark][0],
                 "which is not a number as the others are written" if commas else "which is not a number",
             )
-        if commas and not misfits["."] and mark == ",":
+        # Between semicolons, a comma in every number marks decimals.
+        all_decimals = self.separator == ";" and len(commas) == len(filled)
+        if commas and not misfits["."] and mark == "," and not all_decimals:
             raise fault(commas[0], "whose comma could mark decimals or thousands; write a decimal point")
         values = np.full(len(cells), np.nan)
         strip = str.maketrans({"'": None, " ": None, ".": None, ",": None} | {mark: "."})

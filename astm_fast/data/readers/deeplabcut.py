@@ -33,7 +33,11 @@ def read_table(table: Table, header: dict[str, list[str]]) -> RawClip:
         zip(individuals, header["bodyparts"], header["coords"], strict=False)
     ):
         if channel.lower() in _CHANNELS:
-            columns.setdefault(animal, {}).setdefault(joint, {})[channel.lower()] = i
+            own = columns.setdefault(animal, {}).setdefault(joint, {})
+            if own.setdefault(channel.lower(), i) != i:
+                raise ValueError(
+                    f"two columns are {joint} {channel}; animals need a row headed `individuals`"
+                )
     if len(columns) > 1:
         columns.pop(_SCENE, None)
     joints = list(next(iter(columns.values()), {}))

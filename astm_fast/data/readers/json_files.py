@@ -18,14 +18,14 @@ from astm_fast.data.readers.csv_files import read_records
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.json_people import find_people, is_detection
 from astm_fast.data.readers.json_poses import Pose, as_list, stack_poses
-from astm_fast.data.readers.keys import plain, stated_time_unit, with_role
+from astm_fast.data.readers.keys import is_usual, plain, stated_time_unit, with_role
 from astm_fast.data.readers.raw_clip import RawClip, Rows
 from astm_fast.layouts import LAYOUTS
 
-FRAME_KEYS = ("frame", "frame_id", "frame_index", "frame_idx", "frame_number")
-TIME_KEYS = ("timestamp", "timestamp_ms", "time", "time_ms", "t")
 # The keys, as `plain` gives them, under which a file keeps its list of frames.
 _FRAME_LISTS = ("frames", "instanceinfo", "data", "sequence", "framedata", "posedata", "annotations")
+_PEOPLE_LISTS = {"people", "bodies", "instances", "persons"}
+_SMALL_CROWD = 12
 _NUMBERED_KEY = re.compile(r"(?i)(?:frame|image|img)?[ _-]?\d+(?:\.(?:jpe?g|png))?")
 
 
@@ -136,17 +136,24 @@ def _read_object(content: dict[str, Any]) -> RawClip:
     if _are_numbered(content):
         return _read_numbered(content)
 
-    lists = [it for it in content.values() if isinstance(it, list) and it and isinstance(it[0], dict)]
-    if len(lists) == 1 and _frame_numbers(lists[0]) is not None:
-        return _read_entries(lists[0])
-    if not any(isinstance(it, list | dict | None) for it in content.values()) and content:
+    if content and not any(isinstance(it, list | dict | None) for it in content.values()):
         raise ValueError(f"not a known JSON form; expected frames, each with `keypoints`.{HOW_TO_CONVERT}")
-    raw = _read_entries([content])
-    is_frame = keys.keys() & {"people", "bodies", "instances", "persons"} or with_role("frame", content)
-    if len(raw.points) > 1 and not is_frame and raw.rows:  # `keypoints` may hold people, or frames
-        raw.rows = replace(raw.rows, entries=np.arange(len(raw.points)), detections=True)
-        return raw
-    return replace(raw, single_frame=True)
+    if keys.keys() & _PEOPLE_LISTS or any(is_usual("frame", key) for key in content):
+        return replace(_read_entries([content]), single_frame=True)
+
+    # Any other list, such as `keypoints`, may hold the frames of a clip or the people of one frame.
+    lists = [
+        it for it in content.values() if isinstance(it, list) and any(isinstance(x, list | dict) for x in it)
+    ]
+    raw = _read_list(lists[0]) if len(lists) == 1 and not _is_one_pose(lists[0]) else _read_entries([content])
+    if not raw.rows or len(raw.points) == 1:
+        return replace(raw, single_frame=True)
+    if not raw.rows.entries.any():
+        raw.rows.entries = np.arange(len(raw.points))
+    raw.rows.detections = (
+        raw.rows.numbers is None and raw.rows.stamps is None and len(raw.points) <= _SMALL_CROWD
+    )
+    return raw
 
 
 def _are_numbered(content: dict[str, Any]) -> bool:

@@ -1,6 +1,7 @@
 """The people in one frame of JSON, under whichever keys an estimator or a script has put them."""
 
 import reprlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,8 @@ _SCORE_LISTS: tuple[str, ...] = (
 )
 _SCORE_LISTS += ("kpscores", "keypointsconf", "keypointsconfidence", "keypointconfidences", "visibility")
 _HANDEDNESS = ("handedness", "multihandedness", "handednesses", "hand", "label", "side", "type", "handtype")
-_HAND_JOINTS = len(mediapipe.JOINTS["left"])
+# A hand's joints, or its numbers in a flat list.
+_HAND_LENGTHS = (21, 42, 63, 84)
 
 
 def find_people(content: Any) -> list[Pose]:
@@ -146,7 +148,7 @@ def _with_listed_scores(people: list[Pose], content: dict[str, Any], keys: dict[
 
 def _with_sides(people: list[Pose], content: dict[str, Any], keys: dict[str, str]) -> list[Pose]:
     """Hands that the frame calls left and right, as one person."""
-    if not people or any(it.values.size % _HAND_JOINTS or it.layout for it in people):
+    if not people or any(len(it.values) not in _HAND_LENGTHS or it.layout for it in people):
         return people
     for key in (keys[it] for it in _HANDEDNESS if it in keys):
         sides = [side for text in _texts(content[key]) if (side := text.lower()) in ("left", "right")]
@@ -201,10 +203,11 @@ def _name_landmarks(part: str, pose: Pose) -> tuple[list[str], Pose]:
     sizes = (468, 478) if part == "face" else (len(mediapipe.JOINTS[part]),)
     if pose.values.ndim == 1 and (fitting := [it for it in sizes if not len(pose.values) % it]):
         pose = pose._replace(values=pose.values.reshape(fitting[0], -1))
-    if pose.joints and isinstance(pose.joints[0], int):
-        numbers = list(map(int, pose.joints))
+    landmarks: Sequence[int | str]
+    if pose.joints:
+        landmarks = pose.joints
     elif pose.values.ndim == 2 and len(pose.values) in sizes:
-        numbers = list(range(len(pose.values)))
+        landmarks = range(len(pose.values))
     else:
         raise ValueError(
             f"its {part} part has {len(pose.values)} entries, where MediaPipe's has {sizes[0]}."
@@ -212,4 +215,4 @@ def _name_landmarks(part: str, pose: Pose) -> tuple[list[str], Pose]:
         )
     if pose.scored is None:
         pose = pose._replace(values=pose.values[:, :4], scored=pose.values.shape[1] > 3)
-    return [mediapipe.joint_name(part, number) for number in numbers], pose
+    return [mediapipe.joint_name(part, it) for it in landmarks], pose

@@ -104,7 +104,9 @@ def _read_objects(listed: list[Any]) -> Pose:
         raise ValueError(f"`{'`, `'.join(keys)}` should each be one number")
     for key in (it for it in (*_NAME_KEYS, *_NUMBER_KEYS) if it in used):
         names = [joint.get(key) for joint in joints]
-        if all(isinstance(it, int | str) for it in names) and len(set(names)) == len(names):
+        if all(isinstance(it, int | float | str) and it != "" for it in names) and len(set(names)) == len(
+            names
+        ):
             return Pose(trust_unrated(values) if score else values, bool(score), name_joints(names))
     return Pose(trust_unrated(values) if score else values, bool(score))
 
@@ -155,9 +157,9 @@ def stack_poses(poses: Sequence[Pose | None], frames: Sequence[int]) -> RawClip:
     return raw
 
 
-def _fullness(pose: Pose) -> tuple[bool, int]:
+def _fullness(pose: Pose) -> tuple[bool, int, bool]:
     """A frame may lack a part, and with the pose, all confidences. The fullest one sets the form."""
-    return bool(pose.scored), len(pose.values) if pose.layout else 0
+    return bool(pose.scored), len(pose.values) if pose.layout else 0, bool(pose.joints)
 
 
 def _describe(pose: Pose) -> str:

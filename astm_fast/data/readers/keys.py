@@ -10,7 +10,7 @@ _NAMES = {
     "frame": "frame frameid frameindex frameidx framenumber framenum frameno framenr",
     "time": "timestamp time timestampms timems timesec times seconds t",
     "person": "trackid trackerid trackingid personid person personindex personidx track bodyid body userid "
-    "poseid individual",
+    "poseid individual playerid animalid",
     "joint": "landmarkid jointid keypointid landmarkindex jointindex keypointindex landmarkidx jointidx "
     "landmark joint keypoint jointtype landmarkname jointname keypointname bodypart node point pointid",
     "part": "handedness hand handlabel handtype handside landmarktype type part side",

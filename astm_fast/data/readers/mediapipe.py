@@ -27,10 +27,13 @@ def part_of(name: str) -> str | None:
 def joint_name(part: str, landmark: int | str) -> str:
     """Our name for a part's landmark, which is given by its number or by MediaPipe's name."""
     names = JOINTS[part]
+    if isinstance(landmark, str) and (number := re.search(r"\d{1,3}$", landmark)):
+        landmark = int(number[0])
     if isinstance(landmark, int) and 0 <= landmark < len(names):
         return names[landmark]
-    for name in (joint_key(str(landmark)), joint_key(f"{part}_hand_{landmark}")):
-        if name in names:
+    spellings = joint_key(str(landmark)), joint_key(f"{part}_hand_{landmark}")
+    for name in names:
+        if joint_key(name) in spellings:
             return name
     raise ValueError(f"MediaPipe's {part} part has no landmark {landmark!r}")
 

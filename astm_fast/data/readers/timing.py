@@ -85,16 +85,6 @@ def even_times(times: np.ndarray) -> np.ndarray | None:
     return times[0] + np.append(0, steps.cumsum())
 
 
-def rate_of(times: np.ndarray) -> float | None:
-    """The frames a second of a recording's times, or None if no unit of time gives a camera's rate."""
-    times = times[np.isfinite(times)]
-    if len(times) < 2 or times[-1] <= times[0]:
-        return None
-    period = float(times[-1] - times[0]) / index_times(times)[-1]
-    unit = choose_time_unit(period)
-    return unit and 1 / (period * unit)
-
-
 def parse_times(stamps: Sequence[object]) -> np.ndarray | None:
     """Numbers, clock times or dates as numbers, and NaN for the rest; or None if half are NaN."""
     times = np.array([_parse_time(stamp) for stamp in stamps])

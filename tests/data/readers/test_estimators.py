@@ -359,3 +359,34 @@ def test_a_table_past_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeyp
     rows = [[t, *["1 a"] * 34] for t in range(12)]
     with pytest.raises(ValueError, match="claims 12 frames; the limit is 11"):
         read_clip(write(tmp_path / "a.csv", table(["frame", *HEADER], rows)))
+
+
+def test_clips_that_follow_each_other_in_a_table_are_no_crowd(tmp_path):
+    rows = [[m, t, *pose.ravel()] for m, person in enumerate(walkers()) for t, pose in enumerate(person)]
+    with pytest.raises(ValueError, match="line 14: repeats the frame of line 2"):
+        read_clip(write(tmp_path / "a.csv", table(["id", "frame", *HEADER], rows)))
+    clip = read_clip(write(tmp_path / "a.csv", table(["person", "frame", *HEADER], rows)))
+    assert_array_equal(clip.points, walkers())
+
+
+def test_frames_may_lie_under_any_key(tmp_path):
+    frames, expected = WALK.tolist(), WALK.copy()
+    frames[3], expected[3] = None, np.nan
+    assert_array_equal(read_clip(write(tmp_path / "a.json", {"keypoints": frames})).points[0], expected)
+    people = {"keypoints": walkers()[:, 0].tolist()}
+    assert_array_equal(read_clip(write(tmp_path / "a.json", people)).points, walkers()[:, :1])
+
+
+def test_named_landmarks_of_a_part_may_come_in_any_order(tmp_path):
+    points, names = holistic()[:1, :, :3], LAYOUTS["mediapipe33"].joints
+    frame = {
+        "pose": dict(zip(names, points[0, :33].tolist(), strict=True)),
+        "left_hand": points[0, 33:54].tolist(),
+    }
+    clip = read_clip(write(tmp_path / "a.json", json.dumps([frame], sort_keys=True)))
+    assert_array_equal(clip.points[0, :, :54], points[:, :54])
+
+
+def test_a_footer_is_no_frame(tmp_path):
+    text = table(["time", *HEADER], ([t, *pose.ravel()] for t, pose in enumerate(WALK))) + "End of export\n"
+    assert_array_equal(read_clip(write(tmp_path / "a.csv", text)).points[0], WALK)
