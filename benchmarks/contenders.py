@@ -55,14 +55,9 @@ class Step:
         if contender.endswith("channels-last"):
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         if contender == "ours-frozen":
-            self.model = freeze(self.model)
+            self.model, self.dtype = freeze(self.model, dtype=dtype), torch.float32  # it needs no autocast
         compiled = contender.startswith("compile")
         self.forward = torch.compile(self.model, fullgraph=True, dynamic=False) if compiled else self.model
-        if compiled and device == "cpu" and not case.training:
-            from torch._inductor import config
-
-            with config.patch(freezing=True):  # folds norms and packs weights, as the inference runtimes do
-                self()
         if case.training:
             self.optimiser = torch.optim.SGD(
                 self.model.parameters(), 1e-3, momentum=0.9, nesterov=True, weight_decay=4e-4, fused=True

@@ -1,151 +1,171 @@
-"""The CPU comparison's CSV files as Markdown tables and a chart."""
+"""The CPU comparison's results as one table and one chart."""
 
-import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.contenders import OURS
-from benchmarks.results import RESULTS, read_rows
-from benchmarks.runtimes import ON_OUR_GRAPH
+from benchmarks.race import is_ours
+from benchmarks.results import RESULTS, markdown, number, read_rows
 
-Rows = dict[str, dict[str, str]]  # of one case, by contender
+Row = dict[str, str]
 
+PEERS_FILE = "peers.csv"
 MANUAL = RESULTS.parents[1] / "docs" / "performance.md"
 MARK = "<!-- written by benchmarks.cpu_comparison -->"
-HEADINGS = {
-    "inference": "Inference, ms a clip",
-    "training": "Training step, ms a clip",
-    "memory": "Peak training memory, MB",
-    "threads": "Threads, ms a clip",
-    "agcn": "AGCN and MB-AGCN, ms a clip",
-    "features": "High-order features, ms a clip",
-    "ops": "Each op alone, ms a body",
-    "wide": "Untuned shapes, ms a clip",
+MODELS = {
+    "astmnet": "ASTM-Net",
+    "ctrgcn": "CTR-GCN",
+    "stgcnpp": "ST-GCN++",
+    "agcn": "AGCN",
+    "stgcn": "ST-GCN",
+    "mb-agcn": "MB-AGCN",
 }
-# These have an inference and a training case for each shape and batch, which share a line.
-PAIRED = ("agcn", "ops", "wide")
-OUR_COLOUR, OUR_GRAPH_COLOUR, PEER_COLOUR = "#0072b2", "#9ecae1", "#a0a0a0"
+CASES = {"infer-1": "Inference, batch 1", "infer-16": "Inference, batch 16", "train-16": "Training, batch 16"}
+PEER_NAMES = {
+    "eager": "PyTorch",
+    "channels-last": "PyTorch",
+    "compile": "torch.compile",
+    "onnxruntime": "ONNX Runtime",
+    "openvino": "OpenVINO",
+}
+# Each bar's label and colour.
+BARS = (
+    ("fastest peer in float32", "#c8c8c8"),
+    ("astm_fast in float32", "#8ec3e6"),
+    ("fastest peer in any precision", "#707070"),
+    ("astm_fast in bfloat16", "#0072b2"),
+)
 
 
-def cases_in(path: Path) -> dict[tuple[str, str], Rows]:
-    groups = itertools.groupby(read_rows(path), lambda row: (row["shape"], row["case"]))
-    return {key: {row["contender"]: row for row in rows} for key, rows in groups}
+class Match(NamedTuple):
+    """The fastest peer, and ours with two people in every clip and at NTU's share. Any may be missing."""
 
+    peer: Row | None
+    ours: Row | None
+    at_ntu_share: Row | None
 
-def figures(rows: Rows) -> dict[str, float]:
-    return {name: float(row["ms"] or row["peak_mb"]) for name, row in rows.items() if row["status"] == "ok"}
+    def gain(self, ours: Row | None) -> str:
+        return f"{ms(self.peer) / ms(ours):.2f}x" if self.peer and ours else ""
 
-
-def number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
-
-
-def headline(rows: Rows) -> str:
-    """Our contender that a gain is about: the frozen model, in a case that has one."""
-    return "ours-frozen" if "ours-frozen" in rows else "ours"
-
-
-def summary(section: str, rows: Rows) -> dict[str, str]:
-    """How we do against the best peer that runs the baseline, and against the machine."""
-    values = figures(rows)
-    if section == "threads":
-        times = list(values.values())
-        return {"gain": f"{times[0] / times[-1]:.2f}x"}
-    peers = [value for name, value in values.items() if name not in OURS and not name.endswith(ON_OUR_GRAPH)]
-    name = headline(rows)
-    if name not in values:
-        return {}
-    cells, ours = {"gain": f"{min(peers) / values[name]:.2f}x"}, rows[name]
-    if name != "ours" and "ours" in values:
-        cells["gain, plain"] = f"{min(peers) / values['ours']:.2f}x"
-    if ours["gflops"]:
-        cells["share of FMA peak"] = f"{float(ours['gflops']) / float(ours['fma_peak']):.0%}"
-    return cells
-
-
-def markdown(lines: list[dict[str, str]]) -> Iterator[str]:
-    columns = list(dict.fromkeys(column for line in lines for column in line))
-    table: Iterable[list[str]] = ([line.get(column, "") for column in columns] for line in lines)
-    for cells in (columns, ["---"] * len(columns), *table):
-        yield f"| {' | '.join(cells)} |"
-
-
-def paired_lines(cases: dict[tuple[str, str], Rows]) -> list[dict[str, str]]:
-    lines: dict[tuple[str, str], dict[str, str]] = {}
-    for (shape, case), rows in cases.items():
-        step, batch = case.split("-")
-        line = lines.setdefault((shape, batch), {"shape": shape, "batch": batch})
-        peer, values = next(name for name in rows if name not in OURS), figures(rows)
-        cells = summary("", rows)
-        line[step] = number(values[headline(rows)]) if headline(rows) in values else "failed"
-        line[f"{step}, gain on {peer}"] = cells.get("gain", "")
-        if "gain, plain" in cells:
-            line["the same, plain"] = cells["gain, plain"]
-    return list(lines.values())
-
-
-def full_lines(section: str, cases: dict[tuple[str, str], Rows], one_shape: bool) -> list[dict[str, str]]:
-    lines = []
-    for (shape, case), rows in cases.items():
-        values = figures(rows)
-        cells = {name: number(values[name]) if name in values else "failed" for name in rows}
-        lines.append(
-            ({} if one_shape else {"shape": shape}) | {"case": case} | cells | summary(section, rows)
-        )
-    return lines
-
-
-def section_text(section: str, cases: dict[tuple[str, str], Rows]) -> str:
-    one_shape = len({shape for shape, _ in cases}) == 1
-    lines = paired_lines(cases) if section in PAIRED else full_lines(section, cases, one_shape)
-    every = [row for rows in cases.values() for row in rows.values()]
-    notes = [every[0]["shape"]] * one_shape
-    notes += [every[0]["device"], f"threads: {max(int(row['threads']) for row in every)}"]
-    notes += [f"FMA peak {row['fma_peak']} GFLOP/s" for row in every if row["fma_peak"]][:1]
-    return "\n".join(
-        [f"### {HEADINGS[section]}", "", *markdown(lines), "", "; ".join([*notes, every[0]["versions"]])]
-    )
-
-
-def chart(cases: dict[tuple[str, str], Rows]) -> Figure:
-    """A panel of bars for each case."""
-    lines = (len(cases) + 1) // 2
-    figure = Figure((10, 2.5 * lines), layout="constrained")
-    for i, ((_, case), rows) in enumerate(cases.items()):
-        axes = figure.add_subplot(lines, 2, i + 1)
-        values = dict(sorted(figures(rows).items(), key=lambda item: -item[1]))
-        colours = [
-            OUR_COLOUR if name in OURS else OUR_GRAPH_COLOUR if name.endswith(ON_OUR_GRAPH) else PEER_COLOUR
-            for name in values
+    def cells(self) -> list[str]:
+        peer = self.peer and self.peer["contender"].removesuffix("-bf16").removesuffix("-default")
+        return [
+            number(ms(self.ours)) if self.ours else "",
+            f"{number(ms(self.peer))} {PEER_NAMES[peer]}" if self.peer and peer else "",
+            f"**{self.gain(self.ours)}**" if self.gain(self.ours) else "",
+            self.gain(self.at_ntu_share),
         ]
-        bars = axes.barh(list(values), list(values.values()), color=colours)
-        axes.bar_label(bars, [number(value) for value in values.values()], padding=3)
-        step, batch, *ntu = case.split("-")
-        people = "two people" if not ntu else "one person" if batch == "1" else "NTU's share of pairs"
-        axes.set_title(
-            f"{'Training' if step == 'train' else 'Inference'}, batch {batch}, {people}", loc="left"
-        )
-        axes.margins(x=0.12)
-        axes.set_xticks([])
-        axes.tick_params(length=0)
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.suptitle(f"{next(iter(cases))[0]}: milliseconds a clip")
+
+    def share_of_peak(self) -> str:
+        return f"{float(self.ours['gflops']) / float(self.ours['peak_gflops']):.0%}" if self.ours else "-"
+
+
+Parts = dict[tuple[str, str], tuple[Match, Match]]  # by case and model: in float32, and in any precision
+
+
+def ms(row: Row) -> float:
+    return float(row["ms"])
+
+
+def match(rows: Sequence[Row], precision: str) -> Match:
+    """In any precision, the peers in float32 take part too."""
+    timed = [row for row in rows if row["ms"]]
+    peers = [row for row in timed if not is_ours(row["contender"]) and precision in ("any", row["precision"])]
+    ours = {row["case"]: row for row in timed if is_ours(row["contender"]) and row["precision"] == precision}
+    case = rows[0]["part"]
+    return Match(min(peers, key=ms, default=None), ours.get(case), ours.get(f"{case}-ntu"))
+
+
+def parts_of(rows: Sequence[Row]) -> Parts:
+    parts = {}
+    for case in CASES:
+        for model in MODELS:
+            if own := [row for row in rows if (row["part"], row["model"]) == (case, model)]:
+                parts[case, model] = match(own, "float32"), match(own, "any")
+    return parts
+
+
+def table(parts: Parts) -> Iterator[str]:
+    lines, last_case = [], None
+    for (case, model), (in_float32, in_any) in parts.items():
+        if case != last_case:
+            lines.append([f"**{CASES[case]}**", *[""] * 9])
+        shares = f"{in_float32.share_of_peak()}, {in_any.share_of_peak()}"
+        lines.append([MODELS[model], *in_float32.cells(), *in_any.cells(), shares])
+        last_case = case
+    gains = ["gain", "gain on NTU's mix"]
+    float32 = ["ours, float32", "fastest peer, float32", *gains]
+    bfloat16 = ["ours, bfloat16", "fastest peer, any precision", *gains]
+    return markdown(["ms a clip", *float32, *bfloat16, "share of the peak"], lines)
+
+
+def notes(rows: Sequence[Row]) -> Iterator[str]:
+    """The machine, and whatever a figure leaves out."""
+    for device, threads, versions in dict.fromkeys((r["device"], r["threads"], r["versions"]) for r in rows):
+        yield f"{device}; {threads} threads; {versions}."
+    for precision, name in (("float32", "float32"), ("any", "bfloat16")):
+        if peaks := [
+            float(r["peak_gflops"]) for r in rows if r["peak_gflops"] and r["precision"] == precision
+        ]:
+            yield f"The multipliers' peak in {name} was {max(peaks):,.0f} GFLOP/s."
+    for row in rows:
+        if row["status"] != "ok":
+            where = f"{MODELS[row['model']]}, `{row['case']}`"
+            yield f"Not timed: `{row['contender']}` on {where} ({row['status']})."
+
+
+def draw_case(axes: Axes, parts: Parts, case: str) -> None:
+    for place, model in enumerate(MODELS):
+        for half, found in enumerate(parts.get((case, model), ())):
+            for side, row in enumerate((found.peer, found.ours)):
+                if row is None:
+                    continue
+                label, colour = BARS[2 * half + side]
+                y = place + 0.44 * half + 0.2 * side - 0.32
+                bar = axes.barh(y, ms(row), 0.2, color=colour, label=label)
+                gain = f"  ({found.gain(row)})" if side and found.peer else ""
+                axes.bar_label(bar, [number(ms(row)) + gain], padding=3, fontsize=8)
+    axes.set_title(CASES[case], loc="left")
+    axes.set_yticks(range(len(MODELS)), list(MODELS.values()))
+    axes.set_ylim(len(MODELS) - 0.5, -0.5)
+    axes.margins(x=0.25)
+    axes.set_xticks([])
+    axes.tick_params(length=0)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
+
+
+def chart(parts: Parts) -> Figure:
+    """A panel for each case, with two pairs of bars for each model."""
+    cases = list(dict.fromkeys(case for case, _ in parts))
+    figure = Figure((max(3.8 * len(cases), 7), 6.2), layout="constrained")
+    panels = figure.subplots(1, len(cases), sharey=True, squeeze=False)[0]
+    for axes, case in zip(panels, cases, strict=True):
+        draw_case(axes, parts, case)
+    bars, labels = panels[0].get_legend_handles_labels()
+    legend = dict(zip(labels, bars, strict=True))
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=2, frameon=False)
+    figure.suptitle("Milliseconds for a clip of two people (shorter is faster)")
     return figure
 
 
 def write_report(folder: Path) -> Path:
     """The project's own results go between the marks in its manual, and others into a page beside them."""
-    sections = {name: cases for name in HEADINGS if (cases := cases_in(folder / f"{name}.csv"))}
-    page = MANUAL if folder.resolve() == (RESULTS / "cpu").resolve() else folder / "README.md"
-    parts = [section_text(name, cases) for name, cases in sections.items()]
-    folder.mkdir(parents=True, exist_ok=True)
-    if charted := sections.get("inference", {}) | sections.get("training", {}):
-        chart(charted).savefig(folder / "chart.png", dpi=110)
-        link = Path(os.path.relpath(folder / "chart.png", page.parent)).as_posix()
-        parts.insert(0, f"![Milliseconds a clip, for each contender]({link})")
+    rows = read_rows(folder / PEERS_FILE)
+    if not rows:
+        raise SystemExit(f"{folder / PEERS_FILE} has no results to report")
+    parts = parts_of(rows)
+    page = MANUAL if folder.resolve() == (RESULTS / "cpu").resolve() else folder / "peers.md"
+    chart(parts).savefig(folder / "chart.png", dpi=110)
+    link = Path(os.path.relpath(folder / "chart.png", page.parent)).as_posix()
+    pieces = [
+        f"![Each model against its fastest peer]({link})",
+        "\n".join(table(parts)),
+        "\n".join(notes(rows)),
+    ]
     before, _, after = page.read_text(encoding="utf-8").split(MARK) if page == MANUAL else ("", "", "\n")
-    page.write_text(before + "\n\n".join([MARK, *parts, MARK]) + after, encoding="utf-8")
+    page.write_text(before + "\n\n".join([MARK, *pieces, MARK]) + after, encoding="utf-8")
     return page

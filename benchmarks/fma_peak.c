@@ -14,6 +14,15 @@ enum { LANES = 4, CHAINS = 12 };
 
 typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 
+#ifdef BFLOAT16
+#include <immintrin.h>
+enum { PRODUCTS = 2 };  // in each lane
+static Vector step_of(Vector sum, Vector x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); }
+#else
+enum { PRODUCTS = 1 };
+static Vector step_of(Vector sum, Vector x) { return sum * x + x; }
+#endif
+
 static volatile float seed = 0.5f;
 Vector sink;  // Visible from outside, so that the compiler cannot drop the work.
 
@@ -26,11 +35,11 @@ double gflops(int threads, long steps) {
     for (int i = 0; i < CHAINS; ++i) chains[i] = factor + (float)i;
     for (long step = 0; step < steps; ++step) {
 #pragma GCC unroll 24
-      for (int i = 0; i < CHAINS; ++i) chains[i] = chains[i] * factor + factor;
+      for (int i = 0; i < CHAINS; ++i) chains[i] = step_of(chains[i], factor);
     }
     for (int i = 1; i < CHAINS; ++i) chains[0] += chains[i];
 #pragma omp critical
     sink += chains[0];
   }
-  return 2e-9 * LANES * CHAINS * steps * threads / (omp_get_wtime() - start);
+  return 2e-9 * PRODUCTS * LANES * CHAINS * steps * threads / (omp_get_wtime() - start);
 }

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -17,25 +18,32 @@ from benchmarks.contenders import Step
 from benchmarks.results import CACHE
 from benchmarks.workloads import Case
 
+Key = TypeVar("Key")
+
 PAUSE = 0.03  # seconds, in which the last contender's idle threads stop spinning
+LONG_CALL = 1.0  # seconds, beside which the refilling of caches is nothing
 
 
-def interleaved(runs: Mapping[str, Callable[[], object]], rounds: int, turn: float) -> dict[str, list[float]]:
+def interleaved(runs: Mapping[Key, Callable[[], object]], rounds: int, turn: float) -> dict[Key, list[float]]:
     """The seconds of each call. Contenders take turns of at least one call and `turn` seconds.
 
-    A turn opens with an untimed call, which wins back the caches and memory lost since the last turn.
+    A turn's first call wins back the caches and memory lost since the last, and counts only if it is long.
     """
-    times: dict[str, list[float]] = {name: [] for name in runs}
+
+    def seconds_of(run: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    times: dict[Key, list[float]] = {key: [] for key in runs}
     for _ in range(rounds):
-        for name, run in runs.items():
+        for key, run in runs.items():
             time.sleep(PAUSE)
-            run()
-            spent = 0.0
-            while spent <= turn:
-                start = time.perf_counter()
-                run()
-                times[name].append(time.perf_counter() - start)
-                spent += times[name][-1]
+            first = seconds_of(run)
+            calls = [first] if first > LONG_CALL else []
+            while sum(calls) <= turn:
+                calls.append(seconds_of(run))
+            times[key] += calls
     return times
 
 
@@ -58,11 +66,13 @@ def _memory_of_steps(contender: str, case: Case, threads: int) -> float:
 
 
 @functools.cache
-def fma_peak(threads: int) -> float:
-    """GFLOP/s in float32, the best of several short runs."""
+def multiplier_peak(threads: int, bfloat16: bool = False) -> float:
+    """GFLOP/s, the best of several short runs. `bfloat16` needs a processor with AVX512-BF16."""
     CACHE.mkdir(parents=True, exist_ok=True)
-    source, library = Path(__file__).with_name("fma_peak.c"), CACHE / "fma_peak.so"
+    source, library = Path(__file__).with_name("fma_peak.c"), CACHE / f"fma_peak_{bfloat16:d}.so"
     flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+    if bfloat16:
+        flags.append("-DBFLOAT16")
     subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
     gflops = ctypes.CDLL(str(library)).gflops
     gflops.argtypes, gflops.restype = [ctypes.c_int, ctypes.c_long], ctypes.c_double

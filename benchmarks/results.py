@@ -3,9 +3,10 @@
 import contextlib
 import csv
 import importlib.metadata
+import os
 import platform
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ import torch
 import astm_fast
 
 RESULTS = Path(__file__).parent / "results"
-CACHE = Path(__file__).parents[1] / "build" / "benchmarks"
+CACHE = Path(
+    os.environ.get("ASTM_FAST_BENCHMARK_CACHE") or Path(__file__).parents[1] / "build" / "benchmarks"
+)
 
 
 def hardware(device: str) -> str:
@@ -48,8 +51,31 @@ def append_row(path: Path, columns: Sequence[str], row: Mapping[str, Any]) -> No
         writer.writerow({key: f"{v:.4g}" if isinstance(v, float) else v for key, v in row.items()})
 
 
+def replace_rows(
+    path: Path, keys: Sequence[str], columns: Sequence[str], rows: Sequence[Mapping[str, Any]]
+) -> None:
+    """The rows take the place of those with the same values of `keys`, which are the first columns."""
+    replaced = {tuple(row[key] for key in keys) for row in rows}
+    kept = [row for row in read_rows(path) if tuple(row[key] for key in keys) not in replaced]
+    unfinished = path.with_suffix(".part")
+    unfinished.unlink(missing_ok=True)
+    for row in (*kept, *rows):
+        append_row(unfinished, (*keys, *columns), row)
+    unfinished.replace(path)
+
+
 def read_rows(path: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
+
+
+def number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def markdown(columns: Sequence[str], lines: Sequence[Sequence[str]]) -> Iterator[str]:
+    """A table, line by line."""
+    for cells in (columns, ["---"] * len(columns), *lines):
+        yield f"| {' | '.join(cells)} |"
 
 
 def one_line(error: BaseException) -> str:

@@ -1,93 +1,117 @@
-"""Inference runtimes as peers. Each runs an ONNX export, in float32, specialised to the batch size."""
+"""Peers that run the baseline from a file, in inference. Each is specialised to the batch size."""
 
+import functools
 import hashlib
 import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-import astm_fast
 from benchmarks.baseline import Baseline
 from benchmarks.contenders import Outputs
-from benchmarks.results import CACHE
+from benchmarks.results import CACHE, hardware
 from benchmarks.workloads import Case
 
-Session = Callable[[np.ndarray], np.ndarray]
+Session = Callable[[Tensor], Tensor]
 
 
-def exported(model: nn.Module, case: Case) -> Path:
-    """The model as an ONNX file with a free batch size, kept until its weights or its source change."""
-    folders = (
-        [Path(inspect.getfile(Baseline)).parent]
-        if isinstance(model, Baseline)
-        else [Path(astm_fast.__file__).with_name(name) for name in ("ops", "nn", "models")]
-    )
-    digest = hashlib.sha256(f"{case.shape} {torch.__version__}".encode())
-    for file in sorted(file for folder in folders for file in folder.glob("*.py")):
+def cached(model: Baseline, setting: str, suffix: str, write: Callable[[Path], object]) -> Path:
+    """The file that `write` makes, kept until the weights, the baselines' source or `setting` change."""
+    digest = hashlib.sha256(f"{setting} {torch.__version__}".encode())
+    for file in sorted(Path(inspect.getfile(Baseline)).parent.glob("*.py")):
         digest.update(file.read_bytes())
     for parameter in model.parameters():
         digest.update(parameter.detach().numpy().tobytes())
-    path = CACHE / f"{digest.hexdigest()[:16]}.onnx"
+    path = CACHE / f"{digest.hexdigest()[:16]}{suffix}"
     if not path.exists():
         CACHE.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_stem(f"{path.stem}-part")
+        write(unfinished)
+        unfinished.replace(path)
+    return path
+
+
+def onnx_file(model: Baseline, case: Case) -> Path:
+    """It has a free batch size, so one export serves all cases."""
+
+    def write(path: Path) -> None:
         example = case.but(batch=2).clips()[0]
         program = torch.onnx.export(
             model, (example,), dynamic_shapes=({0: "batch"},), dynamo=True, verbose=False
         )
         assert program is not None
-        program.save(path.with_suffix(".part"))
-        path.with_suffix(".part").replace(path)
-    return path
+        program.save(path)
+
+    return cached(model, case.shape, ".onnx", write)
 
 
-def onnx_runtime(path: Path, shape: torch.Size) -> Session:
+def onnx_runtime(model: Baseline, case: Case) -> Session:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_free_dimension_override_by_name("batch", shape[0])
+    options.add_free_dimension_override_by_name("batch", case.batch)
     options.add_session_config_entry("session.force_spinning_stop", "1")  # spin within a call, not after it
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        onnx_file(model, case), options, providers=["CPUExecutionProvider"]
+    )
     name = session.get_inputs()[0].name
-    return lambda x: session.run(None, {name: x})[0]
+    return lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0])
 
 
-def openvino(path: Path, shape: torch.Size) -> Session:
+def openvino(model: Baseline, case: Case, float32: bool = True) -> Session:
+    """Without `float32` it chooses the precision, which is bfloat16 where the processor has that."""
     # Importing OpenVINO sends usage statistics unless this package fails to import.
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     from openvino import Core
 
     core = Core()
-    model = core.read_model(path)
-    model.reshape(list(shape))
-    settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
-    }
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda x: request.infer([x], share_inputs=True)[0]
+    graph = core.read_model(onnx_file(model, case))
+    graph.reshape(list(case.clips()[0].shape))
+    settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    if float32:
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return lambda x: torch.from_numpy(request.infer([x.numpy()], share_inputs=True)[0])
 
 
-RUNTIMES = {"onnxruntime": onnx_runtime, "openvino": openvino}
-ON_OUR_GRAPH = "-our-graph"
+def inductor(model: Baseline, case: Case, float32: bool = True) -> Session:
+    """`torch.compile`'s compiler with freezing, which folds norms and packs weights.
+
+    It compiles ahead of time, because `torch.compile` cannot keep a frozen graph on disk.
+    """
+    from torch._inductor import aoti_compile_and_package, aoti_load_package
+
+    def write(path: Path) -> None:
+        with torch.no_grad(), torch.autocast("cpu", torch.bfloat16, enabled=not float32):
+            program = torch.export.export(model, (case.clips()[0],))
+            aoti_compile_and_package(program, package_path=str(path), inductor_configs={"freezing": True})
+
+    setting = f"{case.shape} {case.batch} {float32} {torch.get_num_threads()} {hardware('cpu')}"
+    return aoti_load_package(str(cached(model, setting, ".pt2", write)))
+
+
+RUNTIMES: dict[str, Callable[[Baseline, Case], Session]] = {
+    "onnxruntime": onnx_runtime,
+    "openvino": openvino,
+    "openvino-default": functools.partial(openvino, float32=False),
+    "compile": inductor,
+    "compile-bf16": functools.partial(inductor, float32=False),
+}
 
 
 class RuntimeStep:
-    """Inference of the baseline, or of our own model if the contender's name ends in `ON_OUR_GRAPH`."""
+    """Inference of the baseline by one of `RUNTIMES`."""
 
-    def __init__(self, contender: str, case: Case, models: tuple[nn.Module, Baseline]) -> None:
-        self.x = case.clips()[0]
-        path = exported(models[0 if contender.endswith(ON_OUR_GRAPH) else 1], case)
-        self.session = RUNTIMES[contender.removesuffix(ON_OUR_GRAPH)](path, self.x.shape)
+    def __init__(self, contender: str, case: Case, models: tuple[torch.nn.Module, Baseline]) -> None:
+        self.x, self.session = case.clips()[0], RUNTIMES[contender](models[1], case)
 
     def __call__(self) -> Tensor:
-        return torch.from_numpy(self.session(self.x.numpy()))
+        return self.session(self.x)
 
     def first_outputs(self) -> Outputs:
         return Outputs(self())

@@ -19,6 +19,13 @@ def adaptive_graph(x: Tensor, case: Case) -> Call:
     return functools.partial(ops.adaptive_graph, *tensors), tensors
 
 
+def channel_graph(x: Tensor, case: Case) -> Call:
+    layer = randomise(nn.ChannelGraphConv(x.shape[3], x.shape[3], case.layout.adjacency()))
+    assert layer.learned_graph is not None
+    tensors = x, layer.embedding, layer.expand, layer.learned_graph, layer.weight
+    return functools.partial(ops.channel_graph, *tensors), tensors
+
+
 def graph_aggregate(x: Tensor, case: Case) -> Call:
     layer = randomise(nn.ASGM(x.shape[3], x.shape[3], case.layout.adjacency()))
     graph = torch.rand(len(x), 3, min(4, case.frames), case.joints, case.joints, requires_grad=True)
@@ -32,7 +39,7 @@ def temporal_branches(x: Tensor, case: Case) -> Call:
     return op, (x, layer.reduce, layer.weight, *layer.reduce_norm.parameters())
 
 
-OPS = {make.__name__: make for make in (adaptive_graph, graph_aggregate, temporal_branches)}
+OPS = {make.__name__: make for make in (adaptive_graph, channel_graph, graph_aggregate, temporal_branches)}
 # Bodies, frames, joints and width: ASTM-Net's first and last blocks, and shapes that were not tuned on.
 SHAPES = [(8, 64, 25, 64), (8, 16, 25, 256), (1, 13, 50, 96), (2, 300, 17, 48), (256, 13, 20, 48)]
 

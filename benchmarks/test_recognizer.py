@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import astm_fast
 from astm_fast.checkpoint import Checkpoint, Member
 from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess
 from astm_fast.inference import Recognizer
 from benchmarks.measuring import interleaved
-from benchmarks.runtimes import exported, openvino
+from benchmarks.runtimes import openvino
 from benchmarks.workloads import CLASSES, Case, calibrate, randomise
 
 PAPER = Case(training=False, batch=1)
@@ -86,10 +85,10 @@ def test_paper_against_openvino(capsys):
     model, baseline = PAPER.models()
     recognizer, points = recognizer_of(model, PAPER.frames, "joint"), recording(80, PAPER.joints)
     x = model_input(recognizer, points)
-    session = openvino(exported(baseline, PAPER), x.shape)
-    expected = torch.from_numpy(session(x.numpy())).softmax(1)[0]
+    session = openvino(baseline, PAPER)
+    expected = session(x).softmax(1)[0]
     np.testing.assert_allclose(recognizer.predict(points).probabilities, expected, atol=1e-3)
-    runs = {"ours": lambda: recognizer.predict(points), "openvino": lambda: session(x.numpy())}
+    runs = {"ours": lambda: recognizer.predict(points), "openvino": lambda: session(x)}
     ours, theirs = (1e3 * statistics.median(times) for times in interleaved(runs, 10, 0.25).values())
     with capsys.disabled():
         print(f"\npaper, one person: {ours:.1f} ms; OpenVINO {theirs:.1f} ms; {theirs / ours:.2f}x")

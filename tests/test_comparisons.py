@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import contenders, cpu_comparison, gpu_comparison
+from benchmarks import contenders, cpu_comparison, cpu_details, cpu_report, gpu_comparison, race
 from benchmarks.results import read_rows
 from benchmarks.workloads import Case
 
@@ -18,7 +18,7 @@ def tiny_cases(monkeypatch):
 def faulty_contenders(monkeypatch):
     """The frozen model is wrong, and channels-last raises."""
 
-    def freeze(model):
+    def freeze(model, dtype):
         return torch.nn.Sequential(model, torch.nn.Softmax(1))
 
     def to(self, *args, **kwargs):
@@ -58,13 +58,46 @@ def test_no_speed_up_is_given_unless_every_peer_has_a_time():
 
 
 def test_cpu_comparison(tmp_path, faulty_contenders, monkeypatch):
-    monkeypatch.setattr(cpu_comparison, "INFERENCE_PEERS", ("eager", "channels-last"))
-    monkeypatch.setattr(cpu_comparison, "fma_peak", lambda threads: 100.0)
-    assert (
-        cpu_comparison.main(["--sections=inference", "--rounds=1", "--turn=0", f"--output={tmp_path}"]) == 1
-    )
-    rows = read_rows(tmp_path / "inference.csv")
+    monkeypatch.setattr(cpu_comparison, "PEERS", ("eager", "channels-last"))
+    monkeypatch.setattr(cpu_comparison, "multiplier_peak", lambda threads, bfloat16: 100.0)
+    monkeypatch.setattr(cpu_comparison, "has_bfloat16", lambda: False)
+    options = ["--rounds=2", "--turn=0", f"--output={tmp_path}", "--models=ctrgcn"]
+    assert cpu_comparison.main([*options, "--cases=infer-1"]) == 1
+    for _ in range(2):  # a part replaces its own rows, and no others
+        assert cpu_comparison.main([*options, "--cases=train-16"]) == 1
+    rows = read_rows(tmp_path / "peers.csv")
+    assert len(rows) == 8
     assert {(row["contender"], row["status"]) for row in rows} == set(STATUSES.items())
     assert all(bool(row["ms"]) == (row["status"] == "ok") for row in rows)
-    assert "| infer-16-ntu |" in (tmp_path / "README.md").read_text()
+    assert "Not timed: `ours-frozen` on CTR-GCN, `infer-1` (wrong)" in (tmp_path / "peers.md").read_text()
     assert (tmp_path / "chart.png").stat().st_size > 0
+
+
+def test_bfloat16_meets_the_fastest_peer_of_any_precision():
+    def row(contender, precision, ms, case="infer-16"):
+        setting = {"model": "agcn", "part": "infer-16", "gflops": "300", "peak_gflops": "600"}
+        return setting | {"contender": contender, "precision": precision, "ms": str(ms), "case": case}
+
+    rows = [row("eager", "float32", 40), row("onnxruntime", "float32", 20), row("compile-bf16", "any", 25)]
+    rows += [row("ours-frozen", "float32", 10), row("ours-frozen", "float32", 5, "infer-16-ntu")]
+    rows += [row("ours-frozen-bf16", "any", 8)]
+    assert list(cpu_report.table(cpu_report.parts_of(rows)))[-1] == (
+        "| AGCN | 10.0 | 20.0 ONNX Runtime | **2.00x** | 4.00x "
+        "| 8.00 | 20.0 ONNX Runtime | **2.50x** |  | 50%, 50% |"
+    )
+
+
+def test_a_narrow_float_may_err_three_times_as_much_as_the_first():
+    case, exact, judge = Case.parse("infer-1"), torch.ones(4), race.Judge()
+
+    def is_right(precision, error):
+        return judge.verdict(race.Entry("", case, None, precision), contenders.Outputs(exact + error))[0]
+
+    assert is_right("float32", 0) and is_right("any", 0.01) and is_right("any", 0.025)
+    assert not (is_right("any", 0.04) or is_right("any", torch.nan) or is_right("float32", 0.01))
+
+
+def test_cpu_details(tmp_path):
+    options = ["--sections=features", "--rounds=1", "--turn=0", f"--output={tmp_path}"]
+    assert cpu_details.main(options) == 0
+    assert "| shape | case | eager | ours | gain |" in (tmp_path / "details.md").read_text()

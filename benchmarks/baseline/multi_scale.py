@@ -90,15 +90,14 @@ class RefinedSubset(nn.Module):
         self.conv1, self.conv2 = nn.Conv2d(c_in, depth, 1), nn.Conv2d(c_in, depth, 1)
         self.conv3, self.conv4 = nn.Conv2d(c_in, c_out, 1), nn.Conv2d(depth, c_out, 1)
 
-    def forward(self, x: Tensor, mean: Tensor, shared: Tensor, alpha: Tensor) -> Tensor:
+    def forward(self, x: Tensor, shared: Tensor, alpha: Tensor) -> Tensor:
         """`shared` is `[target, source]`."""
-        graph = shared + alpha * self.conv4(torch.tanh(self.conv1(mean).mT - self.conv2(mean)))
+        targets, sources = self.conv1(x).mean(2), self.conv2(x).mean(2)
+        graph = shared + alpha * self.conv4(torch.tanh(targets[..., None] - sources[:, :, None]))
         return self.conv3(x) @ graph.mT
 
 
 class RefinedConvolution(nn.Module):
-    """It embeds the mean over the frames. The original embeds every frame first, which is slower."""
-
     def __init__(self, c_in: int, c_out: int, depth: int, adjacency: Tensor, adaptive: bool) -> None:
         super().__init__()
         if adaptive:
@@ -110,8 +109,7 @@ class RefinedConvolution(nn.Module):
         self.down, self.bn = down(c_in, c_out), nn.BatchNorm2d(c_out)
 
     def forward(self, x: Tensor) -> Tensor:
-        mean = x.mean(2, keepdim=True)
-        terms = [subset(x, mean, self.PA[k], self.alpha) for k, subset in enumerate(self.convs)]
+        terms = [subset(x, self.PA[k], self.alpha) for k, subset in enumerate(self.convs)]
         return F.relu(self.bn(sum(terms[1:], terms[0])) + self.down(x))
 
 
