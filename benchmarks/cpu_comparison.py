@@ -58,8 +58,7 @@ def entries(case: Case, models: tuple[nn.Module, Baseline], without: list[str]) 
 def compare(case: Case, options: argparse.Namespace) -> Iterator[Row]:
     models = case.models()
     flops = count_flops(models[0], case.frames) * (3 if case.training else 1)
-    rounds = 0 if options.warm else options.rounds
-    for row in race(list(entries(case, models, options.without)), rounds, options.turn):
+    for row in race(list(entries(case, models, options.without)), options.rounds, options.turn):
         if "ms" in row and is_ours(row["contender"]) and row["case"] == case.name:
             peak = multiplier_peak(options.threads, bfloat16=row["precision"] != "float32")
             row |= {"gflops": 1e-6 * flops / row["ms"], "peak_gflops": peak}
@@ -67,15 +66,24 @@ def compare(case: Case, options: argparse.Namespace) -> Iterator[Row]:
     torch.compiler.reset()
 
 
+def warm(case: Case, options: argparse.Namespace) -> None:
+    """Export and compile what the part needs."""
+    for found in entries(case, case.models(), options.without):
+        if found.name.startswith(("compile", "onnxruntime")):
+            found.make()()
+            print(f"{case.shape}  {case.name:<13} {found.name} is ready", flush=True)
+    torch.compiler.reset()
+
+
 def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = new_parser(__doc__)
     add = parser.add_argument
-    add("--models", nargs="*", choices=MODELS, help=f"by default all, and in training {', '.join(TRAINED)}")
+    add("--models", nargs="+", choices=MODELS, help=f"by default all, and in training {', '.join(TRAINED)}")
     add("--cases", nargs="*", default=list(CASES), choices=CASES, help="none only redraws the report")
     optional = [name for name in PEERS if not name.startswith("eager")]
     add("--without", nargs="+", default=[], choices=optional, help="peers to leave out")
     add("--preset", default="paper", help="of the models")
-    add("--warm", action="store_true", help="only export, compile and check, which fills the caches")
+    add("--warm", action="store_true", help="only export and compile, which fills the caches")
     return parser.parse_args(arguments)
 
 
@@ -84,19 +92,24 @@ def main(arguments: list[str] | None = None) -> int:
     options = parse_options(arguments)
     torch.set_num_threads(options.threads)
     machine = {"device": hardware("cpu"), "versions": versions("onnxruntime", "openvino")}
+    cases = [
+        Case.parse(name, model=model, preset=options.preset)
+        for name in options.cases
+        for model in options.models or (TRAINED if name.startswith("train") else MODELS)
+    ]
+    if options.warm:
+        for case in cases:
+            warm(case, options)
+        return 0
     faults = 0
-    for name in options.cases:
-        usual = TRAINED if Case.parse(name).training else MODELS
-        for model in usual if options.models is None else options.models:
-            rows = []
-            for row in compare(Case.parse(name, model=model, preset=options.preset), options):
-                show(row)
-                rows.append(row | machine | {"model": model, "part": name})
-                faults += row["status"] != "ok"
-            if not options.warm:
-                replace_rows(options.output / PEERS_FILE, ("model", "part"), COLUMNS, rows)
-    if not options.warm:
-        print(f"wrote {write_report(options.output)}")
+    for case in cases:
+        rows = []
+        for row in compare(case, options):
+            show(row)
+            rows.append(row | machine | {"model": case.model, "part": case.name})
+            faults += row["status"] != "ok"
+        replace_rows(options.output / PEERS_FILE, ("model", "part"), COLUMNS, rows)
+    print(f"wrote {write_report(options.output)}")
     return int(faults > 0)
 
 

@@ -65,7 +65,7 @@ class Judge:
 
 
 def race(entries: Sequence[Entry], rounds: int, turn: float) -> Iterator[Row]:
-    """A row for each entry that fails and each that is timed. Without `rounds` it only checks."""
+    """A row for each entry that fails and each that is timed."""
     judge, runs, errors = Judge(), {}, {}
     for entry in entries:
         try:
@@ -79,12 +79,8 @@ def race(entries: Sequence[Entry], rounds: int, turn: float) -> Iterator[Row]:
         right, errors[entry] = judge.verdict(entry, outputs)
         if not right:
             yield entry.row(error=errors[entry], status="wrong")
-        elif not rounds:
-            yield entry.row(error=errors[entry], status="ok")
         elif entry.timed:
             runs[entry] = run
-    if not rounds:
-        return
     seconds = interleaved(runs, 1, turn)
     later = interleaved({entry: runs[entry] for entry in _in_reach(seconds)}, rounds - 1, turn)
     for entry, first in seconds.items():
