@@ -1,5 +1,7 @@
 #include "cpu/simd/blocks.h"
 
+#include "cpu/simd/temporal_conv.h"
+
 namespace astm::ASTM_ISA {
 namespace {
 
@@ -209,11 +211,12 @@ void Blocks::gather(Out matrix) const { convert<false>(matrix); }
 
 Index packed_size(Weight weight) {
   const Index more = is_wide(weight, kForwardFrom) ? kFlagSize + block_panels_size(weight, true) : 0;
-  return Panels::size(weight) + more;
+  return Panels::size(weight) + more + phase_factors_size(weight);
 }
 
 void pack(Weight weight, Index threads, float* packed) {
   pack_panels(weight, true, keeps_sums(weight), threads, packed);
+  if (phase_factors_size(weight)) pack_phase_factors(weight, threads, packed);
   if (!is_wide(weight, kForwardFrom)) return;
   float* flag = packed + Panels::size(weight);
   *flag = is_even(weight);

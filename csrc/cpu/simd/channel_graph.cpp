@@ -2,13 +2,12 @@
 // for a few channels at a time, and applied to all frames while they are in L2.
 //
 // A source is a joint and a subset, in this order, which makes `z` a matrix (frames * sources, channels).
+#include "cpu/simd/lanes.h"
 #include "cpu/simd/lanewise.h"
 #include "cpu/simd/product.h"
 
 namespace astm::ASTM_ISA {
 namespace {
-
-using Channels = Vector<kLanes>;
 
 constexpr Index whole_vectors(Index channels) { return ceil_div(channels, kLanes) * kLanes; }
 
@@ -120,25 +119,21 @@ class Graphs {
   float* graphs_;
 };
 
-// The first `count` lanes. The others are 0.
-inline Channels load_channels(const float* from, Index count) {
-  if (count == kLanes) return load<Channels>(from);
-  Channels some{};
-  for (Index lane = 0; lane < count; ++lane) some[lane] = from[lane];
-  return some;
-}
-
 // One vector of channels of `z + value_bias`, side by side in `to`: in `z` they share a few cache sets.
 // Returns (sources, frames).
 Lanewise<float> pack_values(const Sizes& sizes, In z, const float* bias, Index frames, Span channels,
                             float* to) {
-  const Index count = channels.size(), subsets = sizes.subsets, rows = frames * sizes.sources;
-  for (Index k = 0; k < subsets; ++k) {
-    const Channels shift = load_channels(bias + k * sizes.channels + channels.begin, count);
-    for (Index row = k; row < rows; row += subsets) {
-      store(to + row * kLanes, load_channels(z.at(row, channels.begin), count) + shift);
+  const Index subsets = sizes.subsets, rows = frames * sizes.sources;
+  if (channels.size() < kLanes) clear(to, rows * kLanes);
+  each_lanes(channels.size(), [=](auto lanes, Index lane) {
+    const In from = z.from(0, channels.begin + lane);
+    for (Index k = 0; k < subsets; ++k) {
+      const auto shift = lanes.load(bias + k * sizes.channels + channels.begin + lane);
+#pragma GCC unroll 4
+      for (Index row = k; row < rows; row += subsets)
+        lanes.store(to + row * kLanes + lane, lanes.load(from.at(row)) + shift);
     }
-  }
+  });
   return {to, kLanes, sizes.sources * kLanes};
 }
 

@@ -134,6 +134,8 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
 void temporal_conv(Batch batch, const float* x, Activation before, Weight weight, Index stride,
                    Index dilation, Activation after, float* out, float* moments) {
   const Window window = whole_window(batch, weight, stride, dilation);
+  if (suits_phases(batch, window, weight))
+    return phase_conv(batch, window, x, before, weight, after, out, moments);
   // In bfloat16 the rounded sums of frames add as much error as one more rounding of the result. A model in
   // inference, which comes with packed weights, can afford that, since its norms and shortcuts round nothing.
   const bool affordable = !kBfloat16 || (packed_of(weight) && keeps_sums(weight));

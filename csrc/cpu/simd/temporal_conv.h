@@ -69,4 +69,12 @@ void long_conv_backward(const Batch& batch, const Window& window, const Gradient
                         const Activation& before, const Weight& weight, const InputGradient& dx,
                         float* dweight);
 
+// The whole primitive for nine taps, on a weight that came packed with its factors after its panels.
+bool suits_phases(const Batch& batch, const Window& window, const Weight& weight);
+void phase_conv(const Batch& batch, const Window& window, const float* x, const Activation& before,
+                const Weight& weight, const Activation& after, float* out, float* moments);
+// The floats of those factors, if the weight has any, and their making from the panels at `packed`.
+Index phase_factors_size(const Weight& weight);
+void pack_phase_factors(const Weight& weight, Index threads, float* packed);
+
 }  // namespace astm::ASTM_ISA
