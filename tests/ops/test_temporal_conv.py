@@ -93,7 +93,9 @@ def test_long_convolutions_in_pairs_of_frames(cpu_kernels, shape, threads, monke
     ("threads", "frames", "joints", "c_in", "c_out", "parts"),
     [(1, 6, 3, 32, 32, 0), (3, 13, 5, 35, 44, 1), (2, 47, 25, 32, 49, 3), (3, 16, 2, 170, 32, 2)],
 )
-def test_nine_taps_in_two_phases(cpu_kernels, threads, frames, joints, c_in, c_out, parts, stride, monkeypatch):
+def test_nine_taps_in_two_phases(
+    cpu_kernels, threads, frames, joints, c_in, c_out, parts, stride, monkeypatch
+):
     """A packed weight takes that way, also where the clip ends within a run of eight frames."""
     monkeypatch.setattr("torch.get_num_threads", lambda: threads)
     check_conv(Case(cpu_kernels, 7, SKIPPING), frames, joints, c_in, c_out, 9, stride, parts)
