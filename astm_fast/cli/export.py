@@ -13,7 +13,8 @@ def export(
     run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
     out: Annotated[Path, Option("--out", metavar="FILE", help="A .onnx file, or .pt2 for torch.export.")],
     frames: Annotated[
-        int | None, Option(help="Fix the clips' length; by default the graph takes any.")
+        int | None,
+        Option(help="Fix the length. By default it is free for clips, and the run's own for windows."),
     ] = None,
     people: Annotated[int | None, Option(help="People in a clip; by default the model's slots.")] = None,
     imports: Imports = None,
@@ -27,6 +28,9 @@ def export(
     recognizer = Recognizer.load(run)
     typer.echo("Tracing the graph; a large model or ensemble takes minutes.", err=True)
     error = write(recognizer, out, frames, people)
-    shape = ", ".join(map(str, input_shape(recognizer, frames, people)))
-    typer.echo(f"{out}: points ({shape}) -> probabilities (batch, {len(recognizer.classes)})")
+    shape = input_shape(recognizer, frames, people)
+    per_frame = [shape[2]] if recognizer.checkpoint.framing else []
+    answers = ["batch", *per_frame, len(recognizer.checkpoint.classes)]
+    given, returned = (", ".join(map(str, sizes)) for sizes in (shape, answers))
+    typer.echo(f"{out}: points ({given}) -> probabilities ({returned})")
     typer.echo(f"Checked on generated clips: its probabilities are within {error:.1g} of the run's.")

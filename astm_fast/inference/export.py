@@ -5,23 +5,30 @@ import io
 import json
 import logging
 import os
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from astm_fast import __version__
+from astm_fast.checkpoint import Checkpoint
+from astm_fast.data import Clip
 from astm_fast.data.limits import check_shape
 from astm_fast.data.missing import is_sentinel, rate_confidence
-from astm_fast.data.pipeline.preprocessing import preprocess_reference
+from astm_fast.data.pipeline.preprocessing import preprocess_reference, repair_clip
 from astm_fast.files import write_atomically
 from astm_fast.inference.prediction import at_least_one
 from astm_fast.inference.recognizer import Recognizer
+from astm_fast.inference.sliding import Sliding, plan_sliding
+from astm_fast.inference.votes import spreading
 from astm_fast.ops.high_order_features import parse_streams, stream_channels
 
 OPSET = 18
@@ -37,6 +44,7 @@ Runner = Callable[[np.ndarray], np.ndarray]
 class Pipeline(nn.Module):
     """`Recognizer.predict` in plain PyTorch: raw points (N, M, T, V, C) to probabilities (N, classes).
 
+    With a class for each frame, the points are windows, and the probabilities (N, T, actions + 1).
     A graph cannot raise, so a clip with nobody in it gets NaN.
     """
 
@@ -60,7 +68,11 @@ class Pipeline(nn.Module):
         ]
         if run.preprocessing.scored and run.preprocessing.repair != "off":
             missing = missing | ~rate_confidence(points[..., -1])[1]
-        return torch.where(missing.flatten(1).all(1, keepdim=True), torch.nan, run.fuse(logits).softmax(1))
+        nobody, probabilities = missing.flatten(1).all(1, keepdim=True), run.fuse(logits).softmax(1)
+        if run.framing:
+            to_frames = probabilities.new_tensor(_to_frames(run, points.shape[2]))
+            return torch.where(nobody[..., None], torch.nan, to_frames @ probabilities.transpose(1, 2))
+        return torch.where(nobody, torch.nan, probabilities)
 
     def _missing(self, points: Tensor) -> Tensor:
         """The rules by which `as_clip` finds missing joints, (N, M, T, V), without branches on the data."""
@@ -76,14 +88,31 @@ class Pipeline(nn.Module):
         return missing | (points[..., -1] <= 0) if preprocessing.scored else missing
 
 
+def _sliding(run: Checkpoint, frames: int) -> Sliding:
+    """For windows of so many frames, which last as long as the run's own."""
+    assert run.framing is not None
+    return plan_sliding(replace(run, frame_rate=run.framing.window), fps=frames)
+
+
+def _to_frames(run: Checkpoint, frames: int) -> np.ndarray:
+    return spreading(run.preprocessing.frames, frames, _sliding(run, frames).smoothing)
+
+
+def _fixed_frames(recognizer: Recognizer, frames: int | None) -> int | None:
+    """A graph for windows takes no other length: it would squeeze a whole recording into one, unnoticed."""
+    framing = recognizer.checkpoint.framing
+    return framing.window if framing and frames is None else frames
+
+
 @torch.no_grad()
 def export_program(
     recognizer: Recognizer, frames: int | None = None, people: int | None = None
 ) -> torch.export.ExportedProgram:
     """Trace the `Pipeline` for any number of clips of `people` people, by default the model's slots.
 
-    The clips may have any length, unless `frames` fixes it.
+    The clips may have any length, unless `frames` fixes it. Windows have the run's, or `frames`.
     """
+    frames = _fixed_frames(recognizer, frames)
     example = torch.zeros(2, *_example_shape(recognizer, frames, people))
     pipeline = Pipeline(Recognizer(recognizer.checkpoint, "cpu"))
     free = {axis: torch.export.Dim(name) for axis, name in _free_axes(frames).items()}
@@ -99,6 +128,7 @@ def export_program(
 
 def input_shape(recognizer: Recognizer, frames: int | None, people: int | None) -> list[int | str]:
     """Of the graph's points, with a name for each axis that is free."""
+    frames = _fixed_frames(recognizer, frames)
     sizes = (1, *_example_shape(recognizer, frames, people))
     return [_free_axes(frames).get(axis, size) for axis, size in enumerate(sizes)]
 
@@ -127,12 +157,15 @@ def export(
     """Write a `.onnx` or `.pt2` file, once it has given the Recognizer's answers on generated clips.
 
     Args:
-        frames: fixes T in the graph's points (N, M, T, V, C). By default it takes any length.
+        frames: fixes T in the graph's points (N, M, T, V, C). By default it takes clips of any length, or
+            the windows of a run that gives a class for each frame.
         people: M, by default the model's slots.
 
     Returns:
         The largest difference between their probabilities.
     """
+    recognizer = Recognizer(recognizer.checkpoint, "cpu")  # in float32, as the graph is
+    frames = _fixed_frames(recognizer, frames)
     path, shape = Path(path), _example_shape(recognizer, frames, people)
     writers: dict[str, Callable[..., tuple[bytes, Runner]]] = {
         ".onnx": partial(_as_onnx, free_axes=_free_axes(frames)),
@@ -148,12 +181,15 @@ def export(
     if absent and path.suffix.lower() == ".onnx":
         raise ValueError(f"ONNX export needs {', '.join(absent)}: pip install {' '.join(absent)}")
     path.parent.mkdir(parents=True, exist_ok=True)
-    description = {
-        "classes": recognizer.classes,
+    description: dict[str, Any] = {
+        "classes": list(recognizer.checkpoint.classes),
         "layout": recognizer.layout.to_dict(),
         "channels": [*"xyz"[: recognizer.preprocessing.dims], "confidence"][: shape[3]],
+        "frame_rate": recognizer.checkpoint.frame_rate,
         "astm_fast": __version__,
     }
+    if recognizer.checkpoint.framing and frames:
+        description["rules"] = _sliding(recognizer.checkpoint, frames).rules._asdict()
     metadata = {key: json.dumps(value, ensure_ascii=False) for key, value in description.items()}
     with _quiet():
         program = export_program(recognizer, frames, people)
@@ -171,8 +207,13 @@ def export(
 
 
 def _difference(recognizer: Recognizer, run: Runner, batch: np.ndarray) -> float:
-    clips = [recognizer.read(points, scored=recognizer.preprocessing.scored) for points in batch]
-    expected = np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
+    # A `Clip` states the order of its axes, which would be guessed for a bare array.
+    clips = [recognizer.read(Clip(points, scored=recognizer.preprocessing.scored)) for points in batch]
+    if recognizer.checkpoint.framing:
+        windows = [repair_clip(clip, recognizer.layout, recognizer.preprocessing) for clip in clips]
+        expected = _to_frames(recognizer.checkpoint, batch.shape[2]) @ recognizer.step_probabilities(windows)
+    else:
+        expected = np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
     return float(np.abs(run(np.ascontiguousarray(batch)) - expected).max())
 
 
@@ -190,19 +231,52 @@ def _as_onnx(
         dynamic_shapes=[free_axes],
         opset_version=OPSET,
         dynamo=True,
+        optimize=False,
         verbose=False,
     )
     assert exported is not None
-    model = exported.model_proto
+    onnxruntime.disable_telemetry_events()
+    model = _simplified(exported.model_proto)
     # The exporter notes each node's stack trace, which holds paths on this machine.
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.value_info):
         del part.metadata_props[:]
     onnx.helper.set_model_props(model, metadata)
     onnx.checker.check_model(model)
     content = model.SerializeToString()
-    onnxruntime.disable_telemetry_events()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(content, _session_options(), ["CPUExecutionProvider"])
     return content, lambda points: session.run(None, {"points": points})[0]
+
+
+def _simplified(model: Any) -> Any:
+    """With constants folded and idle nodes removed. The exporter's own rewriting is many times slower.
+
+    ONNX Runtime's basic level keeps to standard operators, though it lists all of its own operator sets.
+    """
+    import onnx
+    import onnxruntime
+    import onnxscript.optimizer
+
+    options = _session_options()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = os.path.join(folder, "model.onnx")
+        onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        simple = onnx.load(options.optimized_model_filepath)
+    del simple.opset_import[:]
+    simple.opset_import.extend(model.opset_import)
+    onnxscript.optimizer.fold_constants(
+        simple
+    )  # it also turns sequences, which few runtimes have, into splits
+    onnxscript.optimizer.remove_unused_nodes(simple)
+    return simple
+
+
+def _session_options() -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # errors only
+    return options
 
 
 def _as_pt2(program: torch.export.ExportedProgram, metadata: dict[str, str]) -> tuple[bytes, Runner]:

@@ -1,12 +1,16 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import astm_fast
+from astm_fast.data import Clip
+from astm_fast.inference import Recognizer
 from astm_fast.inference import export as exporting
 from astm_fast.inference.export import Pipeline, export
+from astm_fast.inference.segments import Rules, decode
 from tests.inference import tiny
 from tests.inference.tiny import CLASSES, body
 
@@ -32,7 +36,7 @@ def _windows(recognizer, people):
 
 
 def _predict(recognizer, windows):
-    clips = [recognizer.read(window, scored=recognizer.preprocessing.scored) for window in windows]
+    clips = [recognizer.read(Clip(window, scored=recognizer.preprocessing.scored)) for window in windows]
     return np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
 
 
@@ -95,11 +99,33 @@ def test_onnx_of_an_ensemble_of_every_model(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["m.onnx"]
     model = onnx.load(path)
     assert {node.domain for node in model.graph.node} == {""}
+    assert not any("Sequence" in node.op_type for node in model.graph.node)
     assert b"site-packages" not in path.read_bytes()
     session = onnxruntime.InferenceSession(path)
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == CLASSES
     assert [(it.name, it.shape) for it in session.get_inputs()] == [("points", ["batch", 2, "frames", 20, 3])]
     _assert_agrees(lambda points: session.run(["probabilities"], {"points": points})[0], recognizer, 2)
+
+
+def test_onnx_of_a_model_of_frames_takes_windows(of_frames, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    pytest.importorskip("onnxscript")
+    model = Recognizer(replace(of_frames.checkpoint, temperature=20.0), precision="bf16")
+    assert export(model, tmp_path / "m.onnx") < 1e-4
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    metadata = {key: json.loads(it) for key, it in session.get_modelmeta().custom_metadata_map.items()}
+    assert (metadata["classes"][-1], metadata["frame_rate"]) == ("(background)", 10)
+    assert session.get_inputs()[0].shape == ["batch", 1, 16, 20, 3]
+    window = tiny.recording()[7:23]
+    probabilities, nobody = session.run(None, {"points": np.stack([window, 0 * window])[:, None]})[0]
+    found, expected = (
+        decode(probabilities, model.classes, Rules(**metadata["rules"])),
+        Recognizer(model.checkpoint).timeline(window),
+    )
+    assert expected and [(it.start, it.end, it.label) for it in found] == [
+        (it.start, it.end, it.label) for it in expected
+    ]
+    assert np.isnan(nobody).all()
 
 
 def test_torch_export(tmp_path):
