@@ -100,14 +100,14 @@ def _for_frames(
     window = window or _frames(framing.window * pace)
     action = min(checkpoint.typical_frames * pace, window)
     hop = hop or _frames(action / 8 if live else window / 2)
-    delay = delay or (_frames(action / 5) if live else window)
+    delay, bridge = _waits(delay, round(framing.bridge * pace), _frames(action / 4) if live else None, window)
     # The model has learnt from windows that are partly empty, so a stream need not wait for a full one.
     wait = min(window, max(delay, _frames(window / 8)))
     return Sliding(
         (Stride(window, hop, wait),),
         delay,
         absence=int(action // 2),
-        rules=Rules(_frames(framing.shortest * pace), round(framing.bridge * pace), framing.confidence),
+        rules=Rules(_frames(framing.shortest * pace), bridge, framing.confidence),
         smoothing=_frames(framing.smoothing * pace),
     )
 
@@ -121,9 +121,20 @@ def _for_clips(
     strides = [Stride(window, hop, window)]
     for length in (_frames(window / 2), 2 * window):
         strides.append(Stride(length, _frames(length * max(hop / window, 1 / 4)), length))
-    delay = delay or (_frames(window / 4) if live else 2 * window)
     shortest = _frames(window / 4)
-    return Sliding(tuple(strides), delay, absence=window // 2, rules=Rules(shortest, bridge=shortest - 1))
+    delay, bridge = _waits(delay, shortest - 1, _frames(window / 3) if live else None, 2 * window)
+    return Sliding(tuple(strides), delay, absence=window // 2, rules=Rules(shortest, bridge))
+
+
+def _waits(delay: int | None, bridge: int, prompt: int | None, longest: int) -> tuple[int, int]:
+    """The delay and the bridge. `prompt` is a live stream's usual delay; a timeline waits for all windows.
+
+    To wait whether an action resumes holds up every end, so a stream does so only if it is given longer.
+    """
+    if prompt is None:
+        return longest, bridge
+    delay = delay or prompt
+    return delay, min(bridge, max(delay - prompt, 0))
 
 
 def _frames(count: float) -> int:
