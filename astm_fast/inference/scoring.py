@@ -55,7 +55,7 @@ class Scorer:
         for member, model in zip(members, self.models, strict=True):
             if member.streams not in inputs:
                 each_crop = [make_input(member.streams, (crop, crops)) for crop in range(crops)]
-                inputs[member.streams] = torch.cat(each_crop)
+                inputs[member.streams] = each_crop[0] if crops == 1 else torch.cat(each_crop)
             own_logits, embeddings = (_mean_over(crops, output) for output in model(inputs[member.streams]))
             logits.append(own_logits)
             if member.prototypes is None:
@@ -68,5 +68,5 @@ class Scorer:
 
 def _mean_over(crops: int, output: Tensor) -> np.ndarray:
     """From (crops * N, ...) to (N, ...)."""
-    by_crop = output.float().cpu().numpy().reshape(crops, -1, *output.shape[1:])
-    return by_crop.mean(axis=0)
+    values = output.float().cpu().numpy()
+    return values if crops == 1 else values.reshape(crops, -1, *values.shape[1:]).mean(axis=0)
