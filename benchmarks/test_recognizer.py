@@ -1,4 +1,4 @@
-"""A trained run in use: one clip, a batch, a live stream and a long recording."""
+"""A trained run in use: one clip, a batch and a live stream. `recordings.py` times timelines."""
 
 import importlib.util
 import mmap
@@ -101,13 +101,6 @@ def test_predict_batch(benchmark, small, clips):
         small.predict_batch(batch)[-1].probabilities, reference(small, batch[-1]), atol=1e-4
     )
     benchmark(small.predict_batch, batch)
-
-
-@pytest.mark.parametrize("frames", [1000, 10_000])
-def test_timeline(benchmark, small, frames):
-    points = recording(frames)
-    assert sum(segment.end - segment.start for segment in small.timeline(points)) == frames
-    benchmark.pedantic(small.timeline, [points], rounds=2)
 
 
 @pytest.mark.parametrize("people", [1, 4])
