@@ -8,12 +8,14 @@ import numpy as np
 from astm_fast.layouts.layout import Layout
 
 _MOST_FRAMES, _MOST_DISTANCES = 2000, 1 << 23
-# A bone is short and keeps its length, so its ends are near each other even when they are farthest apart.
-_FAR_PERCENTILE = 95
+# A bone is short and keeps its length. It costs its greatest length, and this many times its range.
+_RANGE_WEIGHT = 4
+# The least and the greatest, without an estimator's slips.
+_PERCENTILES = (5, 95)
 
 
 def derive_layout(names: Sequence[str], clips: Sequence[np.ndarray]) -> Layout:
-    """The tree that joins the joints which stay closest together, with its root in its middle.
+    """The tree that joins the joints which stay at a short, steady distance, with its root in its middle.
 
     Args:
         names: the V joints.
@@ -24,7 +26,7 @@ def derive_layout(names: Sequence[str], clips: Sequence[np.ndarray]) -> Layout:
     mirror = np.arange(count)
     for left, right in Layout.from_dict(description | {"parents": [0] * count}).pairs:
         mirror[[left, right]] = right, left
-    costs = _far_distances(clips, count)
+    costs = _costs(clips, count)
     costs = (costs + costs[np.ix_(mirror, mirror)]) / 2
 
     from scipy.sparse import csgraph  # slow to import, and most data has a known layout
@@ -38,8 +40,8 @@ def derive_layout(names: Sequence[str], clips: Sequence[np.ndarray]) -> Layout:
     return Layout.from_dict(description | {"parents": parents.tolist()} | landmarks)
 
 
-def _far_distances(clips: Sequence[np.ndarray], count: int) -> np.ndarray:
-    """(V, V), in sizes of each clip's body. Joints that are never seen together are farther than any."""
+def _costs(clips: Sequence[np.ndarray], count: int) -> np.ndarray:
+    """(V, V), in sizes of each clip's body. Joints that are never seen together cost more than any."""
     budget = min(_MOST_FRAMES, _MOST_DISTANCES // count**2)
     clips = clips[:: len(clips) // budget + 1]
     samples = [np.full((1, count, count), np.nan)]
@@ -51,8 +53,9 @@ def _far_distances(clips: Sequence[np.ndarray], count: int) -> np.ndarray:
             samples.append(distances / distances[distances > 0].mean())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # joints that are never seen together
-        far = np.nanpercentile(np.concatenate(samples), _FAR_PERCENTILE, axis=0)
-    return np.where(np.isnan(far), np.nan_to_num(far).max() + 1, far)
+        near, far = np.nanpercentile(np.concatenate(samples), _PERCENTILES, axis=0)
+    costs = far + _RANGE_WEIGHT * (far - near)
+    return np.where(np.isnan(costs), np.nan_to_num(costs).max() + 1, costs)
 
 
 def draw_tree(layout: Layout) -> str:
