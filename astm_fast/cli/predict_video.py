@@ -1,7 +1,6 @@
 """What `astm-fast predict` does for videos: find their keypoints, draw an overlay, and follow a camera."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -63,5 +62,4 @@ def from_camera(stream: "Stream", camera: "Camera") -> Iterator[Answer]:
     typer.echo(
         f"Following camera {camera.source} at {camera.fps:.4g} frames a second; Ctrl-C stops", err=True
     )
-    with suppress(KeyboardInterrupt):
-        yield from map(stream.push, camera)
+    return map(stream.push, camera)

@@ -1,7 +1,7 @@
 """A video's pictures as a player shows them: upright, with square pixels, and each with its time."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,6 +17,8 @@ _INDEXED = ("mov", "matroska")
 # Damaged frames are passed over, as a player does, up to this share of them.
 _MOST_DAMAGED = 0.1
 _USUAL_FPS = 25
+# A whole file's last packet comes at least this late in its stated duration. It may be shown for a while.
+_LEAST_OF_DURATION, _SPARE_SECONDS = 0.9, 0.5
 # FFmpeg's filters for a display matrix, by the signs of its four entries that turn and flip.
 _TURNS = {
     (1, 0, 0, 1): [],
@@ -54,14 +56,18 @@ class Video:
     def probe(cls, path: Path) -> "Video":
         """Reads the file's packets, and decodes none."""
         with _open(path) as stream:
-            packets = [(it.pts, it.is_keyframe) for it in stream.container.demux(stream) if it.size]
-            kind, listed = stream.container.format.name.split(",")[0], stream.frames
+            packets, seconds = [], 0.0
+            for packet in filter(lambda it: it.size, _packets(stream, sound=True)):
+                seconds = max(seconds, (packet.pts or 0) * packet.time_base)
+                if packet.stream_index == stream.index:
+                    packets.append((packet.pts, packet.is_keyframe))
+            kind = stream.container.format.name.split(",")[0]
             fps = float(stream.guessed_rate or stream.average_rate or _USUAL_FPS)
-            is_cut = kind == "mov" and stream.container.size < _end_of_frames(stream)
+            is_cut = _is_cut_short(stream, kind, seconds + 1 / fps)
         if not packets:
             raise VideoError(f"{path}: it has no frames")
         if is_cut:
-            raise VideoError(f"{path}: the file is cut short, after {len(packets)} of its {listed} frames")
+            raise VideoError(f"{path}: the file is cut short, after {len(packets)} frames")
         pieces, start, first = [], None, 0
         if kind in _INDEXED and all(stamp is not None for stamp, _ in packets):
             for number, (stamp, is_key) in enumerate(packets):
@@ -79,9 +85,10 @@ class Video:
                 stream.container.seek(start, stream=stream)
             upright = _Upright(float(stream.sample_aspect_ratio or 1))
             for frame in _frames(stream, self.path):
-                if end is not None and frame.pts >= end:
+                stamp = frame.pts or 0
+                if end is not None and stamp >= end:
                     return
-                if start is None or frame.pts >= start:
+                if start is None or stamp >= start:
                     yield np.nan if frame.time is None else frame.time, upright(frame)
 
 
@@ -99,15 +106,25 @@ def _open(path: Path) -> Iterator[Any]:
         raise VideoError(f"{path}: cannot read this video: {error.strerror}") from None
 
 
-def _end_of_frames(stream: Any) -> int:
-    """Where the last frame ends in the file, by the file's index."""
-    return max((entry.pos + entry.size for entry in stream.index_entries), default=0)
+def _packets(stream: Any, sound: bool = False) -> Iterator[Any]:
+    streams = [stream, *stream.container.streams.audio] if sound else [stream]
+    # After the last packet, PyAV trips over any stream that turned up in the middle of the file.
+    with suppress(IndexError):
+        yield from stream.container.demux(streams)
+
+
+def _is_cut_short(stream: Any, kind: str, seconds: float) -> bool:
+    """Whether the file ends, after so many `seconds`, before its header says that it does."""
+    if kind == "mov":
+        return any(entry.pos + entry.size > stream.container.size for entry in stream.index_entries)
+    stated = (stream.container.duration or 0) / 1e6
+    return kind == "matroska" and seconds < _LEAST_OF_DURATION * stated - _SPARE_SECONDS
 
 
 def _frames(stream: Any, path: Path) -> Iterator[Any]:
     av = require("av")
     good = damaged = 0
-    for packet in stream.container.demux(stream):
+    for packet in _packets(stream):
         try:
             frames = packet.decode()
         except av.InvalidDataError:

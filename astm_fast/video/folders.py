@@ -160,7 +160,7 @@ def keypoints_of(
     if len(contents.faults) == len(videos):
         raise ValueError(_report(contents.faults, len(videos)))
     if contents.faults:
-        warnings.warn(_report(contents.faults, len(videos)), stacklevel=3)
+        warnings.warn(_report(contents.faults, len(videos)), stacklevel=1)
     name = key(str(root.resolve()), estimator.key)
     mirror = folder_of("folders") / name
     with FileLock(folder_of("folders") / f"{name}.lock"):

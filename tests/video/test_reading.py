@@ -96,3 +96,10 @@ def test_a_broken_file_is_named_with_the_cause(tmp_path, damage, message):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(VideoError, match=rf"a\.mp4: .*{message}"):
         read(path)
+
+
+def test_half_of_a_matroska_file_does_not_pass_for_the_whole(tmp_path):
+    path = walk(tmp_path / "a.mkv", 50, fps=10)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+    with pytest.raises(VideoError, match="cut short"):
+        read(path)
