@@ -142,3 +142,11 @@ def test_other_files_are_refused_by_name(tmp_path):
         with pytest.raises((ValueError, FileNotFoundError), match=name):
             model.load_original(tmp_path / name)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_users_script_may_compile_the_model(name, on_kernels):
+    model = tiny.tiny_model(name, widths=(8,))
+    x, compiled = tiny.tiny_clips(model), copy.deepcopy(model)
+    forward = torch.compile(compiled, backend="aot_eager", fullgraph=True)
+    tiny.assert_close(tiny.outcome(compiled, x, forward), tiny.outcome(model, x))
