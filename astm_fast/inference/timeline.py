@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from astm_fast.data import Clip
+from astm_fast.data.clip import TOO_DOUBTFUL, NobodyError
 from astm_fast.inference.classifier import ClipClassifier
 from astm_fast.inference.finder import ActionFinder, Window
 from astm_fast.inference.prediction import Prediction
@@ -51,6 +52,8 @@ def main_action(model: ClipClassifier, clip: Clip) -> Prediction:
     """What a model with a class for each frame makes of a whole clip: the mean over its frames."""
     sliding = plan_sliding(model.checkpoint, clip.fps)
     seen = np.flatnonzero(clip.believed().any(axis=(0, 2)))
+    if not len(seen):
+        raise NobodyError(f"{clip.name or 'the clip'}: nobody is in it: {TOO_DOUBTFUL}")
     first, last = int(seen[0]), int(seen[-1]) + 1
     finder, total = ActionFinder(model.classes, sliding, first), np.zeros(len(model.classes) + 1)
     for end in _batch_ends(model, first, last, sliding):

@@ -6,10 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from astm_fast.data import Clip
+from astm_fast.data import Clip, NobodyError
 from astm_fast.data.pipeline.preprocessing import preprocess
 from astm_fast.inference import Recognizer
 from astm_fast.inference.segments import Rules, decode
+from astm_fast.inference.timeline import main_action
 from tests.inference.tiny import CLASSES, body, checkpoint, recording, sure
 
 RECORDING = recording()
@@ -65,6 +66,12 @@ def test_the_background_is_no_class(of_frames):
     assert prediction.probabilities.sum() == pytest.approx(1)
     with pytest.raises(ValueError, match="crops are for"):
         of_frames.predict(body(15), crops=2)
+
+
+def test_a_model_of_frames_refuses_a_clip_that_is_doubtful_throughout(of_frames):
+    points = np.concatenate([body(), np.full((20, 20, 1), 0.01, np.float32)], axis=-1)
+    with pytest.raises(NobodyError, match="confidence"):
+        main_action(of_frames, Clip(points[None], of_frames.layout, scored=True))
 
 
 def test_a_model_that_is_sure_of_nothing_finds_nothing(of_clips):
