@@ -124,5 +124,5 @@ def test_extending_trains_models_of_ones_own():
 
 
 def test_the_example_layouts_describe_one_tree():
-    examples = blocks("your-data.md", "yaml") + blocks("formats.md", "yaml")
+    examples = blocks("your-data.md", "yaml") + blocks("layouts.md", "yaml")
     assert [get_layout(yaml.safe_load(code)).parents for _, code in examples] == [(0, 0, 1, 1, 0, 0)] * 2
