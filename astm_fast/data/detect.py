@@ -163,7 +163,7 @@ class Hints:
 def decide(sample: Sequence[RawClip], hints: Hints) -> Reading:
     """Read `sample` in one way. The commonest form decides; clips of another show up when they are read."""
     reasons: dict[str, str] = {}
-    axes = _choose_axes([raw.points for raw in sample if raw.bare and raw.points.ndim == 4], hints, reasons)
+    axes = _choose_axes(sample, hints, reasons)
     numbers = sorted({number for raw in sample for number in raw.joint_numbers or ()})
     first_joint, count = _choose_numbering(numbers, hints) if numbers else (None, None)
     reading = Reading(axes=axes, first_joint=first_joint, joints=count)
@@ -233,9 +233,9 @@ def _pool(sample: Sequence[RawClip]) -> np.ndarray:
 # The axes
 
 
-def _choose_axes(arrays: Sequence[np.ndarray], hints: Hints, reasons: dict[str, str]) -> str | None:
+def _choose_axes(sample: Sequence[RawClip], hints: Hints, reasons: dict[str, str]) -> str | None:
     """Arrays that start and end with a short axis may be in the models' own order."""
-    arrays = [it for it in arrays if it.size]
+    arrays = [raw.points for raw in sample if raw.bare and raw.points.ndim == 4 and raw.points.size]
     if not arrays:
         return None
     reasons["axes"] = "the shape allows no other"
@@ -259,6 +259,8 @@ def _choose_axes(arrays: Sequence[np.ndarray], hints: Hints, reasons: dict[str, 
     shape, earlier = arrays[0].shape, hints.reading
     if earlier.axes and earlier.channels == shape[0 if earlier.axes == CHANNELS_FIRST else 3]:
         return earlier.axes
+    if sample[0].in_memory:
+        return PEOPLE_FIRST
 
     reasons["axes"] = "from the likeness of the people"
     arrays = [it[..., :2] for it in arrays] if first else arrays
@@ -272,8 +274,7 @@ def _choose_axes(arrays: Sequence[np.ndarray], hints: Hints, reasons: dict[str, 
     models_shape = (shape[0], shape[3]) == (3, 2) and not hints.default_scored
     if models_shape or (shape[0] > 2 and people_last > max(_ALIKE, people_first)):
         raise AmbiguousError(
-            f"shape {shape} could be ({PEOPLE_FIRST}) or ({CHANNELS_FIRST}); "
-            f"Clip(points) in place of points says that it is the first.{HOW_TO_CONVERT}"
+            f"shape {shape} could be ({PEOPLE_FIRST}) or ({CHANNELS_FIRST}).{HOW_TO_CONVERT}"
         )
     reasons["axes"] = "nothing speaks against it"
     return PEOPLE_FIRST

@@ -84,7 +84,7 @@ def as_clip(
     if isinstance(source, str | os.PathLike):
         return read_path(Path(source), hints)
     if not isinstance(source, Clip):
-        return make_clip(from_array(source), "", hints)
+        return make_clip(replace(from_array(source), in_memory=True), "", hints)
     raw = RawClip(np.asarray(source.points), source.scored, source.joints, bare=np.ndim(source.points) != 4)
     laid_out = make_clip(raw, source.name, hints)
     return replace(source, points=laid_out.points, layout=laid_out.layout, scored=laid_out.scored)

@@ -24,18 +24,25 @@ def bodies():
 
 @settings(derandomize=True, max_examples=40, deadline=None)
 @given(st.integers(0, 5), st.sampled_from([2, 3]), st.integers(1, 3), st.booleans(), st.booleans())
-def test_people_first_and_channels_first_are_told_apart(bodies, seed, dims, people, absent, models_order):
+def test_people_first_and_channels_first_are_told_apart(
+    tmp_path_factory, bodies, seed, dims, people, absent, models_order
+):
     points = np.stack([bodies[(seed + m) % len(bodies)][..., :dims] + m for m in range(people)])
     points = np.nan_to_num(points)
     if absent and people > 1:
         points[-1] = 0
     given = points.transpose(3, 1, 2, 0) if models_order else points
     try:
-        clip = as_clip(given, scored=False)
+        clip = read_clip(write(tmp_path_factory.mktemp("axes") / "a.npy", given), scored=False)
     except ValueError as error:
         assert "could be (people, frames" in str(error) and not absent
     else:
         assert_array_equal(np.nan_to_num(clip.points), points)
+
+
+def test_in_memory_people_come_first():
+    points = np.stack([metres(seed=seed)[..., :2] for seed in range(3)])
+    assert_array_equal(as_clip(points).points, points)
 
 
 def test_one_clip_settles_the_axes_of_all(tmp_path):

@@ -45,6 +45,7 @@ class RawClip:
     Attributes:
         points: (M, T, V, C), or with `rows` (N, V, C) or flat (N, V * C).
         bare: the file does not even say that the axes are in that order.
+        in_memory: it is a caller's array, for which that order is the documented one.
         scored: whether the last channel is a confidence.
         layout: the skeleton, where the file or its format names one.
         layout_in_3d: the skeleton, if the points turn out to be 3D.
@@ -62,6 +63,7 @@ class RawClip:
     label: str | None = None
     rows: Rows | None = None
     bare: bool = False
+    in_memory: bool = False
     layout: Layout | None = None
     layout_in_3d: Layout | None = None
     joint_numbers: Sequence[int] | None = None
