@@ -152,6 +152,9 @@ def keypoints_of(
     A video that is broken or shows nobody is left out, with a warning. Errors within the context name `data`.
     """
     root = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
+    table = ""
+    if root and root.name.lower() in _TABLES and root.is_file():  # it stands for its folder
+        root, table = root.parent, root.name
     if root is None or not (videos := list_videos(root)):
         yield data
         return
@@ -169,7 +172,7 @@ def keypoints_of(
             if file.is_file() and file.relative_to(mirror) not in contents.files:
                 file.unlink()
     try:
-        yield mirror
+        yield mirror / table
     except ValueError as error:
         raise ValueError(str(error).replace(str(mirror), str(root))) from None
 

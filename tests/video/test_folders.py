@@ -54,6 +54,7 @@ def test_annotations_name_videos_and_a_broken_one_stops_nothing(tmp_path):
     (folder / "annotations.csv").write_text(rows)
     with pytest.warns(UserWarning, match="broken.mp4"):
         assert [it.actions[0] for it in load(folder).annotations] == [(10, 30, "wave"), (4, 12, "sit")]
+        assert load(folder / "annotations.csv").ids == ["a", "b"]
         (folder / "annotations.csv").write_text(rows + "c.mp4,0,1,sit\n")
         with pytest.raises(
             ValueError, match=f"{folder}/annotations.csv: line 5: there is no recording 'c.mp4'"
