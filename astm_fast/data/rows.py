@@ -21,6 +21,8 @@ _LATEST_START = 3600
 # From one frame to the next, a joint moves by less than this share of the body's size.
 _LONGEST_STEP = 1 / 4
 _MOST_TAKING_TURNS = 8
+# Beyond this, a float no longer holds every whole number.
+_EXACT_NUMBERS = 2**53
 
 
 def lay_out(poses: np.ndarray, dims: int, raw: RawClip, time_unit: float | None) -> dict[str, Any]:
@@ -43,7 +45,7 @@ def lay_out(poses: np.ndarray, dims: int, raw: RawClip, time_unit: float | None)
         nobody = (row_at < 0).all(axis=0)[frames]
         row_at[0, frames[nobody]] = np.flatnonzero(nobody)
         facts["frame_labels"] = np.array([*rows.labels, ""], object)[row_at]
-    if numbers is not None and not (numbers % 1).any():
+    if numbers is not None and not (numbers % 1).any() and np.abs(numbers).max() < _EXACT_NUMBERS:
         facts["frame_numbers"] = np.floor(_by_frame(numbers, frames, length)).astype(np.int64)
     return facts | _timing(raw, frames, facts.get("frame_numbers"), rows.time_unit or time_unit)
 

@@ -129,6 +129,8 @@ def stack_poses(poses: Sequence[Pose | None], frames: Sequence[int]) -> RawClip:
     orders = dict.fromkeys([first.joints, *(pose.joints for _, pose in seen)])
     joints: list[Any] = list(dict.fromkeys(joint for order in orders for joint in order or ()))
     numbered = bool(joints) and all(isinstance(joint, int) for joint in joints)
+    if not numbered and any(isinstance(joint, int) for joint in joints):
+        raise ValueError("some frames number their joints, and others name them")
     joints = sorted(joints) if numbered else joints
     check_count(len(joints), MAX_JOINTS, "joints")
     place = {joint: i for i, joint in enumerate(joints)}

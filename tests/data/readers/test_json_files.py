@@ -101,6 +101,7 @@ def test_smarthome(tmp_path):
         ([*pose_frames(pixels(2)), *pose_frames(pixels(1, 16))], "frame 2: 16 joints .* frame 0 has 17"),
         ([{"keypoints": [{"x": 1}]}], "frame 0: joint 0 has no `y`"),
         ([{"keypoints": [{"x": "left", "y": 2}]}], "frame 0: .*numbers"),
+        ([{"keypoints": [{"x": 1, "y": 2, "id": it}]} for it in (0, "nose")], "others name them"),
         ({"people": [{"pose_keypoints_2d": [1, 2, 3, 4]}]}, "4 numbers"),
         ({"data": [{"frame_index": 10**12, "skeleton": []}]}, "frames; the limit"),
         ({"skeletons": [[[1, 2, 3]], [[1, 2]]]}, "equal length"),
