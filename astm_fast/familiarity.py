@@ -17,6 +17,8 @@ UPSIDE_DOWN, LYING, SCATTERED, STILL = "upside down", "lying", "not a body", "mo
 
 # At most this share of the augmented training clips is unknown.
 _MOST_UNKNOWN = 0.02
+# A class that was not learnt has a cosine near 0, and would make every clip familiar.
+_LOOSEST = 0.5
 _SAMPLED_FRAMES = 8
 # In a few neighbouring joints, such as a face, bones are as long as any other distance.
 _LEAST_BONES = 8
@@ -35,7 +37,7 @@ class Prototypes:
     """The mean embedding of each class, in a space where clips vary alike in all directions within a class.
 
     `(embedding - centre) @ whitening` leads there. `directions` (classes, C) are the means as unit vectors,
-    divided by the cosine that a typical training clip has with its nearest one.
+    each divided by the cosine that its typical training clip has with it.
     """
 
     centre: np.ndarray
@@ -55,6 +57,11 @@ class Prototypes:
         whitening = (axes * (variances / variances.min()) ** -0.5) @ axes.T
         centre = means.mean(0)
         directions = _unit((means - centre) @ whitening)
+        # Some classes are tighter than others, so each is measured by its own clips.
+        own = (_unit((embeddings - centre) @ whitening) * directions[labels]).sum(1)
+        directions /= np.array([max(np.median(own[labels == i]), _LOOSEST) for i in range(len(classes))])[
+            :, None
+        ]
         cosines = cls(centre, whitening, directions).familiarity(embeddings)
         typical = max(min(np.median(cosines), np.quantile(cosines, _MOST_UNKNOWN) / KNOWN), 1e-3)
         return cls(*(it.astype(np.float32) for it in (centre, whitening, directions * slack / typical)))
