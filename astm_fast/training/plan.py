@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.pipeline.sides import why_not_mirror
 from astm_fast.data.store import ClipStore
+from astm_fast.layouts import named_parts
 from astm_fast.models.registry import get_model_spec
 from astm_fast.training.recipes import ALL_ROUND, TRIO
 from astm_fast.training.settings import Settings
@@ -30,6 +32,8 @@ _SHORT_CLIP = 64
 # A model gets the first of these that it has. With none, it keeps its constructor's defaults.
 _SHALLOW_PRESETS, _DEEP_PRESETS = ("shallow",), ("light", "paper")
 _PRESET_FRAMES: dict[str | None, int] = {"small": 32, "light": 64, "paper": 64}
+# Beside a body, the joints of a finger or a face lie so close that the usual amounts would drown their shape.
+_FOR_FINE_JOINTS = {"noise": 0.1, "hide_joints": 0.0}
 
 
 class Plan(NamedTuple):
@@ -78,8 +82,20 @@ def make_plan(
     if settings.epochs is None:
         by_the_root = round(_SIGHTINGS / math.sqrt(len(train)))
         chosen["epochs"] = by_the_root if len(train) < LARGE else _LARGE_EPOCHS[device.type]
-    choices = [_describe(key, value) for key, value in chosen.items()]
+    choices = tuple(_describe(key, value) for key, value in chosen.items())
+    return with_augmentation(Plan(replace(settings, **chosen), choices), store, train, preprocessing)
 
+
+def with_augmentation(plan: Plan, store: ClipStore, train: np.ndarray, preprocessing: Preprocessing) -> Plan:
+    """Fill in the augmentation that `plan` leaves open, for the clips of `store` at the indices `train`."""
+    settings, choices = plan.settings, list(plan.choices)
+    parts = named_parts(store.layout)
+    fine = "body" in parts and ("hands" in parts or "face" in parts)
+    usual = {key: getattr(Augmentation, key) for key in _FOR_FINE_JOINTS}
+    suitable = _FOR_FINE_JOINTS if fine else usual
+    chosen: dict[str, Any] = {key: value for key, value in suitable.items() if getattr(settings, key) is None}
+    if fine:
+        choices += [f"{key} {value:g}" for key, value in chosen.items()]
     if settings.mirror is None:
         reason = why_not_mirror(store, train, preprocessing)
         chosen["mirror"] = 0.0 if reason else 0.5

@@ -14,11 +14,10 @@ from astm_fast.checkpoint import Framing
 from astm_fast.data.clip import Clip
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.preprocessing import Preprocessing
-from astm_fast.data.pipeline.sides import why_not_mirror
 from astm_fast.data.pipeline.windows import WindowBatcher
 from astm_fast.data.store import ClipStore
 from astm_fast.models.registry import get_model_spec
-from astm_fast.training.plan import Plan
+from astm_fast.training.plan import Plan, with_augmentation
 from astm_fast.training.recipes import ALL_ROUND
 from astm_fast.training.sampling import epoch_size
 from astm_fast.training.settings import Settings
@@ -118,12 +117,8 @@ def plan_recordings(settings: Settings, store: ClipStore, train: np.ndarray) -> 
         spans = WindowBatcher(store, train, window, store.frame_rate(train), preprocessing, "joint", crops)
         epochs = round(_SIGHTINGS * math.sqrt(len(lengths)) / epoch_size(spans.idle))
         chosen["epochs"] = max(epochs, _LEAST_EPOCHS)
-    choices = [f"{key} {value}" for key, value in chosen.items()]
-    if settings.mirror is None:
-        reason = why_not_mirror(clips, everything, of_clips)
-        chosen["mirror"] = 0.0 if reason else 0.5
-        choices.append(f"mirror {chosen['mirror']:g} ({reason or 'the clips face either way'})")
-    return Plan(replace(settings, **chosen), tuple(choices)), preprocessing
+    plan = Plan(replace(settings, **chosen), tuple(f"{key} {value}" for key, value in chosen.items()))
+    return with_augmentation(plan, clips, everything, of_clips), preprocessing
 
 
 def _frames_for(settings: Settings) -> int:

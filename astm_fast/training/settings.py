@@ -35,8 +35,9 @@ class ModelOptions:
 class Settings(ModelOptions, Augmentation):
     """All that decides a run, as one flat list of keys. docs/training.md describes each.
 
-    Where `preset`, `streams`, `frames`, `epochs`, `batch_size`, `validation` or `mirror` is None,
-    `training.plan` chooses it from the data. `window` and `background_weight` concern uncut recordings.
+    Where `preset`, `streams`, `frames`, `epochs`, `batch_size`, `validation`, `mirror`, `noise` or
+    `hide_joints` is None, `training.plan` chooses it from the data. `window` and `background_weight` concern
+    uncut recordings.
     """
 
     model: str = DEFAULT_MODEL
@@ -70,6 +71,8 @@ class Settings(ModelOptions, Augmentation):
     crop: float = Preprocessing.crop
     multi_crop: float = Preprocessing.multi_crop
     mirror: float | None = None  # type: ignore[assignment]
+    noise: float | None = None  # type: ignore[assignment]
+    hide_joints: float | None = None  # type: ignore[assignment]
 
     recipe: str = "default"
     epochs: int | None = None

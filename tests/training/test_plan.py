@@ -8,8 +8,10 @@ import pytest
 import torch
 
 import astm_fast
+from astm_fast.data import Clip
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
+from astm_fast.layouts import get_layout
 from astm_fast.training import TrainingStep, plan
 from astm_fast.training.config import resolve_settings
 from astm_fast.training.ensembles import member_streams
@@ -34,6 +36,19 @@ def test_more_clips_take_more_steps_and_fewer_epochs():
     assert epochs == sorted(epochs, reverse=True) and steps == sorted(steps)
     assert steps[0] >= 250 and planned(1000, "cuda").settings.epochs == epochs[2] == 35
     assert [planned(40_000, device).settings.epochs for device in ("cpu", "cuda")] == [30, 60]
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("kinect20", (0.5, 0.1)), ("hand21", (0.5, 0.1)), ("holistic75", (0.1, 0))]
+)
+def test_fingers_beside_a_body_get_little_noise(name, expected):
+    layout = get_layout(name)
+    points = np.random.default_rng(0).random((1, 9, layout.num_joints, 3), np.float32)
+    data = ClipStore.from_clips([Clip(points, layout)]), np.zeros(1, int), Preprocessing()
+    chosen = plan.make_plan(resolve_settings({"mirror": 0}), *data, torch.device("cpu")).settings
+    assert (chosen.noise, chosen.hide_joints) == expected
+    given = plan.make_plan(resolve_settings({"mirror": 0, "noise": 0.3}), *data, torch.device("cpu")).settings
+    assert given.noise == 0.3
 
 
 def test_only_large_data_on_a_gpu_gets_a_deep_model():
