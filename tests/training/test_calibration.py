@@ -150,3 +150,10 @@ def test_a_trained_run_knows_new_clips_of_its_classes_and_not_others(tmp_path):
     assert (familiarity[~new, None] > familiarity[new]).mean() > 0.8
     flipped = recognizer.predict_batch(store[i].points * [1, -1, 1] for i in test)
     assert not any(it.known for it in flipped)
+
+
+def test_a_loose_class_is_as_familiar_as_a_tight_one():
+    rng, labels = np.random.default_rng(0), np.arange(900) % 3
+    embeddings = 4 * np.eye(24)[labels] + rng.normal(size=(900, 24)) * np.array([0.2, 0.5, 1.0])[labels, None]
+    familiarity = Prototypes.fit(embeddings, labels).familiarity(embeddings)
+    assert [np.median(familiarity[labels == i]) for i in range(3)] == pytest.approx([1, 1, 1], abs=0.02)
