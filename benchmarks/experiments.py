@@ -57,6 +57,8 @@ EXPERIMENTS = {
     "no-c": Experiment("ASTM-Net without C", f"{ONE} --set graph_parts=AB"),
     "stgcn": Experiment("ST-GCN", f"{ONE} --model stgcn"),
     "agcn": Experiment("AGCN", f"{ONE} --model agcn"),
+    "ctrgcn": Experiment("CTR-GCN", f"{ONE} --model ctrgcn"),
+    "stgcnpp": Experiment("ST-GCN++", f"{ONE} --model stgcnpp"),
     "mb-agcn": Experiment("MB-AGCN", "--model mb-agcn"),
     "ems-agcn": Experiment("EMS-AGCN", "--model ems-agcn"),
     "streams": Experiment(
