@@ -103,10 +103,9 @@ class CTRGCN(Loadable):
                 state[key] = state[key].new_empty(shape)
         return state
 
-    def _take_state(self, state: State) -> None:
+    def _resize_for(self, state: State) -> None:
         for key, parameter in self.named_parameters():
             if parameter.shape != state[key].shape:
                 parameter.data, parameter.grad = state[key], None
                 expands = [state[f"blocks.{index}.spatial.expand"] for index in range(len(self.blocks))]
                 self.config["depths"] = [expand.shape[2] for expand in expands]
-        super()._take_state(state)

@@ -41,7 +41,8 @@ def _read_file(path: Path) -> Any:
             return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise almost anything
         raise ValueError(
-            f"{path} is not a PyTorch checkpoint that can be read without running code"
+            f"{path} is not a PyTorch checkpoint that can be read without running code. "
+            "If you trust the file, load it yourself and pass its content"
         ) from error
 
 
@@ -91,13 +92,19 @@ def branch_channels(widths: Sequence[int]) -> list[slice]:
 
 
 class Names(NamedTuple):
-    """What an original calls itself and its parts. `block` is a format for a block's number."""
+    """What an original calls itself and its parts. `block` is a format for a block's number.
+
+    `heads` has the classifier's name in each of the model's implementations.
+    """
 
     model: str
     input_norm: str = "data_bn"
-    head: str = "fc"
+    heads: tuple[str, ...] = ("fc",)
     block: str = "l{}"
     first_block: int = 1
+
+    def head_in(self, state: Mapping[str, Any]) -> str | None:
+        return next((head for head in self.heads if f"{head}.weight" in state), None)
 
 
 class Loadable(Network):
@@ -115,21 +122,45 @@ class Loadable(Network):
             head: whether to load the classifier too. Leave it out to train on other classes.
         """
         label = "the checkpoint" if isinstance(state_dict, Mapping) else str(state_dict)
-        theirs = _tensors_of(state_dict, label)
-        if not head:
-            theirs = {name: it for name, it in theirs.items() if not name.startswith(f"{self._names.head}.")}
+        state = self._translated(_tensors_of(state_dict, label), head, label)
+        self.load_state_dict(state)
+        return self
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        """As in PyTorch. It also takes the original's names, which the original's training script passes.
+
+        To leave out the classifier, that script mixes them with this model's own. Then the original's win.
+        """
+        if f"{self._names.input_norm}.weight" in state_dict:
+            own, label = self.state_dict().keys(), "the state_dict"
+            theirs = {name: it for name, it in state_dict.items() if name not in own}
+            head = self._names.head_in(theirs) is not None
+            state = self._translated(_tensors_of(theirs, label), head, label)
+            mixed_in = {name: it for name, it in state_dict.items() if name in own}
+            state_dict = mixed_in | {
+                key: it for key, it in state.items() if head or not key.startswith("head.")
+            }
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _translated(self, theirs: State, head: bool, label: str) -> State:
+        """Our state with the values of `theirs`. If all of them fit, the model is made ready to load it."""
+        their_head = self._names.head_in(theirs) or self._names.heads[0]
+        left = {name: it for name, it in theirs.items() if head or not name.startswith(f"{their_head}.")}
         state = self._state_to_fill(theirs)
-        for name, ours in self._entries(state, head):
-            if name in theirs:
-                self._copy(theirs.pop(name), ours, name, label)
+        head_entries = renamed(state, "head", their_head) if head else ()
+        for name, ours in itertools.chain(self._entries(state), head_entries):
+            if name in left:
+                self._copy(left.pop(name), ours, name, label)
             elif not name.endswith("num_batches_tracked"):  # older versions of PyTorch did not count batches
                 raise ValueError(
                     f"{label} has no {name!r}: it is not of a {self._names.model} like this model"
                 )
-        if theirs:
-            raise ValueError(f"{label} has entries that this model lacks, such as {next(iter(theirs))!r}")
-        self._take_state(state)
-        return self
+        if left:
+            raise ValueError(f"{label} has entries that this model lacks, such as {next(iter(left))!r}")
+        self._resize_for(state)
+        return state
 
     def _block_entries(self, block: State, index: int) -> Entries:
         """`block` holds a block's tensors. The names start within the original's block."""
@@ -138,25 +169,23 @@ class Loadable(Network):
     def _state_to_fill(self, theirs: State) -> State:
         return {key: tensor.clone() for key, tensor in self.state_dict().items()}
 
-    def _take_state(self, state: State) -> None:
-        self.load_state_dict(state)
+    def _resize_for(self, state: State) -> None:
+        """Take any shapes that `_state_to_fill` changed."""
 
-    def _entries(self, state: State, head: bool) -> Entries:
+    def _entries(self, state: State) -> Entries:
         names = self._names
         yield from renamed(state, "input_norm", names.input_norm)
         for index in range(len(self.blocks)):
             prefix = names.block.format(names.first_block + index)
             for name, tensor in self._block_entries(within(state, f"blocks.{index}."), index):
                 yield f"{prefix}.{name}", tensor
-        if head:
-            yield from renamed(state, "head", names.head)
 
     def _copy(self, value: Tensor, ours: Tensor, name: str, label: str) -> None:
         if value.squeeze().shape != ours.squeeze().shape:
             message = (
                 f"in {label}, {name!r} has shape {tuple(value.shape)}; this model has {tuple(ours.shape)}"
             )
-            if name.startswith(f"{self._names.head}."):
+            if name.rpartition(".")[0] in self._names.heads:
                 message += ". Pass head=False to leave out the classifier"
             raise ValueError(message)
         ours.copy_(value.detach().reshape(ours.shape))

@@ -28,7 +28,9 @@ class STGCNpp(Loadable):
     All people share one input norm. PYSKL's input `(N, M, T, V, C)` is ours after `permute(0, 4, 2, 3, 1)`.
     """
 
-    _names = Names("ST-GCN++", "backbone.data_bn", "cls_head.fc_cls", "backbone.gcn.{}", first_block=0)
+    _names = Names(
+        "ST-GCN++", "backbone.data_bn", ("cls_head.fc_cls", "cls_head.fc"), "backbone.gcn.{}", first_block=0
+    )
 
     def __init__(
         self,

@@ -87,6 +87,38 @@ def test_the_head_can_be_left_out(name):
     assert_same_weights(model.load_original(state, head=False), expected)
 
 
+def test_mmaction2s_name_for_the_head():
+    expected, state = original_state("stgcnpp")
+    state = {key.replace("cls_head.fc_cls.", "cls_head.fc."): it for key, it in state.items()}
+    assert_same_weights(tiny.tiny_model("stgcnpp", seed=1).load_original(state), expected)
+    model = tiny.tiny_model("stgcnpp", seed=1, num_class=3)
+    with pytest.raises(ValueError, match=r"'cls_head.fc.weight' has shape.*head=False"):
+        model.load_original(state)
+    expected.head = copy.deepcopy(model.head)
+    assert_same_weights(model.load_original(state, head=False), expected)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("strict", [True, False])
+def test_load_state_dict_takes_the_originals_names(name, strict):
+    expected, state = original_state(name)
+    model = tiny.tiny_model(name, seed=1)
+    assert model.load_state_dict(state, strict=strict) == ([], [])
+    assert_same_weights(model, expected)
+
+
+def test_the_originals_script_can_ignore_the_head():
+    """It drops those entries, and if loading then fails, lays the rest over the model's own state."""
+    expected, state = original_state("ctrgcn", depths=(1, 2, 3))
+    state = {key: it for key, it in state.items() if "fc" not in key}
+    model, other = (tiny.tiny_model("ctrgcn", seed=seed, num_class=3) for seed in (1, 2))
+    with pytest.raises(RuntimeError, match=r'Missing key.*"head.weight", "head.bias"'):
+        model.load_state_dict(state)
+    model.load_state_dict(other.state_dict() | state)
+    expected.head = other.head
+    assert_same_weights(model, expected)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
