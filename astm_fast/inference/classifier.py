@@ -25,6 +25,7 @@ from astm_fast.inference.prediction import Prediction, at_least_one
 from astm_fast.inference.scoring import BATCH_SIZE, Scorer
 from astm_fast.inference.sliding import check_fps
 from astm_fast.layouts import LayoutLike
+from astm_fast.video import PoseOptions, is_video, read_video
 
 
 class _NotFinite(ValueError):
@@ -62,6 +63,8 @@ class ClipClassifier:
         """The source as the model takes it: on the model's joints, with the model's channels."""
         wanted = self.preprocessing
         check_fps(fps)
+        if isinstance(source, str | os.PathLike) and is_video(source) and not os.path.isdir(source):
+            source = read_video(source, PoseOptions(trained_with=self.checkpoint.reading.get("estimator")))
         defaults: Any = {"default_layout": self.layout, "default_scored": wanted.dims == 2}
         clip = as_clip(source, layout, scored=scored, fps=fps, reading=self.reading, **defaults)
         fits = clip.layout is self.layout and (clip.dims, clip.scored) == (wanted.dims, wanted.scored)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
+from astm_fast import Recognizer
 from astm_fast.cli import app
 from astm_fast.training import load_checkpoint
 from astm_fast.video.decoding import Video
@@ -64,6 +65,12 @@ def test_predict_labels_a_folder_of_videos_and_names_the_bad_one(project, tmp_pa
     found = [(row["file"], row["top"][0]["label"]) for row in json.loads(result.stdout)]
     assert found == [(str(tmp_path / "new/a.mp4"), "wave"), (str(tmp_path / "new/c.mov"), "slide")]
     assert "b.mp4: dots finds nobody in it" in result.stderr
+
+
+def test_a_recognizer_takes_a_video(project, tmp_path):
+    assert (
+        Recognizer.load(project / "run").predict(film(tmp_path / "a.mp4", act("slide", 24))).label == "slide"
+    )
 
 
 def test_a_timeline_with_an_overlay(project, tmp_path):
