@@ -20,7 +20,7 @@ import numpy as np
 from astm_fast.data.clip import HOW_TO_CONVERT, Clip, check_points_shape
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.missing import is_sentinel
-from astm_fast.data.readers.raw_clip import RawClip
+from astm_fast.data.readers.raw_clip import FEWEST_COUNTED, RawClip
 from astm_fast.data.readers.timing import choose_time_unit, parse_times
 from astm_fast.layouts import (
     LAYOUTS,
@@ -36,8 +36,10 @@ from astm_fast.layouts import (
 PEOPLE_FIRST, CHANNELS_FIRST = "people, frames, joints, channels", "channels, frames, joints, people"
 # With more people than this and than frames, the first axis is something else.
 _PLAUSIBLE_PEOPLE = 8
-# Two people are more alike than this. Read the wrong way round, they are never more alike by this lead.
-_ALIKE, _CLEAR_LEAD = 0.5, 0.2
+# Two people are more alike than this. Read the wrong way round, they are not more alike by this lead.
+_ALIKE, _CLEAR_LEAD = 0.4, 0.1
+# The frames in which two people's shapes are compared.
+_COMPARED_FRAMES = 16
 # A guess looks at no more than this many frames of a clip.
 _MOST_FRAMES = 2000
 
@@ -170,6 +172,7 @@ def decide(sample: Sequence[RawClip], hints: Hints) -> Reading:
     alike = _commonest_form(sample, reading, hints)
     model = max(alike, key=lambda raw: raw.points.shape[-2])
     poses = _pool([raw for raw in alike if raw.points.shape[-2] == model.points.shape[-2]])
+    _refuse_counting_channel(poses)
 
     layout = _choose_layout(model, poses, hints, reasons)
     scored = _choose_scored(model, poses, layout, hints, reasons)
@@ -272,7 +275,9 @@ def _choose_axes(sample: Sequence[RawClip], hints: Hints, reasons: dict[str, str
         return CHANNELS_FIRST
     # Three channels and two people is how the models take a clip.
     models_shape = (shape[0], shape[3]) == (3, 2) and not hints.default_scored
-    if models_shape or (shape[0] > 2 and people_last > max(_ALIKE, people_first)):
+    # With as many people as channels, the shape favours neither order.
+    margin = _CLEAR_LEAD if shape[0] == shape[3] == 2 else 0
+    if models_shape or people_last > max(_ALIKE, people_first - margin):
         raise AmbiguousError(
             f"shape {shape} could be ({PEOPLE_FIRST}) or ({CHANNELS_FIRST}).{HOW_TO_CONVERT}"
         )
@@ -281,11 +286,16 @@ def _choose_axes(sample: Sequence[RawClip], hints: Hints, reasons: dict[str, str
 
 
 def _likeness(points: np.ndarray) -> float:
-    """How alike the mean poses of the people in (M, T, V, C) are, from 0 to 1, whichever way they face."""
-    means = np.nan_to_num(points, posinf=0, neginf=0).mean(axis=1, dtype=np.float64)
-    means -= means.mean(axis=1, keepdims=True)
-    means /= np.maximum(np.linalg.norm(means, axis=1, keepdims=True), 1e-30)
-    return float(np.mean([np.abs((a * b).sum(axis=0)).mean() for a, b in combinations(means, 2)]))
+    """How well the people of (M, T, V, C) agree in the distances between joints, however they stand."""
+    poses = np.nan_to_num(points[:, :: points.shape[1] // _COMPARED_FRAMES + 1], posinf=0, neginf=0)
+    first, second = np.triu_indices(points.shape[2], 1)
+    if not len(first):
+        return 0.0
+    offsets = poses[:, :, first].astype(np.float64) - poses[:, :, second]
+    distances = np.linalg.norm(offsets, axis=-1).mean(axis=1)
+    distances -= distances.mean(axis=1, keepdims=True)
+    distances /= np.maximum(np.linalg.norm(distances, axis=1, keepdims=True), 1e-30)
+    return fmean(a @ b for a, b in combinations(distances, 2))
 
 
 def _order_axes(points: np.ndarray, axes: str | None) -> np.ndarray:
@@ -306,6 +316,17 @@ def check_people_axis(shape: tuple[int, ...], advice: str) -> None:
     people, frames = shape[:2]
     if people > max(frames, _PLAUSIBLE_PEOPLE):
         raise ValueError(f"that would be {people} people in {frames} frames; {advice}.{HOW_TO_CONVERT}")
+
+
+def _refuse_counting_channel(poses: np.ndarray) -> None:
+    """Scripts often keep a joint as (number, x, y), which must not pass for x, y and z."""
+    steps = np.diff(poses[..., 0], axis=1)
+    counts = (steps == 1).all(axis=1) & np.isin(poses[:, 0, 0], (0, 1))
+    blank = ~np.nan_to_num(poses).any(axis=(1, 2))
+    if poses.shape[1] >= FEWEST_COUNTED and poses.shape[2] > 2 and counts.any() and (counts | blank).all():
+        raise AmbiguousError(
+            f"its first channel counts the joints and is no x; leave it out.{HOW_TO_CONVERT}"
+        )
 
 
 def _split_flat(rows: np.ndarray, hints: Hints) -> np.ndarray:
@@ -374,6 +395,14 @@ def misplaced_joint(keys: Sequence[str], wanted: Sequence[str]) -> int | None:
     return next((i for i, key in enumerate(keys) if key != wanted[i] and key in wanted), None)
 
 
+def _shows_side(key: str, wanted: str) -> bool:
+    """Whether `key` can spell a left or right joint, as `lsho` can and `tail_base` cannot."""
+    side = wanted.partition("_")[0]
+    if side not in ("left", "right") or any(map(str.isdecimal, key)):
+        return True
+    return side in key or side[0] in (key[0], key[-1])
+
+
 def _choose_layout(raw: RawClip, poses: np.ndarray, hints: Hints, reasons: dict[str, str]) -> Layout | None:
     count, keys = poses.shape[1], [joint_key(name) for name in raw.joints or ()]
     if hints.layout:
@@ -391,6 +420,7 @@ def _choose_layout(raw: RawClip, poses: np.ndarray, hints: Hints, reasons: dict[
             return same[0]
         fitting = [it for it in fitting if set(joint_keys(it)) & set(keys)]
         fitting = [it for it in fitting if misplaced_joint(keys, joint_keys(it)) is None]
+        fitting = [it for it in fitting if all(map(_shows_side, keys, joint_keys(it)))]
     for layout in hints.expected:
         if layout.num_joints == count or (keys and set(joint_keys(layout)) <= set(keys)):
             reasons["layout"] = "the model's"
@@ -403,6 +433,8 @@ def _choose_layout(raw: RawClip, poses: np.ndarray, hints: Hints, reasons: dict[
         return None
     places = np.where((poses[..., :2] == 0).all(axis=-1, keepdims=True), np.nan, poses[..., :2])
     if count == 17 and _starts_with_pelvis(places):
+        return None
+    if count == 17 and _has_depth(raw, poses) and _starts_with_pelvis(poses[..., :3]):  # z may be up
         return None
     if not keys and _parts_are_misplaced(places, fitting[0]):
         return None
@@ -457,6 +489,13 @@ def _starts_with_pelvis(places: np.ndarray) -> bool:
     offset = np.linalg.norm(places[:, 0] - (places[:, 1] + places[:, 4]) / 2, axis=-1).sum()
     width = distance(1, 4)
     return bool(legs > 2 * hips > 0 or (offset < width / 8 and distance(1, 2) > width))
+
+
+def _has_depth(raw: RawClip, poses: np.ndarray) -> bool:
+    """Whether the third channel is surely z, before the layout is known."""
+    if poses.shape[2] != 3:
+        return poses.shape[2] == 4
+    return _around_zero(*_range(poses[..., :2])) if raw.scored is None else not raw.scored
 
 
 def _parts_are_misplaced(places: np.ndarray, layout: Layout) -> bool:
@@ -538,7 +577,7 @@ def _third_is_confidence(poses: np.ndarray, layout: Layout | None, default: bool
     if not up_to_one and highest <= _PIXEL_SPAN:
         # It could be metres from the camera, or a score with no bound, as RTMPose's.
         if default is not None or not in_pixels:
-            return bool(default) and (in_pixels or (low >= -high / 4 and high <= _MAX_FRACTION))
+            return bool(default) and (in_pixels or (not _around_zero(low, high) and high <= _MAX_FRACTION))
         if not from_pictures:
             return False
         depths = np.ma.masked_invalid(poses[..., 2]).filled(np.median(third))
@@ -546,13 +585,18 @@ def _third_is_confidence(poses: np.ndarray, layout: Layout | None, default: bool
             return True
         raise _doubtful_third_channel()
     scale = 1 if up_to_one else _PERCENT
-    if scale > 1 and low < -high / 4:  # x and y are around 0, as no picture's are
+    if scale > 1 and _around_zero(low, high):
         return False
     if default is not None:
         return default
     if layout and layout.name not in LAYOUTS and np.median(third) > _USUAL_CONFIDENCE * scale:
         raise _doubtful_third_channel()
     return from_pictures and not _fills_unit_cube(poses) and not _rigid_in_3d(poses, fitting[0])
+
+
+def _around_zero(low: float, high: float) -> bool:
+    """Whether an x and y of this range are centred, as no picture's are."""
+    return low < -high / 4
 
 
 def _doubtful_third_channel() -> AmbiguousError:

@@ -21,6 +21,8 @@ _LATEST_START = 3600
 # From one frame to the next, a joint moves by less than this share of the body's size.
 _LONGEST_STEP = 1 / 4
 _MOST_TAKING_TURNS = 8
+# A tracker mixes people up in less than this share of the frames that show several.
+_RARE_SWAPS, _CHECKED_FRAMES, _MOST_RANKS = 0.01, 2000, 32
 # Beyond this, a float no longer holds every whole number.
 _EXACT_NUMBERS = 2**53
 
@@ -168,7 +170,33 @@ def _usable_ids(rows: Rows, frames: np.ndarray, poses: np.ndarray) -> list[str] 
     ids = ["" if person in repeated else person for person in ids]
     named = list(filter(None, ids))
     counts_rows = len(set(named)) == len(named) > _MOST_TAKING_TURNS
-    return ids if any(ids) and not (counts_rows and frames.max() > 0) else None
+    if not named or (counts_rows and frames.max() > 0):
+        return None
+    return None if _are_ranks(ids, frames, poses) else ids
+
+
+def _are_ranks(ids: list[str], frames: np.ndarray, poses: np.ndarray) -> bool:
+    """Whether ids only count each frame's people in a detector's order, and so pass among them."""
+    rows = np.flatnonzero((~np.isnan(poses[..., 0])).any(axis=1) & (frames < _CHECKED_FRAMES))
+    distinct = {ids[row] for row in rows}
+    first = int("0" not in distinct)
+    rank_of = {str(first + rank): rank for rank in range(len(distinct))}
+    if not 1 < len(distinct) <= _MOST_RANKS or distinct != rank_of.keys():
+        return False
+    places, at = poses[rows, :, :2], (frames[rows], [rank_of[ids[row]] for row in rows])
+    sizes = np.full((frames[rows].max() + 1, len(distinct)), np.nan)
+    centres = np.full((*sizes.shape, 2), np.nan)
+    sizes[at] = np.linalg.norm(np.nanmax(places, axis=1) - np.nanmin(places, axis=1), axis=-1)
+    centres[at] = np.nanmean(places, axis=1)
+    present = ~np.isnan(sizes)
+    if (present[:, 1:] & ~present[:, :-1]).any():  # a tracker's ids outlast those before them
+        return False
+    # From each person of a frame to each of the next.
+    steps = np.linalg.norm(centres[:-1, :, None] - centres[1:, None], axis=-1)
+    own = steps.diagonal(axis1=1, axis2=2)
+    nearest = np.fmin(np.fmin.reduce(steps, axis=1), np.fmin.reduce(steps, axis=2))
+    passed_on = (own > _LONGEST_STEP * sizes[1:]) & (nearest < own / 4)
+    return bool(passed_on.any(axis=1).sum() > _RARE_SWAPS * present[:, 1].sum())
 
 
 def _check_repeats(keys: list[tuple[int, str]], poses: np.ndarray, lines: Sequence[int], named: bool) -> None:

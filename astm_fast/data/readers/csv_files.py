@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -56,7 +57,7 @@ def _read_table(open_file: Opener) -> RawClip:
     if "joint" in header.roles:
         raw = _gather_joints(table, raw, rows)
     else:
-        raw.rows = rows
+        raw.rows = _for_each_person(rows, header.people) if header.people else rows
     labels = Counter(filter(None, rows.labels or ()))
     raw.label = labels.most_common(1)[0][0] if len(set(map(class_key, labels))) == 1 else None
     rates = table.numbers([header.roles["fps"]]) if "fps" in header.roles else np.zeros(1)
@@ -73,6 +74,7 @@ def _read_points(table: Table) -> RawClip:
     values[:, columns >= 0] = table.numbers(columns[columns >= 0].tolist())
     if header.scored is None:
         return RawClip(values[:, 0])
+    values = values.reshape(len(table) * max(len(header.people), 1), -1, values.shape[-1])
     scored = header.scored
     if scored and np.isnan(values[..., -1]).all():
         values, scored = values[..., :-1], False
@@ -116,8 +118,22 @@ def _read_rows(table: Table) -> Rows:
         ):
             rows.ids = None
     if (several or "joint" in roles) and rows.numbers is None and rows.stamps is None:
-        raise ValueError("no Frame column says which rows belong together")
+        raise ValueError("no Frame column says which rows belong together; give that column the name `frame`")
     return rows
+
+
+def _for_each_person(rows: Rows, people: Sequence[str]) -> Rows:
+    """Rows that each hold all `people`, as a row for each of them."""
+    entries = np.repeat(rows.entries, len(people))
+    return replace(
+        rows,
+        entries=entries,
+        numbers=None if rows.numbers is None else rows.numbers[entries],
+        stamps=rows.stamps and [rows.stamps[row] for row in entries],
+        ids=list(people) * len(rows.entries),
+        labels=rows.labels and [rows.labels[row] for row in entries],
+        lines=rows.lines and [rows.lines[row] for row in entries],
+    )
 
 
 def _gather_joints(table: Table, raw: RawClip, rows: Rows) -> RawClip:
@@ -130,7 +146,12 @@ def _gather_joints(table: Table, raw: RawClip, rows: Rows) -> RawClip:
     parts = _parts(table, used)
     joints = _joints(table, cells, used, parts)
     ids = rows.ids or [""] * len(cells)
-    if not parts and not rows.ids and "part" in table.header.roles:  # such as `hand`, numbered 0 and 1
+    if rows.ids and not is_usual("person", table.header.names[table.header.roles["person"]]):
+        # An `id` that never comes with two joints numbers the joints, or the rows.
+        pairs = {(ids[row], cells[row]) for row in used}
+        if len(pairs) == len({person for person, _ in pairs}) > 1:
+            ids = [""] * len(cells)
+    if not parts and not any(ids) and "part" in table.header.roles:  # such as `hand`, numbered 0 and 1
         ids = table.text("part") or ids
     if parts and rows.ids and "hand" in table.header.names[table.header.roles["person"]].lower():
         ids = [""] * len(cells)

@@ -21,10 +21,17 @@ _SECOND_VIEW = re.compile(r"(?i)world|colou?r|depth|pixel|norm|(^|[\W_])(px|2d|i
 _AXIS_PLACES = [
     re.compile(it) for it in (r"(?i)(.*?)[\W_]*x[\W_]*()", r"(?i)()x(.*)", r"(?i)(.+?)[\W_]*x[\W_]*(\d+)")
 ]
-_NUMBER = re.compile(r"(?i)\s*([-+]?[\d.]+(e[-+]?\d+)?|nan)\s*")
+_NUMBER = re.compile(r'(?i)\s*"?([-+]?[\d.]+(e[-+]?\d+)?|nan)?"?\s*')
+# SLEAP's `inst0.nose`, or a script's `person_1_nose`.
+_PERSONS_JOINT = re.compile(
+    r"(?i)(?:inst|instance|track|person|player|animal|individual)[\W_]*(\d+)[\W_]+(.+)"
+)
 _FEWEST_NUMBERED_COLUMNS = 8
 # The joints of COCO's, OpenPose's and Halpe's bodies, which are not the start of MediaPipe's pose.
 _OTHER_BODIES = (17, 18, 25, 26)
+
+# By a joint's name, the column of each of its channels.
+_Joints = dict[str, dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,7 @@ class Header:
         coordinates: the column of each joint's each channel, or -1 for a confidence that a joint lacks.
             A long file has one joint here, and a "joint" role.
         scored: None if the columns have no names. They then stand as the channels of one joint.
+        people: their ids, if a row holds several. `coordinates` then has one's joints after another's.
         has_parts: the joints are named as MediaPipe's parts.
         roles: the columns for "frame", "time", "person" and so on.
     """
@@ -48,6 +56,7 @@ class Header:
     scored: bool | None = None
     joints: list[str] | None = None
     joint_numbers: list[int] | None = None
+    people: Sequence[str] = ()
     has_parts: bool = False
     roles: dict[str, int] = field(default_factory=dict)
     full_names: Sequence[str] = ()
@@ -99,10 +108,12 @@ def _parse_header(line: int, separator: str, cells: Sequence[str]) -> Header | N
         joints.pop("", None)  # beside named joints, a bare x and y are where the person is
     roles = _find_roles(names, claimed, is_long)
 
+    people = _by_person(joints)
+    joints = next(iter(people.values()))
     parts = _as_parts(list(joints))
-    used = {channel for columns in joints.values() for channel in columns}
+    used = {channel for person in people.values() for columns in person.values() for channel in columns}
     channels = [channel for channel in ("x", "y", "z", "confidence") if channel in used]
-    for joint, columns in joints.items():
+    for joint, columns in (it for person in people.values() for it in person.items()):
         if absent := used - columns.keys() - ({"confidence"} if parts else set()):
             raise ValueError(f"joint {joint!r} has no {absent.pop()} column, as other joints do")
     numbers = None if parts else _as_numbers(list(joints))
@@ -111,14 +122,29 @@ def _parse_header(line: int, separator: str, cells: Sequence[str]) -> Header | N
         line,
         separator,
         names,
-        coordinates=[[joints[joint].get(channel, -1) for channel in channels] for joint in order],
+        coordinates=[
+            [person[joint].get(channel, -1) for channel in channels]
+            for person in people.values()
+            for joint in order
+        ],
         scored="confidence" in used,
         joints=None if numbers or is_long else parts or order,
         joint_numbers=sorted(numbers.values()) if numbers else None,
+        people=list(people) if len(people) > 1 else (),
         has_parts=bool(parts),
         roles=roles,
         full_names=cells,
     )
+
+
+def _by_person(joints: _Joints) -> dict[str, _Joints]:
+    """Each person's joints, if all names start with a person's number and the people have the same joints."""
+    people: dict[str, _Joints] = {}
+    for name, columns in joints.items():
+        if not (match := _PERSONS_JOINT.fullmatch(name)):
+            return {"": joints}
+        people.setdefault(match[1], {})[match[2]] = columns
+    return people if len({frozenset(it) for it in people.values()}) == 1 else {"": joints}
 
 
 def _find_roles(names: list[str], claimed: set[int], is_long: bool) -> dict[str, int]:
@@ -127,11 +153,6 @@ def _find_roles(names: list[str], claimed: set[int], is_long: bool) -> dict[str,
     for role in _ROLES:
         if (is_long or role not in ("joint", "part")) and (found := with_role(role, free)):
             roles[role] = free.pop(found[0])
-    if is_long and "person" in roles and plain(names[roles["person"]]) in ("id", "idx"):
-        if is_usual("joint", names[roles["joint"]]) and "name" in plain(names[roles["joint"]]):
-            roles.pop("person")  # the joint's number, beside its name
-        elif plain(names[roles["joint"]]) == "name":
-            roles.pop("person")
     return roles
 
 
@@ -164,9 +185,9 @@ def _as_parts(joints: list[str]) -> list[str] | None:
     return [mediapipe.joint_name(part, number - first) for part, number in zip(parts, numbers, strict=True)]
 
 
-def _find_joints(names: list[str], column: dict[str, int]) -> dict[str, dict[str, int]]:
+def _find_joints(names: list[str], column: dict[str, int]) -> _Joints:
     """A joint is a column with an x that has a twin with y, such as `nose_x` or `X1`."""
-    joints: dict[str, dict[str, int]] = {}
+    joints: _Joints = {}
     claimed: set[int] = set()
     for i, name in enumerate(names):
         for match in filter(None, (place.fullmatch(name) for place in _AXIS_PLACES)):

@@ -10,6 +10,7 @@ from typing import TextIO
 
 import numpy as np
 
+from astm_fast.data.clip import HOW_TO_CONVERT
 from astm_fast.data.limits import MAX_FRAMES, MAX_VALUES, check_count
 from astm_fast.data.readers.csv_header import Header
 
@@ -131,6 +132,8 @@ class Table:
             mark: [i for i, cell in filled.items() if not number.fullmatch(cell)]
             for mark, number in _NUMBERS.items()
         }
+        if (nested := next((i for i, cell in filled.items() if cell[0] in "[({"), None)) is not None:
+            raise fault(nested, f"where each number needs a column of its own.{HOW_TO_CONVERT}")
         commas = [i for i, cell in filled.items() if "," in cell]
         mark = min(",." if commas else ".", key=lambda it: len(misfits[it]))
         if misfits[mark]:

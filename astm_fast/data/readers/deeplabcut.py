@@ -12,6 +12,8 @@ from astm_fast.data.readers.raw_clip import RawClip, Rows, trust_unrated
 _CHANNELS = ("x", "y", "z", "likelihood")
 # In a project with several animals, points of the scene are kept as this individual.
 _SCENE = "single"
+# The folder of the scattered pictures that a project is trained on.
+_LABELLED = "labeled-data"
 
 
 def find_header(lines: Sequence[str]) -> tuple[int, str, dict[str, list[str]]] | None:
@@ -27,6 +29,11 @@ def find_header(lines: Sequence[str]) -> tuple[int, str, dict[str, list[str]]] |
 
 
 def read_table(table: Table, header: dict[str, list[str]]) -> RawClip:
+    if table.cells(0)[0].startswith(_LABELLED):
+        raise ValueError(
+            "it holds the pictures that were labelled to train DeepLabCut, and not a video's frames; "
+            "give the file that analyze_videos writes with save_as_csv=True"
+        )
     individuals = header.get("individuals") or [""] * len(header["coords"])
     columns: dict[str, dict[str, dict[str, int]]] = {}
     for i, (animal, joint, channel) in enumerate(
@@ -56,7 +63,7 @@ def read_table(table: Table, header: dict[str, list[str]]) -> RawClip:
 
     row_of = np.repeat(np.arange(len(table)), len(columns))
     rows = Rows(row_of, ids=list(columns) * len(table))
-    # Analysed videos have the frame's number first, and labelled data the image's name.
+    # Analysed videos have the frame's number first, and analysed folders of images the image's name.
     names = table.cells(min(order) - 1) if min(order) else []
     if names and all(name.isdecimal() for name in names):
         rows.numbers = table.numbers([min(order) - 1])[row_of, 0]

@@ -26,6 +26,8 @@ from astm_fast.layouts import LAYOUTS
 _FRAME_LISTS = ("frames", "instanceinfo", "data", "sequence", "framedata", "posedata", "annotations")
 _PEOPLE_LISTS = {"people", "bodies", "instances", "persons"}
 _SMALL_CROWD = 12
+# MMPose's skeletons that are built-in layouts under other names of the joints.
+_FOUND_BY_COUNT = ("coco_wholebody", "halpe", "halpe26", "coco_wholebody_hand", "onehand10k")
 _NUMBERED_KEY = re.compile(r"(?i)(?:frame|image|img)?[ _-]?\d+(?:\.(?:jpe?g|png))?")
 
 
@@ -131,8 +133,7 @@ def _read_object(content: dict[str, Any]) -> RawClip:
         if isinstance(held, list):
             if keys.get("data") and all(isinstance(it, dict) and "skeleton" in it for it in held):
                 return _kinetics(content)
-            raw = _read_list(held)
-            return _name_mmpose_joints(raw, content.get("meta_info"))
+            return _with_names(_read_list(held), _mmpose_names(content) or _coco_names(content))
     if _are_numbered(content):
         return _read_numbered(content)
 
@@ -228,21 +229,30 @@ def _stated_rate(content: dict[str, Any]) -> float | None:
     return None
 
 
-def _name_mmpose_joints(raw: RawClip, meta: Any) -> RawClip:
-    """MMPose's demo scripts describe the skeleton. Its names serve where ours would not be found by count."""
-    names = meta.get("keypoint_id2name") if isinstance(meta, dict) else None
-    count = raw.points.shape[1]
-    if not isinstance(names, dict) or len(names) != count or raw.joints or raw.points.ndim != 3:
+def _mmpose_names(content: dict[str, Any]) -> list[Any]:
+    """MMPose's demo scripts describe the skeleton."""
+    meta = content.get("meta_info")
+    if not isinstance(meta, dict) or meta.get("dataset_name") in _FOUND_BY_COUNT:
+        return []
+    names = meta.get("keypoint_id2name")
+    if not isinstance(names, dict):
+        return []
+    return [names[str(joint)] for joint in range(len(names)) if str(joint) in names]
+
+
+def _coco_names(content: dict[str, Any]) -> list[Any]:
+    """COCO's form names the joints in its `categories`. PoseTrack and AP-10K have 17 that are not COCO's."""
+    categories = content.get("categories")
+    for category in categories if isinstance(categories, list) else ():
+        if isinstance(category, dict) and isinstance(category.get("keypoints"), list):
+            return list(category["keypoints"])
+    return []
+
+
+def _with_names(raw: RawClip, names: list[Any]) -> RawClip:
+    if raw.joints or raw.points.ndim != 3 or len(set(map(str, names))) != raw.points.shape[1]:
         return raw
-    if meta.get("dataset_name") in (
-        "coco_wholebody",
-        "halpe",
-        "halpe26",
-        "coco_wholebody_hand",
-        "onehand10k",
-    ):
-        return raw
-    return replace(raw, joints=[str(names.get(str(joint), joint)) for joint in range(count)])
+    return raw if all(str(it).isdecimal() for it in names) else replace(raw, joints=list(map(str, names)))
 
 
 def _nw_ucla(content: dict[str, Any]) -> RawClip:

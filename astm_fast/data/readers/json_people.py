@@ -13,32 +13,20 @@ from astm_fast.data.readers.keys import as_id, plain, with_role
 from astm_fast.data.readers.raw_clip import trust_unrated
 
 # Keys as `plain` gives them, the best first. Each may hold one person's joints, or a list of people.
+_PEOPLE = ("people", "persons", "instances", "bodies", "poses", "players", "predictions", "detections")
 _CONTAINERS = (
-    *("people", "persons", "instances", "bodies", "poses", "players", "predictions", "detections"),
-    *(
-        "skeleton",
-        "keypoints",
-        "keypoint",
-        "landmarks",
-        "landmark",
-        "joints",
-        "kpts",
-        "points",
-        "keypoints2d",
-    ),
+    *_PEOPLE,
+    *("keypoints", "keypoint", "landmarks", "landmark", "joints", "kpts", "points", "keypoints2d"),
+    "skeleton",  # beside the joints, it lists the bones
     *("hands", "handlandmarks", "multihandlandmarks", "poseworldlandmarks", "worldlandmarks", "keypoints3d"),
     *("person", "results", "objects"),
 )
-_SCORE_LISTS: tuple[str, ...] = (
-    "keypointscores",
-    "keypointscore",
-    "scores",
-    "score",
-    "confidences",
-    "confidence",
-    "conf",
+# These hold a whole person, so that a `pose` or a `face` beside them is something else.
+_WHOLE = {*_PEOPLE, "skeleton", "keypoints"}
+_SCORE_LISTS = (
+    *("keypointscores", "keypointscore", "scores", "score", "confidences", "confidence", "conf"),
+    *("kpscores", "keypointsconf", "keypointsconfidence", "keypointconfidences", "visibility"),
 )
-_SCORE_LISTS += ("kpscores", "keypointsconf", "keypointsconfidence", "keypointconfidences", "visibility")
 _HANDEDNESS = ("handedness", "multihandedness", "handednesses", "hand", "label", "side", "type", "handtype")
 # A hand's joints, or its numbers in a flat list.
 _HAND_LENGTHS = (21, 42, 63, 84)
@@ -76,7 +64,7 @@ def _in_object(content: dict[str, Any]) -> list[Pose]:
     if len(people) != 1 or people[0].person_id:
         return people
     # An `id` on a frame with a list of people is the frame's own.
-    holds_list = any(plain(key) in _CONTAINERS[:9] for key in content)
+    holds_list = any(plain(key) in (*_PEOPLE, "skeleton") for key in content)
     for key in () if holds_list else with_role("person", content):
         if person_id := as_id(content[key]):
             return [people[0]._replace(person_id=person_id)]
@@ -98,12 +86,12 @@ def _by_format(content: dict[str, Any]) -> list[Pose]:
 
     parts = {part: key for key in content if (part := mediapipe.part_of(key))}
     parts = {part: key for part, key in parts.items() if isinstance(content[key], list | dict | None)}
-    if parts.keys() - {"pose"} and not keys.keys() & set(_CONTAINERS[:10]):
+    if parts.keys() - {"pose"} and not keys.keys() & _WHOLE:
         return _listed(_from_parts({part: find_people(content[key]) for part, key in parts.items()}))
     held = [
         keys[it] for it in _CONTAINERS if it in keys and isinstance(content[keys[it]], list | dict | None)
     ]
-    if "pose" in parts and not keys.keys() & set(_CONTAINERS[:10]):
+    if "pose" in parts and (not keys.keys() & _WHOLE or _has_keypoints(content[parts["pose"]])):
         held.insert(0, parts["pose"])
     if held:
         people = find_people(content[held[0]])
@@ -127,6 +115,11 @@ def _by_format(content: dict[str, Any]) -> list[Pose]:
             it._replace(person_id=as_id(key)) for key, value in nested.items() for it in find_people(value)
         ]
     raise ValueError(f"expected `keypoints`, found {reprlib.repr(list(content))}.{HOW_TO_CONVERT}")
+
+
+def _has_keypoints(pose: Any) -> bool:
+    """ml5.js keeps PoseNet's joints under `pose`, beside a `skeleton` of the bones that it draws."""
+    return isinstance(pose, dict) and "keypoints" in pose
 
 
 def _is_box(name: str) -> bool:

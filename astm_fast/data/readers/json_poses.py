@@ -11,7 +11,7 @@ import numpy as np
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.keys import SCORES, plain
-from astm_fast.data.readers.raw_clip import RawClip, trust_unrated
+from astm_fast.data.readers.raw_clip import FEWEST_COUNTED, RawClip, trust_unrated
 from astm_fast.layouts import Layout, joint_key
 
 _NAME_KEYS = ("name", "part", "keypoint", "joint", "landmark", "landmarkname", "jointname", "label")
@@ -73,11 +73,25 @@ def read_joints(joints: Any) -> Pose | None:
     joints = as_list(joints, "keypoints")
     if any(isinstance(joint, dict) for joint in joints):
         return _read_objects(joints)
+    if _are_labelled(joints):
+        pose = read_joints([joint[1:] for joint in joints])
+        return pose and pose._replace(joints=name_joints([joint[0] for joint in joints]))
     width = next((len(joint) for joint in joints if isinstance(joint, list)), 0)
     values = as_numbers([joint or [None] * width for joint in joints] if width else joints, "the keypoints")
     if values.size and values.ndim > 2:
         raise ValueError("each joint should be a list of its own, such as [x, y], or have `x` and `y`")
     return Pose(values) if values.size else None
+
+
+def _are_labelled(joints: list[Any]) -> bool:
+    """Whether each joint starts with its name or running number: `["WRIST", x, y]` or `[0, x, y]`."""
+    if not joints or not all(isinstance(joint, list) and len(joint) > 2 for joint in joints):
+        return False
+    labels = [joint[0] for joint in joints]
+    if all(isinstance(it, str) and it[:1].isalpha() and it.lower() != "nan" for it in labels):
+        return len(set(labels)) == len(labels)
+    numbered = len(labels) >= FEWEST_COUNTED and JOINT_NUMBER.fullmatch(str(labels[0]))
+    return bool(numbered and labels == [int(numbered[1]) + joint for joint in range(len(labels))])
 
 
 def name_joints(names: Sequence[Any]) -> tuple[str, ...] | tuple[int, ...]:

@@ -7,7 +7,7 @@ from functools import lru_cache
 SCORES = ("visibility", "score", "confidence", "conf", "likelihood", "probability", "prob", "visible", "vis")
 # Each role's usual names, best first, as `plain` gives them.
 _NAMES = {
-    "frame": "frame frameid frameindex frameidx framenumber framenum frameno framenr",
+    "frame": "frame frameid frameindex frameidx framenumber framenum frameno framenr iter iteration",
     "time": "timestamp time timestampms timems timesec times seconds t",
     "person": "trackid trackerid trackingid personid person personindex personidx track bodyid body userid "
     "poseid individual playerid animalid",

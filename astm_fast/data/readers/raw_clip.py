@@ -10,6 +10,9 @@ import numpy as np
 
 from astm_fast.layouts import Layout
 
+# Fewer values than this may rise by one by chance, without being the joints' numbers.
+FEWEST_COUNTED = 10
+
 
 @dataclass
 class Rows:
