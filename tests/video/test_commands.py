@@ -116,3 +116,10 @@ import astm_fast.video
 assert not {"av", "cv2", "mediapipe", "torch"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_show_draws_a_videos_skeleton(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    film(tmp_path / "ana.mp4", act("slide", 0))
+    assert "ana.gif: 12 frames, 1 tracked" in cli("show", "ana.mp4", "--estimator", "dots").stdout
+    assert (tmp_path / "ana.gif").read_bytes().startswith(b"GIF")
