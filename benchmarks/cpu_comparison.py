@@ -63,6 +63,8 @@ def compare(case: Case, options: argparse.Namespace) -> Iterator[Row]:
             peak = multiplier_peak(options.threads, bfloat16=row["precision"] != "float32")
             row |= {"gflops": 1e-6 * flops / row["ms"], "peak_gflops": peak}
         yield row
+    for name in options.without:
+        yield entry(name, case, models).row(status="left out")
     torch.compiler.reset()
 
 
@@ -107,7 +109,7 @@ def main(arguments: list[str] | None = None) -> int:
         for row in compare(case, options):
             show(row)
             rows.append(row | machine | {"model": case.model, "part": case.name})
-            faults += row["status"] != "ok"
+            faults += row["status"] not in ("ok", "left out")
         replace_rows(options.output / PEERS_FILE, ("model", "part"), COLUMNS, rows)
     print(f"wrote {write_report(options.output)}")
     return int(faults > 0)

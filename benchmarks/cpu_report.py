@@ -112,10 +112,13 @@ def notes(rows: Sequence[Row]) -> Iterator[str]:
             float(r["peak_gflops"]) for r in rows if r["peak_gflops"] and r["precision"] == precision
         ]:
             yield f"The multipliers' peak in {name} was {max(peaks):,.0f} GFLOP/s."
+    untimed: dict[tuple[str, str], list[str]] = {}
     for row in rows:
         if row["status"] != "ok":
-            where = f"{MODELS[row['model']]}, `{row['case']}`"
-            yield f"Not timed: `{row['contender']}` on {where} ({row['status']})."
+            where = f"{MODELS[row['model']]} `{row['case']}`"
+            untimed.setdefault((row["contender"], row["status"]), []).append(where)
+    for (contender, status), places in untimed.items():
+        yield f"Not timed: `{contender}` on {', '.join(places)} ({status})."
 
 
 def draw_case(axes: Axes, parts: Parts, case: str) -> None:
