@@ -1,5 +1,6 @@
 """A video's pictures as a player shows them: upright, with square pixels, and each with its time."""
 
+import heapq
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,8 +15,6 @@ from astm_fast.video.extra import require
 PIECE_FRAMES = 300
 # These formats stamp every frame and seek exactly. A video in another one is a single piece.
 _INDEXED = ("mov", "matroska")
-# Damaged frames are passed over, as a player does, up to this share of them.
-_MOST_DAMAGED = 0.1
 _USUAL_FPS = 25
 # A whole file's last packet comes at least this late in its stated duration. It may be shown for a while.
 _LEAST_OF_DURATION, _SPARE_SECONDS = 0.9, 0.5
@@ -76,20 +75,22 @@ class Video:
                     start, first = stamp, number
         return cls(path, fps, (*pieces, Piece(start, None, len(packets) - first)))
 
-    def pictures(self, piece: Piece | None = None) -> Iterator[tuple[float, np.ndarray]]:
-        """Each frame's time in seconds, NaN if it has none, and its RGB picture (height, width, 3)."""
+    def pictures(self, piece: Piece | None = None) -> Iterator[tuple[float, np.ndarray | None]]:
+        """Each frame's time in seconds, NaN if it has none, and its RGB picture (height, width, 3).
+
+        A damaged frame has no picture. It still counts, so that the later ones keep their numbers.
+        """
         start, end, _ = piece or Piece()
         with _open(self.path) as stream:
             stream.thread_count = 1  # the other cores have videos of their own
             if start is not None:
                 stream.container.seek(start, stream=stream)
             upright = _Upright(float(stream.sample_aspect_ratio or 1))
-            for frame in _frames(stream, self.path):
-                stamp = frame.pts or 0
+            for stamp, frame in _frames(stream):
                 if end is not None and stamp >= end:
                     return
                 if start is None or stamp >= start:
-                    yield np.nan if frame.time is None else frame.time, upright(frame)
+                    yield float(stamp * stream.time_base), None if frame is None else upright(frame)
 
 
 @contextmanager
@@ -121,19 +122,27 @@ def _is_cut_short(stream: Any, kind: str, seconds: float) -> bool:
     return kind == "matroska" and seconds < _LEAST_OF_DURATION * stated - _SPARE_SECONDS
 
 
-def _frames(stream: Any, path: Path) -> Iterator[Any]:
+def _frames(stream: Any) -> Iterator[tuple[float, Any]]:
+    """Each frame's stamp, or NaN, and the frame, or None if it is damaged. They come in the order shown."""
     av = require("av")
-    good = damaged = 0
+    damaged: list[float] = []
     for packet in _packets(stream):
         try:
             frames = packet.decode()
         except av.InvalidDataError:
-            damaged += 1
+            if not packet.is_discard:  # trimming a video on a phone only marks its frames so
+                heapq.heappush(damaged, _stamp(packet))
             continue
-        good += len(frames)
-        yield from frames
-    if damaged > _MOST_DAMAGED * (good + damaged):
-        raise VideoError(f"{path}: {damaged} of its frames are damaged")
+        for frame in frames:
+            while damaged and not damaged[0] > _stamp(frame):
+                yield heapq.heappop(damaged), None
+            yield _stamp(frame), frame
+    for stamp in sorted(damaged):
+        yield stamp, None
+
+
+def _stamp(frame_or_packet: Any) -> float:
+    return np.nan if frame_or_packet.pts is None else frame_or_packet.pts
 
 
 class _Upright:

@@ -25,6 +25,8 @@ from astm_fast.video.sightings import Sightings, to_clip
 
 # A video's keypoint file in the cache, or why it has none.
 Outcome = Path | VideoError
+# A video with a greater share of damaged frames counts as broken.
+_MOST_DAMAGED = 0.1
 
 
 def read_video(
@@ -138,19 +140,25 @@ class _Workers:
 
     def _look(self, video: Video, piece: Piece) -> Sightings:
         instance = self._instance()
-        times, found, size = [], [np.empty((0, self.estimator.layout.num_joints, 3), np.float32)], (0, 0)
+        nobody = np.empty((0, self.estimator.layout.num_joints, 3), np.float32)
+        times, found, damaged, size = [], [], [], (0, 0)
         try:
             for time, picture in video.pictures(piece):
                 if self.stopped.is_set():
                     raise CancelledError
                 times.append(time)
-                found.append(self.estimator.find(instance, picture))
-                size = (picture.shape[1], picture.shape[0])
+                damaged.append(picture is None)
+                if picture is None:
+                    found.append(nobody)
+                else:
+                    found.append(self.estimator.find(instance, picture))
+                    size = (picture.shape[1], picture.shape[0])
                 self.advance()
         finally:
             reset(instance)
-        counts = np.array([len(poses) for poses in found[1:]], np.int64)
-        return Sightings(np.array(times), counts, np.concatenate(found), np.array(size))
+        counts = np.array([len(poses) for poses in found], np.int64)
+        poses = np.concatenate([nobody, *found])
+        return Sightings(np.array(times), counts, poses, np.array(size), np.array(damaged, bool))
 
     def _instance(self) -> PoseEstimator:
         if not hasattr(self._own, "instance"):
@@ -166,8 +174,11 @@ def _assemble(video: Video, file: Path, estimator: Estimator) -> None:
     with FileLock(file.with_suffix(".lock")):
         if not file.exists():
             pieces = [Sightings.load(it) for it in files]
-            if not any(len(piece.times) for piece in pieces):
+            damaged = np.concatenate([piece.damaged for piece in pieces])
+            if not len(damaged):
                 raise VideoError(f"{video.path}: none of its frames can be decoded")
+            if damaged.mean() > _MOST_DAMAGED:
+                raise VideoError(f"{video.path}: {damaged.sum()} of its {len(damaged)} frames are damaged")
             try:
                 clip = to_clip(pieces, video.fps)
             except ValueError as error:

@@ -11,19 +11,26 @@ from typing import NamedTuple, TypeVar
 
 from filelock import FileLock
 
+from astm_fast.data.clip import NobodyError
 from astm_fast.data.loading.annotating import rows_by_recording
-from astm_fast.data.loading.sources import Entry, Source, list_clips
+from astm_fast.data.loading.sources import Entry, Source, is_note, list_clips
+from astm_fast.data.readers import read_raw
+from astm_fast.data.readers.annotations import read_annotations
 from astm_fast.data.readers.archives import PICKLE_SUFFIXES
+from astm_fast.data.readers.errors import naming
 from astm_fast.data.store import is_store
 from astm_fast.files import write_atomically
 from astm_fast.video.decoding import VideoError
 from astm_fast.video.estimation import estimate_videos
 from astm_fast.video.estimators import Estimator, PoseOptions
+from astm_fast.video.overlay import is_overlay
 from astm_fast.video.pose_cache import folder_of, key
 
 SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".3gp")
 _TABLES = ("annotations.csv", "annotations.tsv")
 _SHOWN_FAULTS = 20
+# About so many of the files beside videos are opened, to see whether they are keypoints.
+_TRIED_FILES = 10
 Data = TypeVar("Data")
 
 
@@ -40,12 +47,18 @@ def list_videos(folder: str | os.PathLike[str]) -> list[Path]:
     if not folder.is_dir() or is_store(folder):
         return []
     files = _files(folder)
-    videos = list(filter(is_video, files))
+    videos = _videos_among(files)
     if not videos or any(file.suffix.lower() in PICKLE_SUFFIXES for file in files if file.parent == folder):
         return []
     clips = list_clips(folder)
     if len(videos) > len(clips):
         _warn_of_others(folder, clips, "keypoint files", "videos")
+        return videos
+    if not any(map(_holds_keypoints, clips[:: max(len(clips) // _TRIED_FILES, 1)])):
+        warnings.warn(
+            f"{folder} is read for its videos, since files such as {clips[0]} cannot be read as keypoints",
+            stacklevel=2,
+        )
         return videos
     names = sorted(map(str, clips))
     _warn_of_others(
@@ -69,6 +82,21 @@ def _files(root: Path) -> list[Path]:
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         found += [Path(folder, name) for name in sorted(names) if not name.startswith(".")]
     return found
+
+
+def _videos_among(files: list[Path]) -> list[Path]:
+    """An overlay repeats another video, which could be in another split."""
+    return [file for file in files if is_video(file) and not is_overlay(file)]
+
+
+def _holds_keypoints(path: Path) -> bool:
+    """A photo library exports a JSON file of metadata for each video, and that holds none."""
+    try:
+        with naming(path):
+            read_raw(path)
+    except ValueError as error:
+        return isinstance(error, NobodyError)
+    return True
 
 
 def _begins_one(stem: Path, names: list[str]) -> bool:
@@ -110,24 +138,43 @@ def _contents(
     root: Path, videos: list[Path], tables: list[Path], estimator: Estimator, quiet: bool
 ) -> _Contents:
     outcomes = estimate_videos(videos, estimator, quiet=quiet)
-    stems = Counter(video.with_suffix("") for video in videos)
-    ids = {
-        it: (it.with_suffix("") if stems[it.with_suffix("")] == 1 else it).relative_to(root) for it in videos
-    }
+    ids = _ids(root, videos)
     good = {video: file for video, file in outcomes.items() if not isinstance(file, VideoError)}
     files: dict[Path, Path | bytes] = {Path(f"{ids[video]}.npz"): file for video, file in good.items()}
 
-    # The rows of a video that is left out become empty lines, so that the others keep their numbers.
     entries = [Entry(ids[video].as_posix(), str(video), 0) for video in videos]
     rows, _ = rows_by_recording(Source(root, entries, annotations=tables))
     lost = [row for video in videos if video not in good for row in rows.get(ids[video].as_posix(), ())]
-    for table in tables:
-        lines = table.read_bytes().splitlines(keepends=True)
-        for row in lost:
-            if row.table == table:
-                lines[row.annotation.line - 1] = b"\n"
-        files[table.relative_to(root)] = b"".join(lines)
+    lines = {table: {row.annotation.line for row in lost if row.table == table} for table in tables}
+    with_rows = [table for table in tables if len(lines[table]) < len(read_annotations(table))]
+    # Loading refuses an empty table. That is right if all are, lest folders be taken for classes.
+    for table in with_rows or tables:
+        files[table.relative_to(root)] = _without_rows(table, lines[table])
     return _Contents(files, [str(outcomes[video]) for video in videos if video not in good])
+
+
+def _ids(root: Path, videos: list[Path]) -> dict[Path, Path]:
+    """Paths from `root`, without the suffix unless that leaves another's name, or a note's such as `info`."""
+    stems = Counter(video.with_suffix("") for video in videos)
+    ids = {}
+    for video in videos:
+        stem = video.with_suffix("")
+        is_free = stems[stem] == 1 and not is_note(f"{stem.name}.npz")
+        ids[video] = (stem if is_free else video).relative_to(root)
+    return ids
+
+
+def _without_rows(table: Path, lost: set[int]) -> bytes:
+    """The table with empty lines for the rows that start on the `lost` lines.
+
+    The other rows so keep their numbers. A row lasts until the next, since a cell may have several lines.
+    """
+    lines = table.read_bytes().splitlines(keepends=True)
+    starts = [row.line for row in read_annotations(table)]
+    for start, end in zip(starts, [*starts[1:], len(lines) + 1], strict=True):
+        if start in lost:
+            lines[start - 1 : end - 1] = [b"\r\n"] * (end - start)
+    return b"".join(lines)
 
 
 def _tables(folder: Path) -> list[Path]:
@@ -152,9 +199,8 @@ def keypoints_of(
     A video that is broken or shows nobody is left out, with a warning. Errors within the context name `data`.
     """
     root = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
-    table = ""
     if root and root.name.lower() in _TABLES and root.is_file():  # it stands for its folder
-        root, table = root.parent, root.name
+        root = root.parent
     if root is None or not (videos := list_videos(root)):
         yield data
         return
@@ -172,7 +218,7 @@ def keypoints_of(
             if file.is_file() and file.relative_to(mirror) not in contents.files:
                 file.unlink()
     try:
-        yield mirror / table
+        yield mirror
     except ValueError as error:
         raise ValueError(str(error).replace(str(mirror), str(root))) from None
 
@@ -194,7 +240,7 @@ def write_keypoints(
         raise ValueError(f"{path}: no such file or folder")
     if out.exists() and not out.is_dir():
         raise ValueError(f"{out}: it is a file; --out names a folder")
-    root, found = (path, list(filter(is_video, _files(path)))) if path.is_dir() else (path.parent, [path])
+    root, found = (path, _videos_among(_files(path))) if path.is_dir() else (path.parent, [path])
     if not found:
         raise ValueError(f"{path}: it holds no videos ({', '.join(SUFFIXES)})")
     # Beside the videos the annotations are there already, and an earlier copy inside them is no original.

@@ -14,8 +14,10 @@ from astm_fast.video.extra import require
 from astm_fast.video.painting import Caption, Painter
 
 SUFFIXES = (".mp4", ".mov", ".mkv")
-# In an overlay's metadata, so that only an earlier overlay is ever replaced.
+# In an overlay's metadata, so that only an earlier overlay is ever replaced, and none is taken for data.
 _MARK = "astm-fast overlay"
+# The metadata lie within so many bytes of a Matroska file's start, and of an MP4 file's end.
+_METADATA_BYTES = 4096
 _TICK = Fraction(1, 90000)
 
 
@@ -24,7 +26,7 @@ def check_overlay(video: Path, out: Path) -> None:
         raise ValueError(f"{out}: an overlay's name must end in {', '.join(SUFFIXES)}")
     if out.exists() and video.exists() and out.samefile(video):
         raise ValueError(f"{out}: the overlay would replace the video itself; choose another name")
-    if out.exists() and not _is_overlay(out):
+    if out.exists() and not is_overlay(out):
         raise ValueError(
             f"{out}: it exists, and is not an earlier overlay; choose another name, or remove it"
         )
@@ -52,6 +54,8 @@ def write_overlay(
             stream.width, stream.height = (max(side - side % 2, 2) for side in clip.picture)  # H.264's rule
             stream.time_base = stream.codec_context.time_base = _TICK
             for number, (seconds, picture) in enumerate(_timed_pictures(source, clip)):
+                if picture is None:
+                    continue
                 image = painter.paint(picture[: stream.height, : stream.width], number, seconds)
                 frame = av.VideoFrame.from_ndarray(np.asarray(image))
                 frame.pts, frame.time_base = round(seconds / _TICK), _TICK
@@ -60,14 +64,18 @@ def write_overlay(
         partial.replace(out)
 
 
-def _is_overlay(path: Path) -> bool:
-    av = require("av")
-    with suppress(av.FFmpegError), av.open(str(path.absolute()), metadata_errors="ignore") as container:
-        return _MARK in container.metadata.values()
+def is_overlay(path: Path) -> bool:
+    """It is asked of every video in a folder, so it does without FFmpeg, which decodes to open a file."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                start = file.read(_METADATA_BYTES)
+                file.seek(max(path.stat().st_size - _METADATA_BYTES, 0))
+                return _MARK.encode() in start + file.read()
     return False
 
 
-def _timed_pictures(video: Video, clip: Clip) -> Iterator[tuple[float, np.ndarray]]:
+def _timed_pictures(video: Video, clip: Clip) -> Iterator[tuple[float, np.ndarray | None]]:
     """With strictly rising seconds from 0. An uneven video keeps its own times."""
     assert clip.fps
     frames = np.arange(clip.points.shape[1])

@@ -10,7 +10,7 @@ from typing import Any
 from astm_fast.data.cache import cache_folder
 
 # Raise it with any change that gives other poses for the same video and estimator.
-_VERSION = 1
+_VERSION = 2
 _BLOCK_BYTES = 1 << 20
 
 

@@ -22,13 +22,14 @@ _LONGEST_GAP_SECONDS = 0.5
 class Sightings(NamedTuple):
     """Frame t has the time `times[t]`, and shows the next `counts[t]` of the `poses` (N, V, 3).
 
-    `picture` is the width and the height.
+    `picture` is the width and the height. A frame that is `damaged[t]` shows nobody.
     """
 
     times: np.ndarray
     counts: np.ndarray
     poses: np.ndarray
     picture: np.ndarray
+    damaged: np.ndarray
 
     def save(self, path: Path) -> None:
         file = io.BytesIO()
@@ -43,7 +44,7 @@ class Sightings(NamedTuple):
 
 def to_clip(pieces: Sequence[Sightings], stated_fps: float) -> Clip | None:
     """The clip of a video's pieces, or None if they show nobody."""
-    times, counts, poses, _ = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
+    times, counts, poses, *_ = (np.concatenate(arrays) for arrays in zip(*pieces, strict=True))
     if not len(poses):
         return None
     by_frame = np.split(poses, np.cumsum(counts)[:-1])
@@ -53,7 +54,7 @@ def to_clip(pieces: Sequence[Sightings], stated_fps: float) -> Clip | None:
     numbers = np.arange(len(times))
     if np.abs(times * fps - numbers).max() > _EVEN:
         points, numbers = _resample(points, times, fps)
-    width, height = next(piece.picture for piece in pieces if len(piece.times)).tolist()
+    width, height = next(piece.picture for piece in pieces if len(piece.poses)).tolist()
     return Clip(points, scored=True, frame_numbers=numbers, fps=fps, picture=(width, height))
 
 

@@ -71,6 +71,17 @@ def walk(path, frames=12, y=30, **options):
     return film(path, [draw([figure(20 + t, y)]) for t in range(frames)], **options)
 
 
+def spoil(path, frames):
+    """Make these frames undecodable."""
+    content = bytearray(path.read_bytes())
+    with av.open(str(path)) as container:
+        packets = sorted((it.pts, it.pos, it.size) for it in container.demux() if it.size)
+    for _, start, size in (packets[frame] for frame in frames):
+        content[start : start + size] = b"\xff" * size
+    path.write_bytes(content)
+    return path
+
+
 def set_display_matrix(path, a, b, c, d):
     """As a phone does, in the track's header."""
     content = bytearray(path.read_bytes())

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from astm_fast.data import load_clips, read_clip
-from astm_fast.video import keypoints_of, list_videos, write_keypoints
+from astm_fast.video import keypoints_of, list_videos, read_video, write_keypoints, write_overlay
 from tests.video.films import DOTS, Dots, draw, film, walk
 
 
@@ -80,3 +80,38 @@ def test_writing_keypoints_replaces_nothing_unasked(videos, tmp_path):
     assert read_clip(out / "wave/c.npz").points.shape == (1, 2, 17, 2)
     write_keypoints(videos / "wave/c.mp4", out / "wave", DOTS, overwrite=True)
     assert read_clip(out / "wave/c.npz").points.shape == (1, 8, 3, 3)
+
+
+def test_a_video_with_the_name_of_a_note_is_a_clip(videos):
+    walk(videos / "wave/info.mp4")
+    assert "wave/info.mp4" in load(videos).ids
+
+
+@pytest.mark.parametrize("suffix", [".mp4", ".mov", ".mkv"])
+def test_an_overlay_is_not_data(videos, tmp_path, suffix):
+    video, before = walk(videos / "wave/long.mp4", 60), list_videos(videos)
+    write_overlay(video, read_video(video, DOTS), [], videos / f"wave/drawn{suffix}")
+    assert list_videos(videos) == before
+    assert write_keypoints(videos, tmp_path / "out", DOTS) == (5, [])
+
+
+def test_a_file_of_metadata_for_each_video_does_not_displace_them(videos):
+    for video in list_videos(videos):
+        video.with_name(f"{video.name}.supplemental-metadata.json").write_text('{"title": "a", "views": "3"}')
+    with pytest.warns(UserWarning, match="metadata.json cannot be read as keypoints"):
+        assert len(load(videos)) == 4
+
+
+def test_a_broken_video_takes_along_its_rows_of_several_lines_and_a_table_of_its_own(tmp_path):
+    folder, header = tmp_path / "long", "file,start,end,label,note\n"
+    walk(folder / "monday/a.mp4", 40)
+    (folder / "tuesday").mkdir()
+    for name in ("monday/b.mp4", "tuesday/c.mp4"):
+        (folder / name).write_bytes(b"no video")
+    (folder / "monday/annotations.csv").write_text(header + 'b,0,1,sit,"two\nlines"\na,0.4,1.2,wave,\n')
+    (folder / "tuesday/annotations.csv").write_text(header + "c,0.5,1,sit,\n")
+    with pytest.warns(UserWarning, match="2 of 3 videos"):
+        assert [list(it.actions) for it in load(folder).annotations] == [[(10, 30, "wave")]]
+        (folder / "monday/annotations.csv").write_text(header + "b,0.5,1,sit,\n")
+        with pytest.raises(ValueError, match="no rows"):
+            load(folder)

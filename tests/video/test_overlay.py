@@ -4,7 +4,7 @@ import pytest
 from astm_fast.inference.segments import Segment
 from astm_fast.video import read_video, write_overlay
 from astm_fast.video.decoding import Video
-from tests.video.films import DOTS, draw, figure, film, set_display_matrix, walk
+from tests.video.films import DOTS, draw, figure, film, set_display_matrix, spoil, walk
 
 
 def test_bones_and_labels_are_drawn_upright_and_at_the_videos_times(tmp_path):
@@ -35,3 +35,10 @@ def test_only_an_earlier_overlay_is_replaced(tmp_path):
         with pytest.raises(ValueError, match=message):
             write_overlay(path, clip, [], out)
     assert other.read_bytes() == before
+
+
+def test_labels_keep_their_frames_after_a_damaged_one(tmp_path):
+    path = spoil(walk(tmp_path / "a.mp4", 20), [9])
+    write_overlay(path, read_video(path, DOTS), [Segment(12, 14, "wave", 0.9)], tmp_path / "out.mp4")
+    shown = [time for time, picture in Video.probe(tmp_path / "out.mp4").pictures() if picture[1, 1, 0] > 200]
+    assert shown == pytest.approx([12 / 25, 13 / 25])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from astm_fast.video import VideoError, decoding, read_video
-from tests.video.films import DOTS, Dots, draw, figure, film, set_display_matrix, walk
+from tests.video.films import DOTS, Dots, draw, figure, film, set_display_matrix, spoil, walk
 
 
 def read(path):
@@ -103,3 +103,19 @@ def test_half_of_a_matroska_file_does_not_pass_for_the_whole(tmp_path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
     with pytest.raises(VideoError, match="cut short"):
         read(path)
+
+
+@pytest.mark.parametrize("piece_frames", [10, 300])
+def test_frames_keep_their_numbers_after_damaged_ones(tmp_path, monkeypatch, piece_frames):
+    monkeypatch.setattr(decoding, "PIECE_FRAMES", piece_frames)
+    clip = read(spoil(walk(tmp_path / "a.mp4", 40), [7, 19, 39]))
+    x = clip.points[0, :, 0, 0]
+    assert clip.frame_numbers.tolist() == list(range(40))
+    assert np.flatnonzero(np.isnan(x)).tolist() == [7, 19, 39]
+    assert x[20:36] == pytest.approx(range(40, 56), abs=1)
+
+
+def test_damage_counts_in_every_piece(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "PIECE_FRAMES", 10)
+    with pytest.raises(VideoError, match="8 of its 40 frames are damaged"):
+        read(spoil(walk(tmp_path / "a.mp4", 40), range(2, 10)))
