@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import JointsOption
+from astm_fast.cli.model_options import Imports, import_models
 from astm_fast.cli.predict import LayoutName, Scored
 from astm_fast.cli.video_options import EstimatorOption, MaxPeopleOption, PoseModelOption
 
@@ -25,6 +26,7 @@ def show(
     estimator: EstimatorOption = None,
     pose_model: PoseModelOption = None,
     max_people: MaxPeopleOption = None,
+    imports: Imports = None,
 ) -> None:
     """Draw a clip as a GIF, with its bones and joint numbers."""
     from astm_fast.data.detect import Hints
@@ -38,11 +40,11 @@ def show(
 
     if out is not None and out.suffix.lower() != ".gif":
         raise ValueError(f"{out}: the name must end in .gif")
+    import_models(imports)
     poses = PoseOptions(estimator=estimator, pose_model=pose_model, max_people=max_people)
     keypoints = keypoint_file(file, poses) if is_video(file) and not file.is_dir() else file
-    clip, _ = read_alone(
-        keypoints, Hints.of(layout or layout_file_near(file.parent), scored, None, None, {"part": joints})
-    )
+    hints = Hints.of(layout or layout_file_near(keypoints.parent), scored, None, None, {"part": joints})
+    clip, _ = read_alone(keypoints, hints)
     with naming(file):
         skeleton = clip.require_layout()
         up = find_up(list(clip.points[..., : clip.dims]), skeleton)

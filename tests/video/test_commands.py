@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from astm_fast import Recognizer
 from astm_fast.cli import app
 from astm_fast.training import load_checkpoint
+from astm_fast.video import estimators
 from astm_fast.video.decoding import Video
 from tests.video.films import Dots, draw, figure, film
 
@@ -123,3 +124,13 @@ def test_show_draws_a_videos_skeleton(tmp_path, monkeypatch):
     film(tmp_path / "ana.mp4", act("slide", 0))
     assert "ana.gif: 12 frames, 1 tracked" in cli("show", "ana.mp4", "--estimator", "dots").stdout
     assert (tmp_path / "ana.gif").read_bytes().startswith(b"GIF")
+
+
+def test_show_takes_an_imported_estimator_and_no_layout_of_other_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(estimators, "_registry", dict(estimators._registry))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    video, module = film(tmp_path / "data/a.mp4", act("slide", 0, 3)), tmp_path / "own_dots.py"
+    (tmp_path / "data/layout.yaml").write_text("parents: [0, 0]")
+    module.write_text("from tests.video.films import *\nregister_estimator('own')(Dots)")
+    flags = ["--import", module, "--estimator", "own", "--out", tmp_path / "a.gif"]
+    assert "a.gif: 3 frames, 1 tracked" in cli("show", video, *flags).stdout
