@@ -30,6 +30,7 @@ from astm_fast.training.datasets import Data
 from astm_fast.training.evaluation import Evaluator
 from astm_fast.training.runs import Run
 from astm_fast.training.scores import Scores, score_clips
+from astm_fast.training.selection import NothingUnseenError
 
 REPORT_FILE = "report.html"
 _SPLIT_NAMES = {"test": "test", "val": "validation", "train": "training"}
@@ -47,9 +48,7 @@ def write_report(
     A run without test clips is scored on its validation clips or, failing those, its training clips.
     """
     run = Run(run)
-    listed = run.splits()
-    split = next(name for name in _SPLIT_NAMES if data is not None or listed.get(name))
-    evaluator = Evaluator(run, data, split, device)
+    split, evaluator = _best_split(run, data, device)
     checkpoint, history = evaluator.checkpoint, run.history()
     with warnings.catch_warnings(), matplotlib.rc_context(_svg_settings()):
         # The browser draws the text, so it does not matter which fonts are installed here.
@@ -72,6 +71,17 @@ def write_report(
         )
     write_atomically(run.path / REPORT_FILE, page.encode(errors="replace"))
     return run.path / REPORT_FILE
+
+
+def _best_split(run: Run, data: Data | None, device: str | torch.device | None) -> tuple[str, Evaluator]:
+    listed = run.splits()
+    splits = [name for name in _SPLIT_NAMES if data is not None or listed.get(name)]
+    try:
+        return splits[0], Evaluator(run, data, splits[0], device)
+    except NothingUnseenError:
+        if data is not None:
+            raise
+        return splits[1], Evaluator(run, data, splits[1], device)
 
 
 def _of_recordings(evaluator: Evaluator) -> dict[str, Any]:

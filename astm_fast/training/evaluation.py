@@ -70,7 +70,7 @@ class Evaluator:
         if split == "val" and tests_on_val(self.store) and not (data is None and listed["val"]):
             split = "test"  # both name the data's own validation clips
         self._seen = seen_by(self.run).before(split)
-        selector = Selector(self.run, listed, self._seen, self.store, name)
+        selector = Selector(self.run, listed, self._seen, self.store, name, not self.checkpoint.framing)
         self.indices = selector.select(split, its_own=data is None, by_protocol=protocol is not None)
         if not len(self.indices):
             raise ValueError(f"{name} has no {split} clips; --split all scores every clip")

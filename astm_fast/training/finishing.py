@@ -15,7 +15,7 @@ from astm_fast.training.calibration import calibrated
 from astm_fast.training.ensembles import fit_weights
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.runs import Run, seen_by
-from astm_fast.training.selection import named_copies
+from astm_fast.training.selection import named_copies, without_sources
 from astm_fast.training.timeline_evaluation import score_recordings
 
 
@@ -40,12 +40,13 @@ def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
 
 
 def _test_clips(run: Run, experiment: Experiment) -> np.ndarray:
-    """Those that `evaluate` scores: all but the files that lie among the training clips too."""
-    test = experiment.splits["test"]
-    copied = named_copies(experiment.store, test, run.splits(), seen_by(run))
+    """Those that `evaluate` scores: all but copies of training files, and the sources of training clips."""
+    store, test, seen = experiment.store, experiment.splits["test"], seen_by(run)
+    copied = named_copies(store, test, run.splits(), seen)
     if copied.any():
         warnings.warn(f"{copied.sum()} of the test clips trained the run, and are left out", stacklevel=2)
-    return test[~copied]
+    test = test[~copied]
+    return without_sources(store, test, seen.cut_from(store, test))
 
 
 def _summary(run: Run, experiment: Experiment, checkpoint: Checkpoint, split: str) -> dict[str, Any]:

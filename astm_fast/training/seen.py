@@ -1,6 +1,7 @@
 """The clips that a run has seen, kept so that their copies are recognised in any other data."""
 
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 
@@ -14,6 +15,8 @@ _SIGNED_FRAMES = 10_000
 # narrower than the difference between two takes of one action.
 _TOLERANCE = 0.05
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
+# Added to an action's start and end by those who cut it out: as annotated, with its end, or counting from 1.
+_CUTS = ((0, 0), (0, 1), (-1, 0))
 
 
 def signature(points: np.ndarray) -> np.ndarray:
@@ -73,13 +76,28 @@ class SeenClips:
 
     def copies(self, store: ClipStore, indices: np.ndarray) -> np.ndarray:
         """For each clip at `indices`, whether it is the same recording as one of these."""
+        found = np.isin(store.digests[indices], self.digests)
+        return found | self._among(_signatures(store, indices))
+
+    def cut_from(self, store: ClipStore, indices: np.ndarray) -> np.ndarray:
+        """For each recording at `indices`, whether one of its annotated actions is one of these clips."""
+        if not store.annotations:
+            return np.zeros(len(indices), bool)
+        recordings, signatures = [], []
+        for i in indices:
+            for (start, end, _), (before, after) in product(store.annotations[i].actions, _CUTS):
+                for person in store.excerpt(i, start + before, end + after):
+                    recordings.append(i)
+                    signatures.append(signature(person[..., : store.dims]))
+        found = self._among(np.reshape(signatures, (-1, 1 + _SIGNED_POINTS)))
+        return np.isin(indices, np.array(recordings)[found])
+
+    def _among(self, signatures: np.ndarray) -> np.ndarray:
         from scipy.spatial import KDTree  # slow to import
 
-        found = np.isin(store.digests[indices], self.digests)
+        found, signed = np.zeros(len(signatures), bool), np.isfinite(signatures).all(1)
         ours = self.signatures[np.isfinite(self.signatures).all(1)]
         if len(ours):
-            theirs = _signatures(store, indices)
-            signed = np.isfinite(theirs).all(1)
-            distances, _ = KDTree(ours).query(theirs[signed], p=np.inf, distance_upper_bound=_TOLERANCE)
-            found[signed] |= np.isfinite(distances)
+            distances, _ = KDTree(ours).query(signatures[signed], p=np.inf, distance_upper_bound=_TOLERANCE)
+            found[signed] = np.isfinite(distances)
         return found

@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -19,17 +20,41 @@ Listed = dict[str, dict[str, Any]]
 _SEEN = ("train", "val")
 
 
+class NothingUnseenError(ValueError):
+    """Parts of every test recording have trained the run."""
+
+
 @dataclass(frozen=True)
 class Selector:
-    """`listed` is the run's splits, or empty for a checkpoint alone. Errors call the data `name`."""
+    """`listed` is the run's splits, or empty for a checkpoint alone. Errors call the data `name`.
+
+    `of_cut_clips` says that the run was trained on those, and not on recordings.
+    """
 
     run: Run
     listed: Listed
     seen: SeenClips
     store: ClipStore
     name: str
+    of_cut_clips: bool
 
     def select(self, split: str, its_own: bool, by_protocol: bool) -> np.ndarray:
+        """The indices in `store` of the clips to score."""
+        indices = self._select(split, its_own, by_protocol)
+        if split != "test" or not self.store.annotations:
+            return indices
+        sources = self.seen.cut_from(self.store, indices)
+        if self.of_cut_clips:
+            files = [it.file for it in self.store.annotations]
+            sources |= np.isin(files, _named_sources(files, self.listed))[indices]
+        if len(indices) and sources.all():
+            raise NothingUnseenError(
+                f"{self.name}: clips that trained the run were cut from each of its test recordings, "
+                "going by their points or names; --split all scores every recording"
+            )
+        return without_sources(self.store, indices, sources)
+
+    def _select(self, split: str, its_own: bool, by_protocol: bool) -> np.ndarray:
         """A drawn split changes when clips are added, so the run's own goes by the ids that it listed."""
         store = self.store
         if split == "all":
@@ -125,6 +150,43 @@ def named_copies(store: ClipStore, indices: np.ndarray, listed: Listed, seen: Se
     found = _share_a_file_name(store, indices, listed)
     found[found] = seen.copies(store, indices[found])
     return found
+
+
+def without_sources(store: ClipStore, indices: np.ndarray, sources: np.ndarray) -> np.ndarray:
+    """The test recordings at `indices`, but for the `sources` of training clips."""
+    if sources.any():
+        warnings.warn(
+            f"clips that trained the run were cut from {sources.sum()} of the {len(indices)} test "
+            f"recordings, such as {store.ids[indices[sources][0]]}, so these are left out",
+            stacklevel=4,
+        )
+    return indices[~sources]
+
+
+def _named_sources(files: list[str], listed: Listed) -> list[str]:
+    """The recordings after which a clip that the run has seen is named, as wave/monday_2 is after monday.
+
+    The longest name that fits counts, unless it is no more than a class or a number. Recordings that share
+    a name are told apart by their folders.
+    """
+    clips = {clip: label for split in _SEEN for clip, (label, _) in listed.get(split, {}).items()}
+    of_classes = {word for label in clips.values() for word in _words(label)}
+    by_name = defaultdict(set)
+    for file in files:
+        name = _words(_base_name(file))
+        if not all(word.isdecimal() or word in of_classes for word in name):
+            by_name[name].add(file)
+    sources = set()
+    for clip in clips:
+        words = _words(_in_split(clip))
+        names = [words[i:j] for i, j in combinations(range(len(words) + 1), 2) if words[i:j] in by_name]
+        namesakes = by_name[max(names, key=len)] if names else set()
+        sources |= {it for it in namesakes if len(namesakes) == 1 or set(_words(it)) <= set(_words(clip))}
+    return list(sources)
+
+
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]+", name.lower()))
 
 
 def _share_a_file_name(store: ClipStore, indices: np.ndarray, listed: Listed) -> np.ndarray:

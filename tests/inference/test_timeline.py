@@ -84,8 +84,9 @@ def numbered(path, numbers, points, layout):
     return path
 
 
-def test_frames_are_the_files_own(either, tmp_path):
-    edges = np.arange(0, 305, 5).clip(1)
+@pytest.mark.parametrize("first", [0, 1])
+def test_frames_are_the_files_own(either, first, tmp_path):
+    edges = np.arange(0, 305, 5).clip(first)
     expected = [(edges[start], edges[end], label) for start, end, label in spans(either.timeline(RECORDING))]
     assert len(expected) > 1
     assert (
@@ -97,6 +98,17 @@ def test_unevenly_kept_frames_span_the_file(of_clips, tmp_path):
     numbers = 100 + (np.arange(61) * 10 / 3).round()
     found = of_clips.timeline(numbered(tmp_path / "a.csv", numbers, body(61, pace=0.01), of_clips.layout))
     assert (found[0].start, found[-1].end) == (100, 301)
+
+
+def test_unevenly_kept_frames_keep_their_numbers(either, tmp_path):
+    numbers = (np.arange(60) * 10 / 3).round().astype(int)
+    video = np.full((numbers[-1] + 1, *RECORDING.shape[1:]), np.nan, np.float32)
+    video[numbers] = RECORDING
+    expected = [
+        (100 + start, 100 + end, label) for start, end, label in spans(either.timeline(video, fps=33))
+    ]
+    path = numbered(tmp_path / "a.csv", 100 + numbers, RECORDING, either.layout)
+    assert len(expected) > 1 and spans(either.timeline(path, fps=33)) == expected
 
 
 def test_seconds_come_from_the_recording_or_else_from_the_run(either):

@@ -1,16 +1,20 @@
 """Scoring a run on uncut recordings."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from astm_fast.checkpoint import save_checkpoint
+from astm_fast.data import Clip, ClipStore
 from astm_fast.inference import Recognizer
-from astm_fast.training import evaluate
+from astm_fast.report import write_report
+from astm_fast.training import Evaluator, evaluate
+from astm_fast.training.selection import _named_sources
 from tests.cli.test_inference_commands import run_command
 from tests.inference.tiny import checkpoint, frame_checkpoint, recording, sure
-from tests.training.tiny import write_folder
+from tests.training.tiny import SMALL_WINDOWS, recordings, train, write_folder
 
 
 def write_recordings(folder, actions):
@@ -48,3 +52,60 @@ def test_what_cannot_be_scored_is_refused(tmp_path):
         evaluate(run, data, split="all", corrupt="rnd")
     with pytest.raises(ValueError, match="has no annotations"):
         evaluate(run, write_folder(tmp_path / "clips"), split="all")
+
+
+def run_on_cuts(out, cuts):
+    """`cuts` has, for some of the `recordings`: a name for its clips, and the frames added to their ends."""
+    store = recordings()
+    clips = [
+        Clip(1000 * store.excerpt(i, start, end + more), store.layout, name=f"{name}_{start}", label=label)
+        for i, (name, more) in cuts.items()
+        for start, end, label in store.annotations[i].actions
+    ]
+    clips = ClipStore.from_clips(clips, splits={"train": np.arange(len(clips)), "test": []})
+    return train(out, clips, streams="joint", epochs=1, validation=0)
+
+
+@pytest.mark.parametrize("split_by", ["data", "random"])
+def test_recordings_that_training_clips_were_cut_from_are_not_scored(split_by, tmp_path):
+    named = [replace(it, file=f"day {i}") for i, it in enumerate(recordings().annotations)]
+    store = replace(recordings(), annotations=named, splits={"test": np.arange(4)}, split_by=split_by)
+    run = run_on_cuts(tmp_path, {0: ("a", 0), 1: ("b", 1), 3: ("day_3", 5)})
+    with pytest.warns(UserWarning, match="cut from 3 of the 4 test recordings"):
+        assert Evaluator(run, store).indices.tolist() == [2]
+    assert len(Evaluator(run, store, "all").indices) == 4
+
+
+def test_a_run_that_starts_from_clips_of_its_test_recordings_gets_no_test_score(tmp_path):
+    source = run_on_cuts(tmp_path / "clips", {0: ("a", 0), 3: ("b", 0)})
+    data = tmp_path / "data"
+    rows = ["file,start,end,label"]
+    for i, folder in enumerate(["train", "train", "val", "test"]):
+        (data / folder).mkdir(parents=True, exist_ok=True)
+        np.save(data / folder / f"{i}.npy", recordings()[i].points[0])
+        rows += [f"{i},{start},{end},{label}" for start, end, label in recordings().annotations[i].actions]
+    (data / "annotations.csv").write_text("\n".join(rows))
+    settings = SMALL_WINDOWS | {"streams": "joint", "epochs": 1, "init": source}
+    with pytest.warns(UserWarning, match="cut from 1 of the 1 test recordings"):
+        run = train(tmp_path / "tuned", data, **settings)
+    assert list(run.scores()) == ["val"]
+    with pytest.raises(ValueError, match="cut from each of its test recordings"):
+        evaluate(run)
+    assert "Scores on validation recordings" in write_report(run).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("clip", "files", "sources"),
+    [
+        ("train/wave/S01-E01 (3)", ["test/s01_e01", "test/s01_e02"], ["test/s01_e01"]),
+        ("monday/wave/1", ["monday", "tuesday"], ["monday"]),
+        ("wave/take_10_2", ["take", "take_1", "take_10"], ["take_10"]),
+        ("train/wave/take_1", ["train/take_1", "test/take_1"], ["train/take_1"]),
+        ("train/wave/wave_1", ["1", "wave", "wave_1", "train"], []),
+    ],
+)
+def test_a_clip_is_named_after_its_recording(clip, files, sources):
+    assert (
+        _named_sources(files, {"train": {clip: ["wave", "0"]}, "test": {"tuesday_1": ["wave", "0"]}})
+        == sources
+    )
