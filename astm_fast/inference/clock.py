@@ -29,6 +29,13 @@ class Clock:
         if self._count % _MEASURED_EVERY == 0 and len(self._stamps) >= _MEASURED_EVERY:
             self._measure()
 
+    def skipped(self, frame: int, seconds: float) -> float:
+        """How many frames this stamp passes over, beyond those that have come since the last."""
+        if not self._stamps or not self.fps:
+            return 0
+        last_frame, last_seconds = self._stamps[-1]
+        return (seconds - last_seconds) * self.fps - (frame - last_frame)
+
     def seconds(self, frame: int) -> float | None:
         if not self._stamps:
             return frame / self.fps if self.fps else None

@@ -116,7 +116,10 @@ class Stream:
         with naming(f"frame {self.frames}"):
             check_seconds(seconds)
             people = self._tracks.read(frame_points, track_ids)
+        before_pause = []
         if seconds is not None:
+            if self._clock.skipped(self.frames, seconds) > self._sliding.longest:
+                before_pause = [replace(event, frame=self.frames) for event in self.close()]
             self._keep_time(seconds)
         self._tracks.add(people)
         for person, pose in people.items():
@@ -124,6 +127,7 @@ class Stream:
 
         gone = [it for it in self._subjects.values() if self.frames - it.end > self._sliding.absence]
         self._advance(leaving=gone)
+        self.events[:0] = before_pause
         self._tracks.forget(self.window)
         followed = set(map(self._key, self._tracks.people))
         self._subjects = {key: it for key, it in self._subjects.items() if key in followed}

@@ -77,6 +77,16 @@ def test_a_stream_learns_its_rate_from_its_lines(of_frames, key, step, fps):
     assert events[-1].end_seconds == pytest.approx(events[-1].end / 20)
 
 
+def test_an_action_does_not_last_through_a_pause_in_the_times(of_clips):
+    stream, events = of_clips.stream(), []
+    for t, pose in enumerate([*body(30), *body(30)]):
+        stream.push(pose, seconds=t / 10 + 60 * (t >= 30))
+        events += stream.events
+    first, second = (it for it in events + stream.close() if it.kind == "ended")
+    assert (first.start, first.end, first.frame, second.start, second.end) == (0, 30, 30, 30, 60)
+    assert [first.end_seconds, second.start_seconds, second.end_seconds] == pytest.approx([3, 63, 66])
+
+
 def test_a_stall_is_not_a_frame_rate(of_frames):
     stream = of_frames.stream()
     for t, pose in enumerate(body(24)):
