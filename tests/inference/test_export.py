@@ -91,10 +91,10 @@ def test_onnx_of_an_ensemble_of_every_model(tmp_path):
     pytest.importorskip("onnxscript")
     # A run of ems-agcn is three members that are each an agcn.
     models = [name for name in astm_fast.list_models() if name != "ems-agcn"]
-    recognizer, path = (
-        tiny.recognizer(models, "motion9+bone9", shallow=["stgcn", "agcn"], num_person=2, smoothing=True),
-        tmp_path / "m.onnx",
-    )
+    # The repair is slow to trace, and the two other ONNX tests have it.
+    preprocessing = {"num_person": 2, "smoothing": True, "repair": "off"}
+    recognizer = tiny.recognizer(models, "motion9+bone9", shallow=["stgcn", "agcn"], **preprocessing)
+    path = tmp_path / "m.onnx"
     assert export(recognizer, path) < 1e-4
     assert [file.name for file in tmp_path.iterdir()] == ["m.onnx"]
     model = onnx.load(path)
