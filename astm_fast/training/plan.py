@@ -25,7 +25,7 @@ from astm_fast.training.settings import Settings
 LARGE = 5_000
 _VALIDATION = 0.05
 # On small data a model sees this many clips times the root of their number: more steps, but fewer epochs.
-_SIGHTINGS = 1_100
+_SIGHTINGS, _BEST_SIGHTINGS = 1_100, 3_300
 _LARGE_EPOCHS = {"cpu": 30, "cuda": 60}
 # 16 frames serve clips of up to this many; longer ones would lose their quick movements.
 _SHORT_CLIP = 64
@@ -80,7 +80,8 @@ def make_plan(
     if settings.batch_size is None:
         chosen["batch_size"] = 64 if deep else 16
     if settings.epochs is None:
-        by_the_root = round(_SIGHTINGS / math.sqrt(len(train)))
+        sightings = _BEST_SIGHTINGS if settings.recipe == "best" else _SIGHTINGS
+        by_the_root = round(sightings / math.sqrt(len(train)))
         chosen["epochs"] = by_the_root if len(train) < LARGE else _LARGE_EPOCHS[device.type]
     choices = tuple(_describe(key, value) for key, value in chosen.items())
     return with_augmentation(Plan(replace(settings, **chosen), choices), store, train, preprocessing)

@@ -40,7 +40,8 @@ TRIO = f"{ALL_ROUND},bone9+bone_motion,joint+motion9+pose"
 # Each lists what it changes in the defaults of `Settings`.
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    "best": {"streams": f"{TRIO},motion9+bone_motion,joint9+bone6,joint+joint_motion+reach"},
+    # `plan` also gives it more epochs.
+    "best": {"streams": TRIO},
     # ASTM-Net's paper.
     "paper1": _PAPERS | {"epochs": 80, "warmup": 10 / 80, "drops": (40 / 80, 60 / 80), "weight_decay": 4e-4},
     # EMS-AGCN's and MB-AGCN's paper.

@@ -51,6 +51,11 @@ def test_fingers_beside_a_body_get_little_noise(name, expected):
     assert given.noise == 0.3
 
 
+def test_the_best_recipe_trains_small_data_longer_and_large_data_in_an_ensemble():
+    assert planned(100, recipe="best").settings.epochs == 3 * planned(100).settings.epochs
+    assert len(member_streams(planned(40_000, recipe="best").settings)) == 3
+
+
 def test_only_large_data_on_a_gpu_gets_a_deep_model():
     assert size(planned(1000).settings) == size(planned(1000, "cuda").settings) == ("shallow", 16, 16)
     assert size(planned(1000, length=120).settings) == size(planned(40_000).settings) == ("shallow", 32, 16)
