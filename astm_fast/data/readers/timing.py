@@ -12,8 +12,12 @@ from astm_fast.data.limits import MAX_FRAMES, check_count
 
 # Numbers that step by 2 and 3 are frames, of which some were kept. Steps of 33 and 34 are milliseconds.
 _MOST_SKIPPED = 3
-# A longer pause, in frames, is taken for a clock that was set, or a recorder that was stopped.
-_LONGEST_PAUSE = 300
+# A shorter step than the usual one is a stray if no more than this share of the steps is that short.
+_STRAY_STEPS = 0.05
+# A longer pause, in frames, is taken for a clock that was set. At 30 frames a second, an hour is longer.
+_LONGEST_PAUSE = 100_000
+# A longer pause, in frames, is no part of the stamps' rhythm.
+_LONGEST_BEAT = 300
 # Frames that follow each other within this share of the mean gap were held up, and then stamped in a burst.
 _BURST = 1 / 4
 # Pause after pause, with this many frames for each that is there, is a stamp's rhythm and not a camera's.
@@ -30,10 +34,10 @@ def index_frames(numbers: np.ndarray) -> np.ndarray:
     distinct, frames = np.unique(numbers, return_inverse=True)
     gaps = np.diff(distinct)
     # A file with every fifth frame has no gaps. With few frames, a missing one is the likelier reading.
-    step = gaps.min() if len(gaps) > 2 or (gaps % 1).any() else 1
+    step = np.quantile(gaps, _STRAY_STEPS, method="lower") if len(gaps) > 2 or (gaps % 1).any() else 1
     if 1 < step <= _MOST_SKIPPED and not (gaps % 1).any() and (gaps % step).any():
         step = 1
-    positions = np.append(0, np.round(gaps / step).cumsum())
+    positions = np.append(0, np.round(gaps / step).clip(min=1).cumsum())
     check_count(positions[-1] + 1, MAX_FRAMES, "frames")
     return positions.astype(np.int64)[frames]
 
@@ -59,7 +63,8 @@ def index_times(times: np.ndarray) -> np.ndarray:
     steps = np.ones(len(gaps))
     steps[waits] = np.round(gaps[waits] / period) - held_up
     steps = np.where((steps >= 1) & (steps <= _LONGEST_PAUSE), steps, 1)
-    if (steps > 1).sum() >= _MANY_PAUSES and steps.mean() > _MOST_FRAMES_A_ROW:
+    beats = np.where(steps <= _LONGEST_BEAT, steps, 1)
+    if (beats > 1).sum() >= _MANY_PAUSES and beats.mean() > _MOST_FRAMES_A_ROW:
         return np.arange(len(times))
     positions = np.append(0, steps.cumsum())
     check_count(positions[-1] + 1, MAX_FRAMES, "frames")
@@ -79,7 +84,7 @@ def even_times(times: np.ndarray) -> np.ndarray | None:
     gaps = np.diff(times)
     if (gaps > 0).sum() <= 3 * (gaps < 0).sum():
         return None
-    regular = (gaps >= 0) & (gaps <= _LONGEST_PAUSE * np.quantile(gaps[gaps > 0], 0.75, method="lower"))
+    regular = (gaps >= 0) & (gaps <= _LONGEST_BEAT * np.quantile(gaps[gaps > 0], 0.75, method="lower"))
     period = gaps[regular].mean()
     steps = np.where(regular & gaps.all(), gaps, period)
     return times[0] + np.append(0, steps.cumsum())

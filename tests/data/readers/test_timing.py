@@ -46,8 +46,9 @@ def test_dropped_frames_are_interpolated_where_they_were(tmp_path, stamp, form):
         ([0, 2, 5, 7, 10], [0, 2, 5, 7, 10]),
         ([5, 10, 15, 25], [0, 1, 2, 4]),
         ([0, 33, 67, 133], [0, 1, 2, 4]),
+        ([4, *range(5, 205, 5)], list(range(41))),
     ],
-    ids=["12 of 30 frames", "every fifth", "milliseconds"],
+    ids=["12 of 30 frames", "every fifth", "milliseconds", "one short step"],
 )
 def test_frame_numbers(numbers, frames):
     assert index_frames(np.array(numbers, float)).tolist() == frames
@@ -64,6 +65,16 @@ def test_jitter_is_no_gap_but_a_dropped_frame_is(seed, unit, dropped):
 
 def test_a_clock_that_was_set_leaves_no_gap():
     assert index_times(np.array([0, 1, 2, 9e9, 9e9 + 1, 4, 5])).tolist() == list(range(7))
+
+
+def test_frames_keep_their_seconds_after_long_absences(tmp_path):
+    frames = np.arange(120) + 1800 * (np.arange(120) // 30)
+    header = ["time", *(f"{joint}_{axis}" for joint in COCO for axis in "xy")]
+    rows = ([t / 30, *POINTS[t % 30].ravel()] for t in frames.tolist())
+    clip = read_clip(write(tmp_path / "a.csv", table(header, rows)))
+    assert np.flatnonzero(clip.believed().any(axis=(0, 2))).tolist() == frames.tolist()
+    assert_allclose(clip.seconds(frames), frames / 30, atol=1e-3)
+    assert clip.fps == 30
 
 
 def test_times_that_do_not_rise_are_no_clock():
