@@ -74,6 +74,15 @@ def test_a_joint_that_is_lost_for_good_stays_with_the_body():
     assert_allclose(mend(points, "gaps").points, walk, atol=1e-5)
 
 
+@pytest.mark.parametrize("as_array", [np.asarray, torch.from_numpy])
+def test_a_long_pause_is_closed_up_and_a_short_one_is_filled(as_array):
+    clips = [np.insert(gliding(), [8] * pause, NAN, axis=1) for pause in (400, 100)]
+    batch = np.stack([padded(it, 0, 420 - it.shape[1], constant_values=NAN) for it in clips])
+    found = repair(as_array(batch), KINECT, Preprocessing(num_person=1))
+    assert found.frames.tolist() == [20, 120]
+    assert_allclose(found.points[0, :, :20], mend(gliding()).points)
+
+
 @mended
 def test_a_lost_hand_follows_its_arm(kind):
     points = gliding()

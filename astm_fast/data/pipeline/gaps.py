@@ -17,6 +17,8 @@ _LEAST_FOR_JUMPS = 5
 _STRAY_IN_STEPS, _STRAY_IN_BONES = 2, 0.4
 # Each round carries a movement one bone further into a limb that is lost.
 _ROUNDS = 2
+# After more frames than this without anybody, a recorder was stopped or a clock was set.
+_LONGEST_GAP = 300
 
 
 def seen_in(x: Array) -> Array:
@@ -25,6 +27,20 @@ def seen_in(x: Array) -> Array:
 
 def keep(x: Array, kept: Array) -> Array:
     return x if surely(kept) else namespace(x).where(kept, x, np.nan)
+
+
+def close_pauses(x: Array) -> Array:
+    """`x` with its long empty stretches moved to the end. Filled in, they would outweigh the action."""
+    xp = namespace(x)
+    in_view = seen_in(x).any(3).any(1)[:, None, :, None]
+    if surely(in_view):
+        return x
+    frames = _Sightings(xp.where(in_view, 0.0, np.nan)[None])
+    if frames.complete:
+        return x
+    pause = frames.frame(frames.latest + 1) - frames.frame(frames.latest)
+    dropped = ~in_view & (pause > _LONGEST_GAP)
+    return take_frames(x, xp.argsort(xp.where(dropped, frames.t + x.shape[3], frames.t), 2))
 
 
 def mend(x: Array, layout: Layout, dims: int, jumps: bool) -> Array:

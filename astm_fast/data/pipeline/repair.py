@@ -21,7 +21,7 @@ from astm_fast.data.array_ops import (
 )
 from astm_fast.data.missing import is_sentinel, rate_confidence
 from astm_fast.data.people import are_fragments
-from astm_fast.data.pipeline.gaps import keep, mend, seen_in
+from astm_fast.data.pipeline.gaps import close_pauses, keep, mend, seen_in
 from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.data.pipeline.picture import match_picture
 from astm_fast.layouts import Layout
@@ -49,7 +49,7 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
     full = preprocessing.repair == "full"
     x = _real_points(permute(points, 4, 0, 1, 2, 3), preprocessing)
     if preprocessing.trim:
-        x, frames = _trim(_drop_loops(x) if full else x, repeats=full)
+        x, frames = _trim(close_pauses(_drop_loops(x)) if full else x, repeats=full)
     else:
         frames = namespace(x).ones_like(seen_in(x)[:, 0, :, 0]).sum(1)
     partial = _are_partial(x) if preprocessing.repair != "off" and x.shape[2] > 1 else None
