@@ -69,7 +69,10 @@ def test_cpu_comparison(tmp_path, faulty_contenders, monkeypatch):
     assert len(rows) == 8
     assert {(row["contender"], row["status"]) for row in rows} == set(STATUSES.items())
     assert all(bool(row["ms"]) == (row["status"] == "ok") for row in rows)
-    assert "Not timed: `ours-frozen` on CTR-GCN, `infer-1` (wrong)" in (tmp_path / "peers.md").read_text()
+    assert (
+        "Not timed: `ours-frozen` on CTR-GCN `infer-1`, CTR-GCN `infer-1-ntu` (wrong)"
+        in (tmp_path / "peers.md").read_text()
+    )
     assert (tmp_path / "chart.png").stat().st_size > 0
 
 

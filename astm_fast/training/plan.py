@@ -1,7 +1,7 @@
 """The settings that a run chooses for itself, where neither the user nor the recipe gives them.
 
-Every choice follows from the training clips and the kind of device, never from a stopwatch, so the same
-command trains the same model on a busy machine. A run stores its choices, and resumes with them.
+Every choice follows from the training clips and the kind of processor, never from a stopwatch, so the
+same command trains the same model on a busy machine. A run stores its choices, and resumes with them.
 """
 
 import math
@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from astm_fast.backends.cpu import has_bfloat16
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.pipeline.sides import why_not_mirror
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import named_parts
+from astm_fast.models import DEFAULT_MODEL
 from astm_fast.models.registry import get_model_spec
 from astm_fast.training.recipes import ALL_ROUND, TRIO
 from astm_fast.training.settings import Settings
@@ -83,6 +85,10 @@ def make_plan(
         sightings = _BEST_SIGHTINGS if settings.recipe == "best" else _SIGHTINGS
         by_the_root = round(sightings / math.sqrt(len(train)))
         chosen["epochs"] = by_the_root if len(train) < LARGE else _LARGE_EPOCHS[device.type]
+    # Only for the default model is it measured that bfloat16 costs no accuracy.
+    measured = "preset" in chosen and settings.model == DEFAULT_MODEL
+    if settings.precision == "auto" and measured and device.type == "cpu" and has_bfloat16():
+        chosen["precision"] = "bf16"
     choices = tuple(_describe(key, value) for key, value in chosen.items())
     return with_augmentation(Plan(replace(settings, **chosen), choices), store, train, preprocessing)
 

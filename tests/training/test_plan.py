@@ -56,6 +56,16 @@ def test_the_best_recipe_trains_small_data_longer_and_large_data_in_an_ensemble(
     assert len(member_streams(planned(40_000, recipe="best").settings)) == 3
 
 
+def test_only_the_default_model_takes_bfloat16_on_a_cpu_that_has_it(monkeypatch):
+    monkeypatch.setattr(plan, "has_bfloat16", lambda: True)
+    assert planned(100).settings.precision == "bf16"
+    assert planned(100, precision="fp32").settings.precision == "fp32"
+    for given in ({"preset": "paper"}, {"model": "ctrgcn"}, {"recipe": "paper1"}, {"device": "cuda"}):
+        assert planned(100, **given).settings.precision == "auto"
+    monkeypatch.setattr(plan, "has_bfloat16", lambda: False)
+    assert planned(100).settings.precision == "auto"
+
+
 def test_only_large_data_on_a_gpu_gets_a_deep_model():
     assert size(planned(1000).settings) == size(planned(1000, "cuda").settings) == ("shallow", 16, 16)
     assert size(planned(1000, length=120).settings) == size(planned(40_000).settings) == ("shallow", 32, 16)
