@@ -21,13 +21,12 @@ from benchmarks.workloads import Case
 Key = TypeVar("Key")
 
 PAUSE = 0.03  # seconds, in which the last contender's idle threads stop spinning
-LONG_CALL = 1.0  # seconds, beside which the refilling of caches is nothing
 
 
 def interleaved(runs: Mapping[Key, Callable[[], object]], rounds: int, turn: float) -> dict[Key, list[float]]:
     """The seconds of each call. Contenders take turns of at least one call and `turn` seconds.
 
-    A turn's first call wins back the caches and memory lost since the last, and counts only if it is long.
+    A turn's first call wins back the caches and memory lost since the last, and is not counted.
     """
 
     def seconds_of(run: Callable[[], object]) -> float:
@@ -39,8 +38,8 @@ def interleaved(runs: Mapping[Key, Callable[[], object]], rounds: int, turn: flo
     for _ in range(rounds):
         for key, run in runs.items():
             time.sleep(PAUSE)
-            first = seconds_of(run)
-            calls = [first] if first > LONG_CALL else []
+            run()
+            calls: list[float] = []
             while sum(calls) <= turn:
                 calls.append(seconds_of(run))
             times[key] += calls
