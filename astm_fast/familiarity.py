@@ -68,7 +68,9 @@ class Prototypes:
 
     def familiarity(self, embeddings: np.ndarray) -> np.ndarray:
         """Of each row of `embeddings` (N, C): about 1 for a typical training clip, and 0 for no likeness."""
-        return (_unit((embeddings - self.centre) @ self.whitening) @ self.directions.T).max(1).clip(min=0)
+        # Not `@`: the threads of NumPy's BLAS would go on spinning, and slow the next model call severalfold.
+        whitened = np.einsum("nc,cd->nd", embeddings - self.centre, self.whitening)
+        return np.einsum("nd,kd->nk", _unit(whitened), self.directions).max(1).clip(min=0)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:
