@@ -128,7 +128,8 @@ def section_text(heading: str | None, rows: list[dict[str, str]]) -> str:
         figures = list(values.values())
         gain = f"{figures[0] / figures[-1]:.2f}x" if len(values) == len(found) else ""
         lines.append([*key, *(cells.get(name, "") for name in names), gain])
-    machine = f"{rows[0]['device']}; {rows[0]['threads']} threads; {rows[0]['versions']}."
+    threads = max(int(row["threads"]) for row in rows)
+    machine = f"{rows[0]['device']}; {threads} threads; {rows[0]['versions']}."
     return "\n".join([f"## {heading}", "", *markdown(["shape", "case", *names, "gain"], lines), "", machine])
 
 
