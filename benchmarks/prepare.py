@@ -32,7 +32,9 @@ def random_people(rng: np.random.Generator) -> np.ndarray:
     """(M, T, 25, 3) in metres; the first person moves most."""
     people, frames = 1 + (rng.random() < TWO_PEOPLE), rng.integers(MEAN_FRAMES - 45, MEAN_FRAMES + 46)
     steps = rng.normal(0, 0.01, (people, frames, 25, 3)) / np.arange(1, people + 1)[:, None, None, None]
-    return (rng.normal((0, 0, 3), 0.35, (people, 1, 25, 3)) + steps.cumsum(axis=1)).astype(np.float32)
+    # Far taller than wide, or the reader would take one of two for furniture.
+    poses = rng.normal((0, 0, 3), (0.1, 0.6, 0.1), (people, 1, 25, 3))
+    return (poses + steps.cumsum(axis=1)).astype(np.float32)
 
 
 def skeleton_text(people: np.ndarray, rng: np.random.Generator) -> bytes:
