@@ -109,7 +109,8 @@ def read_skeleton(path: Path) -> RawClip:
     if not tracks:
         raise NobodyError
     tracks = [it for it in tracks if len(it[0]) > GHOST_FRAMES] or tracks
-    tracks = [it for it in tracks if not _is_furniture(it)] or tracks
+    if len(tracks) > 1:
+        tracks = [it for it in tracks if not _is_furniture(it)] or tracks
     points = join_tracks(tracks, length, 3)
     name = NTU_NAME.search(path.stem)
     return RawClip(
