@@ -76,10 +76,10 @@ def test_a_joint_that_is_lost_for_good_stays_with_the_body():
 
 @pytest.mark.parametrize("as_array", [np.asarray, torch.from_numpy])
 def test_a_long_pause_is_closed_up_and_a_short_one_is_filled(as_array):
-    clips = [np.insert(gliding(), [8] * pause, NAN, axis=1) for pause in (400, 100)]
-    batch = np.stack([padded(it, 0, 420 - it.shape[1], constant_values=NAN) for it in clips])
+    clips = [np.insert(gliding(), [8] * pause, NAN, axis=1) for pause in (301, 300)]
+    batch = np.stack([padded(it, 0, 321 - it.shape[1], constant_values=NAN) for it in clips])
     found = repair(as_array(batch), KINECT, Preprocessing(num_person=1))
-    assert found.frames.tolist() == [20, 120]
+    assert found.frames.tolist() == [20, 320]
     assert_allclose(found.points[0, :, :20], mend(gliding()).points)
 
 
@@ -90,6 +90,15 @@ def test_a_lost_hand_follows_its_arm(kind):
     gappy = points.copy()
     gappy[:, 2:12, 7] = NAN
     assert_allclose(mend(gappy, kind).points, mend(points, kind).points, atol=1e-5)
+
+
+def test_a_jump_does_not_spread_into_a_gap_over_which_the_joint_moves_far():
+    points = gliding(pace=0.001)
+    points[:, 14:, 7, 0] += 3
+    points[:, 8:14, 7] = NAN
+    jumpy = points.copy()
+    jumpy[:, 7, 7, 0] += 2
+    assert_allclose(mend(jumpy).points[:, 9:], mend(points).points[:, 9:], atol=0.01)
 
 
 def test_a_peak_between_two_gaps_is_no_jump():

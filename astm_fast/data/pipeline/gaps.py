@@ -38,7 +38,7 @@ def close_pauses(x: Array) -> Array:
     frames = _Sightings(xp.where(in_view, 0.0, np.nan)[None])
     if frames.complete:
         return x
-    pause = frames.frame(frames.latest + 1) - frames.frame(frames.latest)
+    pause = frames.frame(frames.latest + 1) - frames.frame(frames.latest) - 1
     dropped = ~in_view & (pause > _LONGEST_GAP)
     return take_frames(x, xp.argsort(xp.where(dropped, frames.t + x.shape[3], frames.t), 2))
 
@@ -99,7 +99,7 @@ def _remove_jumps(x: Array, sightings: _Sightings) -> Array:
 
 
 def _without_strays(x: Array, sightings: _Sightings, layout: Layout, dims: int) -> Array:
-    """`x` with the median of three sightings for each clear jump, which would otherwise spread over a gap."""
+    """`x` with a neighbouring sighting in place of each clear jump, which would spread over a gap."""
     xp = namespace(x)
     middle = xp.minimum(sightings.latest, sightings.count - 2).clip(min=1)
     a, b, c = (take_frames(x, sightings.frame(middle + step)) for step in (-1, 0, 1))
@@ -108,9 +108,19 @@ def _without_strays(x: Array, sightings: _Sightings, layout: Layout, dims: int) 
     bone = xp.where(bones > 0, bones, 0).sum((2, 3)) / cast((bones > 0).sum((2, 3)).clip(min=1), x)
     step = xp.minimum(_lengths((a - c)[:dims]), _lengths((a - b)[:dims]))
     step = xp.minimum(step, _lengths((b - c)[:dims]))
-    limit = _STRAY_IN_STEPS * step + _STRAY_IN_BONES * bone[:, :, None, None]
-    stray = (_lengths((x - median)[:dims]) > limit) & (sightings.count >= _LEAST_FOR_JUMPS)
-    return xp.where(stray, median, x)
+
+    def strays_from(expected: Array, step: Array) -> Array:
+        limit = _STRAY_IN_STEPS * step + _STRAY_IN_BONES * bone[:, :, None, None]
+        return (_lengths((x - expected)[:dims]) > limit) & (sightings.count >= _LEAST_FOR_JUMPS)
+
+    anchors = xp.where(strays_from(median, step), median, x)
+    # Across a long gap a joint moves far, so the two frames on a sighting's other side tell better.
+    for side in (-1, 1):
+        frames = (xp.maximum(sightings.t + side * k, sightings.first) for k in (-1, 1, 2))
+        beyond, near, far = (take_frames(x, xp.minimum(it, sightings.last)) for it in frames)
+        stray = ~seen_in(beyond) & strays_from(near, _lengths((near - far)[:dims]))
+        anchors = xp.where(stray, near, anchors)
+    return anchors
 
 
 def _interpolate(x: Array, sightings: _Sightings, layout: Layout, dims: int) -> Array:
