@@ -59,9 +59,8 @@ class Prototypes:
         directions = _unit((means - centre) @ whitening)
         # Some classes are tighter than others, so each is measured by its own clips.
         own = (_unit((embeddings - centre) @ whitening) * directions[labels]).sum(1)
-        directions /= np.array([max(np.median(own[labels == i]), _LOOSEST) for i in range(len(classes))])[
-            :, None
-        ]
+        medians = np.array([np.median(own[labels == i]) for i in range(len(classes))])
+        directions /= medians.clip(min=_LOOSEST)[:, None]
         cosines = cls(centre, whitening, directions).familiarity(embeddings)
         typical = max(min(np.median(cosines), np.quantile(cosines, _MOST_UNKNOWN) / KNOWN), 1e-3)
         return cls(*(it.astype(np.float32) for it in (centre, whitening, directions * slack / typical)))

@@ -2,14 +2,14 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from astm_fast.backends import extensions
-from astm_fast.backends.cpu_guard import CPU, Struct, packed_floats, weight_struct
+from astm_fast.backends.cpu_guard import CPU, Struct, activation_struct, given, packed_floats, weight_struct
 
 _native: Any = extensions.load("_cpu")
 _isa: str = _native.isas[-1] if _native else ""
@@ -81,6 +81,15 @@ def empty_moments(batch: Struct, channels: int, wanted: bool) -> tuple[Tensor | 
         return None, 0
     moments = empty((batch[-1], 3, channels), torch.float32, CPU)
     return moments, moments.data_ptr()
+
+
+def fill_result(
+    kernel: Callable[..., None], call: Any, batch: Struct, inputs: Sequence[Any], shape: Struct, out: Tensor
+) -> Tensor | None:
+    """Run a forward kernel into `out`, under the primitive's `after` and `norm`. Gives the moments."""
+    moments, address = empty_moments(batch, shape[3], call.norm.training)
+    kernel(batch, *inputs, activation_struct(call.after, shape), given("out", out, shape), address)
+    return moments
 
 
 def pack(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

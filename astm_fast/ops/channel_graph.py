@@ -288,10 +288,7 @@ class ChannelGraph(NamedTuple):
 
     def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
         batch, inputs, result = _cpu_inputs(self)
-        moments, address = cpu.empty_moments(batch, result[3], self.norm.training)
-        after = guard.activation_struct(self.after, result)
-        kernels.channel_graph(batch, *inputs, after, guard.given("out", out, result), address)
-        return moments
+        return cpu.fill_result(kernels.channel_graph, self, batch, inputs, result, out)
 
 
 @primitive("channel_graph_backward", triton="channel_graph_backward")

@@ -190,11 +190,8 @@ class GraphAggregate(NamedTuple):
 
     def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
         batch, inputs, result = _cpu_inputs(self, *self.weight)
-        moments, address = cpu.empty_moments(batch, result[3], self.norm.training)
-        after = guard.activation_struct(self.after, result)
         joint_bias = guard.optional("joint_bias", self.joint_bias, (1, *result[2:]))
-        kernels.graph_aggregate(batch, *inputs, joint_bias, after, guard.given("out", out, result), address)
-        return moments
+        return cpu.fill_result(kernels.graph_aggregate, self, batch, (*inputs, joint_bias), result, out)
 
 
 @primitive("graph_aggregate_backward", triton="graph_aggregate_backward")

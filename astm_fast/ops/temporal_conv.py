@@ -256,10 +256,7 @@ class TemporalConv(NamedTuple):
 
     def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
         batch, inputs, result = _cpu_inputs(self, *self.weight)
-        moments, address = cpu.empty_moments(batch, result[3], self.norm.training)
-        after = guard.activation_struct(self.after, result)
-        kernels.temporal_conv(batch, *inputs, after, guard.given("out", out, result), address)
-        return moments
+        return cpu.fill_result(kernels.temporal_conv, self, batch, inputs, result, out)
 
 
 @primitive("temporal_conv_backward", triton="temporal_conv")
