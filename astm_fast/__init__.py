@@ -27,6 +27,7 @@ _HOMES = {
 _PACKAGES = (
     "backends",
     "data",
+    "export",
     "inference",
     "layouts",
     "models",

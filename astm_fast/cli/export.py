@@ -20,9 +20,9 @@ def export(
     imports: Imports = None,
 ) -> None:
     """Write a run as one graph, from raw points to probabilities, and check it."""
+    from astm_fast.export import export as write
+    from astm_fast.export import input_shape
     from astm_fast.inference import Recognizer
-    from astm_fast.inference.export import export as write
-    from astm_fast.inference.export import input_shape
 
     import_models(imports)
     recognizer = Recognizer.load(run)

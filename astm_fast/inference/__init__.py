@@ -1,4 +1,4 @@
-"""Using a trained run: single clips, live streams, long recordings and export."""
+"""Using a trained run: single clips, live streams and long recordings."""
 
 from astm_fast.inference.prediction import Prediction
 from astm_fast.inference.recognizer import Recognizer

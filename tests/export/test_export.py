@@ -7,12 +7,16 @@ import torch
 
 import astm_fast
 from astm_fast.data import Clip
+from astm_fast.export import Pipeline, export, export_program, input_shape, writing
 from astm_fast.inference import Recognizer
-from astm_fast.inference import export as exporting
-from astm_fast.inference.export import Pipeline, export
 from astm_fast.inference.segments import Rules, decode
 from tests.inference import tiny
 from tests.inference.tiny import CLASSES, body
+
+
+@pytest.fixture(scope="module")
+def one_slot():
+    return tiny.recognizer()
 
 
 def _windows(recognizer, people):
@@ -107,10 +111,10 @@ def test_onnx_of_an_ensemble_of_every_model(tmp_path):
     _assert_agrees(lambda points: session.run(["probabilities"], {"points": points})[0], recognizer, 2)
 
 
-def test_onnx_of_a_model_of_frames_takes_windows(of_frames, tmp_path):
+def test_onnx_of_a_model_of_frames_takes_windows(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
-    model = Recognizer(replace(of_frames.checkpoint, temperature=20.0), precision="bf16")
+    model = Recognizer(replace(tiny.frame_checkpoint(), temperature=20.0), precision="bf16")
     assert export(model, tmp_path / "m.onnx") < 1e-4
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     metadata = {key: json.loads(it) for key, it in session.get_modelmeta().custom_metadata_map.items()}
@@ -140,18 +144,18 @@ def test_torch_export(tmp_path):
 
 
 def test_a_fixed_length_takes_shorter_clips_padded(one_slot):
-    module = exporting.export_program(one_slot, frames=30).module()
+    module = export_program(one_slot, frames=30).module()
     padded = torch.from_numpy(np.pad(body(17), [(0, 13), (0, 0), (0, 0)]))[None, None]
     np.testing.assert_allclose(
         module(padded)[0].detach(), one_slot.predict(body(17)).probabilities, atol=1e-4
     )
-    assert exporting.input_shape(one_slot, 30, None) == ["batch", 1, 30, 20, 3]
+    assert input_shape(one_slot, 30, None) == ["batch", 1, 30, 20, 3]
 
 
 @pytest.mark.parametrize("value", [0.2, np.nan])
 def test_a_graph_that_disagrees_replaces_nothing(one_slot, tmp_path, monkeypatch, value):
-    monkeypatch.setattr(exporting, "export_program", lambda *_: None)
-    monkeypatch.setattr(exporting, "_as_pt2", lambda *_: (b"new", lambda x: np.full((len(x), 5), value)))
+    monkeypatch.setattr(writing, "export_program", lambda *_: None)
+    monkeypatch.setattr(writing, "as_pt2", lambda *_: (b"new", lambda x: np.full((len(x), 5), value)))
     (tmp_path / "m.pt2").write_bytes(b"old")
     with pytest.raises(ValueError, match="was not written"):
         export(one_slot, tmp_path / "m.pt2")
