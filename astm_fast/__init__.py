@@ -27,6 +27,7 @@ _HOMES = {
 _PACKAGES = (
     "backends",
     "data",
+    "evaluation",
     "export",
     "inference",
     "layouts",

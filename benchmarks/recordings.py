@@ -15,8 +15,8 @@ import numpy as np
 
 import astm_fast
 from astm_fast.data import Clip
+from astm_fast.evaluation.segment_metrics import match, score_timelines
 from astm_fast.inference import Event, Recognizer, Segment
-from astm_fast.inference.segment_metrics import match, score_timelines
 from astm_fast.training import Evaluator, Run
 from benchmarks.data_sets import folder_of
 

@@ -16,9 +16,9 @@ from scipy.stats import mannwhitneyu
 
 from astm_fast import Recognizer, train
 from astm_fast.data import Clip, load_clips
+from astm_fast.evaluation.metrics import calibration_error
 from astm_fast.training import Evaluator
 from astm_fast.training.config import parse_assignments
-from astm_fast.training.metrics import calibration_error
 
 TAUGHT_SHARE = 0.7
 # The limit of `known`, and a stricter one.

@@ -14,8 +14,9 @@ import astm_fast
 PACKAGE = Path(astm_fast.__file__).parent
 # Each may import only those before it.
 LAYERS = [
-    *("files", "devices", "layouts", "kernels", "backends", "ops", "nn", "models", "testing", "data"),
-    *("video", "familiarity", "checkpoint", "inference", "export", "training", "report", "cli", "__main__"),
+    *("files", "devices", "distributed", "layouts", "kernels", "backends", "ops", "nn", "models"),
+    *("testing", "data", "video", "familiarity", "checkpoint", "runs", "inference", "evaluation"),
+    *("export", "training", "report", "cli", "__main__"),
 ]
 # Within data/, making batches and reading files know nothing of each other.
 APART = [("data.pipeline", "data.readers"), ("data.pipeline", "data.loading")]

@@ -26,11 +26,11 @@ def compare(
     imports: Imports = None,
 ) -> None:
     """Test whether two groups of runs differ, pairing them by seed."""
-    from astm_fast import training
+    from astm_fast import evaluation
 
     import_models(imports)
     corrupt = corrupt and corrupt.lower()
-    result = training.compare(
+    result = evaluation.compare(
         runs_a, runs_b, data, metric=metric, corrupt=corrupt, split=split, device=device
     )
     if as_json:

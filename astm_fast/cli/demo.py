@@ -23,7 +23,7 @@ def demo(
     report: Report = True,
 ) -> None:
     """Train and score a small model on built-in synthetic skeletons, then find actions in a recording."""
-    from astm_fast.training.datasets import SYNTHETIC
+    from astm_fast.data.datasets import SYNTHETIC
     from astm_fast.training.runs import Run
 
     typer.echo(

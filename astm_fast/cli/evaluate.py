@@ -41,7 +41,8 @@ def evaluate(
     imports: Imports = None,
 ) -> None:
     """Score a run: accuracy on clips; frame accuracy, F1 and mean average precision on recordings."""
-    from astm_fast.training import Evaluator, distributed
+    from astm_fast import distributed
+    from astm_fast.evaluation import Evaluator
 
     import_models(imports)
     names = [name.strip().lower() for name in members.split(",")] if members else None

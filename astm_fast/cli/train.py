@@ -92,7 +92,7 @@ def train_and_report(
     data: Path | str | None, out: Path, report: bool, imports: Sequence[str] = (), **arguments: Any
 ) -> None:
     from astm_fast import training
-    from astm_fast.training.distributed import is_main
+    from astm_fast.distributed import is_main
 
     try:
         run = training.train(data, out, **arguments)

@@ -18,19 +18,19 @@ from matplotlib.figure import Figure
 
 from astm_fast import __version__
 from astm_fast.data import Clip
+from astm_fast.data.datasets import Data
 from astm_fast.data.pipeline.corruptions import corruptions_for
+from astm_fast.evaluation import metrics
+from astm_fast.evaluation.evaluator import Evaluator
+from astm_fast.evaluation.scores import Scores, score_clips
+from astm_fast.evaluation.selection import NothingUnseenError
 from astm_fast.files import write_atomically
 from astm_fast.inference import Recognizer
 from astm_fast.nn import Graphs
 from astm_fast.report import figures, graphs
 from astm_fast.report.skeletons import clip_svg
 from astm_fast.report.timelines import class_colours, lay_out_timelines
-from astm_fast.training import metrics
-from astm_fast.training.datasets import Data
-from astm_fast.training.evaluation import Evaluator
 from astm_fast.training.runs import Run
-from astm_fast.training.scores import Scores, score_clips
-from astm_fast.training.selection import NothingUnseenError
 
 REPORT_FILE = "report.html"
 _SPLIT_NAMES = {"test": "test", "val": "validation", "train": "training"}

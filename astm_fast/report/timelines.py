@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from astm_fast.data import Clip
 from astm_fast.data.store import ClipStore
-from astm_fast.inference.segment_metrics import IOUS, Timelines, match
+from astm_fast.evaluation.segment_metrics import IOUS, Timelines, match
 from astm_fast.inference.segments import Segment
 
 _SHOWN_STRETCHES = 24

@@ -1,9 +1,9 @@
-"""Settings, the trainer, a run's folder, and evaluation."""
+"""Settings, the trainer, and what they write into a run's folder."""
 
 from astm_fast.checkpoint import Checkpoint, Member, load_checkpoint, save_checkpoint
+from astm_fast.evaluation import Evaluator, compare, evaluate
 from astm_fast.training.calibration import calibrate
-from astm_fast.training.comparison import compare
-from astm_fast.training.evaluation import Evaluator, evaluate
+from astm_fast.training.metrics import confusion_matrix
 from astm_fast.training.runs import Run
 from astm_fast.training.session import train
 from astm_fast.training.settings import Settings
@@ -18,6 +18,7 @@ __all__ = [
     "TrainingStep",
     "calibrate",
     "compare",
+    "confusion_matrix",
     "evaluate",
     "load_checkpoint",
     "save_checkpoint",

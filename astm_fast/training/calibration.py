@@ -7,15 +7,15 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from astm_fast import distributed
 from astm_fast.checkpoint import Checkpoint, Member, load_checkpoint, save_checkpoint
+from astm_fast.data.datasets import Data
 from astm_fast.data.pipeline.repaired_store import repaired
+from astm_fast.evaluation.evaluator import Evaluator
+from astm_fast.evaluation.metrics import cross_entropy
 from astm_fast.familiarity import Posture, Prototypes
 from astm_fast.inference.member_model import MemberModel
-from astm_fast.training import distributed
-from astm_fast.training.datasets import Data
-from astm_fast.training.evaluation import Evaluator
 from astm_fast.training.experiment import Experiment
-from astm_fast.training.metrics import cross_entropy
 from astm_fast.training.runs import Run
 
 # However large the data, about this many augmented clips are drawn, and enough of each class for its mean.

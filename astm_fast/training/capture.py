@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from astm_fast.training import distributed
+from astm_fast import distributed
 
 
 @functools.cache

@@ -8,23 +8,23 @@ from typing import Any
 import numpy as np
 import torch
 
+from astm_fast import distributed
 from astm_fast.checkpoint import Checkpoint
 from astm_fast.data.actions import BACKGROUND
+from astm_fast.data.datasets import Data, open_data
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.windows import OVERLAP, WindowBatcher
 from astm_fast.data.splits import hold_out, tests_on_val
 from astm_fast.data.store import ClipStore
+from astm_fast.evaluation.scores import Scores, score_clips
 from astm_fast.layouts import draw_tree
-from astm_fast.training import distributed
-from astm_fast.training.datasets import Data, open_data
+from astm_fast.runs.folder import seen_by
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.optimizers import OptimizerFactory
 from astm_fast.training.plan import make_plan, validation_share
 from astm_fast.training.recordings import FrameLoss, plan_recordings
-from astm_fast.training.runs import seen_by
-from astm_fast.training.scores import Scores, score_clips
 from astm_fast.training.settings import Settings
 from astm_fast.training.step import Loss
 from astm_fast.video import keypoints_of

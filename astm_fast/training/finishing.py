@@ -6,17 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from astm_fast import distributed
 from astm_fast.checkpoint import (
     Checkpoint,
     save_checkpoint,
 )
-from astm_fast.training import distributed
+from astm_fast.evaluation.selection import named_copies, without_sources
+from astm_fast.evaluation.timelines import score_recordings
+from astm_fast.runs.folder import seen_by
 from astm_fast.training.calibration import calibrated
 from astm_fast.training.ensembles import fit_weights
 from astm_fast.training.experiment import Experiment
-from astm_fast.training.runs import Run, seen_by
-from astm_fast.training.selection import named_copies, without_sources
-from astm_fast.training.timeline_evaluation import score_recordings
+from astm_fast.training.runs import Run
 
 
 def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:

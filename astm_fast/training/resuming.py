@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from astm_fast.checkpoint import Checkpoint, load_checkpoint
-from astm_fast.training.datasets import Data
+from astm_fast.data.datasets import Data
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.runs import Run, list_splits
 from astm_fast.training.settings import MACHINE_KEYS, Settings

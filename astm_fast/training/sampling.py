@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from astm_fast.data.pipeline.batches import Batcher
-from astm_fast.training.distributed import own_share
+from astm_fast.distributed import own_share
 
 
 def epoch_order(labels: np.ndarray, batch_size: int, balanced: bool, seed: int, epoch: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from astm_fast import distributed
 from astm_fast.checkpoint import (
     Checkpoint,
     Member,
@@ -15,13 +16,12 @@ from astm_fast.checkpoint import (
     encode_checkpoint,
     save_checkpoint,
 )
+from astm_fast.data.datasets import Data
 from astm_fast.devices import choose_device
 from astm_fast.models import Model, count_flops
 from astm_fast.models.registry import get_model_spec
-from astm_fast.training import distributed
 from astm_fast.training.config import checked, merged, read_config
 from astm_fast.training.custom import custom_parts, require_custom_parts
-from astm_fast.training.datasets import Data
 from astm_fast.training.experiment import Experiment, set_up_experiment
 from astm_fast.training.finishing import finish
 from astm_fast.training.monitor import Monitor

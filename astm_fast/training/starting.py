@@ -12,18 +12,19 @@ from astm_fast.checkpoint import (
     Checkpoint,
     load_checkpoint,
 )
+from astm_fast.data.datasets import SYNTHETIC, Data, data_path
 from astm_fast.data.pipeline.repaired_store import repaired
+from astm_fast.data.seen import SeenClips
 from astm_fast.data.splits import require_separate_groups
+from astm_fast.evaluation.selection import named_copies
+from astm_fast.runs.folder import seen_by
 from astm_fast.training.config import resolve_settings
-from astm_fast.training.datasets import SYNTHETIC, Data, data_path
 from astm_fast.training.ensembles import build_members
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.finetuning import inherited_settings, start_from
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.recordings import action_lengths, choose_framing
-from astm_fast.training.runs import Run, list_splits, seen_by
-from astm_fast.training.seen import SeenClips
-from astm_fast.training.selection import named_copies
+from astm_fast.training.runs import Run, list_splits
 from astm_fast.training.settings import Settings
 from astm_fast.training.state import TrainingState
 

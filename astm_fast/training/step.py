@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from astm_fast.training import distributed
+from astm_fast import distributed
 from astm_fast.training.capture import capture
 from astm_fast.training.optimizers import CustomOptimizer, FusedOptimizer, OptimizerFactory
 

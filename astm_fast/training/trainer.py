@@ -11,16 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from astm_fast import distributed
 from astm_fast.checkpoint import Member
+from astm_fast.evaluation.scores import map_batches
 from astm_fast.inference.scoring import BATCH_SIZE
 from astm_fast.nn import synchronize_norms
-from astm_fast.training import distributed
 from astm_fast.training.ensembles import member_seed, member_streams
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.sampling import BatchLoader
 from astm_fast.training.schedule import Schedule
-from astm_fast.training.scores import map_batches
 from astm_fast.training.state import TrainingState
 from astm_fast.training.step import TrainingStep, autocast
 

@@ -8,9 +8,9 @@ import torch
 import astm_fast
 from astm_fast.checkpoint import save_checkpoint
 from astm_fast.data import Clip, ClipStore, NobodyError
+from astm_fast.evaluation.scores import score_clips
 from astm_fast.inference import Recognizer
 from astm_fast.layouts import LAYOUTS
-from astm_fast.training.scores import score_clips
 from tests.inference import tiny
 from tests.inference.tiny import CLASSES, assert_differs, assert_same, body, recognizer
 

@@ -1,4 +1,4 @@
-"""Decoding frames into actions, and scoring them."""
+"""Decoding frames into actions."""
 
 from itertools import pairwise
 
@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from astm_fast.inference.segment_metrics import Timelines, match, score_timelines
-from astm_fast.inference.segments import Rules, Segment, Segmenter, decode
+from astm_fast.inference.segments import Rules, Segmenter, decode
 
 CLASSES = ["a", "b"]
 RULES = Rules(shortest=3, bridge=2)
@@ -74,35 +73,3 @@ def test_pieces_of_any_size_give_the_same_actions(runs, cuts):
         [it.confidence for it in decode(frames(text), CLASSES, RULES)]
     )
     assert all(first.end <= second.start for first, second in pairwise(ended))
-
-
-def test_a_worked_case():
-    true = [Segment(10, 20, "a"), Segment(30, 40, "a"), Segment(50, 60, "b")]
-    found = [
-        Segment(10, 20, "a", 0.7),
-        Segment(22, 26, "a", 0.8),
-        Segment(30, 33, "a", 0.9),
-        Segment(50, 60, "c", 0.9),
-    ]
-    scores = score_timelines([Timelines("x", true, found, 0, 100)])
-    assert scores["frame_accuracy"] == pytest.approx(1 - (4 + 7 + 10) / 100)
-    assert scores["f1"] == pytest.approx({"0.1": 4 / 7, "0.25": 4 / 7, "0.5": 2 / 7})
-    assert (scores["precision"]["0.5"], scores["recall"]["0.5"]) == pytest.approx((1 / 4, 1 / 3))
-    assert scores["map"] == pytest.approx({"0.1": 5 / 12, "0.25": 5 / 12, "0.5": 1 / 12})
-    assert [(it["actions"], it["found"], it["right"]) for it in scores["classes"].values()] == [
-        (2, 3, 1),
-        (1, 0, 0),
-        (0, 1, 0),
-    ]
-
-
-def test_a_true_action_makes_only_the_surest_answer_right():
-    found = [Segment(0, 5, "a", 0.6), Segment(5, 10, "a", 0.9)]
-    assert match([Segment(0, 10, "a")], found, 0.5) == [None, 0]
-
-
-def test_recordings_are_pooled_and_never_matched_with_each_other():
-    action = [Segment(100, 110, "a")]
-    scores = score_timelines([Timelines("x", action, [], 100, 120), Timelines("y", [], action, 100, 180)])
-    assert (scores["f1"]["0.1"], scores["frame_accuracy"]) == (0, 0.8)
-    assert score_timelines([Timelines("x", [], [], 0, 5)])["frame_accuracy"] == 1

@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.nn  # before any group exists; astm_fast/training/distributed.py says why
+import torch.distributed.nn  # before any group exists; astm_fast/distributed.py says why
 from torch import nn
 
 from astm_fast import use_backend

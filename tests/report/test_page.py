@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from astm_fast.data import Clip, ClipStore
+from astm_fast.evaluation.segment_metrics import Timelines
 from astm_fast.inference import Segment
-from astm_fast.inference.segment_metrics import Timelines
 from astm_fast.report import write_report
 from astm_fast.report.timelines import lay_out_timelines
 from astm_fast.training import evaluate

@@ -15,10 +15,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from astm_fast.data.datasets import SYNTHETIC
+from astm_fast.distributed import on_main, process_group
 from astm_fast.models import registry
 from astm_fast.training import Run, evaluate
-from astm_fast.training.datasets import SYNTHETIC
-from astm_fast.training.distributed import on_main, process_group
 from tests.training.tiny import SMALL_WINDOWS, assert_same_weights, clips, curves, recordings, train
 
 OWN_MODELS = Path(__file__).with_name("own_models.py")

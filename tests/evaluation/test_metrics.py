@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy import stats
 
-from astm_fast.training.metrics import (
+from astm_fast.evaluation.metrics import (
     accuracy,
     calibration_error,
     class_scores,

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from astm_fast.training.datasets import Data
-from astm_fast.training.evaluation import Evaluator
-from astm_fast.training.metrics import paired_test
-from astm_fast.training.runs import Run
+from astm_fast.data.datasets import Data
+from astm_fast.evaluation.evaluator import Evaluator
+from astm_fast.evaluation.metrics import paired_test
+from astm_fast.runs.folder import RunFolder
 
 CLIP_METRICS = ("top1", "top5", "mean_class")
 # F1 and mean average precision are those at an IoU of 0.5.
@@ -18,21 +18,23 @@ METRICS = CLIP_METRICS + RECORDING_METRICS
 Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def find_runs(runs: Runs) -> dict[int, Run]:
+def find_runs(runs: Runs) -> dict[int, RunFolder]:
     """Runs by seed, from a folder of runs, a pattern such as `runs/full-*`, or a list of these."""
     if isinstance(runs, str | os.PathLike):
         runs = [runs] if os.path.exists(runs) else str(runs).split(",")
-    by_seed: dict[int, Run] = {}
+    by_seed: dict[int, RunFolder] = {}
     for entry in runs:
         paths = [Path(entry)] if os.path.exists(entry) else sorted(map(Path, glob.glob(os.fspath(entry))))
         folders = [
-            folder for path in paths for folder in ([path] if Run(path).exists() else sorted(path.glob("*")))
+            folder
+            for path in paths
+            for folder in ([path] if RunFolder(path).exists() else sorted(path.glob("*")))
         ]
-        found = [run for run in map(Run, folders) if run.exists()]
+        found = [run for run in map(RunFolder, folders) if run.exists()]
         if not found:
             raise ValueError(f"{entry}: found no runs; expected a folder of runs, a pattern or a list")
         for run in found:
-            seed = run.settings().seed
+            seed = run.saved_settings()["seed"]
             if by_seed.setdefault(seed, run) is not run:
                 raise ValueError(
                     f"{by_seed[seed]} and {run} have the same seed, {seed}; a side needs one of each"
@@ -82,7 +84,7 @@ def compare(
     return {"metric": metric, "seeds": seeds, "a": scores_a, "b": scores_b} | paired_test(scores_a, scores_b)
 
 
-def _finished(run: Run, data: Data | None, options: dict[str, Any]) -> Evaluator:
+def _finished(run: RunFolder, data: Data | None, options: dict[str, Any]) -> Evaluator:
     evaluator = Evaluator(run, data, **options)
     if evaluator.checkpoint.progress:
         raise ValueError(f"{run} has not finished training")

@@ -7,9 +7,9 @@ import torch
 
 from astm_fast.data.pipeline.preprocessing import preprocess
 from astm_fast.data.store import ClipStore
+from astm_fast.evaluation.metrics import paired_test
 from astm_fast.inference import Recognizer
 from astm_fast.training import Evaluator, compare, evaluate, load_checkpoint
-from astm_fast.training.metrics import paired_test
 from tests.data.samples import pixels, write
 from tests.training.tiny import clips, train, write_folder
 

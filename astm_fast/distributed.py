@@ -1,4 +1,4 @@
-"""The little that training needs from several processes. Each works in one process too."""
+"""The little that training and evaluation need from several processes. Each works in one process too."""
 
 import datetime
 import gc

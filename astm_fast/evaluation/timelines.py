@@ -8,11 +8,11 @@ import torch
 
 from astm_fast.checkpoint import Checkpoint
 from astm_fast.data.store import ClipStore
+from astm_fast.evaluation.scores import class_numbers
+from astm_fast.evaluation.segment_metrics import Timelines, score_timelines
 from astm_fast.inference.classifier import ClipClassifier
-from astm_fast.inference.segment_metrics import Timelines, score_timelines
 from astm_fast.inference.segments import Segment
 from astm_fast.inference.timeline import find_actions
-from astm_fast.training.scores import class_numbers
 
 
 @dataclass(frozen=True)

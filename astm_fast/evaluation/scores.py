@@ -14,15 +14,15 @@ from astm_fast.data.classes import class_key
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.options import Crop
 from astm_fast.data.store import ClipStore
-from astm_fast.inference.scoring import BATCH_SIZE, Scorer
-from astm_fast.training.distributed import from_each_process, own_share
-from astm_fast.training.metrics import (
+from astm_fast.distributed import from_each_process, own_share
+from astm_fast.evaluation.metrics import (
     accuracy,
     calibration_error,
     class_scores,
     confusion_matrix,
     wilson_interval,
 )
+from astm_fast.inference.scoring import BATCH_SIZE, Scorer
 
 
 @dataclass(frozen=True)

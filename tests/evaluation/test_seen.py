@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from astm_fast.data import ClipStore, load_clips
+from astm_fast.data.seen import SeenClips
 from astm_fast.training import Evaluator, evaluate
-from astm_fast.training.seen import SeenClips
 from tests.training.tiny import clips, train, write_folder
 
 ALL, NONE = np.arange(48), np.arange(0)

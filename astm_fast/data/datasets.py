@@ -2,8 +2,10 @@
 
 import os
 
-from astm_fast.data import ClipStore, ReadOptions, load_clips
 from astm_fast.data.loading.conversion import ProgressCallback
+from astm_fast.data.loading.load import load_clips
+from astm_fast.data.loading.options import ReadOptions
+from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 
 # In place of a path, this names the built-in synthetic clips.

@@ -8,10 +8,10 @@ import pytest
 
 from astm_fast.checkpoint import save_checkpoint
 from astm_fast.data import Clip, ClipStore
+from astm_fast.evaluation.selection import _named_sources
 from astm_fast.inference import Recognizer
 from astm_fast.report import write_report
 from astm_fast.training import Evaluator, evaluate
-from astm_fast.training.selection import _named_sources
 from tests.cli.test_inference_commands import run_command
 from tests.inference.tiny import checkpoint, frame_checkpoint, recording, sure
 from tests.training.tiny import SMALL_WINDOWS, recordings, train, write_folder

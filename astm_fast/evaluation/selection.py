@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from astm_fast.data.seen import SeenClips
 from astm_fast.data.splits import parse_split
 from astm_fast.data.store import ClipStore
-from astm_fast.training.runs import Run
-from astm_fast.training.seen import SeenClips
+from astm_fast.runs.folder import RunFolder
 
-# A run's splits, as `Run.splits` gives them.
+# A run's splits, as `RunFolder.splits` gives them.
 Listed = dict[str, dict[str, Any]]
 _SEEN = ("train", "val")
 
@@ -31,7 +31,7 @@ class Selector:
     `of_cut_clips` says that the run was trained on those, and not on recordings.
     """
 
-    run: Run
+    run: RunFolder
     listed: Listed
     seen: SeenClips
     store: ClipStore

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 
 from astm_fast.checkpoint import Checkpoint, load_checkpoint
+from astm_fast.data.datasets import SYNTHETIC, Data, open_data
 from astm_fast.data.loading.load import load_clips
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.splits import tests_on_val
 from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.devices import choose_device
+from astm_fast.evaluation.scores import Scores, score_clips
+from astm_fast.evaluation.selection import Selector
+from astm_fast.evaluation.timelines import TimelineScores, score_recordings
 from astm_fast.layouts import LayoutLike
-from astm_fast.training.datasets import SYNTHETIC, Data, open_data
-from astm_fast.training.runs import Run, seen_by
-from astm_fast.training.scores import Scores, score_clips
-from astm_fast.training.selection import Selector
-from astm_fast.training.timeline_evaluation import TimelineScores, score_recordings
+from astm_fast.runs.folder import RunFolder, seen_by
 from astm_fast.video import PoseOptions, keypoints_of
 
 SPLITS = ("test", "val", "train", "all")
@@ -54,7 +54,7 @@ class Evaluator:
             raise ValueError(f"unknown split {split!r}; expected one of {', '.join(SPLITS)}")
         self.device, self.precision = choose_device(device), precision
         self.checkpoint = _with_members(load_checkpoint(run), members)
-        self.run = Run(run)
+        self.run = RunFolder(run)
         if data is None and not self.run.exists():
             raise ValueError(f"{run} is a checkpoint without its run's folder; name the data too")
         if self.run.exists():
@@ -127,10 +127,9 @@ class Evaluator:
 
     def _open_as_trained(self, data: Data, given: dict[str, Any]) -> ClipStore:
         """With the run's options, and the stored layout in place of a file that may be gone."""
-        settings = self.run.settings()
-        layout = self.checkpoint.layout.to_dict() if settings.layout else None
-        options = replace(settings.read_options(), layout=layout)
-        return open_data(data, replace(options, **given))
+        options = self.run.read_options()
+        layout = self.checkpoint.layout.to_dict() if options.layout else None
+        return open_data(data, replace(options, **{"layout": layout} | given))
 
 
 def _with_members(checkpoint: Checkpoint, names: Sequence[str] | None) -> Checkpoint:

@@ -1,0 +1,1 @@
+from tests.training.conftest import _own_cache, ensemble  # noqa: F401
