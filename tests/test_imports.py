@@ -3,15 +3,17 @@
 import ast
 import graphlib
 import pkgutil
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import astm_fast
+import astm_fast.kernels
 
 PACKAGE = Path(astm_fast.__file__).parent
+KERNELS = Path(astm_fast.kernels.__path__[0])
 # Each may import only those before it.
 LAYERS = [
     *("files", "devices", "distributed", "layouts", "kernels", "backends", "ops", "nn", "models"),
@@ -43,9 +45,10 @@ RELEASED = {
 
 
 def source_files():
-    """Each module's file, by its name within the package. kernels/ may be a link, which `rglob` skips."""
-    files = {*PACKAGE.rglob("*.py"), *(PACKAGE / "kernels").glob("*.py")}
-    names = {".".join(file.relative_to(PACKAGE).with_suffix("").parts): file for file in files}
+    """Each module's file, by its name within the package. In a checkout, kernels/ lies outside it."""
+    files = {file.relative_to(PACKAGE): file for file in PACKAGE.rglob("*.py")}
+    files |= {Path("kernels", file.name): file for file in KERNELS.glob("*.py")}
+    names = {".".join(path.with_suffix("").parts): file for path, file in files.items()}
     return {name.removesuffix(".__init__"): file for name, file in names.items() if name != "__init__"}
 
 
@@ -94,6 +97,19 @@ def test_reading_and_batching_stay_apart(pair, imports):
     for one, other in (pair, pair[::-1]):
         found = {module for it in imports if it.startswith(one) for module in imports[it]}
         assert [module for module in found if module.startswith(other)] == []
+
+
+def test_the_kernels_are_among_the_modules(imports):
+    assert "kernels.interface" in imports["kernels.temporal_conv"]
+
+
+def test_a_clone_without_symbolic_links_imports_the_kernels(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "astm_fast", ignore=shutil.ignore_patterns("kernels", "*.so"))
+    shutil.copytree(KERNELS, tmp_path / "kernels")
+    (tmp_path / "astm_fast" / "kernels").write_text("../kernels")  # what Git makes of the link
+    script = "from astm_fast.kernels import tiles; assert tiles.table(); print(tiles.__file__)"
+    found = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
+    assert Path(found.strip()).samefile(tmp_path / "kernels" / "tiles.py")
 
 
 def test_each_job_loads_only_what_it_needs():
