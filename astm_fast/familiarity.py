@@ -3,8 +3,9 @@
 A checkpoint stores both tests. They hold means over classes, and nothing of any one clip.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -118,7 +119,18 @@ class Posture:
         limits = (least_uprightness, most_scatter, most_tilt, least_movement)
         return cls(up, heights.round(3).tolist(), *(round(float(it), 3) for it in limits))
 
-    def oddity(self, body: np.ndarray, layout: Layout) -> str | None:
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any], layout: Layout) -> "Posture":
+        """Undo `to_dict`, for a checkpoint of any format whose skeleton is `layout`."""
+        posture = cls(**fields)
+        if len(posture.heights) != layout.num_joints or posture.up not in (None, 0, 1, 2):
+            raise ValueError("its posture does not fit its layout")
+        return posture
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def reason(self, body: np.ndarray, layout: Layout) -> str | None:
         """What sets these repaired coordinates (T, V, D) apart from every taught body, if anything does."""
         poses = _Poses(body)
         if poses.scatter(layout) > self.most_scatter:
@@ -135,6 +147,8 @@ class Posture:
         if self.least_movement and poses.movement() < self.least_movement:
             return STILL
         return None
+
+    oddity = reason
 
 
 class _Poses:
