@@ -3,10 +3,12 @@
 import struct
 from fractions import Fraction
 
-import av
 import numpy as np
+import pytest
 
 from astm_fast.video import PoseOptions, register_estimator
+
+av = pytest.importorskip("av")  # this skips every test file that imports this one
 
 LAYOUT = {"joints": "neck left_wrist right_wrist", "parents": [0, 0, 0]}
 # By person and joint.
