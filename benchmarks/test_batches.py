@@ -8,7 +8,8 @@ import astm_fast
 from astm_fast.data.clip import Clip
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
-from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess
+from astm_fast.data.pipeline.model_input import preprocess
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import get_layout
 from astm_fast.training.recipes import ALL_ROUND

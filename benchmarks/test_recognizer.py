@@ -10,7 +10,8 @@ import pytest
 
 import astm_fast
 from astm_fast.checkpoint import Checkpoint, Member
-from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess
+from astm_fast.data.pipeline.model_input import preprocess
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.inference import Recognizer
 from benchmarks.measuring import interleaved
 from benchmarks.runtimes import openvino

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from astm_fast.data.missing import is_sentinel, rate_confidence
-from astm_fast.data.pipeline.preprocessing import preprocess_reference
+from astm_fast.data.pipeline.model_input import preprocess_reference
 from astm_fast.export.windows import steps_to_frames
 from astm_fast.inference.recognizer import Recognizer
 from astm_fast.ops.high_order_features import parse_streams, stream_channels

@@ -15,8 +15,9 @@ from astm_fast.checkpoint import Checkpoint
 from astm_fast.data import Clip, NobodyError, as_clip
 from astm_fast.data.clip import TOO_DOUBTFUL
 from astm_fast.data.detect import Reading
+from astm_fast.data.pipeline.model_input import preprocess
 from astm_fast.data.pipeline.options import Crop
-from astm_fast.data.pipeline.preprocessing import RepairedClip, preprocess, repair_clip
+from astm_fast.data.pipeline.preprocessing import RepairedClip, repair_clip
 from astm_fast.data.pipeline.repair import repair
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.rows import at_rate

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from astm_fast import distributed
 from astm_fast.checkpoint import Checkpoint, load_checkpoint
 from astm_fast.data.datasets import Data
 from astm_fast.training.experiment import Experiment
@@ -38,7 +39,16 @@ def saved_checkpoint(run: Run) -> Checkpoint | None:
     return saved
 
 
-def listed_splits(
+def resumed_experiment(run: Run, data: Data, experiment: Experiment, saved: Checkpoint | None) -> Experiment:
+    """`experiment` with the splits and the preprocessing that the run began with."""
+    splits = distributed.on_main(lambda: _listed_splits(run, data, experiment, saved))
+    preprocessing = (saved or experiment).preprocessing
+    if distributed.on_main(run.is_format_1):  # which knew no vertical
+        preprocessing = replace(preprocessing, up=None, repair_version=1)
+    return replace(experiment, splits=splits, preprocessing=preprocessing)
+
+
+def _listed_splits(
     run: Run, data: Data, experiment: Experiment, saved: Checkpoint | None
 ) -> dict[str, np.ndarray]:
     """The clips that the run began with, in their order, which decides the batches too."""

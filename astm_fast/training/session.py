@@ -26,7 +26,7 @@ from astm_fast.training.experiment import Experiment, set_up_experiment
 from astm_fast.training.finishing import finish
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.optimizers import OptimizerFactory
-from astm_fast.training.resuming import listed_splits, resumed_settings, saved_checkpoint
+from astm_fast.training.resuming import resumed_experiment, resumed_settings, saved_checkpoint
 from astm_fast.training.runs import Run
 from astm_fast.training.starting import new_settings, starting_point
 from astm_fast.training.state import TrainingState
@@ -94,8 +94,7 @@ def train(
         saved = None
         if resume:
             saved = _shared_checkpoint(lambda: saved_checkpoint(run))
-            splits = distributed.on_main(lambda: listed_splits(run, data, experiment, saved))
-            experiment = replace(experiment, splits=splits, preprocessing=(saved or experiment).preprocessing)
+            experiment = resumed_experiment(run, data, experiment, saved)
         checkpoint = _shared_checkpoint(lambda: starting_point(run, data, experiment, resume, saved, monitor))
         assert checkpoint is not None
         try:

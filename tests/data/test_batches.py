@@ -10,7 +10,8 @@ from astm_fast.data.pipeline.augmentation import NO_AUGMENTATION, Augmentation
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.corruptions import Corruptor
 from astm_fast.data.pipeline.draws import Draws
-from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess
+from astm_fast.data.pipeline.model_input import preprocess
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import get_layout
 from tests.data.feature_paths import KINECT, on_each_kernel, on_each_path, random_clip

@@ -7,7 +7,8 @@ import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 from astm_fast.data import Clip, ClipStore
-from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess, preprocess_reference, repair_clip
+from astm_fast.data.pipeline.model_input import preprocess, preprocess_reference
+from astm_fast.data.pipeline.preprocessing import Preprocessing, repair_clip
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.layouts import get_layout
 

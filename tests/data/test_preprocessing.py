@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from astm_fast.data.clip import Clip
-from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess, preprocess_reference
+from astm_fast.data.pipeline.model_input import preprocess, preprocess_reference
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import Layout, get_layout
 from tests.data.feature_paths import KINECT, on_the_cpu, random_clip

@@ -8,7 +8,8 @@ import torch
 from astm_fast.data import Clip, ClipStore, load_clips
 from astm_fast.data.actions import Action, frame_classes
 from astm_fast.data.pipeline.augmentation import NO_AUGMENTATION
-from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess, repair_clip
+from astm_fast.data.pipeline.model_input import preprocess
+from astm_fast.data.pipeline.preprocessing import Preprocessing, repair_clip
 from astm_fast.data.pipeline.windows import WindowBatcher
 from astm_fast.data.synthetic import synthetic_recordings
 from astm_fast.layouts import get_layout

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from astm_fast.data.pipeline.preprocessing import preprocess
+from astm_fast.data.pipeline.model_input import preprocess
 from astm_fast.data.store import ClipStore
 from astm_fast.evaluation.metrics import paired_test
 from astm_fast.inference import Recognizer

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from astm_fast.data import Clip, NobodyError
-from astm_fast.data.pipeline.preprocessing import preprocess
+from astm_fast.data.pipeline.model_input import preprocess
 from astm_fast.inference import Recognizer
 from astm_fast.inference.segments import Rules, decode
 from astm_fast.inference.timeline import main_action

@@ -7,7 +7,8 @@ import torch
 
 from astm_fast.checkpoint import Checkpoint, Framing, Member
 from astm_fast.data.actions import BACKGROUND
-from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess_reference
+from astm_fast.data.pipeline.model_input import preprocess_reference
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.inference import Recognizer
 from astm_fast.layouts import get_layout
 from astm_fast.models.frame_head import add_frame_head

@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from astm_fast import Recognizer, create_model
 from astm_fast.checkpoint import Framing
 from astm_fast.data.clip import Clip
-from astm_fast.data.pipeline.preprocessing import Preprocessing, preprocess
+from astm_fast.data.pipeline.model_input import preprocess
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.layouts import get_layout
 from astm_fast.training import Checkpoint, Member, load_checkpoint, save_checkpoint
 
@@ -77,7 +78,9 @@ def test_a_version_1_checkpoint_opens_whole_and_predicts_as_it_did():
     checkpoint = load_checkpoint(VERSION_1)
     assert (checkpoint.classes, checkpoint.typical_frames) == (["sit", "wave", "走る"], 9)
     assert checkpoint.layout.parents == (0, 0, 1, 1)
-    assert checkpoint.preprocessing == Preprocessing(6, 1, 3, False, True, 0.95, 0.85, repair="gaps")
+    assert checkpoint.preprocessing == Preprocessing(
+        6, 1, 3, False, True, 0.95, 0.85, "gaps", repair_version=1
+    )
     assert [(m.architecture, m.name, m.weight) for m in checkpoint.members] == [
         ("astmnet", "joint+joint_motion", 0.6),
         ("stgcn", "bone", 0.4),

@@ -12,8 +12,9 @@ from torch import Tensor
 from astm_fast.data.pipeline.augmentation import Augmentation, Augmenter
 from astm_fast.data.pipeline.corruptions import Corruptor
 from astm_fast.data.pipeline.draws import Draws
+from astm_fast.data.pipeline.model_input import repair_batch
 from astm_fast.data.pipeline.options import Crop
-from astm_fast.data.pipeline.preprocessing import Preprocessing, repair_batch
+from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.pipeline.resampling import FRAMES, OFFSET, PEOPLE, STRIDE, model_input, padded
 from astm_fast.data.store import ClipStore

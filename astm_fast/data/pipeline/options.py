@@ -6,6 +6,10 @@ from numbers import Integral
 from astm_fast.data.array_ops import Array, namespace
 
 REPAIRS = ("full", "gaps", "off")
+# A model answers rightly only on points that are repaired as its training clips were, so a run stores the
+# version of the repair. A change of any step or constant takes a new version, and leaves the others as they
+# are. Version 1 repairs each window of a recording alone; version 2 reads the frames around it too.
+REPAIR_VERSION = 2
 
 # Crop number k of n.
 Crop = tuple[int, int]
@@ -39,6 +43,7 @@ class PreprocessingOptions:
     aspect: float = 1.0
     in_fractions: bool = False
     trim: bool = True
+    repair_version: int = REPAIR_VERSION
 
     def __post_init__(self) -> None:
         for name in ("frames", "num_person"):
@@ -51,6 +56,8 @@ class PreprocessingOptions:
             raise ValueError(f"dims must be 2 or 3, not {self.dims!r}")
         if self.repair not in REPAIRS:
             raise ValueError(f"repair must be one of {', '.join(REPAIRS)}, not {self.repair!r}")
+        if self.repair_version not in range(1, REPAIR_VERSION + 1):
+            raise ValueError(f"its repair has version {self.repair_version!r}; upgrade astm-fast")
         if self.up not in (None, 0, 1, 2):
             raise ValueError(f"up must be an axis from 0 to 2, not {self.up!r}")
         if not self.aspect > 0:

@@ -1,24 +1,17 @@
-"""From raw points to model input. Training, prediction and export all come through here."""
+"""The preprocessing that a run stores, and the repair of single clips by it. NumPy only."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from astm_fast.data.clip import TOO_DOUBTFUL, Clip, NobodyError
 from astm_fast.data.pipeline.measures import find_picture, find_up
-from astm_fast.data.pipeline.options import Crop, PreprocessingOptions
+from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.data.pipeline.repair import count_people, repair
-from astm_fast.data.pipeline.resampling import FRAMES, model_input, resample
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import Layout
-from astm_fast.ops.high_order_features import (
-    Streams,
-    high_order_features_reference,
-)
 
 # So many training clips are enough to measure the camera by.
 _SAMPLE = 300
@@ -39,9 +32,8 @@ class Preprocessing(PreprocessingOptions):
         bodies = [repair(points, store.layout, kind).points[0, 0, :, :, : kind.dims] for points in sample]
         if kind.scored and bodies and all(np.isnan(body).all() for body in bodies):
             raise NobodyError(f"nobody is in the training clips: {TOO_DOUBTFUL}")
-        found: dict[str, Any] = {"num_person": _filled_slots(people, store.labels[train])}
-        if kind.repair != "gaps":  # a run of format 1 goes on as it began
-            found["up"] = find_up(bodies, store.layout)
+        slots = _filled_slots(people, store.labels[train])
+        found: dict[str, Any] = {"num_person": slots, "up": find_up(bodies, store.layout)}
         if kind.repair == "full":
             found |= find_picture(bodies, store.layout)
         return replace(kind, **found | settings)
@@ -49,7 +41,7 @@ class Preprocessing(PreprocessingOptions):
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Preprocessing":
         """Undo `to_dict`. A checkpoint of format 1 has no `repair`, and learnt on clips as they were."""
-        fields = {"repair": "gaps", **fields}
+        fields = {"repair": "gaps", "repair_version": 1, **fields}
         if proportions := fields.pop("proportions", None):  # each bone's width and height, in format 2
             fields["bone_lengths"] = (*np.hypot(*proportions), 0)
         return cls(**fields)
@@ -93,55 +85,3 @@ def repair_clip(clip: Clip, layout: Layout, preprocessing: Preprocessing) -> Rep
             return RepairedClip(repaired.points[0, :people], tuple(sorted(left_out.tolist())))
     cause = f": {TOO_DOUBTFUL}" if clip.scored and np.isfinite(clip.points).any() else ""
     raise NobodyError(f"{name}: nobody is in it{cause}")
-
-
-def preprocess(
-    clips: Sequence[Clip | RepairedClip],
-    layout: Layout,
-    preprocessing: Preprocessing,
-    streams: Streams,
-    crop: Crop = (0, 1),
-    device: torch.device | str = "cpu",
-) -> Tensor:
-    """Model input (N, C, T, V, M), with `preprocessing`'s frames and slots.
-
-    Args:
-        clips: N clips of any lengths, with their joints in `layout`'s order. One that is needed several
-            times, for other streams or crops, can be given as `repair_clip` left it.
-        streams: what the C channels hold, such as "joint+bone".
-        crop: (k, n) for test crop number k of n.
-    """
-    point = (layout.num_joints, preprocessing.channels)
-    rows, windows, offset = [np.empty((0, *point), np.float32)], [], 0
-    for clip in clips:
-        points = (clip if isinstance(clip, RepairedClip) else repair_clip(clip, layout, preprocessing)).points
-        people, frames = points.shape[:2]
-        rows.append(points.reshape(-1, *point))
-        windows.append((offset, frames, people, frames, *preprocessing.window(frames, crop), 0))
-        offset += people * frames
-    ragged = torch.from_numpy(np.concatenate(rows, dtype=np.float32))
-    table = torch.from_numpy(np.array(windows, np.int64).reshape(-1, 7))
-    longest = max((window[FRAMES] for window in windows), default=1)
-    return model_input(ragged, table, None, longest, layout, preprocessing, streams).to(device)
-
-
-def preprocess_reference(
-    points: Tensor, layout: Layout, preprocessing: Preprocessing, streams: Streams, crop: Crop = (0, 1)
-) -> Tensor:
-    """`preprocess` for clips padded to one length, (N, M, T, V, C), in operators that ONNX has."""
-    points, windows = repair_batch(points, layout, preprocessing, crop)
-    x = resample(points, windows, None, layout, preprocessing)
-    return high_order_features_reference(x, layout, streams, scored=preprocessing.scored)
-
-
-def repair_batch(
-    points: Tensor, layout: Layout, preprocessing: Preprocessing, crop: Crop = (0, 1)
-) -> tuple[Tensor, Tensor]:
-    """Raw clips padded with NaN, (N, M, T, V, C), as repaired ones (N, num_person, T, V, C) and windows."""
-    points, frames, _, _ = repair(points, layout, preprocessing)
-    slots, longest = preprocessing.num_person, points.shape[2]
-    empty = [torch.full_like(points[:, :1], torch.nan) for _ in range(points.shape[1], slots)]
-    zero = torch.zeros_like(frames)
-    offsets = torch.arange(points.shape[0], device=points.device) * (slots * longest)
-    columns = [offsets, zero + longest, zero + slots, frames, *preprocessing.window(frames, crop), zero]
-    return torch.cat([points, *empty], 1), torch.stack(columns, 1)
