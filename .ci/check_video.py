@@ -10,7 +10,7 @@ def print_requirements() -> None:
     """Those of the installed package and its `video` extra, without the large ones that models need."""
     for line in metadata.requires("astm-fast"):
         requirement, _, marker = line.partition(";")
-        is_large = re.match(r"torch|triton|tensorboard", requirement)
+        is_large = re.match(r"torch|triton", requirement)
         if "video" in marker or not (is_large or "extra" in marker):
             print(requirement)
 

@@ -3,13 +3,15 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-_SECONDS_BETWEEN_DRAWS = 0.2
+# These three are judgements: a bar that looks alive, curves that lag little, and two digits of a duration.
+_SECONDS_BETWEEN_DRAWS, _SECONDS_BETWEEN_FLUSHES, _MOST_OF_A_UNIT = 0.2, 10, 100
 _CURVES = {
     "train_loss": "loss/train",
     "val_loss": "loss/val",
@@ -20,7 +22,7 @@ _CURVES = {
 
 
 class Monitor:
-    """Prints unless `quiet`, and writes curves under `tensorboard` unless that is None."""
+    """Prints unless `quiet`, and writes curves under `tensorboard` if that and its package are there."""
 
     def __init__(self, tensorboard: Path | None, quiet: bool) -> None:
         self.tensorboard = tensorboard
@@ -66,14 +68,14 @@ class Monitor:
     @contextmanager
     def curves(self, name: str, history: Sequence[Mapping[str, Any]]) -> Iterator[None]:
         """Plot one member. Its curves are redrawn from `history`, so a resumed run has no gap or overlap."""
-        if self.tensorboard is None:
+        if self.tensorboard is None or not find_spec("tensorboard"):
             yield
             return
-        from torch.utils.tensorboard import SummaryWriter  # slow to import
+        from torch.utils.tensorboard import SummaryWriter  # needs the extra, and is slow to import
 
         for earlier in (self.tensorboard / name).glob("events.out.tfevents.*"):
             earlier.unlink()
-        with SummaryWriter(str(self.tensorboard / name), flush_secs=10) as self._writer:
+        with SummaryWriter(str(self.tensorboard / name), flush_secs=_SECONDS_BETWEEN_FLUSHES) as self._writer:
             for row in history:
                 if row["member"] == name:
                     self.plot(row)
@@ -86,6 +88,6 @@ class Monitor:
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 100:
+    if seconds < _MOST_OF_A_UNIT:
         return f"{max(seconds, 1):.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    return f"{seconds / 60:.0f} min" if seconds / 60 < _MOST_OF_A_UNIT else f"{seconds / 3600:.1f} h"

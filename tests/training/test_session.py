@@ -1,5 +1,6 @@
 """`train` from end to end: what it writes, what it refuses, and fine-tuning."""
 
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -232,3 +233,12 @@ def test_it_learns_on_a_gpu(backend, precision, tmp_path):
     options = {"device": "cuda", "widths": (32, 64), "frames": 16, "epochs": 12, "precision": precision}
     with astm_fast.use_backend(backend):
         assert train(tmp_path, synthetic_clips(), **options).scores()["test"]["top1"] > 0.85
+
+
+def test_without_tensorboard_a_run_trains_the_same(tmp_path, monkeypatch):
+    usual = train(tmp_path / "with", epochs=1, streams="joint")
+    for module in ("tensorboard", "torch.utils.tensorboard"):
+        monkeypatch.setitem(sys.modules, module, None)
+    run = train(tmp_path / "without", epochs=1, streams="joint")
+    assert usual.tensorboard.is_dir() and not run.tensorboard.exists()
+    torch.testing.assert_close(weights(run), weights(usual), rtol=0, atol=0)
