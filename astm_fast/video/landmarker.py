@@ -1,7 +1,6 @@
 """The built-in estimator: MediaPipe's pose landmarker."""
 
 import os
-import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
@@ -12,8 +11,8 @@ import numpy as np
 
 from astm_fast.video.extra import INSTALL, require, why_not_loaded
 
-# Later releases send usage metrics to Google, and earlier ones were not checked.
-_OLDEST, _NEWEST = (0, 10, 31), (0, 10, 35)
+# Their wheels hold no uploader on any platform. From 0.10.35 on, mediapipe sends usage metrics to Google.
+RELEASES = ("0.10.31", "0.10.32", "0.10.33")
 # The landmarker smooths over time. One pace for all videos keeps that the same in frames.
 _FRAME_MILLISECONDS = 33
 # Two poses whose first 13 joints are closer than this share of a body's size are one person's.
@@ -26,10 +25,10 @@ def checked_version() -> str:
         version = metadata.version("mediapipe")
     except metadata.PackageNotFoundError:
         raise ValueError(f"videos need mediapipe, which is not installed: {INSTALL}") from None
-    if not _OLDEST <= tuple(map(int, re.findall(r"\d+", version)[:3])) <= _NEWEST:
+    if version not in RELEASES:
         raise ValueError(
-            f"mediapipe {version} is installed, but only 0.10.31 to 0.10.35 are known to send no usage "
-            "metrics to Google: pip install mediapipe==0.10.35"
+            f"mediapipe {version} is installed, but only {RELEASES[0]} to {RELEASES[-1]} are known to send "
+            f"no usage metrics to Google: pip install mediapipe=={RELEASES[-1]}"
         )
     return version
 
@@ -40,6 +39,7 @@ class Landmarker:
     layout = "mediapipe33"
 
     def __init__(self, model: bytes, people: int) -> None:
+        checked_version()
         self._mediapipe = require("mediapipe")
         tasks = self._mediapipe.tasks
         self._options = tasks.vision.PoseLandmarkerOptions(

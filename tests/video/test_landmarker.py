@@ -5,11 +5,14 @@ import sys
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib import metadata
+from importlib.metadata import version as installed_version
+from pathlib import Path
 
 import numpy as np
 import pytest
 
-from astm_fast.video import PoseOptions, download, landmarker, read_video
+from astm_fast.video import Camera, PoseOptions, download, landmarker, read_video
 
 
 def task(text):
@@ -38,7 +41,7 @@ def server(monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(download, "MODEL_URL", f"http://127.0.0.1:{mock.server_port}/model.task")
         monkeypatch.setattr(download, "MODEL_SHA256", hashlib.sha256(task("official")).hexdigest())
-        monkeypatch.setattr(landmarker.metadata, "version", lambda name: "0.10.35")
+        monkeypatch.setattr(metadata, "version", lambda name: "0.10.33")
         threading.Thread(target=mock.serve_forever, args=(0.01,), daemon=True).start()
         yield mock
         mock.shutdown()
@@ -90,11 +93,23 @@ def test_a_wrong_model_file_is_named(tmp_path):
             PoseOptions(pose_model=tmp_path / name).choose()
 
 
-@pytest.mark.parametrize("version", ["0.10.21", "0.10.36", "1.5.0"])
-def test_a_release_that_may_send_metrics_is_refused(monkeypatch, version):
-    monkeypatch.setattr(landmarker.metadata, "version", lambda name: version)
-    with pytest.raises(ValueError, match=f"mediapipe {version} is installed.*usage metrics"):
-        PoseOptions().choose()
+@pytest.mark.parametrize("version", ["0.10.21", "0.10.33.post1", "0.10.34", "0.10.35", "1.5.0"])
+def test_a_release_that_may_send_metrics_is_refused_before_its_import(tmp_path, monkeypatch, version):
+    (tmp_path / "mediapipe.py").write_text("raise AssertionError('imported')")
+    (tmp_path / f"mediapipe-{version}.dist-info").mkdir()
+    (tmp_path / f"mediapipe-{version}.dist-info/METADATA").write_text(f"Name: mediapipe\nVersion: {version}")
+    monkeypatch.setattr(metadata, "version", installed_version)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "mediapipe", raising=False)
+    for use in (PoseOptions().choose, lambda: Camera(0), lambda: landmarker.Landmarker(b"", 1)):
+        with pytest.raises(ValueError, match=rf"mediapipe {version} is installed.*metrics.*==0\.10\.33"):
+            use()
+
+
+def test_the_extra_installs_only_releases_that_are_admitted():
+    project = (Path(__file__).parents[2] / "pyproject.toml").read_text()
+    assert '"mediapipe>=0.10.31,<=0.10.33"' in project
+    assert landmarker.RELEASES == ("0.10.31", "0.10.32", "0.10.33")
 
 
 def test_without_the_extra_the_error_says_how_to_get_it(monkeypatch):
