@@ -7,17 +7,27 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from astm_fast.data.clip import Clip, NobodyError
-from astm_fast.data.loading.load import load_clips, prepare
-from astm_fast.data.loading.options import ReadOptions
-from astm_fast.data.loading.sources import list_clips
-from astm_fast.data.readers.keypoint_file import save_clip
-from astm_fast.data.reading import as_clip, read_clip
-from astm_fast.data.store import ClipStore
-
 if TYPE_CHECKING:
+    from astm_fast.data.clip import Clip, NobodyError
     from astm_fast.data.dataset import open_dataset
+    from astm_fast.data.loading.load import load_clips, prepare
+    from astm_fast.data.loading.options import ReadOptions
+    from astm_fast.data.loading.sources import list_clips
+    from astm_fast.data.readers.keypoint_file import save_clip
+    from astm_fast.data.reading import as_clip, read_clip
+    from astm_fast.data.store import ClipStore
 
+# Names load on first use, so that reading one clip does not wait for the machinery of data sets.
+_HOMES = {
+    "clip": ("Clip", "NobodyError"),
+    "dataset": ("open_dataset",),
+    "loading.load": ("load_clips", "prepare"),
+    "loading.options": ("ReadOptions",),
+    "loading.sources": ("list_clips",),
+    "readers.keypoint_file": ("save_clip",),
+    "reading": ("as_clip", "read_clip"),
+    "store": ("ClipStore",),
+}
 __all__ = [
     "Clip",
     "ClipStore",
@@ -34,6 +44,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "open_dataset":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return importlib.import_module(f"{__name__}.dataset").open_dataset
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -92,7 +92,11 @@ def as_clip(
 
 def make_clip(raw: RawClip, name: str, hints: Hints) -> Clip:
     """What a file states as a clip, with NaN for all that it marks as missing."""
-    reading = decide([raw], hints)
+    return apply_reading(raw, decide([raw], hints), name, hints)
+
+
+def apply_reading(raw: RawClip, reading: Reading, name: str, hints: Hints) -> Clip:
+    """As `make_clip`, with the decisions already made."""
     raw = arrange(raw, reading, hints)
     with np.errstate(over="ignore"):
         points = np.array(raw.points if raw.rows is None else raw.points[None], np.float32, order="C")

@@ -7,10 +7,12 @@ import numpy as np
 
 from astm_fast.layouts.layout import Layout
 
+# The sample is cut to these sizes, only to bound time and memory.
 _MOST_FRAMES, _MOST_DISTANCES = 2000, 1 << 23
 # A bone is short and keeps its length. It costs its greatest length, and this many times its range.
+# Chosen for the true bones that it finds in NW-UCLA, MSR Action3D, UTKinect and JHMDB.
 _RANGE_WEIGHT = 4
-# The least and the greatest, without an estimator's slips.
+# The least and the greatest, without an estimator's slips; a judgement.
 _PERCENTILES = (5, 95)
 
 
@@ -29,12 +31,18 @@ def derive_layout(names: Sequence[str], clips: Sequence[np.ndarray]) -> Layout:
     costs = _costs(clips, count)
     costs = (costs + costs[np.ix_(mirror, mirror)]) / 2
 
-    from scipy.sparse import csgraph  # slow to import, and most data has a known layout
-
-    tree = csgraph.minimum_spanning_tree(costs + 1)  # it takes a cost of 0 for no edge
-    root = int(csgraph.shortest_path(tree, directed=False, unweighted=True).sum(axis=1).argmin())
-    parents = csgraph.breadth_first_order(tree, root, directed=False)[1]
-    parents[root] = root
+    # Prim's algorithm: the tree takes in whichever joint is cheapest to reach, and counts the bones to it.
+    inside, bones = np.arange(count) == 0, np.zeros((count, count), np.int64)
+    nearest = np.zeros(count, np.int64)
+    for _ in range(count - 1):
+        reach = costs[nearest, range(count)]
+        joint = np.where(inside, np.inf, reach).argmin()
+        bones[joint, inside] = bones[inside, joint] = bones[nearest[joint], inside] + 1
+        inside[joint] = True
+        nearest[costs[joint] < reach] = joint
+    root = int(bones.sum(axis=1).argmin())
+    # A joint's parent is its neighbour that is nearest to the root.
+    parents = np.where(bones <= 1, bones[root], count).argmin(axis=1)
     # Names such as "neck" and "hip" would bring in what holds for people: a spine that points up, and legs.
     landmarks = dict.fromkeys(("centre", "neck", "hip"), root)
     return Layout.from_dict(description | {"parents": parents.tolist()} | landmarks)

@@ -1,6 +1,7 @@
 """The hand and the face meshes that estimators add to a body."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from astm_fast.layouts.layout import Layout, Pair
@@ -79,5 +80,5 @@ def attach(name: str, body: Layout | None, *parts: Part) -> Layout:
         description["tips"] = [*feet, *INDEX_TIPS, head]
     # Mirroring the body alone would leave the face inside out.
     can_mirror = all(part.pairs is not None for part in parts)
-    pairs = [*Layout.from_dict(description).pairs, *unnamed_pairs] if can_mirror else []
-    return Layout.from_dict(description | {"pairs": pairs})
+    layout = Layout.from_dict(description)
+    return replace(layout, pairs=(*layout.pairs, *unnamed_pairs) if can_mirror else ())

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import combinations
-from statistics import fmean
 
 import numpy as np
 
@@ -15,6 +14,7 @@ PEOPLE_FIRST, CHANNELS_FIRST = "people, frames, joints, channels", "channels, fr
 _PLAUSIBLE_PEOPLE = 8
 # Two people are more alike than this. Read the wrong way round, they are not more alike by this lead.
 _ALIKE, _CLEAR_LEAD = 0.4, 0.1
+_MOVENET_FRAME = (1, 17, 3)
 # The frames in which two people's shapes are compared.
 _COMPARED_FRAMES = 16
 # By the length of a flat row, its joints and their channels. 84 and 150 each have two common meanings.
@@ -60,8 +60,8 @@ def choose_axes(sample: Sequence[RawClip], hints: Hints, reasons: dict[str, str]
 
     reasons["axes"] = "from the likeness of the people"
     arrays = [it[..., :2] for it in arrays] if first else arrays
-    people_first = fmean(_likeness(it) for it in arrays)
-    people_last = fmean(_likeness(it.transpose(3, 1, 2, 0)) for it in arrays)
+    people_first = np.mean([_likeness(it) for it in arrays])
+    people_last = np.mean([_likeness(it.transpose(3, 1, 2, 0)) for it in arrays])
     if people_first > max(_ALIKE, people_last + _CLEAR_LEAD):
         return PEOPLE_FIRST
     if people_last > max(_ALIKE, people_first + _CLEAR_LEAD):
@@ -88,10 +88,17 @@ def _likeness(points: np.ndarray) -> float:
     distances = np.linalg.norm(offsets, axis=-1).mean(axis=1)
     distances -= distances.mean(axis=1, keepdims=True)
     distances /= np.maximum(np.linalg.norm(distances, axis=1, keepdims=True), 1e-30)
-    return fmean(a @ b for a, b in combinations(distances, 2))
+    return float(np.mean([a @ b for a, b in combinations(distances, 2)]))
 
 
 def order_axes(points: np.ndarray, axes: str | None) -> np.ndarray:
+    if points.shape[-3:] == _MOVENET_FRAME and (
+        points.ndim > 4 or (points.ndim == 4 and len(points) > _PLAUSIBLE_PEOPLE)
+    ):
+        raise ValueError(
+            f"shape {points.shape} is that of MoveNet's raw output, which has y before x. If it is that, "
+            f"the points are values.reshape(-1, 17, 3)[..., [1, 0, 2]].{HOW_TO_CONVERT}"
+        )
     if points.ndim not in (3, 4):
         raise ValueError(
             f"the points have shape {points.shape}; expected (frames, joints, channels) "
@@ -101,7 +108,7 @@ def order_axes(points: np.ndarray, axes: str | None) -> np.ndarray:
         return points[None]
     if axes == CHANNELS_FIRST:
         return points.transpose(3, 1, 2, 0)
-    check_people_axis(points.shape, f"the axes are ({PEOPLE_FIRST})")
+    check_people_axis(points.shape, f"the axes are ({PEOPLE_FIRST}), so swap the first two")
     return points
 
 

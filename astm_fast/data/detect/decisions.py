@@ -21,7 +21,11 @@ def decide(sample: Sequence[RawClip], hints: Hints) -> Reading:
     """Read `sample` in one way. The commonest form decides; clips of another show up when they are read."""
     reasons: dict[str, str] = {}
     axes = choose_axes(sample, hints, reasons)
-    numbers = sorted({number for raw in sample for number in raw.joint_numbers or ()})
+    # Numbers that may be mere names are places only in a layout that was given, now or for the run.
+    given = hints.layout or hints.reading.first_joint is not None
+    numbers = sorted(
+        {number for raw in sample if given or not raw.joints for number in raw.joint_numbers or ()}
+    )
     first_joint, count = choose_numbering(numbers, hints) if numbers else (None, None)
     reading = Reading(axes=axes, first_joint=first_joint, joints=count)
     alike = _commonest_form(sample, reading, hints)
@@ -54,9 +58,12 @@ def arrange(raw: RawClip, reading: Reading, hints: Hints) -> RawClip:
     elif points.ndim == 2:
         raw = replace(raw, scored=False) if points.shape[1] in HOLISTIC_ROWS else raw
         points = split_flat(points, hints)
-    if raw.joint_numbers and reading.joints != len(raw.joint_numbers):
-        places = np.array(raw.joint_numbers) - reading.first_joint
-        points = scatter_joints(points, places, reading.joints or 0)
+    if raw.joint_numbers and reading.first_joint is not None:
+        raw = replace(raw, joints=None)
+        if reading.joints != len(raw.joint_numbers or ()):
+            points = scatter_joints(
+                points, np.array(raw.joint_numbers) - reading.first_joint, reading.joints or 0
+            )
     check_points_shape(points.shape if raw.rows is None else (1, 1, *points.shape[1:]))
     return replace(raw, points=points, bare=False, joint_numbers=None)
 

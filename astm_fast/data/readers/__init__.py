@@ -21,6 +21,7 @@ READERS: dict[str, Callable[[Path], RawClip]] = {
 _EXPORTS = {
     ".h5": "DeepLabCut writes a CSV file with save_as_csv=True, and SLEAP with Export Analysis CSV",
     ".slp": "SLEAP writes a CSV file with Export Analysis CSV",
+    ".pkl": "a pickle is read only as a whole data set, in PYSKL's form",
     ".xlsx": "save the sheet as CSV",
     ".xls": "save the sheet as CSV",
     ".parquet": "pandas turns it into a CSV file with read_parquet and to_csv",

@@ -164,7 +164,7 @@ def _pyskl_clip(entry: dict[str, Any]) -> RawClip:
     if not _is_numeric(scores, 3) or scores.array.shape != points.array.shape[:3]:
         raise ValueError(f"`keypoint_score` should be an array of shape {points.array.shape[:3]}")
     both = np.concatenate([points.array, scores.array[..., None]], axis=-1)
-    return RawClip(both, True, label=_label(entry.get("label")))
+    return RawClip(both, True, label=_label(entry.get("label")), untracked=True)
 
 
 def _is_numeric(value: Any, axes: int) -> bool:
@@ -175,7 +175,7 @@ def _toolbox_clip(points: np.ndarray, label: Any, centred: bool = False) -> RawC
     """In these toolboxes' files, 25 joints in 3D are NTU's."""
     check_points_shape(points.shape)
     usual = _NTU if points.shape[2:] == (25, 3) else None
-    return RawClip(points, label=_label(label), layout_in_3d=usual, centred=centred)
+    return RawClip(points, label=_label(label), layout_in_3d=usual, centred=centred, untracked=not centred)
 
 
 def _label(value: Any) -> str:

@@ -15,7 +15,7 @@ from astm_fast.data.clip import HOW_TO_CONVERT, NobodyError
 from astm_fast.data.limits import MAX_VALUES, check_count, check_shape
 from astm_fast.data.readers.keypoint_file import DESCRIPTION, read_keypoint_file
 from astm_fast.data.readers.keys import with_role
-from astm_fast.data.readers.raw_clip import RawClip, Rows
+from astm_fast.data.readers.raw_clip import RawClip, Rows, drop_absent
 
 _POINTS_KEYS = ("points", "keypoints", "keypoint")
 _SCORE_WORDS = ("score", "conf", "visib")
@@ -101,6 +101,10 @@ def read_npz(path: Path) -> RawClip:
             if not scored and arrays[key].shape in (points.shape[:-1], (*points.shape[:-1], 1)):
                 confidence = arrays[key].read().reshape(*points.shape[:-1], 1)
                 points, scored = np.concatenate([points, confidence], axis=-1), True
+        if "presence" in arrays and arrays["presence"].shape == points.shape[:-1]:
+            points = drop_absent(
+                points.astype(np.float64), arrays["presence"].read(), scored or points.shape[-1] == 4
+            )
         raw = replace(_from_file(points), scored=scored)
         for key in with_role("fps", arrays):
             if math.prod(arrays[key].shape) == 1 and 0 < (fps := arrays[key].read().item()) < math.inf:
@@ -121,7 +125,7 @@ def from_array(values: Any) -> RawClip:
         raise NobodyError
     if points.ndim == 2 and points.shape[1] > _MOST_CHANNELS:
         return RawClip(points, rows=Rows(np.arange(len(points))))
-    return RawClip(points, bare=True)
+    return RawClip(points, bare=True, untracked=True)
 
 
 def _from_file(points: np.ndarray) -> RawClip:

@@ -20,9 +20,9 @@ from astm_fast.data.readers import deeplabcut, mediapipe
 from astm_fast.data.readers.csv_header import Header, find_header
 from astm_fast.data.readers.csv_table import Opener, Table
 from astm_fast.data.readers.errors import naming
-from astm_fast.data.readers.json_poses import JOINT_NUMBER
-from astm_fast.data.readers.keys import as_id, is_usual, stated_time_unit
-from astm_fast.data.readers.raw_clip import RawClip, Rows, trust_unrated
+from astm_fast.data.readers.frame_folders import refuse_several_videos
+from astm_fast.data.readers.keys import JOINT_NUMBER, as_id, is_usual, stated_time_unit
+from astm_fast.data.readers.raw_clip import RawClip, Rows, drop_absent, trust_unrated
 from astm_fast.layouts import joint_key
 
 _TITLE_LINES = 50
@@ -54,6 +54,7 @@ def _read_table(open_file: Opener) -> RawClip:
     table = Table(open_file, header)
     raw = _read_points(table)
     rows = _read_rows(table)
+    refuse_several_videos(table.text("video"), rows)
     if "joint" in header.roles:
         raw = _gather_joints(table, raw, rows)
     else:
@@ -69,11 +70,11 @@ def _read_points(table: Table) -> RawClip:
     """A pose for each row, without the channels whose columns are empty."""
     header = table.header
     check_count(len(header.coordinates), MAX_JOINTS, "joints")
-    columns = np.array(header.coordinates)
-    values = np.full((len(table), *columns.shape), np.nan)
-    values[:, columns >= 0] = table.numbers(columns[columns >= 0].tolist())
+    values = table.numbers(header.coordinates)
     if header.scored is None:
         return RawClip(values[:, 0])
+    if header.presence:
+        drop_absent(values, table.numbers(header.presence), header.scored)
     values = values.reshape(len(table) * max(len(header.people), 1), -1, values.shape[-1])
     scored = header.scored
     if scored and np.isnan(values[..., -1]).all():

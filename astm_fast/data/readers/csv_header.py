@@ -4,17 +4,19 @@ import csv
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from string import digits
 
 from astm_fast.data.clip import HOW_TO_CONVERT
 from astm_fast.data.readers import mediapipe
 from astm_fast.data.readers.errors import naming
-from astm_fast.data.readers.keys import SCORES, is_usual, plain, with_role
+from astm_fast.data.readers.keys import JOINT_NUMBER, SCORES, is_position, is_usual, plain, with_role
 
 _SEPARATORS = ",;\t|"
 _SCORES = (*SCORES, "v", "c", "p")
-_ROLES = ("frame", "time", "joint", "part", "person", "label", "fps")
+_ROLES = ("frame", "time", "joint", "part", "person", "label", "fps", "video")
 _UNIT = re.compile(r"\s*[(\[]\s*[^\W\d]{1,11}\s*[)\]]$|[ _](?:mm|cm|px|m)$", re.IGNORECASE)
-_NOT_A_JOINT = re.compile(r"(?i)bbox|^box|bounding|orientation|rotation|quat|velocity|accel|gyro|\w[\W_]q$")
+# One letter before the axis, as in `hip_rx` beside `hip_x` or `hip_tx`: a rotation, velocity or acceleration.
+_DERIVED = re.compile(r"(?i)(.+)[\W_][rva]x")
 # Files with these have the same joints once more, in other coordinates.
 _SECOND_VIEW = re.compile(r"(?i)world|colou?r|depth|pixel|norm|(^|[\W_])(px|2d|img|image)($|[\W_])")
 # Where a column's name has its axis: at the end, at the start, or before a number, as in `left_hand_x3`.
@@ -43,6 +45,7 @@ class Header:
         names, full_names: the columns' names, without and with their units.
         coordinates: the column of each joint's each channel, or -1 for a confidence that a joint lacks.
             A long file has one joint here, and a "joint" role.
+        presence: each joint's column of MediaPipe's `presence`, or -1.
         scored: None if the columns have no names. They then stand as the channels of one joint.
         people: their ids, if a row holds several. `coordinates` then has one's joints after another's.
         has_parts: the joints are named as MediaPipe's parts.
@@ -53,6 +56,7 @@ class Header:
     separator: str
     names: list[str]
     coordinates: list[list[int]]
+    presence: Sequence[int] = ()
     scored: bool | None = None
     joints: list[str] | None = None
     joint_numbers: list[int] | None = None
@@ -94,7 +98,10 @@ def _parse_header(line: int, separator: str, cells: Sequence[str]) -> Header | N
     claimed = {i for columns in joints.values() for i in columns.values()}
     for i, name in enumerate(names):
         if column[plain(name)] != i and column[plain(name)] in claimed:
-            raise ValueError(f"two columns are named {name!r}")
+            raise ValueError(
+                f"two columns are named {name!r}; each needs its joint in its own name, as `nose_x` has. "
+                "Joints that are named in a row above, as Vicon and Motive write them, are not read"
+            )
 
     joint_columns = with_role("joint", names)
     is_long = len(joints) == 1 or ("" in joints and any(is_usual("joint", it) for it in joint_columns))
@@ -104,6 +111,8 @@ def _parse_header(line: int, separator: str, cells: Sequence[str]) -> Header | N
         joints = {"": joints.get("") or next(iter(joints.values()))}
         if scores := [column[word] for word in SCORES if word in column]:
             joints[""].setdefault("confidence", scores[0])
+        if "presence" in column:
+            joints[""]["presence"] = column["presence"]
     else:
         joints.pop("", None)  # beside named joints, a bare x and y are where the person is
     roles = _find_roles(names, claimed, is_long)
@@ -114,21 +123,22 @@ def _parse_header(line: int, separator: str, cells: Sequence[str]) -> Header | N
     used = {channel for person in people.values() for columns in person.values() for channel in columns}
     channels = [channel for channel in ("x", "y", "z", "confidence") if channel in used]
     for joint, columns in (it for person in people.values() for it in person.items()):
-        if absent := used - columns.keys() - ({"confidence"} if parts else set()):
+        if absent := used - columns.keys() - {"presence", "confidence" if parts else ""}:
             raise ValueError(f"joint {joint!r} has no {absent.pop()} column, as other joints do")
     numbers = None if parts else _as_numbers(list(joints))
     order = sorted(joints, key=numbers.__getitem__) if numbers else list(joints)
+    ordered = [person[joint] for person in people.values() for joint in order]
+    # `kp0, kp5` leaves joints out, but `Marker 0, Marker 5` may be all that there are.
+    has_gaps = numbers and numbers[order[-1]] - numbers[order[0]] >= len(order)
+    is_index = JOINT_NUMBER.match(order[0]) or mediapipe.part_of(order[0].rstrip(digits))
     return Header(
         line,
         separator,
         names,
-        coordinates=[
-            [person[joint].get(channel, -1) for channel in channels]
-            for person in people.values()
-            for joint in order
-        ],
+        coordinates=[[columns.get(channel, -1) for channel in channels] for columns in ordered],
+        presence=[columns.get("presence", -1) for columns in ordered] if "presence" in used else (),
         scored="confidence" in used,
-        joints=None if numbers or is_long else parts or order,
+        joints=None if is_long or (numbers and (is_index or not has_gaps)) else parts or order,
         joint_numbers=sorted(numbers.values()) if numbers else None,
         people=list(people) if len(people) > 1 else (),
         has_parts=bool(parts),
@@ -188,22 +198,24 @@ def _as_parts(joints: list[str]) -> list[str] | None:
 def _find_joints(names: list[str], column: dict[str, int]) -> _Joints:
     """A joint is a column with an x that has a twin with y, such as `nose_x` or `X1`."""
     joints: _Joints = {}
+    affixes: dict[str, tuple[str, str]] = {}
     claimed: set[int] = set()
     for i, name in enumerate(names):
         for match in filter(None, (place.fullmatch(name) for place in _AXIS_PLACES)):
             before, after = plain(match[1]), plain(match[2])
             if f"{before}y{after}" not in column:
                 continue
-            found = {axis: column.get(f"{before}{axis}{after}") for axis in "yz"}
-            scores = (column.get(f"{before}{word}{after}") for word in _SCORES)
-            found["confidence"] = next((it for it in scores if it is not None), None)
-            columns = {"x": i} | {channel: it for channel, it in found.items() if it is not None}
+            columns = {"x": i} | {it: column[key] for it in "yz" if (key := before + it + after) in column}
             claimed.update(columns.values())
             joint = "_".join(filter(None, (it.strip(" _.-:[]()") for it in match.groups())))
             is_quaternion = "z" in columns and f"{before}w{after}" in column and bool(joint)
-            if not is_quaternion and not _NOT_A_JOINT.search(joint):
-                joints[joint] = columns
+            if not is_quaternion and is_position(joint):
+                joints[joint], affixes[joint] = columns, (before, after)
             break
+    for joint, columns in list(joints.items()):
+        stem = plain(match[1]) if (match := _DERIVED.fullmatch(names[columns["x"]])) else None
+        if stem and column.keys() & {f"{stem}x", f"{stem}tx"} and f"{stem}lx" not in column:
+            del joints[joint]
     joints = {name: it for name, it in joints.items() if not _SECOND_VIEW.search(name)} or joints
     for corners in ({"1", "2"}, {"min", "max"}):  # a detector's box, beside joints that are named otherwise
         others = {joint: columns for joint, columns in joints.items() if joint.lower() not in corners}
@@ -211,6 +223,23 @@ def _find_joints(names: list[str], column: dict[str, int]) -> _Joints:
             joints = others
     for i, name in enumerate(names) if len(joints) > 1 else ():
         lone = re.search(r"(?i:[\W_][xy])$|[a-z\d][XY]$|^(?i:[xy])[\W_]*\d+$", name)
-        if lone and i not in claimed and not _NOT_A_JOINT.search(name) and column[plain(name)] == i:
+        if lone and i not in claimed and is_position(name) and column[plain(name)] == i:
             raise ValueError(f"column {name!r} has no twin: each joint needs an x and a y")
+    _add_ratings(joints, affixes, column)
     return joints
+
+
+def _add_ratings(joints: _Joints, affixes: dict[str, tuple[str, str]], column: dict[str, int]) -> None:
+    """Give each joint the columns of its confidence and its presence.
+
+    Their names have that word in place of the axis, and may lack what all joints share: `v0` for `x0_coord`.
+    """
+    words = {joint: re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+", joint) for joint in joints}
+    shared = set.intersection(*map(set, words.values())) if words else set()
+    for joint, columns in joints.items():
+        own = plain("".join(word for word in words[joint] if word not in shared) or joint)
+        places = [affixes[joint], (plain(joint), ""), ("", plain(joint)), (own, ""), ("", own)]
+        for channel, spellings in (("confidence", _SCORES), ("presence", ("presence",))):
+            keys = (before + word + after for before, after in places for word in spellings)
+            if key := next((key for key in keys if key in column), None):
+                columns[channel] = column[key]

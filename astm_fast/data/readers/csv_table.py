@@ -3,10 +3,10 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import groupby, islice
-from typing import TextIO
+from typing import Any, TextIO
 
 import numpy as np
 
@@ -100,15 +100,19 @@ class Table:
     def text(self, role: str) -> list[str] | None:
         return self.cells(self.header.roles[role]) if role in self.header.roles else None
 
-    def numbers(self, columns: list[int]) -> np.ndarray:
-        """These columns as (rows, columns), with NaN for an empty cell."""
+    def numbers(self, wanted: Sequence[Any]) -> np.ndarray:
+        """The `wanted` columns, of any shape, as (rows, *shape). An empty cell and column -1 are NaN."""
+        places = np.array(wanted)
+        columns = places[places >= 0].tolist()
         step = _CHUNK_CELLS // len(columns) + 1
         try:
             chunks = (self._cells(columns, self._rows[at : at + step]) for at in range(0, len(self), step))
             values = np.concatenate([np.array(cells, np.float64) for cells in chunks])
         except ValueError:
             values = self._written_numbers(self._cells(columns, self._rows), columns)
-        return values.reshape(-1, len(columns))
+        table = np.full((len(self), *places.shape), np.nan)
+        table[:, places >= 0] = values.reshape(len(self), -1)
+        return table
 
     @staticmethod
     def _cells(columns: list[int], rows: list[str]) -> list[str]:

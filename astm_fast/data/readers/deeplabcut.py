@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from astm_fast.data.readers.csv_table import Table
+from astm_fast.data.readers.frame_folders import refuse_several_videos
 from astm_fast.data.readers.raw_clip import RawClip, Rows, trust_unrated
 
 _CHANNELS = ("x", "y", "z", "likelihood")
@@ -69,4 +70,5 @@ def read_table(table: Table, header: dict[str, list[str]]) -> RawClip:
         rows.numbers = table.numbers([min(order) - 1])[row_of, 0]
     elif names:
         rows.stamps = [names[row] for row in row_of]
+    refuse_several_videos(None, rows)
     return RawClip(trust_unrated(poses) if scored else poses, scored, joints, rows=rows)

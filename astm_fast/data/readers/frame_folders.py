@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Container, Iterable
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from astm_fast.data.readers.raw_clip import RawClip, Rows
 
 # The video's name, the frame's number, and what follows, such as `_keypoints.json`.
 _FRAME_FILE = re.compile(r"(.*?)[_\-. ]?(\d{1,15})((?:[_\-. ]\D*)?\.\w+)")
+_VIDEO_FILE = re.compile(r"(?i).+\.(mp4|m4v|mov|avi|mkv|webm|mpe?g|wmv)")
+# A picture's name has an extension or a word, and no time of day.
+_PICTURE_NAME = re.compile(r"(?i)(?!.*\d:\d\d).*([a-z]{2}|\.[a-z]).*")
 
 
 def group_frames(names: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
@@ -23,6 +27,25 @@ def group_frames(names: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
         if match := _FRAME_FILE.fullmatch(name):
             videos.setdefault(match[1] or "frames", []).append((int(match[2]), name))
     return {video: sorted(files) for video, files in videos.items()}
+
+
+def refuse_several_videos(videos: Sequence[str] | None, rows: Rows) -> None:
+    """Refuse rows that come from several videos, by the `videos` that they name, or by their pictures."""
+    stamps = [it for it in dict.fromkeys(rows.stamps or ()) if isinstance(it, str)]
+    frames: Iterable[Hashable] = (rows.stamps or rows.entries) if rows.numbers is None else rows.numbers
+    # A name that changes with every frame is the frame's own.
+    lengths = Counter(video for video, _ in dict.fromkeys(zip(videos or (), frames, strict=False)) if video)
+    found = [video for video, length in lengths.items() if length > 1]
+    pictures = group_frames(f"{it}.jpg" for it in stamps if _PICTURE_NAME.fullmatch(it))
+    starts = {video: files[0][0] for video, files in pictures.items() if len(files) > 1}
+    # Names that differ only in digits, and whose numbers run on, may hold a clock's time.
+    restart = len(set(starts.values())) < len(starts) or len({re.sub(r"\d", "", it) for it in starts}) > 1
+    for names in (found, list(filter(_VIDEO_FILE.fullmatch, stamps)), list(starts) if restart else []):
+        if len(names) > 1:
+            raise ValueError(
+                f"it holds {len(names)} videos or clips, such as {names[0]!r} and {names[1]!r}; "
+                "save each as a file of its own"
+            )
 
 
 def read_frames(path: Path, suffixes: Container[str], read: Callable[[Path], RawClip]) -> RawClip:

@@ -16,9 +16,10 @@ from astm_fast.data.protocols import NW_UCLA_CLASSES, SMARTHOME_NAME
 from astm_fast.data.readers.arrays import as_name, as_numbers, from_array
 from astm_fast.data.readers.csv_files import read_records
 from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.frame_folders import refuse_several_videos
 from astm_fast.data.readers.json_people import find_people, is_detection
 from astm_fast.data.readers.json_poses import Pose, as_list, stack_poses
-from astm_fast.data.readers.keys import is_usual, plain, stated_time_unit, with_role
+from astm_fast.data.readers.keys import as_id, is_usual, plain, stated_time_unit, with_role
 from astm_fast.data.readers.raw_clip import RawClip, Rows
 from astm_fast.layouts import LAYOUTS
 
@@ -192,6 +193,8 @@ def _read_entries(entries: list[Any], numbers: np.ndarray | None = None) -> RawC
         rows.stamps = [_scalar(entries[index], key) for index in entry_of]
         rows.time_unit = stated_time_unit(key, rows.stamps[0])
         rows.merged = plain(key) == "imageid"
+    key = _common_key("video", entries, (int, str))
+    refuse_several_videos([as_id(_scalar(entries[index], key)) for index in entry_of] if key else None, rows)
     return replace(raw, rows=rows)
 
 

@@ -8,9 +8,10 @@ import numpy as np
 
 from astm_fast.data.clip import HOW_TO_CONVERT
 from astm_fast.data.readers import mediapipe, openpose, smarthome, ultralytics
+from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.json_poses import Pose, flat_joints, is_joint, read_joints, with_scores
-from astm_fast.data.readers.keys import as_id, plain, with_role
-from astm_fast.data.readers.raw_clip import trust_unrated
+from astm_fast.data.readers.keys import as_id, is_position, plain, with_role
+from astm_fast.data.readers.raw_clip import drop_absent, trust_unrated
 
 # Keys as `plain` gives them, the best first. Each may hold one person's joints, or a list of people.
 _PEOPLE = ("people", "persons", "instances", "bodies", "poses", "players", "predictions", "detections")
@@ -96,6 +97,10 @@ def _by_format(content: dict[str, Any]) -> list[Pose]:
     if held:
         people = find_people(content[held[0]])
         people = _with_listed_scores(people, content, keys)
+        if len(people) == 1 and people[0].values.ndim == 2 and "presence" in content:
+            presence = as_numbers(content["presence"], "`presence`")
+            if presence.shape == people[0].values.shape[:1]:
+                drop_absent(people[0].values, presence, bool(people[0].scored))
         people = _with_sides(people, content, keys)
         if len(held) > 1 and "pose" in parts and (hands := [it for it in held if "hand" in plain(it)]):
             sides = _with_sides(find_people(content[hands[0]]), content, keys)
@@ -104,7 +109,7 @@ def _by_format(content: dict[str, Any]) -> list[Pose]:
             return _listed(_from_parts({"pose": people, "left": [], "right": []}, sides))
         return people
 
-    joints = {name: it for name, it in content.items() if is_joint(it) and not _is_box(name)}
+    joints = {name: it for name, it in content.items() if is_joint(it) and is_position(name)}
     if len(joints) > 1 and all(isinstance(it, dict) or len(it) <= 4 for it in joints.values()):
         return _listed(read_joints(joints))
     nested = {key: it for key, it in content.items() if isinstance(it, list | dict)}
@@ -120,10 +125,6 @@ def _by_format(content: dict[str, Any]) -> list[Pose]:
 def _has_keypoints(pose: Any) -> bool:
     """ml5.js keeps PoseNet's joints under `pose`, beside a `skeleton` of the bones that it draws."""
     return isinstance(pose, dict) and "keypoints" in pose
-
-
-def _is_box(name: str) -> bool:
-    return "box" in name.lower() or "size" in name.lower()
 
 
 def _with_listed_scores(people: list[Pose], content: dict[str, Any], keys: dict[str, str]) -> list[Pose]:
@@ -192,7 +193,7 @@ def _from_parts(parts: dict[str, list[Pose]], hands: list[Pose] | None = None) -
 
 
 def _name_landmarks(part: str, pose: Pose) -> tuple[list[str], Pose]:
-    """A part's joints by name. MediaPipe's channels are x, y, z and visibility."""
+    """A part's joints by name. MediaPipe's channels are x, y, z, visibility and presence."""
     sizes = (468, 478) if part == "face" else (len(mediapipe.JOINTS[part]),)
     if pose.values.ndim == 1 and (fitting := [it for it in sizes if not len(pose.values) % it]):
         pose = pose._replace(values=pose.values.reshape(fitting[0], -1))
@@ -207,5 +208,7 @@ def _name_landmarks(part: str, pose: Pose) -> tuple[list[str], Pose]:
             + HOW_TO_CONVERT
         )
     if pose.scored is None:
+        if pose.values.shape[1] == 5:
+            drop_absent(pose.values[:, :4], pose.values[:, 4], scored=True)
         pose = pose._replace(values=pose.values[:, :4], scored=pose.values.shape[1] > 3)
     return [mediapipe.joint_name(part, it) for it in landmarks], pose

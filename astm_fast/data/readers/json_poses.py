@@ -1,7 +1,6 @@
 """One person in JSON: joints as lists of numbers or as objects, and all the people of a file as one array."""
 
 import math
-import re
 import reprlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,13 +9,12 @@ import numpy as np
 
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.readers.arrays import as_numbers
-from astm_fast.data.readers.keys import SCORES, plain
-from astm_fast.data.readers.raw_clip import FEWEST_COUNTED, RawClip, trust_unrated
+from astm_fast.data.readers.keys import JOINT_NUMBER, SCORES, plain
+from astm_fast.data.readers.raw_clip import FEWEST_COUNTED, RawClip, drop_absent, trust_unrated
 from astm_fast.layouts import Layout, joint_key
 
 _NAME_KEYS = ("name", "part", "keypoint", "joint", "landmark", "landmarkname", "jointname", "label")
 _NUMBER_KEYS = ("id", "index", "idx", "landmarkid", "jointid", "keypointid", "landmarkindex", "jointindex")
-JOINT_NUMBER = re.compile(r"(?i:joint|landmark|keypoint|point|kpt?|lm|[jlp])?[ _]?(\d{1,9})(?:\.0*)?")
 
 
 class Pose(NamedTuple):
@@ -116,13 +114,16 @@ def _read_objects(listed: list[Any]) -> Pose:
     values = as_numbers([[joint.get(key) for key in keys] for joint in joints], "the keypoints")
     if values.ndim != 2:
         raise ValueError(f"`{'`, `'.join(keys)}` should each be one number")
-    for key in (it for it in (*_NAME_KEYS, *_NUMBER_KEYS) if it in used):
-        names = [joint.get(key) for joint in joints]
-        if all(isinstance(it, int | float | str) and it != "" for it in names) and len(set(names)) == len(
-            names
-        ):
-            return Pose(trust_unrated(values) if score else values, bool(score), name_joints(names))
-    return Pose(trust_unrated(values) if score else values, bool(score))
+    if "presence" in used:
+        drop_absent(
+            values, as_numbers([joint.get("presence") for joint in joints], "`presence`"), bool(score)
+        )
+    pose = Pose(trust_unrated(values) if score else values, bool(score))
+    for key in (key for key in (*_NAME_KEYS, *_NUMBER_KEYS) if key in used):
+        names = [name for joint in joints if isinstance(name := joint.get(key), int | float | str)]
+        if len(set(names) - {""}) == len(joints):
+            return pose._replace(joints=name_joints(names))
+    return pose
 
 
 def _flatten(joint: dict[str, Any]) -> dict[str, Any]:

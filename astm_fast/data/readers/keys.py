@@ -4,7 +4,18 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+from astm_fast.layouts import joint_key
+
 SCORES = ("visibility", "score", "confidence", "conf", "likelihood", "probability", "prob", "visible", "vis")
+# Below this `presence`, MediaPipe has placed a joint outside the picture. It is MediaPipe's own default.
+LEAST_PRESENCE = 0.5
+# A joint that is known by its number alone: `3`, `kp3` or `landmark_3`.
+JOINT_NUMBER = re.compile(r"(?i:joint|landmark|keypoint|point|kpt?|lm|[jlp])?[ _]?(\d{1,9})(?:\.0*)?")
+# Words in the name of something that has an x and a y, and is no joint's position.
+_OTHER_QUANTITY = re.compile(
+    r"bbox|bounding|orientation|rotation|quat|velocity|accel|gyro|^box|size"
+    r"|(^|_)(box|rot|ori|orient|euler|ang|angles?|vel|speed|acc|force|moment|torque)(_|$)|._q$"
+)
 # Each role's usual names, best first, as `plain` gives them.
 _NAMES = {
     "frame": "frame frameid frameindex frameidx framenumber framenum frameno framenr iter iteration",
@@ -15,6 +26,8 @@ _NAMES = {
     "landmark joint keypoint jointtype landmarkname jointname keypointname bodypart node point pointid",
     "part": "handedness hand handlabel handtype handside landmarktype type part side",
     "label": "label class action activity classname",
+    "video": "video videoid videoname videopath videofile clip clipid clipname recording recordingid take "
+    "sequence sequenceid seqid",
     "fps": "fps framerate videofps",
 }
 # Names that have the role if none of the usual ones is there.
@@ -45,6 +58,11 @@ def with_role(role: str, names: Iterable[str]) -> list[str]:
     """Those of `names` that have `role`, the likeliest first."""
     ranked = [(rank, name) for name in names if (rank := _rank(role, name)) is not None]
     return [name for _, name in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def is_position(name: str) -> bool:
+    """Whether coordinates under this name can be a joint's, as those of `hip_rot` or `bbox` cannot."""
+    return not _OTHER_QUANTITY.search(joint_key(name))
 
 
 def is_usual(role: str, name: str) -> bool:

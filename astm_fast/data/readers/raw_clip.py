@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from astm_fast.data.readers.keys import LEAST_PRESENCE
 from astm_fast.layouts import Layout
 
 # Fewer values than this may rise by one by chance, without being the joints' numbers.
@@ -52,9 +53,11 @@ class RawClip:
         scored: whether the last channel is a confidence.
         layout: the skeleton, where the file or its format names one.
         layout_in_3d: the skeleton, if the points turn out to be 3D.
-        joints, joint_numbers: each joint's name, or its number in rising order.
+        joints, joint_numbers: each joint's name, or its number in rising order. With both, the numbers may
+            be mere names.
         partial: a joint that was never seen may be left out of those.
         centred: the points are centred on a joint, so that only a whole body of zeros is missing.
+        untracked: nothing says that a person keeps their slot from frame to frame.
         single_frame: the format is one that keeps a file for each frame.
         source_fps: the rate of the video whose frames `rows.numbers` counts.
         facts: further attributes of the `Clip`.
@@ -72,9 +75,20 @@ class RawClip:
     joint_numbers: Sequence[int] | None = None
     partial: bool = False
     centred: bool = False
+    untracked: bool = False
     single_frame: bool = False
     source_fps: float | None = None
     facts: dict[str, Any] = field(default_factory=dict)
+
+
+def drop_absent(poses: np.ndarray, presence: np.ndarray, scored: bool) -> np.ndarray:
+    """Blank, in place, the joints (..., C) that MediaPipe's `presence` (...) puts outside the picture.
+
+    A presence of 0 is unset if all are 0, or if the visibility is unset too, as for hands and face.
+    """
+    is_set = (presence > 0) | ((poses[..., -1] > 0) & scored & (presence > 0).any())
+    poses[is_set & (presence < LEAST_PRESENCE)] = np.nan
+    return poses
 
 
 def trust_unrated(poses: np.ndarray) -> np.ndarray:

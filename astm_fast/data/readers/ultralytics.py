@@ -11,6 +11,9 @@ from astm_fast.data.readers.raw_clip import RawClip, Rows
 
 # A label line starts with the class and the box.
 _LEADING = 5
+_COCO_JOINTS = 17
+# A line is divided in the less usual way if that puts this share more of its joints in the box; a judgement.
+_CLEAR_LEAD = 0.25
 
 
 def is_person(content: dict[str, Any]) -> bool:
@@ -43,20 +46,37 @@ def read_labels(rows: list[list[float]]) -> RawClip:
     """A line a person: class, box, x y confidence for each joint, the box's confidence, and a track's id.
 
     The last two are there with `save_conf` and with `track`. A model without confidences writes x y.
+    The count of numbers can fit both. Confidences are then the usual reading, unless x y gives 17 joints.
     """
-    poses, ids = [], []
-    for number, row in enumerate(rows, 1):
-        values = row[_LEADING:]
-        extras = values[len(values) - len(values) % 3 :]
-        poses.append(np.reshape(values[: len(values) - len(extras)], (-1, 3)))
-        tracked = bool(extras) and extras[-1].is_integer() and extras[-1] >= 1
-        ids.append(as_id(extras[-1]) if tracked else "")
-        if poses[-1].shape != poses[0].shape:
+    scored, unscored = ([_split_line(row, channels) for row in rows] for channels in (3, 2))
+    is_coco = all(len(pose) == _COCO_JOINTS for pose, _ in unscored)
+    usual, other = (unscored, scored) if is_coco else (scored, unscored)
+    people = other if _share_in_box(other, rows) > _share_in_box(usual, rows) + _CLEAR_LEAD else usual
+    poses, ids = zip(*people, strict=True)
+    for number, (pose, row) in enumerate(zip(poses, rows, strict=True), 1):
+        if pose.shape != poses[0].shape:
             raise ValueError(f"line {number} has {len(row)} numbers, but line 1 has {len(rows[0])}")
-    scored = True
-    points = np.stack(poses)
-    # 17 joints without confidences come to 34 numbers, and up to two more.
-    if all(len(row) - _LEADING in (34, 35) for row in rows):
-        points, scored = np.array([row[_LEADING : _LEADING + 34] for row in rows]).reshape(-1, 17, 2), False
-        ids = [as_id(row[-1]) if len(row) > _LEADING + 34 and row[-1].is_integer() else "" for row in rows]
-    return RawClip(points, scored, rows=Rows(np.zeros(len(rows), np.int64), ids=ids), single_frame=True)
+    entries = np.zeros(len(rows), np.int64)
+    return RawClip(np.stack(poses), people is scored, rows=Rows(entries, ids=ids), single_frame=True)
+
+
+def _split_line(row: list[float], channels: int) -> tuple[np.ndarray, str]:
+    """A line's pose (V, channels), and its track's id or "". Ids count from 1."""
+    values = row[_LEADING:]
+    tracked = values[-1].is_integer() and values[-1] >= 1
+    extras = len(values) % channels
+    # A confidence and an id are as long as a joint. A y of 1 is a joint at the picture's lower edge.
+    if channels == 2 and not extras and tracked and len(values) != 2 * _COCO_JOINTS:
+        extras = 2
+    pose = np.reshape(values[: len(values) - extras], (-1, channels))
+    return pose, as_id(values[-1]) if extras and tracked else ""
+
+
+def _share_in_box(people: list[tuple[np.ndarray, str]], rows: list[list[float]]) -> float:
+    """How many of the joints lie in their line's box, or are the 0, 0 of a missing one."""
+    inside = [
+        (np.abs(pose[:, :2] - row[1:3]) <= np.divide(row[3:_LEADING], 2)).all(axis=1)
+        | ~pose[:, :2].any(axis=1)
+        for (pose, _), row in zip(people, rows, strict=True)
+    ]
+    return float(np.concatenate(inside).mean())

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 from astm_fast.data import Clip, NobodyError, as_clip, read_clip
 from astm_fast.layouts import LAYOUTS
+from tests.data.readers.test_cases import FOLDER as CASES
 from tests.data.samples import metres, pixels, write
 
 
@@ -206,6 +207,13 @@ def test_paths_that_are_no_clip(tmp_path):
         read_clip(tmp_path / "huge.json")
 
 
-def test_reading_does_not_import_torch():
-    code = "import sys, astm_fast.data; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+def test_reading_a_clip_loads_no_heavy_package_and_nothing_of_data_sets():
+    code = """
+import sys
+from astm_fast.data import read_clip
+for name in ("score_above_one.npy", "deeplabcut_two_animals.csv", "alphapose_results.json"):
+    read_clip(f"{sys.argv[1]}/{name}")
+heavy = {"torch", "yaml", "filelock", "rich", "astm_fast.data.store", "astm_fast.data.loading"}
+assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
+"""
+    subprocess.run([sys.executable, "-c", code, str(CASES)], check=True)

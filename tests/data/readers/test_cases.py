@@ -1,6 +1,7 @@
 """Small files with invented numbers, in the forms that pose estimators write."""
 
 import json
+import re
 from itertools import permutations
 from pathlib import Path
 
@@ -16,7 +17,14 @@ REFUSED = {
     "frames_first_animals.npy": "12 people in 2 frames",
     "hands_no_header.csv": "rows of 43 numbers",
     "kinect2_no_header.csv": "rows of 101 numbers",
+    "movenet_raw.npy": "MoveNet's raw output, which has y before x",
     "yolov7_rows.json": "rows of 58 numbers",
+}
+# These have to be saved in another way.
+UNREADABLE = {
+    "long_with_clip_column.csv": "2 videos or clips, such as '0001' and '0002'",
+    "several_videos_by_image_name.csv": "3 videos or clips",
+    "vicon_nexus.csv": "named in a row above",
 }
 LAYOUTS = {
     "alphapose_halpe26.json": "halpe26",
@@ -32,7 +40,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - REFUSED))
+@pytest.mark.parametrize("name", sorted(CASES.keys() - REFUSED - UNREADABLE.keys()))
 def test_read(name):
     clip, case = read_clip(FOLDER / name), CASES[name]
     assert clip.points.shape[:3] == (case["people"], case["frames"], case["joints"])
@@ -51,6 +59,21 @@ def test_read(name):
 def test_refused_with_the_cause_and_a_way_out(name):
     with pytest.raises(ValueError, match=f"(?s){name}: .*{REFUSED[name]}.*save_clip"):
         read_clip(FOLDER / name)
+
+
+@pytest.mark.parametrize("name", UNREADABLE)
+def test_refused_with_the_cause(name):
+    with pytest.raises(ValueError, match=f"{name}: .*{UNREADABLE[name]}"):
+        read_clip(FOLDER / name)
+
+
+def test_the_advice_for_movenet_puts_x_first():
+    with pytest.raises(ValueError) as refusal:
+        read_clip(FOLDER / "movenet_raw.npy")
+    advice = re.search(r"values\.reshape.*\]\]", str(refusal.value))[0]
+    points = eval(advice, {"values": np.load(FOLDER / "movenet_raw.npy")})
+    for check in CASES["movenet_raw.npy"]["checks"]:
+        assert np.allclose(points[check["frame"], check["joint"]], check["value"], atol=1e-3)
 
 
 def test_each_row_keeps_its_label():

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from astm_fast.data import load_clips, read_clip
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.layouts import LAYOUTS
-from tests.data.samples import COCO, pixels, table, walkers, wide_csv, write
+from tests.data.samples import COCO, long_csv, pixels, pose_frames, table, walkers, wide_csv, write
 
 WALK = walkers()
 XY = [f"{joint}_{axis}" for joint in COCO for axis in "xy"]
@@ -149,3 +149,119 @@ def test_rows_without_a_header_may_be_quoted_and_start_with_a_gap(tmp_path):
     points[0, 0, 2] = np.nan
     rows = (",".join(f'"{it}"' for it in pose.ravel()).replace("nan", "") for pose in points[0])
     assert_allclose(read_clip(write(tmp_path / "a.csv", "\n".join(rows))).points, points)
+
+
+@pytest.mark.parametrize(
+    "other", ["{}_rot{}", "{}_rot_{}", "{}_r{}", "{}_v{}", "{}Angle{}", "{}_euler_{}", "vel_{}_{}"]
+)
+def test_rotations_and_velocities_are_no_joints(tmp_path, other):
+    header = [
+        *XY,
+        *(other.format(joint, f"_{axis}" if "A" in other else axis) for joint in COCO for axis in "xy"),
+    ]
+    rows = [[*pose.ravel(), *np.arange(1, 35)] for pose in WALK[0]]
+    assert_array_equal(read_clip(write(tmp_path / "a.csv", table(header, rows))).points, WALK[:1])
+
+
+def test_a_right_side_is_no_rotation(tmp_path):
+    header = [joint + axis for joint in ("hip_", "hip_l", "hip_r") for axis in "xy"]
+    points = pixels(joints=3)[..., :2]
+    assert_array_equal(
+        read_clip(write(tmp_path / "a.csv", table(header, points.reshape(6, -1)))).points[0], points
+    )
+
+
+@pytest.mark.parametrize(
+    ("axis", "score"),
+    [
+        ("{a}{j}_coord", "v{j}"),
+        ("lm_{j}_{a}", "visibility_{j}"),
+        ("{a}_{n}", "{n}_conf"),
+        ("{n}Pos_{a}", "{n}_score"),
+    ],
+)
+def test_a_confidence_may_be_named_unlike_its_coordinates(tmp_path, axis, score):
+    names = [(axis, "x"), (axis, "y"), (score, "")]
+    header = [form.format(a=a, j=j, n=name) for j, name in enumerate(COCO) for form, a in names]
+    clip = read_clip(write(tmp_path / "a.csv", table(header, pixels().reshape(6, -1))))
+    assert_array_equal(clip.points[0], pixels())
+
+
+def test_numbered_markers_are_places_only_in_a_layout_that_is_given(tmp_path):
+    names, points = ["Marker 0", "Marker 2", "Marker 16"], pixels(joints=3)
+    path = write(tmp_path / "a.csv", wide_csv(points, names))
+    assert (read_clip(path).joints, read_clip(path).layout) == (tuple(names), None)
+    for clip in (read_clip(path, "coco17"), read_clip(path, reading={"first_joint": 0, "joints": 17})):
+        assert_array_equal(clip.points[0][:, [0, 2, 16]], points)
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "several"),
+    [
+        ("image_name", "take{video}_{frame}.jpg", True),
+        ("image_id", "{word}/{running:04}.png", True),
+        ("filename", "{word}.mp4", True),
+        ("video_id", "{video}", True),
+        ("sequence", "{running}", False),
+        ("image_name", "img_10_00_0{video}_{running:03}.jpg", False),
+        ("timestamp", "Mon 6 May 10:00:0{video}.{frame}", False),
+    ],
+)
+def test_several_videos_are_no_clip(tmp_path, key, name, several):
+    names = [
+        name.format(video=t // 6, word=["sit", "run"][t // 6], frame=t % 6, running=t) for t in range(12)
+    ]
+    rows = list(zip(names, WALK[0], strict=True))
+    text = table([key, *XY], ([name, *pose.ravel()] for name, pose in rows))
+    entries = [{key: name, "keypoints": pose.tolist()} for name, pose in rows]
+    for path in (write(tmp_path / "a.csv", text), write(tmp_path / "a.json", entries)):
+        if several:
+            with pytest.raises(ValueError, match="it holds 2 videos or clips"):
+                read_clip(path)
+        else:
+            assert_array_equal(read_clip(path).points[0, :6], WALK[0, :6])
+
+
+@pytest.mark.parametrize("extras", [[], [0.9], [1], [7], [0.9, 1], [0.9, 7]])
+@pytest.mark.parametrize(("joints", "channels"), [(17, 2), (17, 3), (12, 2), (12, 3), (11, 3), (21, 2)])
+def test_ultralytics_lines_may_end_with_a_confidence_and_an_id(tmp_path, joints, channels, extras):
+    random = np.random.default_rng(0)
+    points = random.uniform((0.2, 0.3, 0.1), (0.4, 0.9, 0.99), (3, joints, 3))[..., :channels].round(4)
+    for t, pose in enumerate(points):
+        write(tmp_path / f"a_{t}.txt", " ".join(map(str, [0, 0.3, 0.6, 0.2, 0.6, *pose.ravel(), *extras])))
+    clip = read_clip(tmp_path)
+    assert_allclose(clip.points[0], points, atol=1e-6)
+    assert clip.person_id(0) == (str(extras[-1]) if extras and extras[-1] >= 1 else None)
+
+
+def with_presence(tmp_path, form, points):
+    """MediaPipe's x, y, z, visibility and presence (T, V, 5) in a file."""
+    keys = ("x", "y", "z", "visibility", "presence")
+    if form == "npz":
+        np.savez(tmp_path / "a.npz", points=points[..., :4], presence=points[..., 4])
+        return tmp_path / "a.npz"
+    contents = {
+        "wide.csv": wide_csv(points, [f"L{j}" for j in range(points.shape[1])], keys),
+        "long.csv": long_csv(points, keys),
+        "objects.json": pose_frames(points, keys),
+        "lists.json": [
+            {
+                "landmarks": pose[:, :3].tolist(),
+                "visibility": pose[:, 3].tolist(),
+                "presence": pose[:, 4].tolist(),
+            }
+            for pose in points
+        ],
+    }
+    return write(tmp_path / form, contents[form])
+
+
+@pytest.mark.parametrize("form", ["wide.csv", "long.csv", "objects.json", "lists.json", "npz"])
+def test_a_joint_outside_the_picture_is_missing(tmp_path, form):
+    points = np.random.default_rng(0).uniform(0.6, 0.9, (4, 75, 5)).round(3)
+    points[:, 33:, 3:], points[1, 27, 4], points[:, 28, 4] = 0, 0.3, 0
+    outside = np.zeros((4, 75), bool)
+    outside[1, 27] = outside[:, 28] = True
+    assert_array_equal(np.isnan(read_clip(with_presence(tmp_path, form, points)).points[0, ..., 0]), outside)
+    points[..., 4] = 0  # as MediaPipe's older interface leaves it
+    assert not np.isnan(read_clip(with_presence(tmp_path, form, points)).points).any()
