@@ -3,16 +3,28 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from astm_fast.models.network import Network
+from astm_fast.models.network import Network, PoolingHead
 from astm_fast.nn import TemporalConv
 
+# The head's channels, and its convolutions' dilations. Both were chosen by judgement.
 _WIDTH, _DILATIONS = 64, (1, 2, 4)
 
 
-class FrameHead(nn.Module):
+class FrameHead(PoolingHead):
     """From the features of a window's steps, `(N, steps * width)`, to logits `(N, num_class, frames)`.
 
     Its convolutions let a step see seven more on either side. With the joints pooled, they cost little.
+
+    Args:
+        width: that of the model's last block.
+        num_class: the number of logits for each frame.
+        frames: the logits are spread over this many, from the input's first frame to its last.
+
+    Example:
+        >>> model = astm_fast.create_model("astmnet", num_class=5, widths=(8, 16))
+        >>> model.head = FrameHead(16, 5, frames=64)
+        >>> model(torch.randn(4, 3, 64, 25, 2)).shape
+        torch.Size([4, 5, 64])
     """
 
     def __init__(self, width: int, num_class: int, frames: int) -> None:
@@ -21,6 +33,9 @@ class FrameHead(nn.Module):
         self.reduce = nn.Linear(width, _WIDTH)
         self.context = nn.ModuleList(TemporalConv(_WIDTH, taps=3, dilation=step) for step in _DILATIONS)
         self.classifier = nn.Linear(_WIDTH, num_class)
+
+    def pool(self, bodies: Tensor) -> Tensor:
+        return bodies.mean(2).flatten(1)
 
     def forward(self, features: Tensor) -> Tensor:
         x = self.reduce(features.unflatten(1, (-1, 1, self.width)))
@@ -31,16 +46,11 @@ class FrameHead(nn.Module):
 
 
 def add_frame_head(model: nn.Module, frames: int) -> None:
-    """Make `model` give logits `(N, num_class, frames)`, spread from its input's first frame to its last.
-
-    It then pools over joints and people only. Its weights outside `head` keep their names and values.
-    """
+    """Swap the head of `model` for a new `FrameHead` of its width and classes, over `frames` frames."""
     if not isinstance(model, Network):
         raise ValueError(
             f"{type(model).__name__} gives one class for a whole clip; a class for each frame needs one of "
             "the built-in models, or a subclass of astm_fast.models.network.Network"
         )
-    model.pools_frames = False
-    model.head = FrameHead(model.config["widths"][-1], model.config["num_class"], frames).train(
-        model.training
-    )
+    head = FrameHead(model.config["widths"][-1], model.config["num_class"], frames)
+    model.head = head.train(model.training)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from astm_fast.backends import cpu, with_products_in
 from astm_fast.models.bodies import find_absent
 from astm_fast.models.chain import Chain, through
-from astm_fast.models.network import Network
+from astm_fast.models.network import Network, Pool
 from astm_fast.models.replay import replayed
 from astm_fast.nn.layer import any_parameter
 from astm_fast.ops.context import Context, autocasting
@@ -72,12 +72,12 @@ class Frozen(Network):
     _kept: _Kept
     _products_dtype = torch.float32
 
-    def embed(self, x: Tensor) -> Tensor:
+    def _per_person(self, x: Tensor, pool: Pool) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and getattr(x, "requires_grad", False)):
             if self._products_dtype == torch.float32 or not getattr(x, "is_cuda", False):
-                return super().embed(x)
+                return super()._per_person(x, pool)
             with torch.autocast("cuda", self._products_dtype, cache_enabled=False):
-                features = super().embed(x)
+                features = super()._per_person(x, pool)
             return features.to(any_parameter(self, x).dtype)
 
     def _start(self, x: Tensor) -> Context:
@@ -106,24 +106,25 @@ class Frozen(Network):
         inner = [part for chain in self._chains() for part in chain.modules()] + self._input_norms()
         return [table for part in inner for table in (part._forward_hooks, part._forward_pre_hooks)]
 
-    def _in_groups(self, x: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
+    def _in_groups(self, x: Tensor, inputs: Sequence[Tensor], context: Context, pool: Pool) -> Tensor:
         chain = self._chain(context)
         absent = find_absent(x) if self.num_person > 1 else None
         if absent is None or not absent.any():
-            return self._pooled_in_groups(inputs, context, None, chain).unflatten(
+            return self._pooled_in_groups(inputs, context, None, pool, chain).unflatten(
                 0, (len(x), self.num_person)
             )
 
         features: dict[Hashable, Tensor] = context.remember("absent person", dict)
         precision = torch.get_autocast_dtype("cpu") if autocasting(x.device) else None
-        key = x.shape[2], precision, torch.get_num_threads(), cpu.active_isa()
+        key = x.shape[2], pool, precision, torch.get_num_threads(), cpu.active_isa()
         if (nobody := features.get(key)) is None:
             if len(features) >= _KEPT_LENGTHS:
                 features.clear()
             empty_clip = self._to_bodies(torch.zeros_like(x[:1]))
-            nobody = features[key] = self._pooled(empty_clip, context, chain)
-        present = self._pooled_in_groups(inputs, context, ~absent.flatten(), chain)
-        return torch.where(absent[..., None], nobody, present.unflatten(0, absent.shape))
+            nobody = features[key] = self._pooled(empty_clip, context, pool, chain)
+        present = self._pooled_in_groups(inputs, context, ~absent.flatten(), pool, chain)
+        is_absent = absent.view(*absent.shape, *[1] * (nobody.dim() - 1))
+        return torch.where(is_absent, nobody, present.unflatten(0, absent.shape))
 
     def train(self, mode: bool = True) -> "Frozen":
         """It stays in eval mode, so that it can be the backbone or the teacher of a model that trains."""

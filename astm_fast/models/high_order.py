@@ -101,6 +101,9 @@ class EMSAGCN(Model):
         pairs = zip(self._each(x), self.config["weights"], strict=True)
         return torch.stack([weight * member(features) for (member, features), weight in pairs]).sum(0)
 
+    def forward_features(self, x: Tensor) -> Tensor:
+        return torch.cat([member.forward_features(features) for member, features in self._each(x)], -1)
+
     def embed(self, x: Tensor) -> Tensor:
         return torch.cat([member.embed(features) for member, features in self._each(x)], 1)
 

@@ -1,6 +1,6 @@
-"""What all models share: their interface, and the way from clips to pooled features."""
+"""What all models share: their interface, and the way from clips to features and logits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
@@ -18,6 +18,25 @@ from astm_fast.ops.context import Context, check_shapes, start_context
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints)
 # for each thread.
 _CACHED_ROWS = 3200
+
+# From the last block's bodies, `(B, T, V, width)`, to a feature of each, `(B, ...)`.
+Pool = Callable[[Tensor], Tensor]
+
+
+class PoolingHead(nn.Module):
+    """A head that pools in its own way. Any other module as `model.head` reads the mean, `(N, width)`."""
+
+    def pool(self, bodies: Tensor) -> Tensor:
+        """From `(B, T, V, width)` to `(B, features)`. `forward` gets its mean over a clip's people."""
+        raise NotImplementedError
+
+
+def _mean(bodies: Tensor) -> Tensor:
+    return bodies.mean((1, 2))
+
+
+def _unpooled(bodies: Tensor) -> Tensor:
+    return bodies
 
 
 class Model(nn.Module):
@@ -47,6 +66,22 @@ class Model(nn.Module):
         self.config: dict[str, Any] = {name: int(count) for name, count in counts.items()}
         self.config |= {"drop_out": drop_out, "widths": [int(width) for width in widths], **options}
 
+    def forward_features(self, x: Tensor) -> Tensor:
+        """The last block's output, before any pooling and without the head.
+
+        Args:
+            x: clips `(N, C, T, V, M)`, with zeros for an absent person.
+
+        Returns:
+            `(N, M, steps, V, width)`, where `steps` is what the blocks' strides leave of the T frames.
+
+        Example:
+            >>> model = astm_fast.create_model("astmnet", num_class=5, widths=(8, 16))
+            >>> model.forward_features(torch.randn(4, 3, 64, 25, 2)).shape
+            torch.Size([4, 2, 32, 25, 16])
+        """
+        raise NotImplementedError
+
     def embed(self, x: Tensor) -> Tensor:
         """The pooled feature of each clip, which the classifier reads: `(N, C, T, V, M)` to `(N, width)`."""
         raise NotImplementedError
@@ -63,15 +98,13 @@ class Model(nn.Module):
 
 
 class Network(Model):
-    """A model of input norms, blocks, pooling and a head. It keeps nothing between calls.
+    """A model of input norms, blocks and a head, which may be swapped. It keeps nothing between calls.
 
     A subclass with several input norms or lists of blocks overrides the four methods that name them.
     """
 
     input_norm: nn.Module
     blocks: nn.ModuleList
-    # `add_frame_head` turns this off. A feature is then that of each step in turn, `steps * width` in all.
-    pools_frames = True
 
     def _add_head(self) -> None:
         self.drop_out: nn.Module = nn.Dropout(self.config["drop_out"])
@@ -99,22 +132,37 @@ class Network(Model):
         """Clips `(N, C, T, V, M)`, with zeros for an absent person, to logits `(N, num_class)`."""
         return self.head(self.drop_out(self.embed(x)))
 
+    def forward_features(self, x: Tensor) -> Tensor:
+        return self._per_person(x, _unpooled)
+
+    def forward_head(self, features: Tensor) -> Tensor:
+        """The logits of `features`, `(N, M, steps, V, width)`, as `forward_features` gives them."""
+        pooled = self._pool()(features.flatten(0, 1)).unflatten(0, features.shape[:2])
+        return self.head(self.drop_out(pooled.mean(1)))
+
     def embed(self, x: Tensor) -> Tensor:
+        return self._per_person(x, self._pool()).mean(1)
+
+    def _pool(self) -> Pool:
+        return self.head.pool if isinstance(self.head, PoolingHead) else _mean
+
+    def _per_person(self, x: Tensor, pool: Pool) -> Tensor:
+        """Each person's feature, `(N, M, ...)`. Bodies are pooled early, while they are still in cache."""
         context = self._start(x)
         x = self._features(x)
         inputs = self._to_bodies(x)
         inferring_on_cpu = x.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
         if context.fused and inferring_on_cpu and self._keeps_bodies_apart(context):
-            return self._in_groups(x, inputs, context).mean(1)
+            return self._in_groups(x, inputs, context, pool)
         if context.fused and self._may_skip(x):
             context = skipping(context, find_absent(x))
-        features = self._pooled(inputs, context, self._chain(context))
-        return features.unflatten(0, (x.shape[0], self.num_person)).mean(1)
+        features = self._pooled(inputs, context, pool, self._chain(context))
+        return features.unflatten(0, (x.shape[0], self.num_person))
 
     def graphs(self, x: Tensor) -> list[Graphs]:
         context, slots = self._start(x), (x.shape[0], self.num_person)
         with collecting_graphs() as found:
-            self._pooled(self._to_bodies(self._features(x)), context)
+            self._pooled(self._to_bodies(self._features(x)), context, _mean)
         return [
             Graphs(
                 static, None if adaptive is None else adaptive.unflatten(0, slots), fused.unflatten(0, slots)
@@ -135,12 +183,14 @@ class Network(Model):
             return False
         return all(treats_bodies_alike(norm, people_in_channels=True) for norm in self._input_norms())
 
-    def _pooled(self, inputs: Sequence[Tensor], context: Context, chain: Chain = through) -> Tensor:
-        """Each body's feature, `(B, width)`."""
+    def _pooled(
+        self, inputs: Sequence[Tensor], context: Context, pool: Pool, chain: Chain = through
+    ) -> Tensor:
+        """Each body's feature, `(B, ...)`."""
         # The blocks leave the gradient of a skipped body unwritten, and the input norm sums over all bodies.
         taken = [context.take(context.present_only(x) if x.requires_grad else x) for x in inputs]
         bodies, context = self._through_blocks(taken, context, chain)
-        return context.filled_in(bodies.mean((1, 2)) if self.pools_frames else bodies.mean(2).flatten(1))
+        return context.filled_in(pool(bodies))
 
     def _keeps_bodies_apart(self, context: Context) -> bool:
         norms = (
@@ -153,28 +203,29 @@ class Network(Model):
         """What takes bodies through a list of blocks."""
         return through
 
-    def _in_groups(self, x: Tensor, inputs: Sequence[Tensor], context: Context) -> Tensor:
-        """Each person's feature, `(N, M, width)`, in inference on a CPU."""
+    def _in_groups(self, x: Tensor, inputs: Sequence[Tensor], context: Context, pool: Pool) -> Tensor:
+        """`_per_person` in inference on a CPU."""
         context, absent = context._replace(constants={}), find_absent(x)  # the groups share the constants
         if not absent.any():
-            return self._pooled_in_groups(inputs, context, None, through).unflatten(0, absent.shape)
-        features = self._pooled_in_groups(inputs, context, body_weights(absent) > 0, through)
+            return self._pooled_in_groups(inputs, context, None, pool, through).unflatten(0, absent.shape)
+        features = self._pooled_in_groups(inputs, context, body_weights(absent) > 0, pool, through)
         return skipping(context, absent).filled_in(features).unflatten(0, absent.shape)
 
     def _pooled_in_groups(
-        self, inputs: Sequence[Tensor], context: Context, needed: Tensor | None, chain: Chain
+        self, inputs: Sequence[Tensor], context: Context, needed: Tensor | None, pool: Pool, chain: Chain
     ) -> Tensor:
         """`_pooled`, a few bodies at a time, so that activations stay in cache. It is 0 unless `needed`."""
         count, frames, joints, _ = inputs[0].shape
         size = max(_CACHED_ROWS // (frames * joints), 1) * torch.get_num_threads()
         if needed is None:
             groups = zip(*(bodies.split(size) for bodies in inputs), strict=True)
-            return torch.cat([self._pooled(group, context, chain) for group in groups])
+            return torch.cat([self._pooled(group, context, pool, chain) for group in groups])
         rows = needed.nonzero().flatten()
         parts = [
-            self._pooled([bodies[some] for bodies in inputs], context, chain) for some in rows.split(size)
+            self._pooled([bodies[some] for bodies in inputs], context, pool, chain)
+            for some in rows.split(size)
         ]
-        return parts[0].new_zeros(count, parts[0].shape[1]).index_copy_(0, rows, torch.cat(parts))
+        return parts[0].new_zeros(count, *parts[0].shape[1:]).index_copy_(0, rows, torch.cat(parts))
 
 
 def block_shapes(in_channels: int, widths: Sequence[int]) -> list[tuple[int, int, int]]:
