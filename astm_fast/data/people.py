@@ -3,26 +3,35 @@
 Points are NaN where they are missing. `dims` says how many of their channels are coordinates.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
 from astm_fast.data.array_ops import Array
+from astm_fast.data.assignment import cheapest_pairs
 from astm_fast.data.limits import check_shape
 
 Track = tuple[np.ndarray, np.ndarray]  # rising frame indices (F,), and the poses (F, V, C) in those frames
 
+# The numbers below are judgements, but for GHOST_FRAMES, which is the usual limit in cleaning NTU RGB+D.
 # A fragment has less than these shares of the best-seen person's frames, or of their joints in a frame.
 FRAGMENT_FRAMES, FRAGMENT_JOINTS = 1 / 4, 1 / 3
 # A track of more frames than this is somebody, however long the recording.
 GHOST_FRAMES = 11
-# A pose this many body sizes from where someone was last seen may be someone else.
-GATE = 1.0
-# Someone who is hidden is expected to move on for up to this many frames, at their recent velocity.
-_COASTING_FRAMES, _VELOCITY_SHARE = 20, 0.2
-# Fewer sightings than this may be an estimator's double of someone else.
-_SURE_SIGHTINGS = 3
+# A pose this many body sizes from where someone is expected is someone else.
+_GATE = 1.0
+# From one frame to the next, a person moves by less than this share of their body's size.
+LONGEST_STEP = 1 / 4
+# Someone who leaps has changed slots if another slot's pose is nearer than this share of the leap.
+_NEARER = 1 / 4
+# Someone who is hidden is expected to move on for up to this many frames.
+_COASTING_FRAMES = 20
+# The newest step's share in a person's velocity.
+_VELOCITY_SHARE = 0.2
+# A track of fewer frames than this may be an estimator's double of someone else.
+_CONFIRMED_FRAMES = 3
 # Looking this far back first keeps the joining of many tracks linear in time.
 _RECENT_FRAMES = 256
 
@@ -55,7 +64,7 @@ def match_people(
         for p, q in pairs:
             counts[0][p] = counts[1][q] = 0
         rows, columns = map(np.flatnonzero, counts)
-        pairs += _match(previous, current, rows, columns, dims, gate or GATE)
+        pairs += _match(previous, current, rows, columns, dims, gate or _GATE)
     return sorted(pairs)
 
 
@@ -80,80 +89,108 @@ def _match(
     if gate is not None:
         allowed = distance <= gate * np.maximum(_size(before)[:, None], _size(after))
         distance = np.where(allowed, distance, distance.sum() + 1)
-    if 1 in distance.shape:
-        pairs = [divmod(int(distance.argmin()), len(columns))]
-    else:
-        from scipy.optimize import linear_sum_assignment  # slow to import, and most clips show one person
+    return [(int(rows[p]), int(columns[q])) for p, q in cheapest_pairs(distance) if allowed[p, q]]
 
-        pairs = list(zip(*linear_sum_assignment(distance), strict=True))
-    return [(int(rows[p]), int(columns[q])) for p, q in pairs if allowed[p, q]]
+
+@dataclass
+class _Followed:
+    """A person's last pose (V, dims), its frame, their velocity, and how many frames have shown them."""
+
+    pose: np.ndarray
+    frame: int
+    velocity: np.ndarray
+    frames_seen: int = 1
+
+    def expected(self, frame: int) -> np.ndarray:
+        return self.pose + min(frame - self.frame, _COASTING_FRAMES) * self.velocity
+
+
+class Tracker:
+    """Follows people by position, a frame at a time, in files, videos and live streams alike.
+
+    Each is expected to move on as they did, so people who cross do not turn back. For each frame, ask
+    `match` who is there, and tell `see` about everyone, with a new id for whoever was not matched.
+    """
+
+    def __init__(self, dims: int) -> None:
+        self._dims = dims
+        self._people: dict[Hashable, _Followed] = {}
+
+    def match(self, poses: np.ndarray, frame: int) -> dict[int, Hashable]:
+        """The id for the index of each of `poses` (Q, V, C) that continues someone. It changes nothing."""
+        expected = {
+            person: followed.expected(frame)
+            for person, followed in self._people.items()
+            if followed.frames_seen >= _CONFIRMED_FRAMES
+        }
+        # Someone who was only glimpsed, or who stopped while hidden, gets what the others leave.
+        last = {person: followed.pose for person, followed in self._people.items()}
+        found: dict[int, Hashable] = {}
+        for places in (expected, last):
+            people = [person for person in places if person not in found.values()]
+            left = [index for index in range(len(poses)) if index not in found]
+            if people and left:
+                previous = np.stack([places[person] for person in people])
+                found |= {
+                    left[q]: people[p] for p, q in match_people(previous, poses[left], self._dims, _GATE)
+                }
+        return found
+
+    def see(self, person: Hashable, pose: np.ndarray, frame: int) -> None:
+        """Note that `person` has this pose (V, C) in a frame that is later than their last."""
+        new = _Followed(pose[:, : self._dims], frame, np.zeros(self._dims, np.float32))
+        if old := self._people.get(person):
+            new.velocity, new.frames_seen = old.velocity, old.frames_seen + 1
+            steps = new.pose - old.pose
+            if len(steps := steps[~np.isnan(steps[:, 0])]):
+                new.velocity += _VELOCITY_SHARE * (steps.mean(axis=0) / (frame - old.frame) - old.velocity)
+        self._people[person] = new
+
+    def forget(self, frame: int, absence: int = 0) -> None:
+        """Drop those who, by `frame`, are no longer expected and have been away for more than `absence`."""
+        first = frame - max(absence, _COASTING_FRAMES)
+        self._people = {person: last for person, last in self._people.items() if last.frame >= first}
 
 
 def track_people(frames: Mapping[int, np.ndarray], length: int, dims: int) -> np.ndarray:
-    """Follow people who have no identities. `frames` maps frame indices to poses (Q, V, C), in any order.
+    """Follow people who have no ids. `frames` maps frame indices to poses (Q, V, C), in any order.
 
-    Returns (M, length, V, C), where M is the most people that one frame shows, and any stray fragments.
+    Returns (M, length, V, C), laid out by `join_tracks`, which also finds whoever was away for long.
     """
-    slots = max(map(len, frames.values()))
-    points = _empty((slots, length, *next(iter(frames.values())).shape[1:]))
-    if slots == 1:
-        points[0, list(frames)] = np.concatenate(list(frames.values()))
+    poses = np.concatenate(list(frames.values()))
+    indices = np.repeat(list(frames), [len(people) for people in frames.values()])
+    if max(map(len, frames.values())) == 1 or not _seen(poses).any():
+        points = _empty((1, length, *poses.shape[1:]))
+        points[0, indices] = poses
         return points
-    followed, used = _Followed(points[:, 0], dims), 0
+    tracker, ids = Tracker(dims), {}
     for frame in sorted(frames):
-        poses = frames[frame][_seen(frames[frame])]
-        slot_of = {q: p for p, q in followed.match(poses, frame)}
-        spare = (slot for slot in (*range(used, slots), *range(used)) if slot not in slot_of.values())
-        for q, pose in enumerate(poses):
-            slot = slot_of[q] if q in slot_of else next(spare)
-            used = max(used, slot + 1)
-            points[slot, frame] = pose
-            followed.see(slot, pose, frame, continues=q in slot_of)
-    tracks = [track for person in points[:used] for track in _cut_at_leaps(person, dims)]
-    return join_tracks(tracks, length, dims) if tracks else points[:1]
+        tracker.forget(frame)
+        found = tracker.match(frames[frame], frame)
+        ids[frame] = [found.get(index, (frame, index)) for index in range(len(frames[frame]))]
+        for person, pose in compress(zip(ids[frame], frames[frame], strict=True), _seen(frames[frame])):
+            tracker.see(person, pose, frame)
+    tracks = split_tracks([person for frame in frames for person in ids[frame]], indices, poses)
+    return join_tracks(tracks, length, dims)
 
 
-class _Followed:
-    """Each slot's last pose, and how it was moving. People who cross go on, and do not turn back."""
-
-    def __init__(self, empty: np.ndarray, dims: int) -> None:
-        self.last, self.dims = empty[..., :dims].copy(), dims
-        self.velocity = np.zeros((len(empty), dims), np.float32)
-        self.frame, self.sightings = np.zeros((2, len(empty)), np.int64)
-
-    def match(self, poses: np.ndarray, frame: int) -> list[tuple[int, int]]:
-        """As `match_people`. Someone who was only glimpsed gets what the others leave."""
-        ahead = np.minimum(frame - self.frame, _COASTING_FRAMES)[:, None] * self.velocity
-        expected = self.last + ahead[:, None]
-        glimpsed = (self.sightings > 0) & (self.sightings < _SURE_SIGHTINGS)
-        if not glimpsed.any() or len(poses) >= np.count_nonzero(self.sightings):
-            return match_people(expected, poses, self.dims)
-        pairs = match_people(np.where(glimpsed[:, None, None], np.nan, expected), poses, self.dims, GATE)
-        rest = poses.copy()
-        for slot, pose in pairs:
-            expected[slot] = rest[pose] = np.nan
-        return pairs + match_people(expected, rest, self.dims)
-
-    def see(self, slot: int, pose: np.ndarray, frame: int, continues: bool) -> None:
-        steps = pose[:, : self.dims] - self.last[slot]
-        steps = steps[~np.isnan(steps[:, 0])]
-        if continues and len(steps):
-            velocity = steps.mean(axis=0) / (frame - self.frame[slot])
-            self.velocity[slot] += _VELOCITY_SHARE * (velocity - self.velocity[slot])
-        else:
-            self.velocity[slot] = self.sightings[slot] = 0
-        self.last[slot], self.frame[slot] = pose[:, : self.dims], frame
-        self.sightings[slot] += 1
+def count_swaps(points: np.ndarray) -> int:
+    """In how many frames of `points` (M, T, V, C) someone is in another slot than in the frame before."""
+    places = points[..., :2]
+    low, high = np.fmin.reduce(places, axis=2), np.fmax.reduce(places, axis=2)
+    centres, sizes = (low + high) / 2, np.linalg.norm(high - low, axis=-1)
+    leaps = np.linalg.norm(np.diff(centres, axis=1), axis=-1)
+    slots, frames = np.nonzero(leaps > LONGEST_STEP * sizes[:, 1:])
+    went = np.linalg.norm(centres[:, frames + 1] - centres[slots, frames], axis=-1)
+    came = np.linalg.norm(centres[:, frames] - centres[slots, frames + 1], axis=-1)
+    return len(set(frames[(np.fmin(went, came) < _NEARER * leaps[slots, frames]).any(axis=0)]))
 
 
-def _cut_at_leaps(person: np.ndarray, dims: int) -> list[Track]:
-    """A slot's poses (T, V, C) as tracks, cut wherever it may have passed to someone else."""
-    frames = np.flatnonzero(_seen(person))
-    poses = person[frames, :, :dims]
-    leaps = np.linalg.norm(np.diff(np.nanmean(poses, axis=1), axis=0), axis=-1)
-    sizes = _size(poses)
-    cuts = np.flatnonzero(leaps > GATE * np.maximum(sizes[:-1], sizes[1:])) + 1
-    return [(part, person[part]) for part in np.split(frames, cuts)]
+def mend_swaps(points: np.ndarray, dims: int) -> np.ndarray:
+    """`points` (M, T, V, C) themselves if everyone keeps their slot, or else followed by position."""
+    if len(points) < 2 or not count_swaps(points):
+        return points
+    return track_people(dict(enumerate(points.swapaxes(0, 1))), points.shape[1], dims)
 
 
 def join_tracks(tracks: Iterable[Track], length: int, dims: int) -> np.ndarray:
@@ -170,7 +207,7 @@ def join_tracks(tracks: Iterable[Track], length: int, dims: int) -> np.ndarray:
         if not people.extend(track):
             people.add(track)
     for track in compress(in_order, fragments):
-        if not people.extend(track, GATE) and not strays.extend(track):
+        if not people.extend(track, _GATE) and not strays.extend(track):
             strays.add(track)
     check_shape((len(people.points) + len(strays.points), *people.points[0].shape))
     return np.stack(people.points + strays.points)

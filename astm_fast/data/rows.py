@@ -9,20 +9,27 @@ from typing import Any
 import numpy as np
 
 from astm_fast.data.limits import check_shape
-from astm_fast.data.people import Track, join_tracks, split_tracks, track_people
+from astm_fast.data.people import LONGEST_STEP, Track, count_swaps, join_tracks, split_tracks, track_people
 from astm_fast.data.readers.raw_clip import RawClip, Rows
-from astm_fast.data.readers.timing import even_times, index_frames, index_times, parse_times
+from astm_fast.data.readers.timing import frame_rate, frame_times, index_frames, index_times, parse_times
 
 _NUMBERED_IMAGE = re.compile(r"(.*?)(\d{1,15})(\D*|\.\w+)")
+# The numbers below are judgements, checked on the cases in the tests.
 # Numbers in images' names that leave more frames than this for each image only give their order.
 _SPARSEST = 20
 # Times that start later than this many seconds are a clock's, and not a recording's.
 _LATEST_START = 3600
-# From one frame to the next, a joint moves by less than this share of the body's size.
-_LONGEST_STEP = 1 / 4
+# Rows are tested for taking turns among up to so many people.
 _MOST_TAKING_TURNS = 8
+# A person's own steps are shorter than these shares of the steps between rows that take turns, and of the
+# steps between rows that share a time.
+_OWN_TURN, _OWN_FRAME = 1 / 5, 1 / 3
+# Rows were sorted by something else if more than this share of them steps back in time.
+_UNSORTED = 1 / 4
 # A tracker mixes people up in less than this share of the frames that show several.
-_RARE_SWAPS, _CHECKED_FRAMES, _MOST_RANKS = 0.01, 2000, 32
+_RARE_SWAPS = 0.01
+# These bound the cost of the tests.
+_CHECKED_ROWS, _CHECKED_FRAMES, _MOST_RANKS = 1000, 2000, 32
 # Beyond this, a float no longer holds every whole number.
 _EXACT_NUMBERS = 2**53
 
@@ -48,7 +55,9 @@ def lay_out(poses: np.ndarray, dims: int, raw: RawClip, time_unit: float | None)
         row_at[0, frames[nobody]] = np.flatnonzero(nobody)
         facts["frame_labels"] = np.array([*rows.labels, ""], object)[row_at]
     if numbers is not None and not (numbers % 1).any() and np.abs(numbers).max() < _EXACT_NUMBERS:
-        facts["frame_numbers"] = np.floor(_by_frame(numbers, frames, length)).astype(np.int64)
+        indices, first_rows = np.unique(frames, return_index=True)
+        between = np.interp(np.arange(length), indices, numbers[first_rows])
+        facts["frame_numbers"] = np.floor(between).astype(np.int64)
     return facts | _timing(raw, frames, facts.get("frame_numbers"), rows.time_unit or time_unit)
 
 
@@ -102,7 +111,7 @@ def _numbers_of_images(rows: Rows) -> np.ndarray | None:
 
 def _steps(poses: np.ndarray, lag: int) -> float:
     """How far joints usually are from where they were `lag` rows before, in body sizes."""
-    places = poses[:1000, :, :2].astype(np.float64)
+    places = poses[:_CHECKED_ROWS, :, :2].astype(np.float64)
     sizes = np.linalg.norm(np.fmax.reduce(places, axis=1) - np.fmin.reduce(places, axis=1), axis=-1)
     with np.errstate(divide="ignore", invalid="ignore"):
         steps = np.linalg.norm(places[lag:] - places[:-lag], axis=-1) / sizes[lag:, None]
@@ -111,16 +120,16 @@ def _steps(poses: np.ndarray, lag: int) -> float:
 
 
 def _is_one_person(poses: np.ndarray) -> bool:
-    return len(poses) > 1 and _steps(poses, 1) < _LONGEST_STEP
+    return len(poses) > 1 and _steps(poses, 1) < LONGEST_STEP
 
 
 def _refuse_taking_turns(poses: np.ndarray) -> None:
     """Rows that go from person to person must not pass for one person who jumps back and forth."""
     step = _steps(poses, 1) if len(poses) > 4 else 0
-    if step < _LONGEST_STEP:
+    if step < LONGEST_STEP:
         return
     for people in range(2, min(_MOST_TAKING_TURNS, len(poses) // 3) + 1):
-        if _steps(poses, people) < step / 5:
+        if _steps(poses, people) < _OWN_TURN * step:
             raise ValueError(
                 f"its rows seem to take turns among {people} people, but nothing says which rows are one "
                 "frame; give each a number under the name `frame`"
@@ -139,7 +148,7 @@ def _are_people(stamps: list[Hashable], poses: np.ndarray) -> bool:
     starts = np.flatnonzero(np.append(True, ~same))
     steps = np.abs(np.diff(places, axis=0)).sum(axis=1)
     across = np.minimum(steps[~same], np.abs(np.diff(places[starts], axis=0)).sum(axis=1))
-    return bool(np.median(steps[same]) > 3 * np.median(across))
+    return bool(np.median(across) < _OWN_FRAME * np.median(steps[same]))
 
 
 def _in_time_order(stamps: list[Hashable], merged: bool) -> np.ndarray:
@@ -152,7 +161,7 @@ def _in_time_order(stamps: list[Hashable], merged: bool) -> np.ndarray:
     times = parse_times(list(order) if merged else stamps)
     if times is None:
         return frames
-    if 4 * (np.diff(times) < 0).sum() > len(times):
+    if (np.diff(times) < 0).sum() > _UNSORTED * len(times):
         frames = times.argsort(kind="stable").argsort()[frames]
         times = np.sort(times)
     return index_times(times)[frames]
@@ -183,20 +192,12 @@ def _are_ranks(ids: list[str], frames: np.ndarray, poses: np.ndarray) -> bool:
     rank_of = {str(first + rank): rank for rank in range(len(distinct))}
     if not 1 < len(distinct) <= _MOST_RANKS or distinct != rank_of.keys():
         return False
-    places, at = poses[rows, :, :2], (frames[rows], [rank_of[ids[row]] for row in rows])
-    sizes = np.full((frames[rows].max() + 1, len(distinct)), np.nan)
-    centres = np.full((*sizes.shape, 2), np.nan)
-    sizes[at] = np.linalg.norm(np.nanmax(places, axis=1) - np.nanmin(places, axis=1), axis=-1)
-    centres[at] = np.nanmean(places, axis=1)
-    present = ~np.isnan(sizes)
-    if (present[:, 1:] & ~present[:, :-1]).any():  # a tracker's ids outlast those before them
+    points = np.full((len(distinct), frames[rows].max() + 1, poses.shape[1], 2), np.nan, np.float32)
+    points[[rank_of[ids[row]] for row in rows], frames[rows]] = poses[rows, :, :2]
+    present = (~np.isnan(points[..., 0])).any(axis=2)
+    if (present[1:] & ~present[:-1]).any():  # a tracker's ids outlast those before them
         return False
-    # From each person of a frame to each of the next.
-    steps = np.linalg.norm(centres[:-1, :, None] - centres[1:, None], axis=-1)
-    own = steps.diagonal(axis1=1, axis2=2)
-    nearest = np.fmin(np.fmin.reduce(steps, axis=1), np.fmin.reduce(steps, axis=2))
-    passed_on = (own > _LONGEST_STEP * sizes[1:]) & (nearest < own / 4)
-    return bool(passed_on.any(axis=1).sum() > _RARE_SWAPS * present[:, 1].sum())
+    return bool(count_swaps(points) > _RARE_SWAPS * present[1].sum())
 
 
 def _check_repeats(keys: list[tuple[int, str]], poses: np.ndarray, lines: Sequence[int], named: bool) -> None:
@@ -236,23 +237,21 @@ def _follow(poses: np.ndarray, frames: np.ndarray, ids: list[str] | None, dims: 
     return join_tracks(tracks, length, dims)
 
 
-def _by_frame(values: np.ndarray, frames: np.ndarray, length: int) -> np.ndarray:
-    """A value for each frame from those of the rows, interpolated where a frame has none."""
-    known = np.isfinite(values)
-    indices, first_rows = np.unique(frames[known], return_index=True)
-    return np.interp(np.arange(length), indices, values[known][first_rows])
-
-
 def _timing(
     raw: RawClip, frames: np.ndarray, numbers: np.ndarray | None, unit: float | None
 ) -> dict[str, Any]:
     """The clip's `times` and `fps`, from its stamps, or else from a rate that the file states."""
     length = int(frames.max()) + 1
     stamps = parse_times(raw.rows.stamps) if raw.rows and raw.rows.stamps and unit else None
-    if stamps is not None and unit and (times := even_times(_by_frame(stamps, frames, length))) is not None:
-        start = times[0] * unit
-        times = (times - times[0]) * unit + (start if 0 <= start < _LATEST_START else 0)
-        return {"times": times, "fps": round((length - 1) / float(times[-1] - times[0]), 3)}
+    if stamps is not None and unit:
+        rows = np.flatnonzero(np.isfinite(stamps))
+        stamped, first_rows = np.unique(frames[rows], return_index=True)
+        origin, seconds = stamps[rows[0]], np.full(length, np.nan)
+        seconds[stamped] = (stamps[rows[first_rows]] - origin) * unit  # a clock's large numbers lose digits
+        if fps := frame_rate(seconds, np.arange(length)):
+            times = frame_times(seconds, fps)
+            is_recordings = abs(times[0] + origin * unit) < _LATEST_START
+            return {"times": times + (origin * unit if is_recordings else -times[0]), "fps": round(fps, 3)}
     return at_rate(raw.source_fps, numbers, length) if raw.source_fps else {}
 
 

@@ -9,15 +9,14 @@ import numpy as np
 
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.json_files import Frame, parse_frame
-from astm_fast.data.readers.keys import with_role
-from astm_fast.data.readers.timing import choose_time_unit, index_times, parse_times
+from astm_fast.data.readers.keys import stated_time_unit, with_role
+from astm_fast.data.readers.timing import choose_time_unit, index_times, parse_times, usual_period
 from astm_fast.inference.stream import LivePrediction, Stream
 
 _ID_KEYS = ("id", "track_id")
-# The frame rate is judged from so many lines.
-_RECENT = 32
-# So many gaps between time stamps tell seconds from milliseconds.
-_STAMPS_FOR_UNIT = 3
+# Dropped frames and the unit of time are judged from so many lines: 4 s at 30 frames a second, in which
+# even a clock of whole seconds shows its steps.
+_RECENT = 128
 
 
 def follow(
@@ -38,7 +37,7 @@ def follow(
             frame = parse_frame(content)
             ids = _track_ids(frame, content)
             earlier = []
-            for _ in range(_dropped_frames(_stamp(content, "frame", "time"), recent)):
+            for _ in range(_dropped_frames(content, recent)):
                 stream.push(None)
                 earlier += stream.events
             answer = stream.push(frame, ids, timer.seconds(content))
@@ -55,20 +54,17 @@ def _decode(line: bytes) -> Any:
         ) from None
 
 
-def _stamp(content: Any, *roles: str) -> float | None:
-    if not isinstance(content, dict):
-        return None
-    stamps = [content[key] for role in roles for key in with_role(role, content)]
-    times = parse_times(stamps[:1]) if stamps else None
-    return None if times is None else float(times[0])
+def _stamp(content: Any, *roles: str) -> tuple[str, float] | None:
+    """The key and the value of a line's number or time."""
+    keys = [key for role in roles for key in with_role(role, content)] if isinstance(content, dict) else []
+    times = parse_times([content[keys[0]]]) if keys else None
+    return None if times is None else (keys[0], float(times[0]))
 
 
-def _dropped_frames(stamp: float | None, recent: deque[float]) -> int:
-    """How many frames are missing before the line with this number or time, which joins the `recent` ones."""
-    if stamp is None:
-        recent.clear()
-        return 0
-    recent.append(stamp)
+def _dropped_frames(content: Any, recent: deque[float]) -> int:
+    """How many frames are missing before this line, whose number or time joins the `recent` ones."""
+    stamp = _stamp(content, "frame", "time")
+    recent.append(stamp[1] if stamp else np.nan)
     frames = index_times(np.array(recent))
     return int(frames[-1] - frames[-2]) - 1 if len(frames) > 1 else 0
 
@@ -78,19 +74,32 @@ class _Timer:
 
     def __init__(self, fps: float | None) -> None:
         self._role = "frame" if fps else "time"
-        self._unit = 1 / fps if fps else None
-        self._first: float | None = None
-        self._stamps = 0
+        self._stated = 1 / fps if fps else None
+        self._guessed: float | None = None
+        self._first_stamps: list[float] = []
 
     def seconds(self, content: Any) -> float | None:
-        if (stamp := _stamp(content, self._role)) is None:
+        if not (found := _stamp(content, self._role)):
             return None
-        if self._first is None:
-            self._first = stamp
-        if self._unit is None and self._stamps >= _STAMPS_FOR_UNIT and stamp > self._first:
-            self._unit = choose_time_unit((stamp - self._first) / self._stamps)
-        self._stamps += 1
-        return self._unit and (stamp - self._first) * self._unit
+        key, stamp = found
+        self._stated = self._stated or stated_time_unit(key, content[key])
+        if len(self._first_stamps) < _RECENT:
+            self._first_stamps.append(stamp)
+            if not self._stated:
+                self._guess_unit(key)
+        unit = self._stated or self._guessed
+        return unit and (stamp - self._first_stamps[0]) * unit
+
+    def _guess_unit(self, key: str) -> None:
+        """As for a file, and anew with each line. The later half counts, as the first may come far apart."""
+        stamps = np.array(self._first_stamps)
+        if period := usual_period(stamps[len(stamps) // 2 :]) or usual_period(stamps):
+            self._guessed = choose_time_unit(period)
+            if not self._guessed and len(self._first_stamps) == _RECENT:
+                raise ValueError(
+                    f"`{key}` steps by {period:g}, which does not show its unit; "
+                    "name it `seconds`, `time_ms` or `frame`"
+                )
 
 
 def _track_ids(frame: Frame | None, content: Any) -> list[Hashable] | None:

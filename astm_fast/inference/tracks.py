@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from astm_fast.data import Clip, NobodyError
-from astm_fast.data.detect import Hints
-from astm_fast.data.people import GATE, match_people
+from astm_fast.data.detect import Hints, Reading, decide
+from astm_fast.data.detect.confidence import find_unrated
+from astm_fast.data.people import Tracker
 from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.json_files import Frame
 from astm_fast.data.readers.raw_clip import RawClip
-from astm_fast.data.reading import make_clip
+from astm_fast.data.reading import apply_reading
 from astm_fast.inference.classifier import ClipClassifier
 from astm_fast.layouts import LayoutLike
 
@@ -44,6 +45,8 @@ class Tracks:
         self._pose = (model.layout.num_joints, model.preprocessing.dims + 1)
         in_picture = model.preprocessing.dims == 2
         self._hints = Hints.of(layout, scored, model.layout, in_picture, model.reading)
+        self._decided: tuple[object, Reading] | None = None
+        self._tracker = Tracker(model.preprocessing.dims)
         self._tracks: dict[Hashable, _Track] = {}
         self._new_ids: count[int] | None = count()
 
@@ -65,10 +68,13 @@ class Tracks:
             track = self._tracks.get(person) or _Track(self._empty(self.length), now)
             track.ring[now % self.length], track.last_seen = pose, now
             self._tracks[person] = track
+            self._tracker.see(person, pose, now)
 
     def forget(self, absence: int) -> None:
         """Drop those who were not in any of the last `absence` frames."""
-        self._tracks = {i: it for i, it in self._tracks.items() if self.frames - it.last_seen <= absence}
+        first = self.frames - absence
+        self._tracks = {person: track for person, track in self._tracks.items() if track.last_seen >= first}
+        self._tracker.forget(self.frames, absence)
 
     def lengthen(self, length: int) -> None:
         if length <= self.length:
@@ -89,7 +95,7 @@ class Tracks:
     def window(self, people: Iterable[Hashable], start: int, end: int) -> np.ndarray:
         """Their points (M, end - start, V, C) as the model takes them."""
         points = np.stack([self._tracks[person].poses(start, end) for person in people])
-        clip = make_clip(RawClip(points, scored=True), "", Hints(self._layout))
+        clip = apply_reading(RawClip(points), Reading(layout=self._layout, scored=True), "", Hints())
         return clip.to_form(self._layout, self._preprocessing.dims, self._preprocessing.scored).points
 
     def _empty(self, count: int) -> np.ndarray:
@@ -104,12 +110,23 @@ class Tracks:
             raise ValueError(f"expected one frame's points, (V, C) or (people, V, C), not {poses.shape}")
         if poses.size and not self._has_no_confidence(poses):
             with suppress(NobodyError):
-                clip = make_clip(points._replace(poses=poses).to_raw(), "", self._hints)
-                taken = clip.to_form(self._layout, self._preprocessing.dims, True).points[:, 0]
-                if poses.shape[2] == 3 and self._hints.scored is None:  # one guess holds for the whole stream
-                    self._hints = replace(self._hints, scored=clip.scored)
-                return taken
+                return self._convert(points._replace(poses=poses))
         return self._empty(len(poses))
+
+    def _convert(self, frame: Frame) -> np.ndarray:
+        """The first frame that shows someone decides how to read all that have the same joints."""
+        raw, form = frame.to_raw(), (frame.poses.shape[1:], frame.scored, frame.joints, frame.joint_numbers)
+        reading = (
+            self._decided[1] if self._decided and self._decided[0] == form else decide([raw], self._hints)
+        )
+        if reading.scored and not frame.joint_numbers:  # a hand that has no scores may come into view later
+            reading = replace(reading, unrated=find_unrated(frame.poses, self._hints))
+        clip = apply_reading(raw, reading, "", self._hints)
+        poses = clip.to_form(self._layout, self._preprocessing.dims, True).points[:, 0]
+        self._decided = form, reading
+        if reading.channels == 3 and self._hints.scored is None:
+            self._hints = replace(self._hints, scored=clip.scored)
+        return poses
 
     def _has_no_confidence(self, poses: np.ndarray) -> bool:
         """On its own, a frame whose confidences are all 0 would pass for flat 3D points."""
@@ -129,14 +146,9 @@ class Tracks:
 
     def _match(self, poses: np.ndarray) -> dict[Hashable, np.ndarray]:
         """Once the caller has given ids, none are made up: they could clash with the caller's next."""
-        present, known = _present(poses), self.people
-        found: dict[int, Hashable] = {}
-        if present and known:
-            last = np.stack([track.ring[track.last_seen % self.length] for track in self._tracks.values()])
-            pairs = match_people(last, poses, self._preprocessing.dims, GATE)
-            found = {current: known[previous] for previous, current in pairs}
+        found = self._tracker.match(poses, self.frames)
         if self._new_ids is not None:
-            found |= {i: next(self._new_ids) for i in present if i not in found}
+            found |= {i: next(self._new_ids) for i in _present(poses) if i not in found}
         return {found[i]: poses[i] for i in sorted(found)}
 
 

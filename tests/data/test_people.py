@@ -1,8 +1,11 @@
+from itertools import permutations
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from astm_fast.data.people import join_tracks, match_people, rank_people, track_people
+from astm_fast.data.assignment import cheapest_pairs
+from astm_fast.data.people import Tracker, join_tracks, match_people, mend_swaps, rank_people, track_people
 
 BODY = np.array([[0, 0], [0, 1]], np.float32)
 
@@ -80,3 +83,32 @@ def test_people_who_cross_go_on_even_if_the_estimator_jumps_between_them():
 def test_a_double_that_is_seen_once_does_not_take_over():
     frames = {t: bodies(0.02 * (t > 5)) for t in range(20)} | {4: bodies(0, 0.02)}
     assert not np.isnan(track_people(frames, 20, 2)[0]).any()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_pairs_are_the_cheapest_of_all(seed):
+    random = np.random.default_rng(seed)
+    costs = random.integers(0, 3 + seed, random.integers(1, 7, 2))
+    wide = costs if costs.shape[0] <= costs.shape[1] else costs.T
+    least = min(
+        wide[range(len(wide)), order].sum() for order in permutations(range(wide.shape[1]), len(wide))
+    )
+    rows, columns = zip(*cheapest_pairs(costs), strict=True)
+    assert len(set(rows)) == len(set(columns)) == len(wide) and costs[rows, columns].sum() == least
+
+
+def test_someone_who_stops_while_hidden_is_found_where_they_were():
+    tracker = Tracker(2)
+    for frame in range(10):
+        tracker.see("Ann", bodies(0.3 * frame)[0], frame)
+    assert tracker.match(bodies(50, 2.7), 25) == {1: "Ann"}
+    tracker.forget(30)
+    assert tracker.match(bodies(2.7), 30) == {}
+
+
+def test_people_who_swap_slots_are_put_back():
+    truth = np.stack([WALK, WALK + 5, WALK - 5])
+    assert mend_swaps(truth, 2) is truth
+    swapped = truth.copy()
+    swapped[:2, 17:30] = truth[1::-1, 17:30]
+    assert_array_equal(mend_swaps(swapped, 2), truth)

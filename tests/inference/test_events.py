@@ -105,3 +105,24 @@ def test_state_stays_the_same_size_while_ids_change(either):
         if frame in (559, 759):
             sizes.append(len(pickle.dumps({**vars(stream), "recognizer": None})))
     assert sizes[1] <= sizes[0] + 128
+
+
+def last_end(model, key, stamps):
+    poses = body(len(stamps)).tolist()
+    lines = [json.dumps({key: t, "keypoints": pose}).encode() for t, pose in zip(stamps, poses, strict=True)]
+    stream = model.stream()
+    for _ in follow(stream, lines):
+        pass
+    return stream.close()[-1].end_seconds
+
+
+@pytest.mark.parametrize("waits", [[0], [0, 40, 90, 120]])
+def test_waits_among_the_first_lines_do_not_make_seconds_milliseconds(of_clips, waits):
+    stamps = [*waits, *(160 + t / 10 for t in range(30))]
+    assert last_end(of_clips, "time", stamps) == pytest.approx(163, abs=0.1)
+
+
+def test_a_unit_of_time_that_is_open_is_asked_for(of_clips):
+    with pytest.raises(ValueError, match=r"`time` steps by 1, .* name it `seconds`"):
+        last_end(of_clips, "time", range(130))
+    assert last_end(of_clips, "seconds", range(30)) == pytest.approx(30)

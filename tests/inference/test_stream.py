@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from astm_fast.inference import Recognizer
+from astm_fast.inference import Recognizer, tracks
 from astm_fast.inference.json_lines import follow
 from astm_fast.layouts import LAYOUTS
 from tests.inference.tiny import assert_differs, assert_same, body, checkpoint, recognizer, sure
@@ -200,3 +201,20 @@ def test_a_ghost_of_low_confidence_gets_no_answer(takes_confidence, scale):
     assert {segment.person for segment in model.timeline(people)} == {0}
     with pytest.raises(ValueError, match="no joint has a confidence of"):
         model.predict(people[1] / scale)
+
+
+def test_people_who_cross_keep_their_numbers_even_if_only_one_is_seen_meanwhile(one_slot):
+    stream, pose = one_slot.stream(8, 1), body(1)[0]
+    for t in range(40):
+        both = np.stack([pose + np.array([x, 0, 0]) for x in (0.05 * t, 2.05 - 0.05 * t)])
+        answer = stream.push(both[:1] if 15 <= t < 23 or t == 39 else both[1:] if 23 <= t < 27 else both)
+    assert list(answer) == [0]
+
+
+def test_the_format_is_decided_once(one_slot, monkeypatch):
+    decided = Mock(wraps=tracks.decide)
+    for module in ("inference.tracks", "data.reading"):
+        monkeypatch.setattr(f"astm_fast.{module}.decide", decided)
+    stream = one_slot.stream(4, 1)
+    assert [stream.push(frame) for frame in [None, *body(6), None, *body(6)]][-1]
+    assert decided.call_count == 1

@@ -1,4 +1,7 @@
-"""Frame numbers and time stamps as evenly spaced frames, so that a dropped frame leaves a gap."""
+"""The one clock of files, videos and streams: frame numbers and time stamps as frames, seconds and a rate.
+
+A stamp is believed if it rises. One that is blank, repeated or out of line says nothing, and moves no other.
+"""
 
 import math
 import re
@@ -10,20 +13,28 @@ import numpy as np
 
 from astm_fast.data.limits import MAX_FRAMES, check_count
 
+# The numbers below are judgements, checked on the cases in the tests.
 # Numbers that step by 2 and 3 are frames, of which some were kept. Steps of 33 and 34 are milliseconds.
 _MOST_SKIPPED = 3
-# A shorter step than the usual one is a stray if no more than this share of the steps is that short.
+# Up to this share of the steps may be unusually short, or unusually long, without changing the usual one.
 _STRAY_STEPS = 0.05
+# A clock rises more than this many times as often as it is set back.
+_RISES_A_FALL = 3
+# Fewer steps than this do not show which is the usual one.
+_FEWEST_STEPS = 3
+# A step that is longer than the usual one by so many seconds is a pause, and no part of the frame rate.
+_PAUSE_SECONDS = 2
 # A longer pause, in frames, is taken for a clock that was set. At 30 frames a second, an hour is longer.
 _LONGEST_PAUSE = 100_000
-# A longer pause, in frames, is no part of the stamps' rhythm.
-_LONGEST_BEAT = 300
-# Frames that follow each other within this share of the mean gap were held up, and then stamped in a burst.
+# Frames that follow each other within this share of the mean step were held up, and then stamped in a burst.
 _BURST = 1 / 4
-# Pause after pause, with this many frames for each that is there, is a stamp's rhythm and not a camera's.
-_MANY_PAUSES, _MOST_FRAMES_A_ROW = 3, 5
+# Up to this many times a short step is jitter. Twice is a dropped frame.
+_JITTER = 1.75
+# At least 3 waits, each under 300 frames, that would make 5 frames of each row, are an estimator's batches.
+_FEWEST_BATCHES, _LONGEST_BATCH, _MOST_FRAMES_A_ROW = 3, 300, 5
 # Seconds, milliseconds, microseconds, the ticks of Kinect and .NET, and nanoseconds.
 _TIME_UNITS = (1.0, 1e-3, 1e-6, 1e-7, 1e-9)
+# The frames a second of cameras, by which an unstated unit is known.
 _SLOWEST, _USUAL_RATE, _FASTEST = 2, 30, 250
 # Hours, minutes, seconds and their fraction, within any form of date.
 _TIME_OF_DAY = re.compile(r"(?<![\d.])(\d{1,2})([:.])(\d\d)\2(\d\d)(?:[.:](\d+))?(?!\d)")
@@ -45,30 +56,103 @@ def index_frames(numbers: np.ndarray) -> np.ndarray:
 def index_times(times: np.ndarray) -> np.ndarray:
     """The frame index from 0 of each of a recording's times, which are in any unit.
 
-    The times never reorder or merge frames. They count only if they mostly rise, and tell all frames apart.
-    A frame whose time is NaN lies right between its neighbours.
+    A dropped frame leaves a gap, and times never reorder or merge frames: [0, 1, 1, 3, 6] gives
+    [0, 1, 2, 3, 6].
     """
-    gaps = np.diff(times)
-    if len(gaps) < 3 or not gaps.all() or (gaps > 0).sum() <= 3 * (gaps < 0).sum():
+    period = usual_period(times)
+    if period is None:
         return np.arange(len(times))
-    forward = np.sort(gaps[gaps > 0])
-    mean = forward.clip(max=np.quantile(forward, 0.95, method="lower")).mean()
-    forward = forward[forward >= _BURST * mean]
-    # The usual gap where no frame was dropped. Jitter makes the smallest one too small.
-    usual = forward[forward < 1.75 * forward[(len(forward) - 1) // 4]]
-    period = usual[len(usual) // 2]
+    rows = _believed(times)
+    counts, gaps = np.diff(rows), np.diff(times[rows])
+    periods = gaps / counts
     # The frames of a burst are those that the wait before it seems to lack.
-    waits = np.flatnonzero(~((gaps > 0) & (gaps < _BURST * mean)))
+    waits = np.flatnonzero(~_are_bursts(periods))
     held_up = np.diff(waits, append=len(gaps)) - 1
-    steps = np.ones(len(gaps))
-    steps[waits] = np.round(gaps[waits] / period) - held_up
-    steps = np.where((steps >= 1) & (steps <= _LONGEST_PAUSE), steps, 1)
-    beats = np.where(steps <= _LONGEST_BEAT, steps, 1)
-    if (beats > 1).sum() >= _MANY_PAUSES and beats.mean() > _MOST_FRAMES_A_ROW:
+    dropped = np.round(gaps[waits] / period) - counts[waits] - held_up
+    is_gap = (np.round(periods[waits] / period) > 1) & (dropped > 0) & (dropped < _LONGEST_PAUSE)
+    steps = np.ones(len(times))
+    steps[rows[waits[is_gap] + 1]] += dropped[is_gap]
+    short = np.where(steps <= _LONGEST_BATCH, steps, 1)
+    if (short > 1).sum() >= _FEWEST_BATCHES and short.mean() > _MOST_FRAMES_A_ROW:
         return np.arange(len(times))
-    positions = np.append(0, steps.cumsum())
-    check_count(positions[-1] + 1, MAX_FRAMES, "frames")
-    return positions.astype(np.int64)
+    check_count(steps.sum(), MAX_FRAMES, "frames")
+    return steps.cumsum().astype(np.int64) - 1
+
+
+def usual_period(times: np.ndarray) -> float | None:
+    """The step between `times` where no frame was dropped, in their unit, or None if they do not show it."""
+    rows = _believed(times)
+    if len(rows) <= _FEWEST_STEPS:
+        return None
+    periods = np.diff(times[rows]) / np.diff(rows)
+    periods = np.sort(periods[(periods > 0) & ~_are_bursts(periods)])
+    # Jitter makes the smallest step too small, so the lower quartile stands for the short ones.
+    return float(np.median(periods[periods < _JITTER * periods[(len(periods) - 1) // 4]]))
+
+
+def frame_rate(seconds: np.ndarray, frames: np.ndarray | None = None) -> float | None:
+    """Frames a second, pauses aside, or None if the stamps do not rise.
+
+    Args:
+        seconds: time stamps, with NaN for a blank one.
+        frames: the rising index of each stamp's frame. By default `index_times` finds them.
+
+    Example:
+        >>> frame_rate(np.array([0, 0.5, 1, 2, 60, 60.5]))
+        2.0
+    """
+    rows = _believed(seconds)
+    if len(rows) < 2:
+        return None
+    counts = np.diff((index_times(seconds) if frames is None else frames)[rows])
+    periods = np.diff(seconds[rows]) / counts
+    running = _are_running(periods, counts)
+    # A camera that stalls once has not slowed down, so the longest step counts as the second longest.
+    periods = periods[running].clip(max=np.sort(periods[running])[-2:][0])
+    return float(1 / np.average(periods, weights=counts[running]))
+
+
+def frame_times(seconds: np.ndarray, fps: float) -> np.ndarray:
+    """Each frame's time, rising, from a stamp or NaN for each frame and their `frame_rate`.
+
+    A frame without a believed stamp follows the one before it. Where the clock was set, time goes on.
+    """
+    known = _believed(seconds)
+    counts, gaps = np.diff(known), np.diff(seconds[known])
+    periods = np.append(np.where(_are_running(gaps / counts, counts), gaps / counts, 1 / fps), 1 / fps)
+    was_set = (gaps <= 0) | (gaps * fps - counts > _LONGEST_PAUSE)
+    starts = seconds[known] + np.append(0, np.where(was_set, counts / fps - gaps, 0).cumsum())
+    frames = np.arange(len(seconds))
+    last = (np.searchsorted(known, frames, side="right") - 1).clip(min=0)
+    return starts[last] + (frames - known[last]) * np.where(frames < known[0], 1 / fps, periods[last])
+
+
+def _believed(times: np.ndarray) -> np.ndarray:
+    """The indices of the stamps that tell the time. There are none if the stamps do not mostly rise."""
+    rows = np.flatnonzero(np.isfinite(times))
+    # A coarse clock is right when it ticks, which it need not have done for the first frame.
+    ticks = np.diff(times[rows], prepend=np.nan) != 0
+    if ticks.sum() > 2 and not ticks[1]:
+        ticks[0] = False
+    rows = rows[ticks]
+    gaps = np.diff(times[rows])
+    if (gaps > 0).sum() <= _RISES_A_FALL * (gaps < 0).sum():
+        return rows[:0]
+    padded = np.concatenate([[-np.inf], times[rows], [np.inf]])
+    before, own, after = padded[:-2], padded[1:-1], padded[2:]
+    return rows[(before >= after) | ((before < own) & (own < after))]
+
+
+def _are_bursts(periods: np.ndarray) -> np.ndarray:
+    forward = np.sort(periods[periods > 0])
+    mean = forward.clip(max=forward[int((1 - _STRAY_STEPS) * (len(forward) - 1))]).mean()
+    return np.asarray((periods > 0) & (periods < _BURST * mean))
+
+
+def _are_running(periods: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Which steps, of `counts` frames that last `periods` seconds each, are neither a pause nor backwards."""
+    usual = np.quantile(periods[periods > 0], 0.5, method="lower")
+    return np.asarray((periods > 0) & ((periods - usual) * counts < _PAUSE_SECONDS))
 
 
 def choose_time_unit(period: float, usual: float | None = None) -> float | None:
@@ -77,17 +161,6 @@ def choose_time_unit(period: float, usual: float | None = None) -> float | None:
     if usual in fitting:
         return usual
     return min(fitting, key=lambda unit: abs(math.log(period * unit * _USUAL_RATE)), default=None)
-
-
-def even_times(times: np.ndarray) -> np.ndarray | None:
-    """Each frame's time, rising, or None if these are no clock. A clock may have been set, or be coarse."""
-    gaps = np.diff(times)
-    if (gaps > 0).sum() <= 3 * (gaps < 0).sum():
-        return None
-    regular = (gaps >= 0) & (gaps <= _LONGEST_BEAT * np.quantile(gaps[gaps > 0], 0.75, method="lower"))
-    period = gaps[regular].mean()
-    steps = np.where(regular & gaps.all(), gaps, period)
-    return times[0] + np.append(0, steps.cumsum())
 
 
 def parse_times(stamps: Sequence[object]) -> np.ndarray | None:

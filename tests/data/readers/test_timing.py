@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose
 
 from astm_fast.data import read_clip
 from astm_fast.data.pipeline.preprocessing import Preprocessing, repair_clip
-from astm_fast.data.readers.timing import index_frames, index_times, parse_times
+from astm_fast.data.readers.timing import frame_rate, frame_times, index_frames, index_times, parse_times
 from tests.data.samples import COCO, pixels, table, write
 
 # 30 frames a second, kept at 20.
@@ -111,3 +111,56 @@ def test_rows_of_totals_are_no_frames(tmp_path, key):
     rows = [["count" if key == "label" else t, *POINTS[t].ravel()] for t in range(31)]
     totals = [["Total", *POINTS.sum(0).ravel()], ["Mean:", *POINTS.mean(0).ravel()]]
     assert_allclose(read_clip(write(tmp_path / "a.csv", table(header, rows + totals))).points[0], POINTS)
+
+
+SLOWING = np.r_[np.arange(180) / 30, 6 + np.arange(120) / 15]
+PAUSED = ROWS / 30 + 20 * (ROWS >= 150)
+
+
+def stamped(tmp_path, stamps, numbered):
+    header = ["frame", "seconds", *(f"{joint}_{axis}" for joint in COCO for axis in "xy")][1 - numbered :]
+    rows = ([t, stamp, *POINTS[t % 31].ravel()][1 - numbered :] for t, stamp in enumerate(stamps))
+    clip = read_clip(write(tmp_path / "a.csv", table(header, rows)))
+    return clip, np.flatnonzero(clip.believed().any(axis=(0, 2)))
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+@pytest.mark.parametrize("times", [SLOWING, PAUSED], ids=["slowing", "paused"])
+@pytest.mark.parametrize(
+    ("row", "stamp"), [(0, ""), (100, ""), (299, ""), (1, 0), (100, 3.3), (100, 0), (100, 999), (0, 999)]
+)
+def test_one_bad_stamp_moves_no_other(tmp_path, numbered, times, row, stamp):
+    stamps = times.round(4).tolist()
+    stamps[row] = stamp
+    clip, frames = stamped(tmp_path, stamps, numbered)
+    assert_allclose(clip.seconds(frames), times, atol=0.04)
+
+
+@pytest.mark.parametrize("numbered", [True, False])
+def test_a_clock_of_whole_seconds_gives_the_rate_and_keeps_a_pause(tmp_path, numbered):
+    clip, frames = stamped(tmp_path, ((ROWS + 20) // 30 + 20 * (ROWS >= 160)).tolist(), numbered)
+    assert clip.fps == 30
+    assert_allclose(clip.seconds(frames), (ROWS + 20) / 30 + 20 * (ROWS >= 160), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "seconds",
+    [PAUSED, KEPT / 30, BURSTS["pairs"], BURSTS["batches"], ROWS // 30, ROWS % 200 / 30],
+    ids=["paused", "dropped frames", "pairs", "batches", "coarse", "set back"],
+)
+def test_the_frame_rate(seconds):
+    assert frame_rate(seconds) == pytest.approx(30, rel=0.1)
+
+
+@pytest.mark.parametrize("seconds", [[], [1], [1, 1, 1], [3, 2, 1], [np.nan, np.nan]])
+def test_stamps_that_do_not_rise_have_no_rate(seconds):
+    assert frame_rate(np.array(seconds, float)) is None
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from([1, 1, 1, 1, 1, 0, 2, 0.01, 50, -1, -3, -70, np.nan]), max_size=14))
+def test_any_stamps_give_rising_frames_and_times(steps):
+    seconds = np.nancumsum(steps) + 0 * np.array(steps)
+    assert (np.diff(index_times(seconds)) > 0).all()
+    if fps := frame_rate(seconds, np.arange(len(seconds))):
+        assert (np.diff(frame_times(seconds, fps)) > 0).all()
