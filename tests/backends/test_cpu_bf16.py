@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from astm_fast import list_models, ops, use_backend
-from astm_fast.backends import cpu, cpu_bf16
+from astm_fast.backends import cpu, cpu_bf16, with_products_in
 from astm_fast.backends.primitive import run
 from astm_fast.kernels.interface import Activation, Norm, Weight
 from astm_fast.models import freeze
@@ -280,6 +280,21 @@ def test_other_processors_and_float16_stay_in_float32(model, x):
         with cpu.use_isa("baseline"):
             assert not cpu.has_bfloat16()
             assert torch.equal(freeze(model, BF16)(x), freeze(model)(x))
+
+
+@pytest.mark.parametrize(
+    ("vendor", "faster"), [("AuthenticAMD", True), ("GenuineIntel", False), ("CentaurHauls", False)]
+)
+def test_only_amd_gets_bfloat16_unasked_but_a_request_works_anywhere(
+    vendor, faster, bf16_processor, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(cpu_bf16, "_CPU_INFO", tmp_path / "cpuinfo")
+    assert not cpu_bf16.is_faster_than_float32()  # an unknown vendor
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\nvendor_id\t: {vendor}\n")
+    assert cpu_bf16.is_faster_than_float32() == faster
+    assert with_products_in("cpu", BF16) == "cpu_bf16"
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: False)
+    assert not cpu_bf16.is_faster_than_float32()
 
 
 def test_freeze_refuses_other_precisions(model):
