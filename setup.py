@@ -2,8 +2,11 @@
 
 ASTM_FAST_NO_CUDA=1 skips the CUDA module, ASTM_FAST_SANITIZE=1 builds with ASan and UBSan.
 CXX, CXXFLAGS, LDFLAGS, CUDA_HOME and MAX_JOBS have their usual meanings.
+
+Importing this file builds nothing, so another package can use `NinjaBuild` for a `_cpu` of its own.
 """
 
+import json
 import os
 import platform
 import shlex
@@ -11,8 +14,9 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ninja
 import pybind11
@@ -22,17 +26,35 @@ from setuptools.command.build_ext import build_ext
 CSRC = Path(__file__).resolve().parent / "csrc"
 SANITIZE = os.environ.get("ASTM_FAST_SANITIZE") == "1"
 
-# Baseline comes first, also in the link: of an inline function in several objects, the first copy is kept.
-ISAS = {"baseline": ""}
-if platform.machine().lower() in ("x86_64", "amd64"):
-    ISAS |= {"avx2": "-mavx2 -mfma", "avx512": "-mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw"}
-elif platform.machine().lower() in ("aarch64", "arm64"):
-    ISAS |= {"neon": ""}
+MACHINE = platform.machine().lower().replace("amd64", "x86_64").replace("aarch64", "arm64")
 
-# The same kernels with bfloat16 products. The portable ones are only for tests, so they are built in haste.
-BFLOAT16 = {"baseline_bf16": "-O1"}
-if "avx512" in ISAS:
-    BFLOAT16 |= {"avx512_bf16": f"{ISAS['avx512']} -mavx512bf16"}
+
+class Variant(NamedTuple):
+    """One copy of the kernels in cpu/simd: its compiler flags, and the kind of processor that it is for."""
+
+    flags: str
+    machine: str = MACHINE
+
+
+AVX512 = "-mavx2 -mfma -mavx512f -mavx512vl -mavx512dq -mavx512bw"
+BFLOAT16 = "-DASTM_BFLOAT16 -fno-strict-aliasing"
+# Baseline comes first, also in the link: of an inline function in several objects, the first copy is kept.
+VARIANTS = {
+    "baseline": Variant(""),
+    "avx2": Variant("-mavx2 -mfma", "x86_64"),
+    "avx512": Variant(AVX512, "x86_64"),
+    "neon": Variant("", "arm64"),
+    "baseline_bf16": Variant(f"{BFLOAT16} -O1"),  # only for tests, so it is built in haste
+    "avx512_bf16": Variant(f"{BFLOAT16} {AVX512} -mavx512bf16", "x86_64"),
+}
+
+# The flags that compile and link OpenMP code. On macOS, Python's and OpenMP's symbols come from the process,
+# where torch has loaded libomp; a module for a process without torch must add a libomp to LDFLAGS.
+OPENMP_COMPILE, OPENMP_LINK = (
+    ("-Xpreprocessor -fopenmp", "-undefined dynamic_lookup")
+    if sys.platform == "darwin"
+    else ("-fopenmp",) * 2
+)
 
 NVCC_TARGETS = (
     "-gencode arch=compute_75,code=compute_75 -gencode arch=compute_80,code=sm_80 "
@@ -79,32 +101,49 @@ def host_compile() -> str:
     )
 
 
-def cpu_recipe() -> tuple[list[Unit], str]:
-    """cpu/*.cpp once, cpu/simd/*.cpp once per instruction set and precision, and the link command."""
-    # On macOS, Python's and OpenMP's symbols come from the process, where torch has loaded libomp.
-    apple = sys.platform == "darwin"
-    openmp = "-Xpreprocessor -fopenmp" if apple else "-fopenmp"
-    link = [cxx(), "-shared", "-undefined dynamic_lookup" if apple else "-fopenmp"]
-    link += ["-fsanitize=address,undefined" if SANITIZE else "", os.environ.get("LDFLAGS", "")]
+def compiler_error(flags: str) -> str | None:
+    """The compiler's first error if it cannot make an empty library with these flags, and otherwise None."""
+    command = [cxx(), "-fPIC -shared", flags, os.environ.get("CXXFLAGS", ""), os.environ.get("LDFLAGS", "")]
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "empty.cpp")
+        source.touch()
+        files = [source, "-o", source.with_suffix(".so")]
+        done = subprocess.run([*shlex.split(" ".join(command)), *files], capture_output=True, text=True)
+    return (done.stderr.strip().partition("\n")[0] or "it gives no reason") if done.returncode else None
 
-    common = " ".join([host_compile(), openmp, *(f"-DASTM_HAS_{isa.upper()}" for isa in ISAS | BFLOAT16)])
+
+def check_compiler() -> None:
+    """Raises NotBuilt unless the compiler has what every variant needs."""
+    if error := compiler_error("-std=c++17"):
+        raise NotBuilt(f"`{cxx()}` cannot build C++17 ({error})")
+    if error := compiler_error(f"{OPENMP_COMPILE} {OPENMP_LINK}"):
+        raise NotBuilt(
+            f"`{cxx()}` has no OpenMP ({error}). Clang needs the library libomp: `apt install libomp-dev` "
+            "(libomp-14-dev for clang-14), `dnf install libomp-devel` or `conda install llvm-openmp`. "
+            "Then install astm-fast again"
+        )
+
+
+def why_left_out(variant: Variant) -> str | None:
+    """Why this variant cannot be built here, or None if it can."""
+    if variant.machine != MACHINE:
+        return f"it is for {variant.machine} processors"
+    error = compiler_error(variant.flags)
+    return error and f"it needs a newer compiler than `{cxx()}` ({error})"
+
+
+def cpu_recipe(variants: list[str]) -> tuple[list[Unit], str]:
+    """cpu/*.cpp once, cpu/simd/*.cpp once for each of these variants, and the link command."""
+    common = " ".join([host_compile(), OPENMP_COMPILE, *(f"-DASTM_HAS_{name.upper()}" for name in variants)])
     units = [(source, source.stem, common) for source in sorted(CSRC.glob("cpu/*.cpp"))]
     units += [
-        (source, f"{isa}/{source.stem}", f"{common} -DASTM_ISA={isa} {flags}")
-        for isa, flags in ISAS.items()
+        (source, f"{name}/{source.stem}", f"{common} -DASTM_ISA={name} {VARIANTS[name].flags}")
+        for name in variants
         for source in sorted(CSRC.glob("cpu/simd/*.cpp"))
+        if not (name.endswith("_bf16") and source.stem == "high_order_features")  # which has no product
     ]
-    units += [
-        (
-            source,
-            f"{isa}/{source.stem}",
-            f"{common} -DASTM_ISA={isa} -DASTM_BFLOAT16 -fno-strict-aliasing {flags}",
-        )
-        for isa, flags in BFLOAT16.items()
-        for source in sorted(CSRC.glob("cpu/simd/*.cpp"))
-        if source.stem != "high_order_features"  # which has no product
-    ]
-    return units, " ".join(link)
+    sanitizers = "-fsanitize=address,undefined" if SANITIZE else ""
+    return units, " ".join([cxx(), "-shared", OPENMP_LINK, sanitizers, os.environ.get("LDFLAGS", "")])
 
 
 def cuda_recipe() -> tuple[list[Unit], str]:
@@ -136,6 +175,7 @@ def run_ninja(folder: Path, units: list[Unit], link: str) -> Path:
 class NinjaBuild(build_ext):
     """An install survives a failed build and keeps the reason in `<module>.txt`, for the first use to tell.
 
+    `_cpu.json` lists every variant of the CPU kernels, with the reason if it is left out.
     Run by hand, `build_ext` stops at a compiler error in `_cpu`.
     """
 
@@ -152,6 +192,13 @@ class NinjaBuild(build_ext):
             for extension in self.extensions:
                 self.build_extension(extension)
 
+    def build_cpu(self, target: Path) -> Path:
+        check_compiler()
+        reasons = {name: why_left_out(variant) for name, variant in VARIANTS.items()}
+        built = run_ninja(self.folder / "_cpu", *cpu_recipe([name for name in reasons if not reasons[name]]))
+        target.with_name("_cpu.json").write_text(json.dumps(reasons), encoding="utf-8")
+        return built
+
     def build_extension(self, ext: Any) -> None:
         name = ext.name.rpartition(".")[2]
         target = Path(self.get_ext_fullpath(ext.name))
@@ -159,7 +206,9 @@ class NinjaBuild(build_ext):
         reason = target.with_name(f"{name}.txt")
         by_hand = "build_ext" in self.distribution.commands
         try:
-            built = run_ninja(self.folder / name, *{"_cpu": cpu_recipe, "_cuda": cuda_recipe}[name]())
+            built = (
+                self.build_cpu(target) if name == "_cpu" else run_ninja(self.folder / name, *cuda_recipe())
+            )
         except (NotBuilt, subprocess.CalledProcessError) as error:
             skipped = isinstance(error, NotBuilt)
             if by_hand and not skipped and name == "_cpu":
@@ -176,10 +225,11 @@ class NinjaBuild(build_ext):
             reason.unlink(missing_ok=True)
 
 
-setup(
-    # astm_fast/kernels is a link to kernels/, so that a checkout imports and type-checks like an install.
-    packages=sorted({*find_packages(include=["astm_fast", "astm_fast.*"]), "astm_fast.kernels"}),
-    package_dir={"astm_fast.kernels": "kernels"},
-    ext_modules=[Extension(f"astm_fast.{name}", [], optional=True) for name in ("_cpu", "_cuda")],
-    cmdclass={"build_ext": NinjaBuild},
-)
+if __name__ == "__main__":
+    setup(
+        # astm_fast/kernels is a link to kernels/, so that a checkout imports and type-checks like an install.
+        packages=sorted({*find_packages(include=["astm_fast", "astm_fast.*"]), "astm_fast.kernels"}),
+        package_dir={"astm_fast.kernels": "kernels"},
+        ext_modules=[Extension(f"astm_fast.{name}", [], optional=True) for name in ("_cpu", "_cuda")],
+        cmdclass={"build_ext": NinjaBuild},
+    )

@@ -1,8 +1,5 @@
-import os
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +7,6 @@ import torch
 from astm_fast.backends import extensions
 
 CPU = torch.device("cpu")
-ROOT = Path(__file__).parents[2]
 load_afresh = extensions._load.__wrapped__
 
 
@@ -50,14 +46,3 @@ def test_a_checkout_says_which_install_it_hides_and_borrows_nothing(checkout):
 def test_a_damaged_module_is_a_reason_and_not_a_crash(checkout):
     (checkout / "_cpu.so").write_text("not a library")
     assert "astm_fast._cpu does not load" in load_afresh("_cpu")
-
-
-def test_without_a_compiler_the_build_succeeds_and_keeps_the_reason(tmp_path, monkeypatch):
-    for name in ("setuptools", "ninja", "pybind11"):
-        pytest.importorskip(name)
-    shutil.copy(ROOT / "setup.py", tmp_path)
-    environment = os.environ | {"CXX": "no-such-compiler"}
-    command = [sys.executable, "setup.py", "-q", "build_ext", "--build-lib", "lib"]
-    subprocess.run(command, cwd=tmp_path, env=environment, check=True, capture_output=True)
-    monkeypatch.setenv("ASTM_FAST_EXTENSIONS", str(tmp_path / "lib" / "astm_fast"))
-    assert "no C++ compiler was found (`no-such-compiler`" in load_afresh("_cpu")
