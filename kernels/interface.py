@@ -21,6 +21,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from astm_fast.bindings.guard import NORM_ROWS as NORM_ROWS
+from astm_fast.bindings.guard import padded_joints as padded_joints
+
 # An `affine` is a BatchNorm that waits to be applied, `(5, C)`. INV_COUNT is 0 when the statistics are the
 # running ones. Channels that the norm does not cover hold the identity: 1, 0, 0, 1, 0.
 SCALE, SHIFT, MEAN, RSTD, INV_COUNT = range(5)
@@ -30,12 +33,6 @@ SCALE, SHIFT, MEAN, RSTD, INV_COUNT = range(5)
 #   GRAD_TERM = SCALE                                  RAW_TERM = -SCALE * RSTD * D_GAMMA * INV_COUNT
 #   CONSTANT_TERM = -SCALE * D_BETA * INV_COUNT - RAW_TERM * MEAN
 D_GAMMA, D_BETA, GRAD_TERM, RAW_TERM, CONSTANT_TERM = range(5)
-NORM_ROWS = 5
-
-
-def padded_joints(joints: int) -> int:
-    """The side of a graph in memory. Rows are padded with zeros, so that they load as whole vectors."""
-    return (joints + 7) // 8 * 8
 
 
 def allows_tf32() -> bool:

@@ -16,7 +16,7 @@ PACKAGE = Path(astm_fast.__file__).parent
 KERNELS = Path(astm_fast.kernels.__path__[0])
 # Each may import only those before it.
 LAYERS = [
-    *("files", "devices", "distributed", "layouts", "kernels", "backends", "ops", "nn", "models"),
+    *("files", "devices", "distributed", "layouts", "bindings", "kernels", "backends", "ops", "nn", "models"),
     *("testing", "data", "video", "familiarity", "checkpoint", "runs", "inference", "evaluation"),
     *("export", "training", "report", "cli", "__main__"),
 ]

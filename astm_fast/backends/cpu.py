@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from astm_fast.backends import extensions
-from astm_fast.backends.cpu_guard import CPU, Struct, activation_struct, given, packed_floats, weight_struct
+from astm_fast.backends.cpu_guard import CPU, guard
+from astm_fast.bindings import extensions
+from astm_fast.bindings.forward import Arguments
+from astm_fast.bindings.guard import packed_floats
+from astm_fast.kernels.interface import Norm
 
 _native: Any = extensions.load("_cpu")
 _isa: str = _native.isas[-1] if _native else ""
@@ -75,27 +78,20 @@ def release_memory() -> None:
         _native.release_memory()
 
 
-def empty_moments(batch: Struct, channels: int, wanted: bool) -> tuple[Tensor | None, int]:
-    """Room for a result's moments, one part for each of the batch's threads, and its address."""
-    if not wanted:
-        return None, 0
-    moments = empty((batch[-1], 3, channels), torch.float32, CPU)
-    return moments, moments.data_ptr()
-
-
-def fill_result(
-    kernel: Callable[..., None], call: Any, batch: Struct, inputs: Sequence[Any], shape: Struct, out: Tensor
-) -> Tensor | None:
-    """Run a forward kernel into `out`, under the primitive's `after` and `norm`. Gives the moments."""
-    moments, address = empty_moments(batch, shape[3], call.norm.training)
-    kernel(batch, *inputs, activation_struct(call.after, shape), given("out", out, shape), address)
+def fill_result(kernel: Callable[..., None], arguments: Arguments, out: Tensor, norm: Norm) -> Tensor | None:
+    """Run a forward kernel whose last argument is for the moments of `out`. Gives them, if `norm` trains."""
+    if not norm.training:
+        return kernel(*arguments)
+    threads = arguments[0][-1]  # each has a part of its own
+    moments = empty((threads, 3, out.shape[3]), torch.float32, CPU)
+    kernel(*arguments[:-1], moments.data_ptr())
     return moments
 
 
 def pack(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """The weight as the forward kernels with products in `dtype` like it best."""
-    struct = weight_struct(weight, None, weight.shape[-1])
-    packed = empty((packed_floats(weight.shape, dtype),), torch.float32, CPU)
+    struct = guard.weight_struct(weight, None, weight.shape[-1])
+    packed = empty((packed_floats(weight.shape, dtype is torch.bfloat16),), torch.float32, CPU)
     kernels = bfloat16_kernels() if dtype is torch.bfloat16 else _kernels
     kernels.pack(struct, torch.get_num_threads(), packed.data_ptr())
     return packed.view(dtype)

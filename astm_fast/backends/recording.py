@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from astm_fast.backends import cpu, extensions, load_backend
+from astm_fast.backends import cpu, load_backend
+from astm_fast.bindings import extensions
 from astm_fast.kernels.interface import tensors_of
 
 NAME = "recording"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from astm_fast.bindings.streams import parse_streams
 from astm_fast.layouts import Layout
 from astm_fast.models.agcn import AGCN, AGCN_WIDTHS
 from astm_fast.models.astmnet import PAPER_WIDTHS, STGCN, ASTMNet
@@ -16,7 +17,6 @@ from astm_fast.models.high_order import EMSAGCN, MBAGCN
 from astm_fast.models.network import Model
 from astm_fast.models.registry import Arguments, DataShape, ModelSpec, add_model
 from astm_fast.models.stgcnpp import STGCNpp
-from astm_fast.ops.high_order_features import parse_streams
 
 DEFAULT_MODEL = "astmnet"
 

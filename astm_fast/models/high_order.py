@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from astm_fast.bindings.streams import stream_channels
 from astm_fast.layouts import Layout
 from astm_fast.models.agcn import AGCN, AGCN_WIDTHS, agcn_blocks
 from astm_fast.models.bodies import to_bodies
@@ -15,7 +16,7 @@ from astm_fast.models.network import Model, Network, block_shapes
 from astm_fast.nn import Graphs, SqueezeExcite
 from astm_fast.nn.layer import any_parameter
 from astm_fast.ops.context import Context, start_context
-from astm_fast.ops.high_order_features import high_order_features, stream_channels
+from astm_fast.ops.high_order_features import high_order_features
 
 FUSIONS = ("concat", "adaptive", "concat_se")
 

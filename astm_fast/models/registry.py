@@ -12,8 +12,8 @@ from typing import Any, ClassVar, TypeVar, overload
 
 from torch import nn
 
+from astm_fast.bindings.streams import stream_channels
 from astm_fast.layouts import Layout
-from astm_fast.ops.high_order_features import stream_channels
 
 # An installed package lists the modules that register its models in this group of entry points.
 ENTRY_POINTS = "astm_fast.models"

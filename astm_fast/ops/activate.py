@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from astm_fast.backends import cpu_guard as guard
 from astm_fast.backends import plain
+from astm_fast.backends.cpu_guard import guard
 from astm_fast.backends.primitive import Backend, empty_input_gradient, empty_like, primitive, run
+from astm_fast.bindings import forward
+from astm_fast.bindings.guard import padded
 from astm_fast.kernels.interface import Activation, InputGradient
 from astm_fast.ops.context import Context, refuse_double_backward
 
@@ -159,15 +161,7 @@ class Activate(NamedTuple):
         return [summed.relu() if self.relu else summed]
 
     def on_cpu(self, kernels: Any, out: Tensor) -> None:
-        shape = self.x.shape
-        kernels.activate(
-            guard.batch_struct(shape, self.bodies),
-            shape[3],
-            guard.given("x", self.x, shape),
-            guard.activation_struct(self.activation, shape, required=True),
-            self.relu,
-            guard.given("out", out, shape),
-        )
+        kernels.activate(*forward.activate(guard, self, out))
 
 
 @primitive("activate_backward", triton="activate")
@@ -199,7 +193,7 @@ class ActivateBackward(NamedTuple):
         kernels.activate_backward(
             guard.batch_struct(shape, self.bodies),
             shape[3],
-            guard.padded(terms, _MAX_TERMS),
+            padded(terms, _MAX_TERMS),
             guard.given("x", self.x, shape),
             guard.activation_struct(self.activation, shape, required=True),
             self.relu,

@@ -1,19 +1,18 @@
 """Graphs that depend on the input: ASTM-Net's 3A-Graph, and AGCN's."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from astm_fast.backends import cpu_guard as guard
 from astm_fast.backends import plain
+from astm_fast.backends.cpu_guard import guard
 from astm_fast.backends.primitive import Backend, empty_floats, empty_like, primitive, run
+from astm_fast.bindings import forward
 from astm_fast.kernels.interface import Activation, Gradient, Weight, padded_joints
 from astm_fast.ops.context import Context, autocasting, check_shapes, refuse_double_backward, start_context
 from astm_fast.ops.graph_aggregate import (
-    graph_shape,
     join,
     pad_graph,
     split_segments,
@@ -214,19 +213,7 @@ class AdaptiveGraph(NamedTuple):
         return [with_padding(graph) for graph in graphs]
 
     def on_cpu(self, kernels: Any, graph: Tensor, attention: Tensor) -> None:
-        shape, subsets = self.e.shape, self.alpha.numel()
-        batch, graphs = guard.batch_struct(shape, self.bodies), graph_shape(shape, subsets, graph)
-        similarity, _ = _similarity_struct(self, graphs)
-        kernels.adaptive_graph(
-            batch,
-            guard.given("e", self.e, shape),
-            similarity,
-            self.scale,
-            guard.given("base", self.base, (subsets, shape[2], shape[2])),
-            guard.given("alpha", self.alpha, (subsets,)),
-            guard.given("graph", graph, graphs),
-            guard.given("attention", attention, graphs),
-        )
+        kernels.adaptive_graph(*forward.adaptive_graph(guard, self, graph, attention))
 
 
 @primitive("adaptive_graph_backward", triton="adaptive_graph_backward")
@@ -272,34 +259,15 @@ class AdaptiveGraphBackward(NamedTuple):
 
     def on_cpu(self, kernels: Any, de: Tensor, dsimilarity: Tensor, dbase: Tensor, dalpha: Tensor) -> None:
         shape, subsets = self.e.shape, self.alpha.numel()
-        batch, graphs = guard.batch_struct(shape, self.bodies), graph_shape(shape, subsets, self.attention)
-        similarity, parameter_shape = _similarity_struct(self, graphs)
+        batch, inputs, graphs = forward.adaptive_graph_inputs(guard, self, self.attention)
         kernels.adaptive_graph_backward(
             batch,
             guard.given("dgraph", self.dgraph, graphs),
-            guard.given("e", self.e, shape),
-            similarity,
-            self.scale,
+            *inputs,
             guard.given("alpha", self.alpha, (subsets,)),
             guard.given("attention", self.attention, graphs),
             guard.given("de", de, shape),
-            guard.given("dsimilarity", dsimilarity, parameter_shape),
+            guard.given("dsimilarity", dsimilarity, self.parameter().shape),
             guard.given("dbase", dbase, (subsets, shape[2], shape[2])),
             guard.given("dalpha", dalpha, (subsets,)),
         )
-
-
-def _similarity_struct(
-    call: AdaptiveGraph | AdaptiveGraphBackward, graphs: Sequence[int]
-) -> tuple[guard.Struct, guard.Struct]:
-    """The similarity, and the shape of its metric or bias."""
-    subsets, segments, channels = graphs[1], graphs[2], call.e.shape[3]
-    groups = subsets * (2 if call.metric is None else 1)
-    if not 0 < groups <= channels or channels % groups:
-        raise ValueError(f"embeddings need a multiple of {groups} channels, not {channels}")
-    depth = channels // groups
-    if call.metric is None:
-        shape = 2, subsets, depth
-        return (0, guard.given("bias", call.bias, shape), subsets, depth, segments), shape
-    shape = subsets, depth, depth
-    return (guard.given("metric", call.metric, shape), 0, subsets, depth, segments), shape

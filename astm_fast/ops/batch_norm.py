@@ -8,8 +8,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from astm_fast.backends import cpu_guard as guard
-from astm_fast.backends import extensions, plain, sync
+from astm_fast.backends import plain, sync
+from astm_fast.backends.cpu_guard import CPU, guard, pointer
 from astm_fast.backends.primitive import Backend, ShapesOnly, empty_floats, primitive, run
 from astm_fast.kernels.interface import D_BETA, D_GAMMA, GRAD_TERM, NORM_ROWS, RSTD, SCALE, Gradient, Norm
 from astm_fast.ops.context import Context, refuse_double_backward
@@ -290,7 +290,7 @@ class NormAffine(NamedTuple):
             guard.optional("bias", norm.bias, covered),
             running("running_mean", norm.running_mean, covered),
             running("running_var", norm.running_var, covered),
-            extensions.pointer("steps", norm.steps, torch.int64, (), guard.CPU) if parts else 0,
+            pointer("steps", norm.steps, torch.int64, (), CPU) if parts else 0,
             *covered,
         )
         kernels.norm_affine(

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from astm_fast.backends import cpu, plain
-from astm_fast.backends import cpu_guard as guard
+from astm_fast.backends.cpu_guard import guard
 from astm_fast.backends.primitive import Backend, empty_floats, empty_like, primitive, run
+from astm_fast.bindings import forward
 from astm_fast.kernels.interface import Activation, Gradient, Norm, Weight
 from astm_fast.ops.activate import Deferred, Pending, Value, materialize
 from astm_fast.ops.batch_norm import (
@@ -254,13 +255,7 @@ class FrameMean(NamedTuple):
         return [self.x.mean(1, keepdim=True)]
 
     def on_cpu(self, kernels: Any, out: Tensor) -> None:
-        shape = self.x.shape
-        kernels.frame_mean(
-            guard.batch_struct(shape, self.bodies),
-            shape[3],
-            guard.given("x", self.x, shape),
-            guard.given("out", out, (shape[0], 1, *shape[2:])),
-        )
+        kernels.frame_mean(*forward.frame_mean(guard, self, out))
 
 
 @primitive("channel_graph", triton="channel_graph")
@@ -287,8 +282,7 @@ class ChannelGraph(NamedTuple):
         return [plain.activated(mix_reference(self.z, self.e, _topology(self)), self.after)]
 
     def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
-        batch, inputs, result = _cpu_inputs(self)
-        return cpu.fill_result(kernels.channel_graph, self, batch, inputs, result, out)
+        return cpu.fill_result(kernels.channel_graph, forward.channel_graph(guard, self, out), out, self.norm)
 
 
 @primitive("channel_graph_backward", triton="channel_graph_backward")
@@ -319,7 +313,7 @@ class ChannelGraphBackward(NamedTuple):
         return plain.gradients(mix, dy, self.z, self.e, *_topology(self))
 
     def on_cpu(self, kernels: Any, dz: Tensor, de: Tensor, *dtopology: Tensor) -> None:
-        batch, inputs, result = _cpu_inputs(self)
+        batch, inputs, result = forward.channel_graph_inputs(guard, self)
         pairs = zip(Topology._fields, dtopology, _topology(self), strict=True)
         kernels.channel_graph_backward(
             batch,
@@ -333,25 +327,3 @@ class ChannelGraphBackward(NamedTuple):
 
 def _topology(call: ChannelGraph | ChannelGraphBackward) -> Topology:
     return Topology(call.base, call.expand, call.embedding_bias, call.graph_bias, call.value_bias)
-
-
-def _cpu_inputs(
-    call: ChannelGraph | ChannelGraphBackward,
-) -> tuple[guard.Struct, tuple[Any, ...], guard.Struct]:
-    """The batch, the other inputs that both directions take, and the result's shape."""
-    batch = guard.batch_struct(call.z.shape, call.bodies)
-    if call.expand.dim() != 3 or 0 in call.expand.shape:
-        raise ValueError(f"expand must have shape (K, C, r), not {tuple(call.expand.shape)}")
-    bodies, frames, joints, _ = call.z.shape
-    subsets, channels, depth = call.expand.shape
-    topology = (
-        guard.given("base", call.base, (subsets, joints, joints)),
-        guard.given("expand", call.expand, call.expand.shape),
-        guard.given("embedding_bias", call.embedding_bias, (2 * subsets * depth,)),
-        guard.given("graph_bias", call.graph_bias, (subsets * channels,)),
-        guard.given("value_bias", call.value_bias, (subsets * channels,)),
-        *call.expand.shape,
-    )
-    z = guard.given("z", call.z, (bodies, frames, joints, subsets * channels))
-    e = guard.given("e", call.e, (bodies, 1, joints, 2 * subsets * depth))
-    return batch, (z, e, topology), (bodies, frames, joints, channels)

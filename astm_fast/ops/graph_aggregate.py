@@ -1,6 +1,5 @@
 """The graph convolution: for each subset, a graph mixes the joints and a weight mixes the channels."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from astm_fast.backends import cpu, plain
-from astm_fast.backends import cpu_guard as guard
+from astm_fast.backends.cpu_guard import guard
 from astm_fast.backends.primitive import Backend, empty_floats, empty_like, primitive, run
+from astm_fast.bindings import forward
 from astm_fast.kernels.interface import Activation, Gradient, Norm, Weight, padded_joints
 from astm_fast.ops.activate import Deferred, Pending, Value, materialize
 from astm_fast.ops.batch_norm import (
@@ -189,9 +189,9 @@ class GraphAggregate(NamedTuple):
         return [plain.activated(y, self.after)]
 
     def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
-        batch, inputs, result = _cpu_inputs(self, *self.weight)
-        joint_bias = guard.optional("joint_bias", self.joint_bias, (1, *result[2:]))
-        return cpu.fill_result(kernels.graph_aggregate, self, batch, (*inputs, joint_bias), result, out)
+        return cpu.fill_result(
+            kernels.graph_aggregate, forward.graph_aggregate(guard, self, out), out, self.norm
+        )
 
 
 @primitive("graph_aggregate_backward", triton="graph_aggregate_backward")
@@ -216,7 +216,7 @@ class GraphAggregateBackward(NamedTuple):
         return plain.gradients(_on_padded, dy, self.x, self.graph, self.weight)
 
     def on_cpu(self, kernels: Any, dx: Tensor, dgraph: Tensor, dweight: Tensor | None) -> None:
-        batch, inputs, result = _cpu_inputs(self, self.weight, None)
+        batch, inputs, result = forward.graph_aggregate_inputs(guard, self, self.weight, None)
         kernels.graph_aggregate_backward(
             batch,
             guard.gradient_struct(self.grad, result),
@@ -233,23 +233,3 @@ def _with_joint_bias(y: Tensor, joint_bias: Tensor | None) -> Tensor:
 
 def _on_padded(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
     return graph_aggregate_reference(x, unpad_graph(graph, x.shape[2]), weight)
-
-
-def graph_shape(shape: Sequence[int], subsets: int, graph: Tensor) -> guard.Struct:
-    """The shape that a padded graph with this one's segments must have, for activations of this `shape`."""
-    if graph.dim() != 5 or not 1 <= graph.shape[2] <= shape[1]:
-        raise ValueError(f"expected graphs for 1 to {shape[1]} segments, not of shape {tuple(graph.shape)}")
-    side = padded_joints(shape[2])
-    return shape[0], subsets, graph.shape[2], side, side
-
-
-def _cpu_inputs(
-    call: GraphAggregate | GraphAggregateBackward, weight: Tensor, packed: Tensor | None
-) -> tuple[guard.Struct, tuple[Any, ...], guard.Struct]:
-    """The batch, the other inputs that both directions take, and the result's shape."""
-    shape = call.x.shape
-    batch, struct = guard.batch_struct(shape, call.bodies), guard.weight_struct(weight, packed, shape[3])
-    subsets, c_out, _ = weight.shape
-    graphs = graph_shape(shape, subsets, call.graph)
-    inputs = guard.given("x", call.x, shape), guard.given("graph", call.graph, graphs), graphs[2], struct
-    return batch, inputs, (*shape[:3], c_out)

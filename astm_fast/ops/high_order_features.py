@@ -13,39 +13,35 @@ from torch import Tensor
 from astm_fast.backends import (
     constant_when_compiled,
     cpu,
-    extensions,
     fall_back,
     needs_pytorch_ops,
     requested_backend,
     warn_once,
 )
 from astm_fast.backends.comparison import Result, compare, failure_of
+from astm_fast.backends.cpu_guard import pointer
 from astm_fast.backends.primitive import Backend, empty_floats, primitive, run
+from astm_fast.bindings import extensions, features
+from astm_fast.bindings.streams import (
+    CENTRE,
+    NECK,
+    PARENT,
+    PART,
+    STREAMS,
+    TABLE_ROWS,
+    TIPS,
+    Streams,
+    encode_streams,
+    joint_columns,
+    parse_streams,
+)
+from astm_fast.bindings.streams import HIP as HIP
+from astm_fast.bindings.streams import MIRROR as MIRROR
+from astm_fast.bindings.streams import stream_channels as stream_channels
 from astm_fast.layouts import Layout, get_layout
-from astm_fast.layouts.parts import NUM_TIPS, tips
 
-# In the order of `Stream` in csrc/high_order_features.h. A stream has `per_axis * dims + lengths` channels.
-STREAMS = {
-    "joint": (1, 0),
-    "bone": (1, 0),
-    "joint_motion": (1, 0),
-    "bone_motion": (1, 0),
-    "joint9": (3, 0),
-    "motion9": (3, 0),
-    "bone9": (2, 3),
-    "bone6": (1, 3),
-    "pose": (1, 0),
-    "reach": (0, 1 + NUM_TIPS),
-}
-MAX_STREAMS = 16
-
-# The rows of `joint_table`, as in `Relative` in csrc/high_order_features.h. A landmark takes two.
-PARENT, MIRROR, CENTRE, PART, NECK, HIP, TIPS = 0, 1, 2, 4, 6, 8, 10
-_ROWS = TIPS + NUM_TIPS
-# The kernel's scratch holds the points and four kinds of offset, with two more frames at each end.
-_SCRATCH_GROUPS, _MARGIN = 5, 2
-
-Streams = str | Sequence[str]
+# The most CUDA blocks of one launch. Each has scratch memory of its own, which this bounds; a judgement.
+_GPU_TEAMS = 1024
 
 
 class Variation(NamedTuple):
@@ -66,23 +62,6 @@ class Variation(NamedTuple):
     stretches: Tensor
     noise: Tensor
     keys: Tensor
-
-
-def parse_streams(streams: Streams) -> tuple[str, ...]:
-    """The names in "joint+bone" or ["joint", "bone"]."""
-    joined = streams if isinstance(streams, str) else "+".join(streams)
-    names = tuple(name.strip().lower() for name in joined.split("+"))
-    for name in names:
-        if name not in STREAMS:
-            raise ValueError(f"unknown stream {name!r}; join any of {', '.join(STREAMS)} with '+'")
-    if len(names) > MAX_STREAMS:
-        raise ValueError(f"at most {MAX_STREAMS} streams can be stacked, not {len(names)}")
-    return names
-
-
-def stream_channels(streams: Streams, dims: int = 3, scored: bool = False) -> int:
-    """The channels that `streams` take. With `scored`, each stream ends with the confidence."""
-    return sum(STREAMS[name][0] * dims + STREAMS[name][1] + scored for name in parse_streams(streams))
 
 
 def high_order_features(
@@ -161,7 +140,10 @@ def high_order_features_reference(
         if name == "pose":
             return [relative_to(NECK, NECK + 1)]
         if name == "reach":
-            offsets = [relative_to(NECK, NECK + 1), *(relative_to(tip, tip) for tip in range(TIPS, _ROWS))]
+            offsets = [
+                relative_to(NECK, NECK + 1),
+                *(relative_to(tip, tip) for tip in range(TIPS, TABLE_ROWS)),
+            ]
             return [(_length(offset), known) for offset, known in offsets]
         bone = relative_to(PARENT, PARENT)
         if name in ("bone", "bone_motion"):
@@ -195,21 +177,12 @@ def _traced() -> bool:
 
 
 def joint_table(layout: Layout, people: int, device: torch.device) -> Tensor:
-    """For each column `joint * people + person`, the columns of its relatives: (15, V * people) int32."""
+    """`joint_columns` as a tensor: (15, V * people) int32."""
     return (_joint_table if _traced() else _kept_joint_table)(layout, people, device)
 
 
 def _joint_table(layout: Layout, people: int, device: torch.device) -> Tensor:
-    mirror = list(range(layout.num_joints))
-    for left, right in layout.pairs:
-        mirror[left], mirror[right] = right, left
-    shared = (*layout.neck, *layout.hip, *tips(layout))
-    rows = [
-        (parent, mirrored, *layout.centre, *(layout.neck if upper else layout.hip), *shared)
-        for parent, mirrored, upper in zip(layout.parents, mirror, layout.upper, strict=True)
-    ]
-    columns = [[row[i] * people + person for row in rows for person in range(people)] for i in range(_ROWS)]
-    return torch.tensor(columns, dtype=torch.int32, device=device)
+    return torch.tensor(joint_columns(layout, people), dtype=torch.int32, device=device)
 
 
 # Never evicted, because a CUDA graph may hold a table's address.
@@ -286,20 +259,14 @@ def check_features(device: torch.device, module: ModuleType | None = None) -> It
         yield compare("high_order_features", "forward", [got], [pytorch], [exact], torch.finfo(x.dtype).eps)
 
 
-def _encode(streams: Streams, dims: int, scored: bool) -> tuple[tuple[int, ...], int]:
-    """The streams' numbers, from 1, and their channels."""
-    numbers = tuple(list(STREAMS).index(name) + 1 for name in parse_streams(streams))
-    return numbers, stream_channels(streams, dims, scored)
-
-
-_kept_encode = functools.lru_cache(maxsize=256)(_encode)
+_kept_encode = functools.lru_cache(maxsize=256)(encode_streams)
 
 
 def _describe(
     points: Tensor, people: int, layout: Layout, streams: Streams, scored: bool
 ) -> "HighOrderFeatures":
     channels = points.shape[1] if points.dim() == 5 else points.shape[2]
-    encode = _encode if torch.compiler.is_compiling() else _kept_encode
+    encode = encode_streams if torch.compiler.is_compiling() else _kept_encode
     numbers, out_channels = encode(
         streams if isinstance(streams, str) else tuple(streams), channels - scored, scored
     )
@@ -362,40 +329,28 @@ def _fill(
     variation: Variation | None = None,
     smoothing: bool = False,
 ) -> None:
-    """The binding that the CPU's and the GPU's module share."""
+    """Run the kernel of the CPU's module, or of the GPU's."""
     if not out.numel():
         return
-    points, by_joint, by_column = call.points, call.by_joint, call.by_column
-    clips, out_channels, frames, joints, people = out.shape
-    shape = clips, channels, frames, joints, people
-    device, dims, on_gpu = points.device, channels - call.scored, points.is_cuda
-    codes = sum(number << 4 * index for index, number in enumerate(call.streams))  # four bits each
-    plane = (frames + 2 * _MARGIN) * joints * people
-    if plane >= 2**31:
-        raise ValueError(f"one clip of {frames} frames, {joints} joints and {people} people is too large")
-    teams = min(clips, 1024 if on_gpu else torch.get_num_threads())
-    scratch = cpu.empty((teams, _SCRATCH_GROUPS * channels, plane), torch.float32, device)
+    clips, _, frames, joints, _ = out.shape
+    device, dims, on_gpu = out.device, channels - call.scored, out.is_cuda
 
-    guard, f32 = extensions.pointer, torch.float32
-    pointers = (
-        guard("points", points, f32, shape if windows is None else (len(points), joints, channels), device),
-        guard("windows", windows, torch.int64, (clips, 7), device),
-        guard("the joint table", by_joint, torch.int32, (_ROWS, joints), device),
-        guard("the column table", by_column, torch.int32, (_ROWS, joints * people), device),
-        scratch.data_ptr(),
-        out.data_ptr(),
-    )
-    varied = (0,) * len(Variation._fields)
+    def address(name: str, tensor: Tensor | None, dtype: str, shape: Sequence[int]) -> int:
+        return pointer(name, tensor, getattr(torch, dtype), shape, device)
+
+    varied = features.NO_VARIATION
     if variation is not None:
         varied = (
-            guard("transforms", variation.transforms, f32, (clips, dims, dims), device),
-            guard("positions", variation.positions, torch.int64, (clips, frames), device),
-            guard("hidden", variation.hidden, torch.bool, (clips, joints), device),
-            guard("stretches", variation.stretches, f32, (clips, joints), device),
-            guard("noise", variation.noise, f32, (clips,), device),
-            guard("keys", variation.keys, torch.int64, (clips,), device),
+            address("transforms", variation.transforms, "float32", (clips, dims, dims)),
+            address("positions", variation.positions, "int64", (clips, frames)),
+            address("hidden", variation.hidden, "bool", (clips, joints)),
+            address("stretches", variation.stretches, "float32", (clips, joints)),
+            address("noise", variation.noise, "float32", (clips,)),
+            address("keys", variation.keys, "int64", (clips,)),
         )
-    sizes = (channels, frames, joints, people, dims, out_channels, teams)
+    teams = min(clips, _GPU_TEAMS if on_gpu else torch.get_num_threads())
+    scratch = cpu.empty(features.scratch_shape(teams, channels, out.shape), torch.float32, device)
+    arguments = features.arguments(address, call, channels, scratch, out, windows, varied)
     with torch.cuda.device(device) if on_gpu else contextlib.nullcontext():
         queue = (device.index, torch.cuda.current_stream(device).cuda_stream) if on_gpu else (0, 0)
-        module.high_order_features(pointers, varied, clips, sizes, codes, smoothing, *queue)
+        module.high_order_features(*arguments, smoothing, *queue)

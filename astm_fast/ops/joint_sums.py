@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from astm_fast.backends import cpu_guard as guard
 from astm_fast.backends import plain
+from astm_fast.backends.cpu_guard import guard
 from astm_fast.backends.primitive import Backend, empty_floats, primitive
 from astm_fast.kernels.interface import Gradient
 

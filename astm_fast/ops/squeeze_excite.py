@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from astm_fast.backends import cpu_guard as guard
+from astm_fast.backends.cpu_guard import guard
 from astm_fast.backends.primitive import Backend, empty_like, run
-from astm_fast.kernels.interface import NORM_ROWS
+from astm_fast.bindings import forward
 from astm_fast.ops.activate import Pending, Value, materialize
 from astm_fast.ops.context import Context
 
@@ -58,19 +58,4 @@ class SqueezeExcite(NamedTuple):
         return out
 
     def on_cpu(self, kernels: Any, out: Tensor) -> None:
-        shape, gate = self.x.shape, self.gate
-        batch, channels, hidden = guard.batch_struct(shape, self.bodies), shape[3], len(gate.squeeze)
-        layers = (
-            guard.given("squeeze", gate.squeeze, (hidden, channels)),
-            guard.optional("squeeze_bias", gate.squeeze_bias, (hidden,)),
-            guard.given("excite", gate.excite, (channels, hidden)),
-            guard.optional("excite_bias", gate.excite_bias, (channels,)),
-        )
-        kernels.squeeze_excite(
-            batch,
-            channels,
-            guard.given("x", self.x, shape),
-            guard.optional("affine", self.affine, (NORM_ROWS, channels)),
-            (*layers, hidden),
-            guard.given("out", out, shape),
-        )
+        kernels.squeeze_excite(*forward.squeeze_excite(guard, self, out))

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from astm_fast.backends import cpu, plain
-from astm_fast.backends import cpu_guard as guard
+from astm_fast.backends.cpu_guard import guard
 from astm_fast.backends.primitive import (
     Backend,
     empty_floats,
@@ -18,7 +18,9 @@ from astm_fast.backends.primitive import (
     primitive,
     run,
 )
-from astm_fast.kernels.interface import NORM_ROWS, Activation, Gradient, InputGradient, Norm, Weight
+from astm_fast.bindings import forward
+from astm_fast.bindings.forward import MAX_CONVOLUTIONS, MAX_POOL, check_taps, strided_shape
+from astm_fast.kernels.interface import Activation, Gradient, InputGradient, Norm, Weight
 from astm_fast.ops.activate import Deferred, Pending, Value, materialize
 from astm_fast.ops.batch_norm import (
     NormBackward,
@@ -32,11 +34,8 @@ from astm_fast.ops.batch_norm import (
     norm_reference,
 )
 from astm_fast.ops.context import Context, check_norm, check_shapes, checked_step, start_context
-from astm_fast.ops.temporal_conv import check_taps, fused_conv, strided_shape, temporal_conv_reference
+from astm_fast.ops.temporal_conv import fused_conv, temporal_conv_reference
 from astm_fast.ops.weights import by_tap, taps_last
-
-# The most that the kernels take, as in csrc/cpu/kernels.h.
-MAX_CONVOLUTIONS, MAX_POOL = 8, 9
 
 Weights = Tensor | Sequence[Tensor]
 
@@ -300,8 +299,9 @@ class TemporalBranches(NamedTuple):
         return [plain.activated(_on_normed(self, normed, self.weight.value), self.after)]
 
     def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
-        batch, inputs, result = _cpu_inputs(self, *self.weight)
-        return cpu.fill_result(kernels.temporal_branches, self, batch, inputs, result, out)
+        return cpu.fill_result(
+            kernels.temporal_branches, forward.temporal_branches(guard, self, out), out, self.norm
+        )
 
 
 @primitive("temporal_branches_backward", triton="temporal_branches_backward")
@@ -332,7 +332,7 @@ class TemporalBranchesBackward(NamedTuple):
         return *plain.input_gradient(dnormed, self.z, before), dweight
 
     def on_cpu(self, kernels: Any, dz: InputGradient, dweight: Tensor | None) -> None:
-        batch, inputs, result = _cpu_inputs(self, self.weight, None)
+        batch, inputs, result = forward.temporal_branches_inputs(guard, self, self.weight, None)
         kernels.temporal_branches_backward(
             batch,
             guard.gradient_struct(self.grad, result),
@@ -350,27 +350,3 @@ def _on_normed(call: TemporalBranches | TemporalBranchesBackward, normed: Tensor
     return branches_reference(
         covered, last, weights, Branches(call.dilations, call.pool, call.widths), call.stride
     )
-
-
-def _cpu_inputs(
-    call: TemporalBranches | TemporalBranchesBackward, weight: Tensor, packed: Tensor | None
-) -> tuple[guard.Struct, tuple[Any, ...], guard.Struct]:
-    """The batch, the other inputs that both directions take, and the result's shape."""
-    shape, dilations, pool, widths = call.z.shape, call.dilations, call.pool, call.widths
-    batch, count = guard.batch_struct(shape, call.bodies), len(dilations)
-    if not 1 <= count <= MAX_CONVOLUTIONS or pool not in range(1, MAX_POOL + 1, 2):
-        raise ValueError(f"the kernels cannot take {count} convolutions with a pool of {pool} frames")
-    if len(widths) != count + 2 or min(widths) < 0 or 0 in widths[:count] or sum(widths) != shape[3]:
-        raise ValueError(f"expected {count + 2} widths that add up to {shape[3]} channels, not {widths}")
-    side, taps = max(widths[:count]), len(weight) // count
-    guard.given("weight", weight, (count * taps, side, side))
-    check_taps(taps)
-    steps = [guard.checked_step("dilation", dilation) for dilation in dilations]
-    inputs = (
-        guard.given("z", call.z, shape),
-        guard.given("affine", call.affine, (NORM_ROWS, shape[3])),
-        guard.weight_struct(weight, packed, side),
-        (count, pool, *guard.padded(steps, MAX_CONVOLUTIONS), *guard.padded(widths, MAX_CONVOLUTIONS + 2)),
-        guard.checked_step("stride", call.stride),
-    )
-    return batch, inputs, strided_shape(shape, call.stride, shape[3])

@@ -1,6 +1,5 @@
 """A convolution over frames and the norm after it. With one tap it is the 1x1 convolution."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from astm_fast.backends import cpu, plain
-from astm_fast.backends import cpu_guard as guard
+from astm_fast.backends.cpu_guard import guard
 from astm_fast.backends.primitive import (
     Backend,
     empty_floats,
@@ -17,6 +16,8 @@ from astm_fast.backends.primitive import (
     primitive,
     run,
 )
+from astm_fast.bindings import forward
+from astm_fast.bindings.forward import check_taps, strided_shape
 from astm_fast.kernels.interface import Activation, Gradient, InputGradient, Norm, Weight
 from astm_fast.ops.activate import Deferred, Pending, Value, add_relu, materialize, residual_gradient
 from astm_fast.ops.batch_norm import (
@@ -72,11 +73,6 @@ def temporal_conv(
     if relu:
         out = add_relu(out, None, context)
     return materialize(out, context)
-
-
-def check_taps(taps: int) -> None:
-    if taps % 2 == 0:
-        raise ValueError(f"a convolution needs an odd number of taps, not {taps}")
 
 
 def temporal_conv_reference(x: Tensor, weight: Tensor, stride: int = 1, dilation: int = 1) -> Tensor:
@@ -176,11 +172,6 @@ def worth_recomputing(x: Tensor) -> bool:
     return not x.is_cpu
 
 
-def strided_shape(shape: Sequence[int], stride: int, channels: int) -> tuple[int, int, int, int]:
-    """The shape of a result that has every `stride`-th frame of an input of this shape."""
-    return shape[0], (shape[1] + stride - 1) // stride, shape[2], channels
-
-
 class TemporalConvFunction(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -255,8 +246,7 @@ class TemporalConv(NamedTuple):
         return [plain.activated(temporal_conv_reference(x, weight, self.stride, self.dilation), self.after)]
 
     def on_cpu(self, kernels: Any, out: Tensor) -> Tensor | None:
-        batch, inputs, result = _cpu_inputs(self, *self.weight)
-        return cpu.fill_result(kernels.temporal_conv, self, batch, inputs, result, out)
+        return cpu.fill_result(kernels.temporal_conv, forward.temporal_conv(guard, self, out), out, self.norm)
 
 
 @primitive("temporal_conv_backward", triton="temporal_conv")
@@ -292,7 +282,7 @@ class TemporalConvBackward(NamedTuple):
         return *plain.input_gradient(dx, self.x, self.before), dweight
 
     def on_cpu(self, kernels: Any, dx: InputGradient, dweight: Tensor | None) -> None:
-        batch, inputs, result = _cpu_inputs(self, self.weight, None)
+        batch, inputs, result = forward.temporal_conv_inputs(guard, self, self.weight, None)
         kernels.temporal_conv_backward(
             batch,
             guard.gradient_struct(self.grad, result),
@@ -300,21 +290,3 @@ class TemporalConvBackward(NamedTuple):
             guard.input_gradient_struct(dx, self.before, self.x.shape),
             guard.optional("dweight", dweight, self.weight.shape),
         )
-
-
-def _cpu_inputs(
-    call: TemporalConv | TemporalConvBackward, weight: Tensor, packed: Tensor | None
-) -> tuple[guard.Struct, tuple[Any, ...], guard.Struct]:
-    """The batch, the other inputs that both directions take, and the result's shape."""
-    shape = call.x.shape
-    batch = guard.batch_struct(shape, call.bodies)
-    inputs = (
-        guard.given("x", call.x, shape),
-        guard.activation_struct(call.before, shape),
-        guard.weight_struct(weight, packed, shape[3]),
-        guard.checked_step("stride", call.stride),
-        guard.checked_step("dilation", call.dilation),
-    )
-    taps, c_out, _ = weight.shape
-    check_taps(taps)
-    return batch, inputs, strided_shape(shape, call.stride, c_out)

@@ -4,7 +4,8 @@ import sys
 import pytest
 import torch
 
-from astm_fast.backends import extensions
+from astm_fast.backends.cpu_guard import pointer
+from astm_fast.bindings import extensions
 
 CPU = torch.device("cpu")
 load_afresh = extensions._load.__wrapped__
@@ -24,8 +25,8 @@ def checkout(tmp_path, monkeypatch):
 
 def test_the_guard_passes_only_exactly_what_is_asked_for():
     x = torch.zeros(2, 3)
-    assert extensions.pointer("x", x, torch.float32, [2, 3], CPU) == x.data_ptr()
-    assert extensions.pointer("x", None, torch.float32, [2, 3], CPU) == 0
+    assert pointer("x", x, torch.float32, [2, 3], CPU) == x.data_ptr()
+    assert pointer("x", None, torch.float32, [2, 3], CPU) == 0
     for wrong, error, message in [
         (x.double(), TypeError, "x must be torch.float32"),
         (x.to("meta"), ValueError, "x must be on cpu"),
@@ -33,7 +34,7 @@ def test_the_guard_passes_only_exactly_what_is_asked_for():
         (x[:1].expand(2, 3), ValueError, "x must be contiguous"),
     ]:
         with pytest.raises(error, match=message):
-            extensions.pointer("x", wrong, torch.float32, [2, 3], CPU)
+            pointer("x", wrong, torch.float32, [2, 3], CPU)
 
 
 def test_a_checkout_says_which_install_it_hides_and_borrows_nothing(checkout):

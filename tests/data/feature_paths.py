@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import astm_fast
-from astm_fast.backends import extensions
+from astm_fast.bindings import extensions
 from astm_fast.data.clip import Clip
 from astm_fast.layouts import get_layout
 from astm_fast.ops.high_order_features import native_module

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from torch.autograd import forward_ad
 
 import astm_fast
-from astm_fast.backends import cpu, extensions
+from astm_fast.backends import cpu
 from astm_fast.backends.comparison import failure_of
+from astm_fast.bindings import extensions
 from astm_fast.layouts import Layout, get_layout
 from astm_fast.ops.high_order_features import (
     STREAMS,
