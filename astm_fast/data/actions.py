@@ -12,6 +12,8 @@ from astm_fast.data.clip import Clip
 # The class of the frames that belong to no action. It comes after the actions.
 BACKGROUND = "(background)"
 _BACKGROUND_NAMES = {"", "-", BACKGROUND, "background", "none", "nothing", "no action", "null", "nan", "n/a"}
+# Uneven times are stored for every so many frames, about a second's, and for both ends of each pause.
+_STORED_EVERY = 32
 
 
 def is_background(label: str) -> bool:
@@ -33,7 +35,7 @@ class Annotated:
 
     It is all of `file`, or only the `person` with that id, where the annotations name people. Its first frame
     is at `start_seconds` in the file. `numbering` pairs frames with the file's numbers for them, which rise
-    evenly in between.
+    evenly in between. `timing` does so with seconds, if the frames' times are not those of one rate.
     """
 
     file: str
@@ -41,23 +43,29 @@ class Annotated:
     actions: tuple[Action, ...]
     numbering: tuple[tuple[int, int], ...] = ()
     start_seconds: float = 0.0
+    timing: tuple[tuple[int, float], ...] = ()
 
     @classmethod
     def of(cls, clip: Clip, file: str, person: str | None, actions: Sequence[Action]) -> "Annotated":
         numbers = clip.frame_number(np.arange(clip.points.shape[1]))
         bends = sorted({0, *(np.flatnonzero(np.diff(numbers, 2)) + 1).tolist(), len(numbers) - 1})
         numbering = tuple((frame, int(numbers[frame])) for frame in bends)
-        return cls(file, person, tuple(actions), numbering, float(clip.seconds(0) or 0))
+        return cls(file, person, tuple(actions), numbering, float(clip.seconds(0) or 0), _timing(clip))
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Annotated":
         """Undo `dataclasses.asdict` and JSON."""
         actions = tuple(Action(int(start), int(end), label) for start, end, label in fields["actions"])
         numbering = tuple((int(frame), int(number)) for frame, number in fields["numbering"])
-        return cls(fields["file"], fields["person"], actions, numbering, float(fields["start_seconds"]))
+        timing = tuple((int(frame), float(seconds)) for frame, seconds in fields.get("timing", ()))
+        return cls(
+            fields["file"], fields["person"], actions, numbering, float(fields["start_seconds"]), timing
+        )
 
     def relabelled(self, labels: Mapping[str, str]) -> "Annotated":
-        return replace(self, actions=tuple(it._replace(label=labels[it.label]) for it in self.actions))
+        return replace(
+            self, actions=tuple(action._replace(label=labels[action.label]) for action in self.actions)
+        )
 
     def timed(self, clip: Clip) -> Clip:
         """The stored `clip` with its file's frame numbers and seconds."""
@@ -66,7 +74,22 @@ class Annotated:
             known, their_numbers = np.transpose(self.numbering)
             numbers = np.interp(frames, known, their_numbers)
             clip = replace(clip, frame_numbers=numbers.round().astype(np.int64))
+        if self.timing:
+            known, seconds = np.transpose(self.timing)
+            return replace(clip, times=np.interp(frames, known, seconds))
         return replace(clip, times=self.start_seconds + frames / clip.fps) if clip.fps else clip
+
+
+def _timing(clip: Clip) -> tuple[tuple[int, float], ...]:
+    if clip.times is None or not clip.fps:
+        return ()
+    frames = np.arange(len(clip.times))
+    frames_late = (clip.times - clip.times[0]) * clip.fps - frames
+    if not frames_late.round().any():
+        return ()
+    pauses = np.flatnonzero(np.diff(frames_late) > 1)
+    kept = np.unique(np.concatenate([frames[::_STORED_EVERY], pauses, pauses + 1, frames[-1:]]))
+    return tuple(zip(kept.tolist(), clip.times[kept].tolist(), strict=True))
 
 
 def frame_classes(actions: Sequence[Action], frames: int, classes: Sequence[str]) -> np.ndarray:
@@ -76,6 +99,6 @@ def frame_classes(actions: Sequence[Action], frames: int, classes: Sequence[str]
     """
     number = {name: i for i, name in enumerate(classes)}
     labels = np.full(frames, len(classes), np.int64)
-    for action in sorted(actions, key=lambda it: (it.start - it.end, it.start, it.label)):
+    for action in sorted(actions, key=lambda action: (action.start - action.end, action)):
         labels[action.start : action.end] = number[action.label]
     return labels

@@ -1,5 +1,6 @@
 """From folders and labels to class names."""
 
+import re
 import unicodedata
 import warnings
 from collections import Counter
@@ -9,8 +10,8 @@ from astm_fast.data.protocols import NW_UCLA_CLASSES
 
 
 def class_key(name: str) -> str:
-    """What two spellings of one class share, whatever their case, spacing or way to write an accent."""
-    return unicodedata.normalize("NFKC", name).casefold().strip()
+    """What two spellings of one class share, whatever their case, spacing or accents' form. 1.0 is 1."""
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", name).casefold().strip())
 
 
 def choose_labels(

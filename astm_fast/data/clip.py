@@ -122,7 +122,9 @@ class Clip:
     def take_people(self, slots: Sequence[int] | np.ndarray) -> Clip:
         """Only these slots, in this order."""
         chosen = np.asarray(slots, np.int64)
-        ids, labels = (None if it is None else it[chosen] for it in (self.person_ids, self.frame_labels))
+        ids, labels = (
+            None if names is None else names[chosen] for names in (self.person_ids, self.frame_labels)
+        )
         return replace(self, points=self.points[chosen], person_ids=ids, frame_labels=labels)
 
     def believed(self) -> np.ndarray:

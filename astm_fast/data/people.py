@@ -9,7 +9,7 @@ from itertools import compress
 
 import numpy as np
 
-from astm_fast.data.array_ops import Array
+from astm_fast.data.array_ops import Array, arange, cast, namespace, take_frames
 from astm_fast.data.assignment import cheapest_pairs
 from astm_fast.data.limits import check_shape
 
@@ -32,8 +32,6 @@ _COASTING_FRAMES = 20
 _VELOCITY_SHARE = 0.2
 # A track of fewer frames than this may be an estimator's double of someone else.
 _CONFIRMED_FRAMES = 3
-# Looking this far back first keeps the joining of many tracks linear in time.
-_RECENT_FRAMES = 256
 
 
 def rank_people(points: np.ndarray, dims: int) -> np.ndarray:
@@ -42,9 +40,31 @@ def rank_people(points: np.ndarray, dims: int) -> np.ndarray:
     present = np.flatnonzero(seen)
     if len(present) < 2:
         return present
-    steps = np.diff(points[present, ..., :dims], axis=1)
-    travel = np.nansum(np.sqrt(np.einsum("...c,...c", steps, steps)), axis=(1, 2), dtype=np.float64)
-    return present[np.lexsort((-seen[present], -travel))]
+    paths = [travel(points[slot, ..., :dims].transpose(2, 0, 1)[:, None, None]) for slot in present]
+    return present[order_people(np.concatenate(paths, axis=1), seen[None, present])[0]]
+
+
+def travel(coordinates: Array) -> Array:
+    """The length of all the paths of each person's joints (N, M), from coordinates (dims, N, M, T, V)."""
+    xp, before = namespace(coordinates), (arange(coordinates.shape[3], coordinates) - 1).clip(min=0)
+    steps = coordinates - take_frames(coordinates, before[None, None, :, None])
+    distances = xp.sqrt((steps * steps).sum(0))
+    return xp.where(distances > 0, distances, 0).sum((2, 3))
+
+
+def order_people(movement: Array, seen: Array, partial: Array | None = None) -> Array:
+    """Each clip's people (N, M): by `movement`, the motionless by points `seen`, and the `partial` last.
+
+    The arguments are (N, M), and arrays or tensors alike.
+    """
+    xp = namespace(movement)
+    merit = xp.where(movement > 0, movement, -1 / cast(1 + seen, movement))
+    if partial is not None:  # below -1, where no whole body is
+        merit = xp.where(partial, -1 - 1 / cast(1 + seen, movement), merit)
+    # A stable sort, which ONNX does not promise, spelt out.
+    person = arange(movement.shape[1], movement)
+    mine, theirs = merit[:, :, None], merit[:, None, :]
+    return xp.argsort(((theirs > mine) | ((theirs == mine) & (person < person[:, None]))).sum(2), 1)
 
 
 def match_people(
@@ -232,19 +252,19 @@ class _Slots:
     def __init__(self, length: int, dims: int) -> None:
         self.length, self.dims = length, dims
         self.points: list[np.ndarray] = []
-        self.taken: list[np.ndarray] = []
+        self.taken: list[bytearray] = []  # 1 in a person's frames; `rfind` reads only back to the last
 
     def add(self, track: Track) -> None:
         shape = (self.length, *track[1].shape[1:])
         check_shape((len(self.points) + 1, *shape))
         self.points.append(_empty((1, *shape))[0])
-        self.taken.append(np.zeros(self.length, bool))
+        self.taken.append(bytearray(self.length))
         self._write(-1, track)
 
     def extend(self, track: Track, gate: float | None = None) -> bool:
         """Give the track to the nearest person who is free in its frames, if there is one within `gate`."""
         frames, poses = track
-        free = [slot for slot, taken in enumerate(self.taken) if not taken[frames].any()]
+        free = [slot for slot, taken in enumerate(self.taken) if not np.frombuffer(taken, bool)[frames].any()]
         if len(free) > 1 or (free and gate):
             last = np.stack([self._last_pose(slot, frames[0]) for slot in free])
             nearest = [free[p] for p, _ in match_people(last, poses[:1], self.dims, gate)]
@@ -255,16 +275,13 @@ class _Slots:
 
     def _last_pose(self, slot: int, frame: int) -> np.ndarray:
         """The person's last pose before `frame`, or else their first."""
-        taken = self.taken[slot]
-        for start in (max(frame - _RECENT_FRAMES, 0), 0):
-            if len(earlier := np.flatnonzero(taken[start:frame])):
-                return self.points[slot][start + earlier[-1]]
-        return self.points[slot][taken.argmax()]
+        last = self.taken[slot].rfind(1, 0, frame)
+        return self.points[slot][last if last >= 0 else self.taken[slot].find(1)]
 
     def _write(self, slot: int, track: Track) -> None:
         frames, poses = track
         self.points[slot][frames] = poses
-        self.taken[slot][frames] = True
+        np.frombuffer(self.taken[slot], bool)[frames] = True
 
 
 def split_tracks(ids: Iterable[object], frames: np.ndarray, poses: np.ndarray) -> list[Track]:

@@ -3,10 +3,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from astm_fast.data import ClipStore, load_clips, open_dataset, prepare
+from astm_fast.data import Clip, ClipStore, load_clips, open_dataset, prepare
+from astm_fast.data.loading.annotating import Row, subjects_of_rows
+from astm_fast.data.readers.annotations import Annotation
 from astm_fast.data.splits import hold_out
 
-HEADER = "file,start,end,label"
+HEADER, IN_FRAMES = "file,start,end,label", "file,start_frame,end_frame,label"
 PLAIN = f"{HEADER}\na.npy,10,20,wave\na.npy,1200,1250,sit down\nb.npy,0,5,wave\n"
 EXPECTED = {"a": [(10, 20, "wave"), (1200, 1250, "sit down")], "b": [(0, 5, "wave")]}
 # Synthetic recordings, written by store format 2. Never write it again: it stands for users' stores.
@@ -59,7 +61,7 @@ def write_table(path, rows, columns="frame"):
         PLAIN.replace("1200,1250", "1\u202f200,1'250").replace("10,20", "10.0,20.00"),
         PLAIN.replace("a.npy", "A.mp4").replace("b.npy", "C:\\takes\\b"),
         PLAIN.replace("b.npy,0,5,wave", "b.npy,0,5,Wave\u00a0") + f"{HEADER}\n./a.npy,10,20,wave\n",
-        PLAIN.replace("10,20,wave", "10,16,wave\na.npy,14,20,wave\na.npy,20,99,background"),
+        PLAIN.replace("10,20,wave", "10,16,wave\na.npy,14,20,wave\na.npy,20,999,background"),
         'notes,label,end,start,file\n"x,\ny",wave,5,0,b\n,sit down,1250,1200,a\n,wave,20,10,a\n',
     ],
 )
@@ -116,10 +118,10 @@ def test_skip_bad_leaves_out_the_whole_recording_of_a_bad_row(folder):
 
 def test_a_name_must_tell_recordings_apart(folder):
     with pytest.raises(ValueError, match="line 2: 'a' could be test/a or train/a"):
-        load(folder, f"{HEADER}\na,1,5,wave", ["train/a", "test/a"])
+        load(folder, f"{IN_FRAMES}\na,1,5,wave", ["train/a", "test/a"])
     (folder / "annotations.csv").unlink()
-    (folder / "train/annotations.csv").write_text(f"{HEADER}\na,1,5,wave")
-    (folder / "test/annotations.csv").write_text(f"{HEADER}\na,2,6,wave")
+    (folder / "train/annotations.csv").write_text(f"{IN_FRAMES}\na,1,5,wave")
+    (folder / "test/annotations.csv").write_text(f"{IN_FRAMES}\na,2,6,wave")
     store = load(folder, files=())
     assert actions(store) == {"test/a": [(2, 6, "wave")], "train/a": [(1, 5, "wave")]}
     assert store.splits["test"].tolist() == [0]
@@ -144,7 +146,7 @@ def test_each_named_person_is_a_recording_of_their_own(folder):
 
 def test_splits_keep_recordings_and_groups_whole_and_every_class_in_training(folder):
     names = [f"p{person}_{take}" for person in range(5) for take in range(2)]
-    text = "\n".join([HEADER, *(f"{name},{t},{t + 9},wave" for name in names for t in (0, 50))])
+    text = "\n".join([IN_FRAMES, *(f"{name},{t},{t + 9},wave" for name in names for t in (0, 50))])
     store = load(folder, text + "\np3_0,20,30,rare", names, group=r"p\d")
     assert len({store.ids[i][:2] for i in store.splits["test"]}) == 1 and len(store.splits["test"]) == 2
     for seed in range(8):
@@ -169,6 +171,10 @@ def test_a_prepared_store_keeps_the_actions_and_can_leave_recordings_out(folder,
         ("start,end", '"0,4 s",2s'),
         ("Start (s),End (s)", "0.41,1.99"),
         ("start_ms,end_ms", '400,"2,000"'),
+        ("start_ms,end_ms", "0:00.400,0:02.000"),
+        ("start (mm:ss),end (mm:ss)", "0:00.4,0:02"),
+        ("Begin Time - hh:mm:ss.ms,End Time - hh:mm:ss.ms", "00:00:00.400,00:00:02.000"),
+        ("start (min),end (min)", "0.0067,0.0333"),
         ("start_seconds,end_seconds,start_frame,end_frame", "0,2,10,50"),
     ],
 )
@@ -177,10 +183,81 @@ def test_seconds_become_the_nearest_frames(header, times, folder):
     assert actions(store) == {"a": [(10, 50, "wave")]} and store[0].fps == 25
 
 
-@pytest.mark.parametrize(("text", "fps"), [("a,3,40,wave", 25), ('a,"1,100","1,200",wave', None)])
+@pytest.mark.parametrize("times", ["10,20", "10.0,20.0"])
+def test_whole_numbers_under_the_name_of_a_time_are_seconds(times, folder):
+    text = f"file,start_time,end_time,label\na,{times},wave"
+    assert actions(load(folder, text, "a", fps=25)) == {"a": [(250, 500, "wave")]}
+    with pytest.raises(ValueError, match="in seconds, and its recording states no frame rate; give --fps"):
+        load(folder, text, "a")
+
+
+def test_a_plain_number_under_the_form_of_a_clock_is_refused(folder):
+    with pytest.raises(ValueError, match=r"line 2: end is '1\.30', but its column asks for a time such as"):
+        load(folder, "file,start (mm:ss),end (mm:ss),label\na,0,1.30,wave", "a", fps=10)
+
+
+@pytest.mark.parametrize(
+    ("text", "fps"),
+    [
+        ("a,3,40,wave", 25),
+        ("a,3,40,wave", None),
+        ("a,3,9,wave\na,40,54,sit", 25),
+        ("a,1,2,wave\na,3,4,wave\na,5,6,wave\na,7,8,wave\na,9,1000,sit", 25),
+        ('a,"1,100","1,200",wave', None),
+    ],
+    ids=["with a rate", "without", "a late end", "one typo", "thousands"],
+)
 def test_numbers_that_could_be_frames_or_seconds_are_refused(text, fps, folder):
     with pytest.raises(ValueError, match="could be frames or seconds; name the columns"):
         load(folder, f"{HEADER}\n{text}", "a", fps=fps)
+
+
+@pytest.mark.parametrize(
+    "times",
+    [np.r_[np.arange(200) / 30, 7 + np.arange(100) / 15], np.arange(300) / 30 + np.repeat([0, 20], 150)],
+)
+def test_uneven_times_move_neither_annotations_nor_the_stored_seconds(times, folder):
+    stamps = ["", *times[1:100], times[99], *times[101:]]
+    write_table(folder / "a.csv", list(enumerate(stamps)), "frame,time")
+    store = load(folder, f"file,start_seconds,end_seconds,label\na,{times[250]},{times[280]},wave", ())
+    assert actions(store) == {"a": [(250, 280, "wave")]}
+    np.testing.assert_allclose(store[0].seconds(np.arange(300)), times, atol=0.04)
+
+
+def test_a_subject_is_a_person_if_a_recording_has_several(folder):
+    np.save(folder / "a.npy", points(60, people=2))
+    text = "Subject,Behavior,Start (s),Stop (s),Media file name\n1,wave,1.5,2.5,a.mp4\n"
+    assert actions(load(folder, text, (), fps=10)) == {"a": [(15, 25, "wave")]}
+    text += "0,sit,1.6,3,a.mp4\nNo focal subject,bow,4,5,a.mp4"
+    assert actions(load(folder, text, (), fps=10)) == {
+        "a#0": [(16, 30, "sit"), (40, 50, "bow")],
+        "a#1": [(15, 25, "wave"), (40, 50, "bow")],
+    }
+
+
+def test_labels_1_and_1_point_0_are_one_class(folder):
+    assert load(folder, f"{IN_FRAMES}\na,1,5,1\na,7,9,1.0\na,11,15,1.5", "a").classes == ["1", "1.5"]
+
+
+def test_a_visitor_costs_no_pass_over_the_whole_recording():
+    class Counted(str):
+        comparisons, __hash__ = 0, str.__hash__
+
+        def __eq__(self, other):
+            Counted.comparisons += 1
+            return str.__eq__(self, other)
+
+    ids = np.array([[Counted(t // 10) for t in range(1000)]], object)
+    clip = Clip(points(1000), person_ids=ids)
+    rows = [
+        Row(Path(), Annotation(i, "a", 10 * i + 2, 10 * i + 5, "wave", str(i), "frames")) for i in range(100)
+    ]
+    subjects = subjects_of_rows(clip, rows, [])
+    assert Counted.comparisons < 3 * 1000
+    assert [subject.actions for subject in subjects] == [[(2, 5, "wave")]] * 100
+    np.testing.assert_array_equal(
+        np.concatenate([subject.clip.points for subject in subjects], 1), clip.points
+    )
 
 
 def test_annotations_count_in_the_files_own_frame_numbers(folder):

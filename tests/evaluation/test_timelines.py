@@ -20,7 +20,7 @@ from tests.training.tiny import SMALL_WINDOWS, recordings, train, write_folder
 def write_recordings(folder, actions):
     """Two recordings. `actions` gives the (start, end, label) of each one's points."""
     folder.mkdir()
-    rows = ["file,start,end,label"]
+    rows = ["file,start_frame,end_frame,label"]
     for seed in (0, 4):
         np.save(folder / f"{seed}.npy", recording(seed))
         rows += [f"{seed}.npy,{start},{end},{label}" for start, end, label in actions(recording(seed))]
@@ -79,7 +79,7 @@ def test_recordings_that_training_clips_were_cut_from_are_not_scored(split_by, t
 def test_a_run_that_starts_from_clips_of_its_test_recordings_gets_no_test_score(tmp_path):
     source = run_on_cuts(tmp_path / "clips", {0: ("a", 0), 3: ("b", 0)})
     data = tmp_path / "data"
-    rows = ["file,start,end,label"]
+    rows = ["file,start_frame,end_frame,label"]
     for i, folder in enumerate(["train", "train", "val", "test"]):
         (data / folder).mkdir(parents=True, exist_ok=True)
         np.save(data / folder / f"{i}.npy", recordings()[i].points[0])

@@ -4,7 +4,7 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +15,17 @@ from astm_fast.data.actions import Action, is_background
 from astm_fast.data.classes import class_key
 from astm_fast.data.clip import Clip
 from astm_fast.data.loading.sources import Source
-from astm_fast.data.readers.annotations import Annotation, read_annotations
+from astm_fast.data.readers.annotations import NAME_THE_UNIT, Annotation, read_annotations
+
+# These numbers are judgements, which lean to asking. Whole numbers are frames only if, read as seconds, at
+# least this share of a table's actions would end later than this many times their recording's length.
+_TELLING_SHARE, _FAR_TOO_LATE = 1 / 4, 2
+# For that test, a recording that states no rate has this one, which is slow, so that it lasts long.
+_SLOW_RATE = 10
+_SHOWN_PEOPLE = 20
+
+# One person's slot in each of their frames, and those frames, rising.
+_Places = tuple[np.ndarray, np.ndarray]
 
 
 class Row(NamedTuple):
@@ -70,20 +80,33 @@ def _find(
     """The ids that a name in `folder` may mean. Its extension may be that of the video, or be left out."""
     for parts in (_parts(name), _parts(re.sub(r"\.[^\W\d]\w{1,7}$", "", name))):
         # The path from the table's folder, then the end of a path, then a path from further up.
-        exact = [it for it, whole in by_tail.get(folder + parts, ()) if whole == folder + parts]
-        ending = [it for it, whole in by_tail.get(parts, ()) if whole[: len(folder)] == folder]
-        longer = [
-            it for i in range(len(parts)) for it, whole in by_tail.get(parts[i:], ()) if whole == parts[i:]
-        ]
+        exact = [entry for entry, whole in by_tail.get(folder + parts, ()) if whole == folder + parts]
+        ending = [entry for entry, whole in by_tail.get(parts, ()) if whole[: len(folder)] == folder]
+        tails = [parts[start:] for start in range(len(parts))]
+        longer = [entry for tail in tails for entry, whole in by_tail.get(tail, ()) if whole == tail]
         if found := exact or ending or longer[:1]:
             return sorted(set(found))
     return []
 
 
-def could_be_seconds(clip: Clip, rows: Sequence[Row]) -> bool:
-    """Whether whole numbers of no stated unit are so small that they also fit the recording as seconds."""
-    ends = [row.annotation.end or 0 for row in rows if row.annotation.unit == "unstated"]
-    return len(ends) == len(rows) and bool(clip.fps) and max(ends) <= clip.seconds(clip.points.shape[1]) + 1
+def longest_seconds(clip: Clip) -> float:
+    """When the recording ends or, if it states no rate, when it might at the latest."""
+    frames = clip.points.shape[1]
+    return float(clip.seconds(frames) or clip.frame_number(frames) / _SLOW_RATE)
+
+
+def check_unit(rows: Mapping[str, Sequence[Row]], seconds: Mapping[str, float]) -> None:
+    """Refuse whole numbers that would fit as seconds too. Both arguments are by the id of a recording."""
+    too_late = defaultdict(list)
+    for recording, length in seconds.items():
+        for table, annotation in rows.get(recording, ()):
+            if annotation.unit == "unstated" and annotation.end:
+                too_late[table].append(annotation.end > _FAR_TOO_LATE * length)
+    for table, flags in too_late.items():
+        if np.mean(flags) < _TELLING_SHARE:
+            raise ValueError(
+                f"{table}: start and end are so small that they could be frames or seconds; {NAME_THE_UNIT}"
+            )
 
 
 def subjects_of_rows(clip: Clip, rows: Sequence[Row], notes: list[str]) -> list[Subject]:
@@ -95,12 +118,12 @@ def subjects_of_rows(clip: Clip, rows: Sequence[Row], notes: list[str]) -> list[
         return [Subject(clip, None, _merged(actions))]
     for person, row in named.items():
         if person not in people:
-            raise ValueError(f"{row}: its recording has no person {person!r}, only {', '.join(people[:20])}")
-    subjects = []
-    for person in people:
-        own = {row: action for row, action in actions.items() if row.annotation.person in (person, "")}
-        subjects.append(_visit(clip, person, _merged(own)))
-    return subjects
+            others = ", ".join(list(people)[:_SHOWN_PEOPLE])
+            raise ValueError(f"{row}: its recording has no person {person!r}, only {others}")
+    own: dict[str, dict[Row, Action]] = defaultdict(dict)
+    for row, action in actions.items():
+        own[row.annotation.person][row] = action
+    return [_visit(clip, person, places, _merged(own[""] | own[person])) for person, places in people.items()]
 
 
 def subjects_of_labels(clip: Clip) -> list[Subject]:
@@ -111,24 +134,20 @@ def subjects_of_labels(clip: Clip) -> list[Subject]:
     seen = (~np.isnan(clip.points[..., 0])).any(axis=2) | (labels != "")
     shared = labels[seen.argmax(axis=0), np.arange(labels.shape[1])]
     if ((labels == shared) | ~seen).all():
-        return [Subject(clip, None, list(_runs(shared, seen.any(axis=0))))]
-    subjects = []
-    for person in _people(clip):
-        alone = _alone(clip, person)
-        assert alone.frame_labels is not None
-        own = alone.frame_labels[0]
-        in_view = (~np.isnan(alone.points[0, ..., 0])).any(axis=1) | (own != "")
-        subjects.append(_visit(clip, person, list(_runs(own, in_view))))
-    return subjects
+        frames = np.flatnonzero(seen.any(axis=0))
+        return [Subject(clip, None, list(_runs(shared[frames], frames)))]
+    return [
+        _visit(clip, person, places, list(_runs(labels[places], places[1])))
+        for person, places in _people(clip, labels != "").items()
+    ]
 
 
-def _runs(labels: np.ndarray, seen: np.ndarray) -> Iterator[Action]:
-    """A dropped frame has no row and so no label. It does not divide an action."""
-    frames = np.flatnonzero(seen)
-    keys = np.array([class_key(label) for label in labels[frames]], object)
-    for run in np.split(frames, np.flatnonzero(keys[1:] != keys[:-1]) + 1):
+def _runs(labels: np.ndarray, frames: np.ndarray) -> Iterator[Action]:
+    """From the label of each of `frames`. A dropped frame has no label, and does not divide an action."""
+    keys = np.array([class_key(label) for label in labels], object)
+    for run in np.split(np.arange(len(frames)), np.flatnonzero(keys[1:] != keys[:-1]) + 1):
         if len(run) and not is_background(labels[run[0]]):
-            yield Action(int(run[0]), int(run[-1]) + 1, labels[run[0]])
+            yield Action(int(frames[run[0]]), int(frames[run[-1]]) + 1, labels[run[0]])
 
 
 def _action(clip: Clip, row: Row, notes: list[str]) -> Action:
@@ -145,10 +164,12 @@ def _action(clip: Clip, row: Row, notes: list[str]) -> Action:
         extent = f"{first:.2f} to {last:.2f} s"
     else:
         raise ValueError(
-            f"{row}: the times are in seconds, and its recording states no frame rate; give --fps"
+            f"{row}: the times are in seconds, and its recording states no frame rate; give --fps, "
+            "or, if it has time stamps, their unit in their name, as in `seconds` or `time_ms`"
         )
     if times[0] >= last or times[1] <= first:
-        raise ValueError(f"{row}: the action lies outside its recording, which has {extent}")
+        advice = f"; if the times are in another unit, {NAME_THE_UNIT}"
+        raise ValueError(f"{row}: the action lies outside its recording, which has {extent}{advice}")
     a_frame = (last - first) / frames
     if times[0] < first - a_frame or times[1] > last + a_frame:
         notes.append(f"{row}: the action is cut to its recording, which has {extent}")
@@ -185,31 +206,34 @@ def _merged(actions: dict[Row, Action]) -> list[Action]:
     return merged
 
 
-def _people(clip: Clip) -> list[str]:
-    """The ids of those who are ever seen: the file's, or else their indices from 0."""
+def _people(clip: Clip, labelled: np.ndarray | bool = False) -> dict[str, _Places]:
+    """Where each person who is ever seen is, or is `labelled`, by their id or else their index from 0."""
     seen = (~np.isnan(clip.points[..., 0])).any(axis=2)
-    if clip.person_ids is None:
-        return [str(slot) for slot in np.flatnonzero(seen.any(axis=1))]
-    return [person for person in dict.fromkeys(clip.person_ids[seen].tolist()) if person]
+    frames, slots = np.nonzero((seen | labelled).T)
+    ids = slots.astype(str) if clip.person_ids is None else clip.person_ids[slots, frames]
+    rows = defaultdict(list)
+    for row, person in enumerate(ids.tolist()):
+        rows[person].append(row)
+    people = {person: (slots[own], frames[own]) for person, own in rows.items() if person}
+    by_slot = sorted(people, key=lambda person: people[person][0][0])
+    return {person: people[person] for person in by_slot if seen[people[person]].any()}
 
 
-def _alone(clip: Clip, person: str) -> Clip:
-    return clip.take_people([int(person)]) if clip.person_ids is None else clip.person(person)
-
-
-def _visit(clip: Clip, person: str, actions: list[Action]) -> Subject:
+def _visit(clip: Clip, person: str, places: _Places, actions: list[Action]) -> Subject:
     """One person, from their first frame or action to their last."""
-    alone = _alone(clip, person)
-    seen = np.flatnonzero((~np.isnan(alone.points[0, ..., 0])).any(axis=1))
-    start = min([int(seen[0]), *(action.start for action in actions)])
-    end = max([int(seen[-1]) + 1, *(action.end for action in actions)])
+    start = min([int(places[1][0]), *(action.start for action in actions)])
+    end = max([int(places[1][-1]) + 1, *(action.end for action in actions)])
     frames = np.arange(start, end)
+    points = np.full((1, len(frames), *clip.points.shape[2:]), np.nan, np.float32)
+    points[0, places[1] - start] = clip.points[places]
     visit = replace(
-        alone,
-        points=alone.points[:, start:end],
+        clip,
+        points=points,
         frame_numbers=clip.frame_number(frames),
         times=clip.seconds(frames),
         person_ids=None,
         frame_labels=None,
     )
-    return Subject(visit, person, [Action(it.start - start, it.end - start, it.label) for it in actions])
+    return Subject(
+        visit, person, [Action(first - start, last - start, label) for first, last, label in actions]
+    )

@@ -15,6 +15,7 @@ from astm_fast.data.loading.workers import map_files
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.store import Packed, StoreWriter, conform, pack
 
+# Judgements: so many tables are read to tell recordings from cut clips, and so many faults are listed.
 _SAMPLED_TABLES, _SHOWN_FAULTS = 8, 20
 
 
@@ -70,11 +71,13 @@ def convert_recordings(
     writer = StoreWriter(file)
     splits: dict[str, list[int]] = {}
     annotations: list[Annotated] = []
-    could_be_seconds = bool(rows)
+    seconds: dict[str, float] = {}
     with closing(map_files(partial(_read, hints=hints), entries, workers)) as clips:
         for done, (entry, clip) in enumerate(zip(entries, clips, strict=True), 1):
             if progress:
                 progress(done, len(entries))
+            if isinstance(clip, Clip):
+                seconds[entry.id] = annotating.longest_seconds(clip)
             try:
                 subjects = _subjects(entry, clip, rows.get(entry.id), writer.first, notes)
             except ValueError as error:
@@ -85,14 +88,9 @@ def convert_recordings(
                     splits.setdefault(entry.split, []).append(len(writer.ids))
                 writer.add(entry.id if subject.person is None else f"{entry.id}#{subject.person}", packed)
                 annotations.append(Annotated.of(subject.clip, entry.id, subject.person, subject.actions))
-            could_be_seconds = could_be_seconds and annotating.could_be_seconds(clip, rows[entry.id])
+    annotating.check_unit(rows, seconds)
     if (bad and not skip_bad) or not writer.ids:
         raise ValueError(_report(source, bad, skip_bad or not writer.ids))
-    if could_be_seconds:
-        raise ValueError(
-            f"{source.annotations[0]}: start and end are so small that they could be frames or seconds; "
-            "name the columns start_frame,end_frame or start_seconds,end_seconds"
-        )
     index = writer.recordings_index(*_with_classes(source, annotations), splits)
     index["origin"] = {"skipped": bad, "loose": [], "strays": source.strays, "notes": notes}
     return index
@@ -130,10 +128,10 @@ def _subjects(
 
 def _with_classes(source: Source, annotations: list[Annotated]) -> tuple[list[Annotated], list[str]]:
     """The annotations with one spelling of each class, and the classes."""
-    labels = [action.label for it in annotations for action in it.actions]
+    labels = [action.label for recording in annotations for action in recording.actions]
     if not labels:
         raise ValueError(f"{source.path}: no recording has a labelled action")
     keys = set(map(class_key, labels))
-    names = [it.rstrip(".") if class_key(it.rstrip(".")) in keys else it for it in labels]
+    names = [label.rstrip(".") if class_key(label.rstrip(".")) in keys else label for label in labels]
     spelling = dict(zip(labels, choose_labels([None] * len(names), names, []), strict=True))
-    return [it.relabelled(spelling) for it in annotations], order_classes(spelling.values())
+    return [recording.relabelled(spelling) for recording in annotations], order_classes(spelling.values())

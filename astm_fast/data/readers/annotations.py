@@ -11,25 +11,32 @@ from typing import Literal, NamedTuple
 from astm_fast.data.limits import check_file
 from astm_fast.data.readers.errors import naming
 
-# "unstated" is whole numbers below plain names. They count frames.
+# "unstated" is whole numbers below plain names. They count frames, unless they could be seconds too.
 Unit = Literal["frames", "seconds", "unstated"]
 
+NAME_THE_UNIT = "name the columns start_frame,end_frame or start_seconds,end_seconds"
+
 _SEPARATORS = ",;\t|"
-_TITLE_LINES = 50
+# The header is sought in so many lines, and an error shows so many characters of a cell. Both are judgements.
+_TITLE_LINES, _LONGEST_CELL = 50, 40
 # Each column's names, best first, in lower case and without spaces or punctuation.
 _NAMES = {
-    "file": "file filename filepath path recording video videoname videoid clip",
+    "file": "file filename filepath path recording video videoname videoid clip mediafilename mediafile",
     "label": "label action class activity behavior behaviour classname",
     "person": "person personid trackid track",
+    "subject": "subject subjectid individual actor player animal",
 }
 _TIMES = {"start": "start|begin|onset|from", "end": "end|stop|offset|to"}
-# What may stand beside those words: its unit, and how many of it make one.
-_UNITS: dict[str, tuple[Unit, int]] = {
-    **dict.fromkeys(["frame", "frames", "framenumber", "frameindex"], ("frames", 1)),
-    **dict.fromkeys(["s", "sec", "secs", "second", "seconds", "times", "timesec"], ("seconds", 1)),
-    **dict.fromkeys(["ms", "timems", "milliseconds"], ("seconds", 1000)),
-    **dict.fromkeys(["", "time"], ("unstated", 1)),
+# What may stand beside those words: its unit, and how many of it make one. A time is never a frame number.
+_UNITS: dict[str, tuple[Unit, float]] = {
+    "": ("unstated", 1),
+    "frames?(number|index)?": ("frames", 1),
+    "(time(stamp)?)?(in)?(s|secs?|seconds?)?": ("seconds", 1),
+    "(time(stamp)?)?(in)?(ms|msec|milliseconds?)": ("seconds", 1000),
+    "(time)?(in)?(mins?|minutes?)": ("seconds", 1 / 60),
 }
+# The form of a clock, such as mm:ss or hh:mm:ss.fff, in a column's name.
+_CLOCK_FORM = re.compile(r"\b(h+:)?(m+|min):(s+|sec)([.,](s+|ms|f+|0+))?\b", re.IGNORECASE)
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:\.\d+)?)")
@@ -58,31 +65,47 @@ def read_annotations(path: Path) -> list[Annotation]:
         rows = _read_rows(lines, header_line, separator, header, columns)
         if not rows:
             raise ValueError("there are no rows below the header")
-        stated = {it for role in _TIMES if (it := _time_unit(header[columns[role]], role))} - {_UNITS[""]}
+        stated = {_time_unit(header[columns[role]], role) for role in _TIMES} - {_UNITS[""]}
         if len(stated) > 1:
-            raise ValueError(f"line {header_line}: start and end have different units")
-        unit, divisor = stated.pop() if stated else _UNITS[""]
+            raise ValueError(f"line {header_line}: start and end have different units; {NAME_THE_UNIT}")
+        unit, divisor = next(filter(None, stated), _UNITS[""])
         cells = {(line, role): _tidy_number(row[role]) for line, row in rows.items() for role in _TIMES}
         if _are_grouped(cells, unit == "frames" or divisor > 1, unit == "unstated", separator):
             cells = {place: re.sub("[.,]", "", cell) for place, cell in cells.items()}
-        times = {place: _parse_time(cell, unit, *place) for place, cell in cells.items() if cell}
+        on_clock = any(_CLOCK_FORM.search(header[columns[role]]) for role in _TIMES)
+        times = {
+            place: _parse_time(cell, unit, divisor, on_clock, *place) for place, cell in cells.items() if cell
+        }
         marked = any(":" in cell or cell.endswith("s") for cell in cells.values())
         if unit == "unstated" and (marked or any(time % 1 for time in times.values())):
             unit = "seconds"
+        person = "subject" if "person" not in columns and _subjects_share_a_file(rows) else "person"
         return [
-            _annotation(line, row, times.get((line, "start")), times.get((line, "end")), unit, divisor)
+            _annotation(
+                line, row, times.get((line, "start")), times.get((line, "end")), row.get(person, ""), unit
+            )
             for line, row in rows.items()
         ]
+
+
+def _subjects_share_a_file(rows: dict[int, dict[str, str]]) -> bool:
+    """Otherwise a subject is a study's participant, who need not be the file's person of that number."""
+    pairs = {(row["file"], row["subject"]) for row in rows.values() if row.get("subject")}
+    return len(pairs) > len({file for file, _ in pairs})
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
 
 
-def _time_unit(name: str, role: str) -> tuple[Unit, int] | None:
+def _time_unit(name: str, role: str) -> tuple[Unit, float] | None:
     """What a column of this name counts, if it is the `role` "start" or "end"."""
-    match = re.fullmatch(rf"(frame|time)?(?:{_TIMES[role]})(?:in)?(.*)", _plain(name))
-    return _UNITS.get(match[2] or match[1] or "") if match else None
+    match = re.fullmatch(rf"(frame|time)?(?:{_TIMES[role]})(?:in)?(.*)", _plain(_CLOCK_FORM.sub("s", name)))
+    if not match:
+        return None
+    return next(
+        (unit for form, unit in _UNITS.items() if re.fullmatch(form, match[2] or match[1] or "")), None
+    )
 
 
 def _find_columns(header: list[str]) -> dict[str, int]:
@@ -94,7 +117,9 @@ def _find_columns(header: list[str]) -> dict[str, int]:
     for role in _TIMES:
         units = {i: unit for i, cell in enumerate(header) if (unit := _time_unit(cell, role))}
         if units:  # frames are exact, and need no rate
-            columns[role] = min(units, key=lambda i: (units[i][0] == "seconds", i))
+            columns[role] = min(
+                units, key=lambda i: (["frames", "unstated", "seconds"].index(units[i][0]), i)
+            )
     return columns
 
 
@@ -130,7 +155,7 @@ def _read_rows(
         if any("\n" in cells[i].strip() and separator in cells[i] for i in columns.values()):
             raise ValueError(f"line {line} opens a quotation mark that it does not close")
         if odd := [cell for cell in row.values() if _CONTROL.search(cell)]:
-            raise ValueError(f"line {line}: {odd[0][:40]!r} holds a control character")
+            raise ValueError(f"line {line}: {odd[0][:_LONGEST_CELL]!r} holds a control character")
         repeats_header = list(map(_plain, cells)) == list(map(_plain, header))
         is_summary = _SUMMARY.fullmatch(cells[0].strip()) and not (row["label"] and row["file"])
         is_comment = cells[0].startswith("#") and not (row["start"] and row["end"])
@@ -152,37 +177,42 @@ def _are_grouped(cells: dict[tuple[int, str], str], whole: bool, unstated: bool,
         return False
     if not unstated:
         return whole
-    # Times to the millisecond are seldom whole seconds.
+    # Times to the millisecond are seldom whole seconds, and never a quarter of them.
     if 4 * sum(cell.isdecimal() for cell in cells.values()) >= len(cells):
         return True
     (line, role), cell = next(iter(marked.items()))
     if separator == "," and "." in cell:
         return False
-    raise ValueError(
-        f"line {line}: {role} {cell!r} could be frames or seconds; "
-        "name the columns start_frame,end_frame or start_seconds,end_seconds"
-    )
+    raise ValueError(f"line {line}: {role} {cell!r} could be frames or seconds; {NAME_THE_UNIT}")
 
 
-def _parse_time(cell: str, unit: Unit, line: int, role: str) -> float:
+def _parse_time(cell: str, unit: Unit, divisor: float, on_clock: bool, line: int, role: str) -> float:
+    """In frames or seconds. A cell that shows its own unit, as 1:05 and 65s do, overrules the header's."""
     text = cell
     if "," in text and "." in text:  # the first divides thousands
         text = text.replace(min(",.", key=text.index), "")
     text = text.replace(",", ".")
     if unit != "frames":
-        text = text.removesuffix("s")
+        if text.endswith("s"):
+            text, divisor, on_clock = text[:-1], 1, False
         if clock := _CLOCK.fullmatch(text):
             return 3600 * float(clock[1] or 0) + 60 * float(clock[2]) + float(clock[3])
-    if not _NUMBER.fullmatch(text) or len(text) > 30 or (unit == "frames" and float(text) % 1):
+    if on_clock and text.strip("0."):  # 1.30 could be 1.3 s or 90 s
+        raise ValueError(
+            f"line {line}: {role} is {cell[:_LONGEST_CELL]!r}, but its column asks for a time such as 1:05"
+        )
+    if not _NUMBER.fullmatch(text) or len(text) > _LONGEST_CELL or (unit == "frames" and float(text) % 1):
         expected = "a frame number" if unit == "frames" else "a frame number or a time"
-        raise ValueError(f"line {line}: {role} is {cell[:40]!r}, which is not {expected} from 0 on")
-    return float(text)
+        raise ValueError(
+            f"line {line}: {role} is {cell[:_LONGEST_CELL]!r}, which is not {expected} from 0 on"
+        )
+    return float(text) / divisor
 
 
 def _annotation(
-    line: int, row: dict[str, str], start: float | None, end: float | None, unit: Unit, divisor: int
+    line: int, row: dict[str, str], start: float | None, end: float | None, person: str, unit: Unit
 ) -> Annotation:
-    person = re.sub(r"^(\d+)[.,]0+$", r"\1", row.get("person", ""))
+    person = re.sub(r"^(\d+)[.,]0+$", r"\1", person).removeprefix("No focal subject")  # BORIS's word for all
     if not row["file"]:
         raise ValueError(f"line {line} names no file; each row needs its own")
     if start is None and end is None and not row["label"]:
@@ -195,4 +225,4 @@ def _annotation(
             f"line {line}: end {row['end']} is not after start {row['start']}; "
             "the end is the first frame after the action"
         )
-    return Annotation(line, row["file"], start / divisor, end / divisor, row["label"], person, unit)
+    return Annotation(line, row["file"], start, end, row["label"], person, unit)
