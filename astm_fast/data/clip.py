@@ -26,8 +26,9 @@ TOO_DOUBTFUL = f"no joint has a confidence of {LEAST_CONFIDENCE} or more"
 HOW_TO_CONVERT = """
 Python turns any array into a clip; save one for each file, and give those instead:
     from astm_fast.data import as_clip, save_clip
-    points = values.reshape(frames, joints, channels)  # x, y[, z][, confidence]; people, if any, come first
-    save_clip("clip.npz", as_clip(points, layout="coco17", scored=True))  # scored: there is a confidence"""
+    # points: ([people,] frames, joints, channels). Move axes with transpose, as reshape would mix them up.
+    # channels: x, y[, z][, confidence], in that order. `scored` says that there is a confidence.
+    save_clip("clip.npz", as_clip(points, layout="coco17", scored=True))"""
 
 
 @dataclass(frozen=True, eq=False)

@@ -19,6 +19,7 @@ from astm_fast.data.detect import (
     misplaced_joint,
     scatter_joints,
 )
+from astm_fast.data.people import mend_swaps
 from astm_fast.data.readers import read_raw
 from astm_fast.data.readers.arrays import from_array
 from astm_fast.data.readers.errors import naming
@@ -114,6 +115,8 @@ def apply_reading(raw: RawClip, reading: Reading, name: str, hints: Hints) -> Cl
         raise NobodyError(f"{NobodyError()} with a confidence above 0") if scored else NobodyError
 
     facts: dict[str, Any] = {"points": points} | raw.facts
+    if raw.untracked:
+        facts["points"] = mend_swaps(points, dims)
     if raw.rows is not None:
         facts |= lay_out(points[0], dims, raw, reading.time_unit)
         if raw.scored is None:  # bare lists may be an array with its first two axes the other way round

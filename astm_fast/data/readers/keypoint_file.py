@@ -16,7 +16,7 @@ import numpy as np
 
 from astm_fast.data.clip import Clip, check_points_shape
 from astm_fast.data.readers.raw_clip import RawClip
-from astm_fast.data.readers.timing import index_times
+from astm_fast.data.readers.timing import frame_rate, index_times
 from astm_fast.files import write_atomically
 from astm_fast.layouts import Layout
 
@@ -80,8 +80,8 @@ def _read(arrays: Mapping[str, np.ndarray], description: dict[str, Any]) -> RawC
         points = _open_pauses(points, facts)
     facts["fps"], facts["estimator"] = description["fps"], description["estimator"]
     facts["picture"] = description["picture"] and tuple(description["picture"])
-    if facts["fps"] is None and "times" in facts and np.ptp(facts["times"]) > 0:
-        facts["fps"] = (points.shape[1] - 1) / float(np.ptp(facts["times"]))
+    if facts["fps"] is None and "times" in facts:
+        facts["fps"] = frame_rate(facts["times"], np.arange(points.shape[1]))
     joints = layout.joints if layout and layout.named else description["joints"]
     scored, label = bool(description["scored"]), description["label"]
     return RawClip(points, scored, joints, label, layout=layout, centred=True, facts=facts)

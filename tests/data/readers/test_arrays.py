@@ -213,7 +213,7 @@ import sys
 from astm_fast.data import read_clip
 for name in ("score_above_one.npy", "deeplabcut_two_animals.csv", "alphapose_results.json"):
     read_clip(f"{sys.argv[1]}/{name}")
-heavy = {"torch", "yaml", "filelock", "rich", "astm_fast.data.store", "astm_fast.data.loading"}
+heavy = {"torch", "scipy", "yaml", "filelock", "rich", "astm_fast.data.store", "astm_fast.data.loading"}
 assert not heavy & sys.modules.keys(), heavy & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", code, str(CASES)], check=True)

@@ -350,7 +350,7 @@ def test_a_pause_in_a_saved_clip_is_empty_frames(tmp_path):
 def test_the_three_lines_make_a_clip(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(re.findall("(?m)^    (.*)", HOW_TO_CONVERT))
-    exec(code, {"values": pixels().ravel(), "frames": 6, "joints": 17, "channels": 3})
+    exec(code, {"points": pixels()})
     assert_array_equal(as_clip("clip.npz").points[0], pixels())
 
 
