@@ -1,7 +1,13 @@
-"""Writing a file without putting the old one at risk."""
+"""Writing a file without putting the old one at risk, and where the cache is."""
 
 import os
 from pathlib import Path
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("ASTM_FAST_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "astm_fast" / "stores"
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,5 +1,6 @@
 """What `astm-fast predict` does for videos: find their keypoints, draw an overlay, and follow a camera."""
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -46,10 +47,12 @@ def draw_overlay(video: Path, poses: "PoseOptions", rows: Iterable[Row], out: Pa
 
     clip = read_video(video, poses)
     end = clip.frame_number(clip.points.shape[1])
-    captions = [
-        Segment(row.get("start", 0), row.get("end", end), row["label"], row["confidence"], row.get("person"))
-        for row in rows
-    ]
+    captions = []
+    for row in rows:
+        # The confidence of a rejected clip is that of the likeliest class, and not of "unknown".
+        confidence = row["confidence"] if row.get("known", True) else math.nan
+        frames = row.get("start", 0), row.get("end", end)
+        captions.append(Segment(*frames, row["label"], confidence, row.get("person")))
     write_overlay(video, clip, captions, out)
     typer.echo(f"Overlay: {out}", err=True)
 

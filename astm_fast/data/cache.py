@@ -14,6 +14,7 @@ from filelock import FileLock
 
 from astm_fast import __version__
 from astm_fast.data.store import INDEX_FILE, ClipStore
+from astm_fast.files import cache_folder
 
 # A store's folder is named after its source and options. The user's own folders may lie beside it.
 _NAME = re.compile(r"[0-9a-f]{20}")
@@ -62,12 +63,6 @@ def repaired_folder(store: Path, key: str) -> Path:
         (folder / _MADE_FROM).write_text(json.dumps(made_from))
         _remove_stale_repairs(cache)
     return folder
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("ASTM_FAST_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "astm_fast" / "stores"
 
 
 def _hash(value: Any) -> str:

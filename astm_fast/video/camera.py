@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from astm_fast.video.detections import LONGEST_GAP_SECONDS
 from astm_fast.video.estimators import PoseOptions, reset
 from astm_fast.video.extra import require
 
+# Judgements. A camera that states no rate from 1 to the most is taken to have the usual one.
 _USUAL_FPS, _MOST_FPS = 30.0, 240.0
-# The poses stand for the frames that were missed for up to this long. Later ones are empty.
-_HELD_SECONDS = 0.5
 
 
 class Camera:
@@ -25,12 +25,20 @@ class Camera:
 
     Args:
         source: a camera's number, or whatever else OpenCV opens. A video file is played at its own speed.
+        options: which estimator finds the poses.
+
+    Example:
+        >>> with Camera(0) as camera:
+        ...     stream = recognizer.stream(layout=camera.layout, scored=True, fps=camera.fps)
+        ...     for poses in camera:
+        ...         print(stream.push(poses))
     """
 
     def __init__(self, source: int | str, options: PoseOptions | None = None) -> None:
         self._estimator = (options or PoseOptions()).choose()
         self.layout = self._estimator.layout
         self.source = int(source) if str(source).isdecimal() else str(source)
+        self._is_file = isinstance(self.source, str) and os.path.isfile(self.source)
         self.fps = _USUAL_FPS
         self._newest: tuple[int, np.ndarray] | None = None
         self._ended = False
@@ -45,9 +53,7 @@ class Camera:
             capture = cv2.VideoCapture(self.source)
             stack.callback(capture.release)
             if not capture.isOpened():
-                raise ValueError(
-                    f"cannot open camera {self.source}; check that it is connected, free and permitted"
-                )
+                raise ValueError(f"cannot open camera {self.source}; is it connected, free and permitted?")
             if 1 <= (stated := capture.get(cv2.CAP_PROP_FPS)) <= _MOST_FPS:
                 self.fps = float(stated)
             reader = threading.Thread(target=self._read, args=(capture,), daemon=True)
@@ -66,13 +72,10 @@ class Camera:
             frame, picture = newest
             poses = self._estimator.find(self._instance, np.ascontiguousarray(picture[..., ::-1]))
             for missed in range(frame - done, -1, -1):
-                yield poses if missed <= _HELD_SECONDS * self.fps else poses[:0]
+                yield poses if missed <= LONGEST_GAP_SECONDS * self.fps else poses[:0]
             done = max(done, frame + 1)
-        if not self._is_file():
+        if not self._is_file:
             raise ValueError(f"camera {self.source} gives no {'more ' if done else ''}pictures")
-
-    def _is_file(self) -> bool:
-        return isinstance(self.source, str) and os.path.isfile(self.source)
 
     def _take(self) -> tuple[int, np.ndarray] | None:
         with self._changed:
@@ -82,15 +85,15 @@ class Camera:
 
     def _read(self, capture: Any) -> None:
         """A camera's frames are numbered by the clock, since one in dim light gives fewer than it states."""
-        start, count, is_file = None, 0, self._is_file()
+        start, count = None, 0
         try:
             while not self._ended and (read := capture.read())[0]:
                 start = start or time.monotonic()
                 due = (time.monotonic() - start) * self.fps
-                if is_file:
+                if self._is_file:
                     time.sleep(max(count - due, 0) / self.fps)
                 with self._changed:
-                    self._newest = (count if is_file else round(due)), read[1]
+                    self._newest = (count if self._is_file else round(due)), read[1]
                     self._changed.notify()
                 count += 1
         finally:

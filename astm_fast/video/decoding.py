@@ -1,6 +1,7 @@
 """A video's pictures as a player shows them: upright, with square pixels, and each with its time."""
 
 import heapq
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -11,24 +12,17 @@ import numpy as np
 
 from astm_fast.video.extra import require
 
-# A piece has at least this many frames, so that an estimator's start is a small part of it.
+SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".3gp")
+# A piece has at least this many frames, so that an estimator's start is a small part of it: a judgement.
 PIECE_FRAMES = 300
 # These formats stamp every frame and seek exactly. A video in another one is a single piece.
 _INDEXED = ("mov", "matroska")
-_USUAL_FPS = 25
-# A whole file's last packet comes at least this late in its stated duration. It may be shown for a while.
-_LEAST_OF_DURATION, _SPARE_SECONDS = 0.9, 0.5
-# FFmpeg's filters for a display matrix, by the signs of its four entries that turn and flip.
-_TURNS = {
-    (1, 0, 0, 1): [],
-    (0, 1, -1, 0): ["transpose=clock"],
-    (-1, 0, 0, -1): ["hflip", "vflip"],
-    (0, -1, 1, 0): ["transpose=cclock"],
-    (-1, 0, 0, 1): ["hflip"],
-    (1, 0, 0, -1): ["vflip"],
-    (0, 1, 1, 0): ["transpose=cclock_flip"],
-    (0, -1, -1, 0): ["transpose=clock_flip"],
-}
+_USUAL_FPS = 25  # FFmpeg's own default
+
+
+def is_video(path: str | os.PathLike[str]) -> bool:
+    """Whether the name ends like a video's, in any letter case. The file is not opened."""
+    return os.fspath(path).lower().endswith(SUFFIXES)
 
 
 class VideoError(ValueError):
@@ -55,18 +49,13 @@ class Video:
     def probe(cls, path: Path) -> "Video":
         """Reads the file's packets, and decodes none."""
         with _open(path) as stream:
-            packets, seconds = [], 0.0
-            for packet in filter(lambda it: it.size, _packets(stream, sound=True)):
-                seconds = max(seconds, (packet.pts or 0) * packet.time_base)
-                if packet.stream_index == stream.index:
-                    packets.append((packet.pts, packet.is_keyframe))
+            packets = [(packet.pts, packet.is_keyframe) for packet in _packets(stream) if packet.size]
             kind = stream.container.format.name.split(",")[0]
             fps = float(stream.guessed_rate or stream.average_rate or _USUAL_FPS)
-            is_cut = _is_cut_short(stream, kind, seconds + 1 / fps)
+            if _stated_bytes(path, stream, kind) > stream.container.size:
+                raise VideoError(f"{path}: the file is cut short, after {len(packets)} frames")
         if not packets:
             raise VideoError(f"{path}: it has no frames")
-        if is_cut:
-            raise VideoError(f"{path}: the file is cut short, after {len(packets)} frames")
         pieces, start, first = [], None, 0
         if kind in _INDEXED and all(stamp is not None for stamp, _ in packets):
             for number, (stamp, is_key) in enumerate(packets):
@@ -107,19 +96,27 @@ def _open(path: Path) -> Iterator[Any]:
         raise VideoError(f"{path}: cannot read this video: {error.strerror}") from None
 
 
-def _packets(stream: Any, sound: bool = False) -> Iterator[Any]:
-    streams = [stream, *stream.container.streams.audio] if sound else [stream]
+def _packets(stream: Any) -> Iterator[Any]:
     # After the last packet, PyAV trips over any stream that turned up in the middle of the file.
     with suppress(IndexError):
-        yield from stream.container.demux(streams)
+        yield from stream.container.demux(stream)
 
 
-def _is_cut_short(stream: Any, kind: str, seconds: float) -> bool:
-    """Whether the file ends, after so many `seconds`, before its header says that it does."""
+def _stated_bytes(path: Path, stream: Any, kind: str) -> int:
+    """The least length that the file's header promises, or 0. One that was streamed promises none."""
     if kind == "mov":
-        return any(entry.pos + entry.size > stream.container.size for entry in stream.index_entries)
-    stated = (stream.container.duration or 0) / 1e6
-    return kind == "matroska" and seconds < _LEAST_OF_DURATION * stated - _SPARE_SECONDS
+        return max((entry.pos + entry.size for entry in stream.index_entries), default=0)
+    with path.open("rb") as file:
+        header = file.read(1024)
+    if kind == "avi":
+        return int.from_bytes(header[4:8], "little") % 0xFFFFFFFF  # all ones stands for "unknown"
+    # Matroska's Segment holds all else. Its size takes `width` bytes, and follows their first set bit.
+    before, segment, after = header.partition(b"\x18\x53\x80\x67")
+    if kind != "matroska" or not after:
+        return 0
+    width = 9 - after[0].bit_length()
+    unknown = (1 << 7 * width) - 1
+    return len(before + segment) + width + (int.from_bytes(after[:width], "big") & unknown) % unknown
 
 
 def _frames(stream: Any) -> Iterator[tuple[float, Any]]:
@@ -172,24 +169,17 @@ class _Upright:
         source = graph.add_buffer(
             width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
         )
-        filters = [graph.add(*it.split("=")) for it in self._filters]
+        filters = [graph.add(*text.split("=")) for text in self._filters]
         graph.link_nodes(source, *filters, graph.add("buffersink")).configure()
         return graph
 
 
 def _turns(frame: Any) -> list[str]:
-    """Phones store pictures as the sensor saw them, with a matrix that says how to show them."""
+    """FFmpeg's filters for the matrix with which a phone says how to show what its sensor saw."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return []
-    entries = np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]]
-    signs = np.rint(entries / max(np.abs(entries).max(), 1)).astype(int)
-    return _TURNS.get(tuple(signs.tolist()), [])
-
-
-def in_order(times: np.ndarray, fps: float) -> np.ndarray:
-    """Rising times from 0 for frames in the order shown. AVI files stamp them in the order decoded."""
-    ordered = np.sort(times)
-    if np.isnan(ordered).any() or len(np.unique(ordered)) < len(ordered) / 2:  # no stamps to speak of
-        return np.arange(len(times)) / fps
-    return ordered - ordered[0]
+    a, b, c, d = np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]].tolist()  # x' = ax + cy, y' = bx + dy
+    if abs(a) >= abs(b):
+        return ["hflip"] * (a < 0) + ["vflip"] * (d < 0)
+    return ["transpose=" + (("cclock_flip", "clock"), ("cclock", "clock_flip"))[b < 0][c < 0]]

@@ -1,17 +1,13 @@
 """Where MediaPipe's model comes from. Its download is the only use of the network in astm-fast."""
 
 import hashlib
-import http.client
 import os
 import sys
-import urllib.request
 import zipfile
 from pathlib import Path
 
-from filelock import FileLock
-
 from astm_fast.files import write_atomically
-from astm_fast.video.pose_cache import folder_of
+from astm_fast.video.pose_cache import folder_of, lock
 
 MODEL_VARIABLE = "ASTM_FAST_POSE_MODEL"
 MODEL_URL = (
@@ -19,8 +15,8 @@ MODEL_URL = (
     "pose_landmarker_full/float16/1/pose_landmarker_full.task"
 )
 MODEL_SHA256 = "5134a3aad27a58b93da0088d431f366da362b44e3ccfbe3462b3827a839011b1"
-_MAX_BYTES = 1 << 28
-_TIMEOUT_SECONDS = 30
+# Judgements: far more than any pose model takes, and than a working server keeps one waiting.
+_MAX_BYTES, _TIMEOUT_SECONDS = 1 << 28, 30
 
 
 def model_id(content: bytes) -> str:
@@ -33,7 +29,7 @@ def load_model(file: str | os.PathLike[str] | None, earlier: str | None = None) 
     Each is kept in the cache under its id, so that a run finds again the model that it was trained with.
     """
     folder = folder_of("models")
-    with FileLock(folder / ".lock"):
+    with lock(folder):
         if file:
             content = _read(Path(file).expanduser(), "--pose-model")
         elif kept := _kept(folder, earlier):
@@ -62,6 +58,9 @@ def _kept(folder: Path, wanted: str | None) -> bytes | None:
 
 
 def _download(folder: Path) -> bytes:
+    import http.client  # both are slow to import
+    import urllib.request
+
     print(
         f"Downloading MediaPipe's pose model (9 MB, by Google, Apache-2.0) from {MODEL_URL} into {folder}. "
         "This happens once, and nothing of yours is sent.",

@@ -5,6 +5,7 @@ a process that has started PyTorch.
 """
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed
@@ -13,26 +14,33 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 
 from astm_fast.data import Clip, read_clip, save_clip
+from astm_fast.files import write_atomically
 from astm_fast.video.decoding import Piece, Video, VideoError
-from astm_fast.video.estimators import Estimator, PoseEstimator, PoseOptions, reset
+from astm_fast.video.detections import Detections, to_clip
+from astm_fast.video.estimators import Estimator, PoseOptions, reset
 from astm_fast.video.extra import require
-from astm_fast.video.pose_cache import key, poses_file
-from astm_fast.video.progress import pose_progress
-from astm_fast.video.sightings import Sightings, to_clip
+from astm_fast.video.pose_cache import NOBODY, is_whole, key, lock, poses_file
 
 # A video's keypoint file in the cache, or why it has none.
 Outcome = Path | VideoError
-# A video with a greater share of damaged frames counts as broken.
-_MOST_DAMAGED = 0.1
 
 
 def read_video(
     path: str | os.PathLike[str], options: PoseOptions | None = None, *, quiet: bool = False
 ) -> Clip:
-    """The people in a video, as x and y in the upright picture's pixels, and a confidence."""
+    """The people in a video, as x and y in the upright picture's pixels, and a confidence.
+
+    Args:
+        path: the video. Its poses are estimated once, and then come from the cache.
+        options: which estimator finds the poses.
+        quiet: print no notice and no progress bar.
+
+    Example:
+        >>> read_video("wave.mp4", PoseOptions(max_people=1)).points.shape
+        (1, 75, 33, 3)
+    """
     path = Path(path).expanduser()
     return replace(read_clip(keypoint_file(path, options, quiet=quiet)), name=path.stem)
 
@@ -51,16 +59,15 @@ def estimate_videos(
     """For each video its keypoint file in the cache, or the error that says why it has none."""
     require("av")
     estimator = options if isinstance(options, Estimator) else (options or PoseOptions()).choose()
-    outcomes: dict[Path, Outcome] = {}
     with ThreadPoolExecutor(_cores()) as pool:
-        outcomes.update(zip(paths, pool.map(lambda path: _locate(path, estimator), paths), strict=True))
+        outcomes = dict(zip(paths, pool.map(lambda path: _locate(path, estimator), paths), strict=True))
     # Copies of a video share a file, so one of them is enough.
-    wanted = {file: path for path, file in outcomes.items() if isinstance(file, Path) and not file.exists()}
+    wanted = {file: path for path, file in outcomes.items() if isinstance(file, Path) and not is_whole(file)}
     faults = _estimate(wanted, estimator, quiet) if wanted else {}
     for path, file in outcomes.items():
         if isinstance(file, Path) and file in faults:
             outcomes[path] = VideoError(str(faults[file]).replace(str(wanted[file]), str(path), 1))
-        elif isinstance(file, Path) and not file.stat().st_size:
+        elif isinstance(file, Path) and file.stat().st_size == len(NOBODY):
             outcomes[path] = VideoError(f"{path}: {estimator.name.split()[0]} finds nobody in it")
     return outcomes
 
@@ -74,9 +81,9 @@ def _locate(path: Path, estimator: Estimator) -> Outcome:
         return VideoError(f"{path}: no such file")
     if not os.access(path, os.R_OK):
         return VideoError(f"{path}: no permission to read it")
-    return (
-        poses_file(path, estimator.key) if path.stat().st_size else VideoError(f"{path}: the file is empty")
-    )
+    if not path.stat().st_size:
+        return VideoError(f"{path}: the file is empty")
+    return poses_file(path, estimator.key)
 
 
 def _estimate(wanted: dict[Path, Path], estimator: Estimator, quiet: bool) -> dict[Path, VideoError]:
@@ -93,14 +100,20 @@ def _estimate(wanted: dict[Path, Path], estimator: Estimator, quiet: bool) -> di
     # The longest first, so that no core is left with one at the end.
     jobs = [(file, piece) for file, video in videos.items() for piece in video.pieces]
     jobs.sort(key=lambda job: -job[1].frames)
-    frames = sum(piece.frames for file, piece in jobs if not _piece_file(file, piece).exists())
+    frames = sum(piece.frames for file, piece in jobs if not is_whole(_piece_file(file, piece)))
     threads = min(estimator.threads or _cores(), len(jobs))
     what = next(iter(videos.values())).path if len(videos) == 1 else f"{len(videos):,} videos"
     notice = f"Estimating poses in {what} ({frames:,} frames) with {estimator.name}; threads: {threads}"
+    if not quiet:
+        print(notice, file=sys.stderr)
 
     with ExitStack() as stack:
         stack.enter_context(estimator.quiet())
-        workers = _Workers(estimator, stack.enter_context(pose_progress(notice, frames, quiet)))
+        console = require("rich.console").Console(stderr=True)
+        hidden = quiet or not console.is_terminal
+        bar = require("rich.progress").Progress(console=console, transient=True, disable=hidden)
+        task = stack.enter_context(bar).add_task("frames", total=frames)
+        workers = _Workers(estimator, lambda: bar.advance(task))
         pool = stack.enter_context(ThreadPoolExecutor(threads))
         stack.callback(workers.stopped.set)  # Ctrl-C or a failing estimator need not wait for the others
         running = {pool.submit(workers.run, videos[file], piece, file): file for file, piece in jobs}
@@ -134,12 +147,15 @@ class _Workers:
         """Estimate a piece, unless an earlier run or another process has."""
         if self.stopped.is_set():
             return
-        with FileLock(_piece_file(file, piece).with_suffix(".lock")):
-            if not (_piece_file(file, piece).exists() or file.exists()):
-                self._look(video, piece).save(_piece_file(file, piece))
+        with lock(piece_file := _piece_file(file, piece)):
+            if not (is_whole(piece_file) or is_whole(file)):
+                self._detect(video, piece).save(piece_file)
 
-    def _look(self, video: Video, piece: Piece) -> Sightings:
-        instance = self._instance()
+    def _detect(self, video: Video, piece: Piece) -> Detections:
+        if not hasattr(self._own, "instance"):
+            with self._making:  # an estimator may download its weights as it starts
+                self._own.instance = self.estimator.make()
+        instance = self._own.instance
         nobody = np.empty((0, self.estimator.layout.num_joints, 3), np.float32)
         times, found, damaged, size = [], [], [], (0, 0)
         try:
@@ -148,44 +164,28 @@ class _Workers:
                     raise CancelledError
                 times.append(time)
                 damaged.append(picture is None)
-                if picture is None:
-                    found.append(nobody)
-                else:
-                    found.append(self.estimator.find(instance, picture))
-                    size = (picture.shape[1], picture.shape[0])
+                found.append(nobody if picture is None else self.estimator.find(instance, picture))
+                size = size if picture is None else (picture.shape[1], picture.shape[0])
                 self.advance()
         finally:
             reset(instance)
         counts = np.array([len(poses) for poses in found], np.int64)
         poses = np.concatenate([nobody, *found])
-        return Sightings(np.array(times), counts, poses, np.array(size), np.array(damaged, bool))
-
-    def _instance(self) -> PoseEstimator:
-        if not hasattr(self._own, "instance"):
-            with self._making:  # an estimator may download its weights as it starts
-                self._own.instance = self.estimator.make()
-        instance: PoseEstimator = self._own.instance
-        return instance
+        return Detections(np.array(times), counts, poses, np.array(size), np.array(damaged, bool))
 
 
 def _assemble(video: Video, file: Path, estimator: Estimator) -> None:
     """Replace a video's pieces in the cache by its keypoint file."""
     files = [_piece_file(file, piece) for piece in video.pieces]
-    with FileLock(file.with_suffix(".lock")):
-        if not file.exists():
-            pieces = [Sightings.load(it) for it in files]
-            damaged = np.concatenate([piece.damaged for piece in pieces])
-            if not len(damaged):
-                raise VideoError(f"{video.path}: none of its frames can be decoded")
-            if damaged.mean() > _MOST_DAMAGED:
-                raise VideoError(f"{video.path}: {damaged.sum()} of its {len(damaged)} frames are damaged")
+    with lock(file):
+        if not is_whole(file):
             try:
-                clip = to_clip(pieces, video.fps)
+                clip = to_clip(list(map(Detections.load, files)), video.fps)
             except ValueError as error:
                 raise VideoError(f"{video.path}: {error}") from None
             if clip is None:
-                file.touch()
+                write_atomically(file, NOBODY)
             else:
                 save_clip(file, replace(clip, layout=estimator.layout, estimator=estimator.name))
-        for it in files:
-            it.unlink(missing_ok=True)
+        for piece_file in files:
+            piece_file.unlink(missing_ok=True)

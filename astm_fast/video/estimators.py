@@ -19,7 +19,7 @@ from astm_fast.video.landmarker import Landmarker, checked_version, without_nati
 from astm_fast.video.pose_cache import key
 
 MEDIAPIPE = "mediapipe"
-DEFAULT_PEOPLE = 2
+DEFAULT_PEOPLE = 2  # a judgement: enough for an interaction, and looking for more costs time
 _RECORDED_MEDIAPIPE = re.compile(r"mediapipe \(model ([0-9a-f]{12}), max_people (\d+)\)")
 
 
@@ -93,8 +93,17 @@ def register_estimator(
     """A decorator that makes a `PoseEstimator` class, which takes no arguments, known as `--estimator NAME`.
 
     Args:
+        name: one word, which a run records.
         version: change it when the poses change but the class's source does not, as with new weights.
         threads: the most instances that run at once; by default one a core. Give 1 for a model on a GPU.
+
+    Example:
+        >>> @register_estimator("mine")
+        ... class Mine:
+        ...     layout = "coco17"
+        ...
+        ...     def __call__(self, picture):
+        ...         return my_model(picture)  # (people, 17, 3)
     """
     if not re.fullmatch(r"[\w.-]+", name) or name == MEDIAPIPE:
         raise ValueError(f"an estimator's name is one word other than {MEDIAPIPE}, not {name!r}")

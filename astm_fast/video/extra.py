@@ -7,6 +7,7 @@ INSTALL = 'pip install "astm-fast[video]", or pip install ".[video]" in a clone'
 
 
 def require(module: str) -> Any:
+    """The module, or an error that says how to get it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

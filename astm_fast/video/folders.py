@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from filelock import FileLock
-
 from astm_fast.data.clip import NobodyError
 from astm_fast.data.loading.annotating import rows_by_recording
 from astm_fast.data.loading.sources import Entry, Source, is_note, list_clips
@@ -20,22 +18,16 @@ from astm_fast.data.readers.archives import PICKLE_SUFFIXES
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.store import is_store
 from astm_fast.files import write_atomically
-from astm_fast.video.decoding import VideoError
+from astm_fast.video.decoding import SUFFIXES, VideoError, is_video
 from astm_fast.video.estimation import estimate_videos
 from astm_fast.video.estimators import Estimator, PoseOptions
 from astm_fast.video.overlay import is_overlay
-from astm_fast.video.pose_cache import folder_of, key
+from astm_fast.video.pose_cache import folder_of, key, lock
 
-SUFFIXES = (".mp4", ".mov", ".m4v", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".mts", ".m2ts", ".wmv", ".3gp")
 _TABLES = ("annotations.csv", "annotations.tsv")
-_SHOWN_FAULTS = 20
-# About so many of the files beside videos are opened, to see whether they are keypoints.
-_TRIED_FILES = 10
+# Judgements: the bad videos that a warning names, and the files beside videos that are tried as keypoints.
+_SHOWN_FAULTS, _TRIED_FILES = 20, 10
 Data = TypeVar("Data")
-
-
-def is_video(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).lower().endswith(SUFFIXES)
 
 
 def list_videos(folder: str | os.PathLike[str]) -> list[Path]:
@@ -55,18 +47,12 @@ def list_videos(folder: str | os.PathLike[str]) -> list[Path]:
         _warn_of_others(folder, clips, "keypoint files", "videos")
         return videos
     if not any(map(_holds_keypoints, clips[:: max(len(clips) // _TRIED_FILES, 1)])):
-        warnings.warn(
-            f"{folder} is read for its videos, since files such as {clips[0]} cannot be read as keypoints",
-            stacklevel=2,
-        )
+        reason = f"files such as {clips[0]} cannot be read as keypoints"
+        warnings.warn(f"{folder} is read for its videos, since {reason}", stacklevel=2)
         return videos
     names = sorted(map(str, clips))
-    _warn_of_others(
-        folder,
-        [it for it in videos if not _begins_one(it.with_suffix(""), names)],
-        "videos",
-        "keypoint files",
-    )
+    unconverted = [video for video in videos if not _begins_one(video.with_suffix(""), names)]
+    _warn_of_others(folder, unconverted, "videos", "keypoint files")
     return []
 
 
@@ -156,12 +142,9 @@ def _contents(
 def _ids(root: Path, videos: list[Path]) -> dict[Path, Path]:
     """Paths from `root`, without the suffix unless that leaves another's name, or a note's such as `info`."""
     stems = Counter(video.with_suffix("") for video in videos)
-    ids = {}
-    for video in videos:
-        stem = video.with_suffix("")
-        is_free = stems[stem] == 1 and not is_note(f"{stem.name}.npz")
-        ids[video] = (stem if is_free else video).relative_to(root)
-    return ids
+    free = {stem for stem, count in stems.items() if count == 1 and not is_note(f"{stem.name}.npz")}
+    names = (video.with_suffix("") if video.with_suffix("") in free else video for video in videos)
+    return {video: name.relative_to(root) for video, name in zip(videos, names, strict=True)}
 
 
 def _without_rows(table: Path, lost: set[int]) -> bytes:
@@ -182,12 +165,10 @@ def _tables(folder: Path) -> list[Path]:
 
 
 def _report(faults: list[str], videos: int) -> str:
-    more = (
-        [f"and {len(faults) - _SHOWN_FAULTS} more; `astm-fast pose` names all"]
-        if faults[_SHOWN_FAULTS:]
-        else []
-    )
-    return "\n  ".join([f"{len(faults)} of {videos} videos are left out:", *faults[:_SHOWN_FAULTS], *more])
+    lines = [f"{len(faults)} of {videos} videos are left out:", *faults[:_SHOWN_FAULTS]]
+    if len(faults) > _SHOWN_FAULTS:
+        lines.append(f"and {len(faults) - _SHOWN_FAULTS} more; `astm-fast pose` names all")
+    return "\n  ".join(lines)
 
 
 @contextmanager
@@ -197,6 +178,10 @@ def keypoints_of(
     """What to give `load_clips` for `data`: itself, or the keypoints of its videos, which are in the cache.
 
     A video that is broken or shows nobody is left out, with a warning. Errors within the context name `data`.
+
+    Example:
+        >>> with keypoints_of("videos") as keypoints:
+        ...     store = load_clips(keypoints)
     """
     root = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if root and root.name.lower() in _TABLES and root.is_file():  # it stands for its folder
@@ -210,9 +195,8 @@ def keypoints_of(
         raise ValueError(_report(contents.faults, len(videos)))
     if contents.faults:
         warnings.warn(_report(contents.faults, len(videos)), stacklevel=1)
-    name = key(str(root.resolve()), estimator.key)
-    mirror = folder_of("folders") / name
-    with FileLock(folder_of("folders") / f"{name}.lock"):
+    mirror = folder_of("folders") / key(str(root.resolve()), estimator.key)
+    with lock(mirror):
         contents.write(mirror)
         for file in mirror.rglob("*"):
             if file.is_file() and file.relative_to(mirror) not in contents.files:
@@ -245,16 +229,12 @@ def write_keypoints(
         raise ValueError(f"{path}: it holds no videos ({', '.join(SUFFIXES)})")
     # Beside the videos the annotations are there already, and an earlier copy inside them is no original.
     is_apart = path.is_dir() and out.resolve() != path.resolve()
-    tables = [it for it in _tables(path) if not _is_within(it, out, path)] if is_apart else []
+    tables = _tables(path) if is_apart else []
+    if out.resolve().is_relative_to(path.resolve()):
+        tables = [table for table in tables if not table.resolve().is_relative_to(out.resolve())]
     contents = _contents(root, found, tables, (options or PoseOptions()).choose(), quiet)
     taken = [name for name in contents.files if (out / name).exists() and contents.differs(name, out)]
     if taken and not overwrite:
-        raise ValueError(
-            f"{out / taken[0]}: it exists with other content; choose another --out, or add --overwrite"
-        )
+        raise ValueError(f"{out / taken[0]}: it exists with other content; change --out, or add --overwrite")
     contents.write(out)
     return len(found) - len(contents.faults), contents.faults
-
-
-def _is_within(file: Path, out: Path, videos: Path) -> bool:
-    return out.resolve().is_relative_to(videos.resolve()) and file.resolve().is_relative_to(out.resolve())

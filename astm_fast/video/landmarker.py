@@ -4,23 +4,25 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr, suppress
-from importlib import metadata
 from typing import Any
 
 import numpy as np
 
+from astm_fast.data.readers.keys import LEAST_PRESENCE
 from astm_fast.video.extra import INSTALL, require, why_not_loaded
 
 # Their wheels hold no uploader on any platform. From 0.10.35 on, mediapipe sends usage metrics to Google.
 RELEASES = ("0.10.31", "0.10.32", "0.10.33")
-# The landmarker smooths over time. One pace for all videos keeps that the same in frames.
+# The landmarker smooths over time. One pace, 30 a second, keeps that the same in frames for all videos.
 _FRAME_MILLISECONDS = 33
-# Two poses whose first 13 joints are closer than this share of a body's size are one person's.
+# Two poses whose first 13 joints are closer than this share of a body's size are one person's: a judgement.
 _HEAD_AND_SHOULDERS, _SAME_PERSON = 13, 0.06
 
 
 def checked_version() -> str:
     """The installed release of mediapipe. One that may report to its makers is refused before its import."""
+    from importlib import metadata  # slow to import
+
     try:
         version = metadata.version("mediapipe")
     except metadata.PackageNotFoundError:
@@ -53,9 +55,8 @@ class Landmarker:
         self._milliseconds += _FRAME_MILLISECONDS
         image = self._mediapipe.Image(self._mediapipe.ImageFormat.SRGB, picture)
         people = self._task.detect_for_video(image, self._milliseconds).pose_landmarks
-        height, width = picture.shape[:2]
-        poses = np.array([[(it.x * width, it.y * height, it.visibility) for it in one] for one in people])
-        return without_doubles(poses)
+        marks = [[(mark.x, mark.y, mark.visibility, mark.presence) for mark in person] for person in people]
+        return to_poses(np.array(marks), *picture.shape[:2]) if people else np.empty(0)
 
     def reset(self) -> None:
         if self._task:
@@ -71,10 +72,15 @@ class Landmarker:
             raise ValueError(f"the pose model is not one of MediaPipe's pose landmarker: {error}") from None
 
 
-def without_doubles(poses: np.ndarray) -> np.ndarray:
-    """Asked for two people, the landmarker at times finds one twice. The first is the one that it follows."""
-    if len(poses) < 2:
-        return poses
+def to_poses(landmarks: np.ndarray, height: int, width: int) -> np.ndarray:
+    """From (people, 33, 4), with x and y in 0..1, visibility and presence, to (people, 33, 3) in pixels.
+
+    MediaPipe guesses where joints are outside the picture, often with a high visibility. They become missing.
+    """
+    places, presence = landmarks[..., :2], landmarks[..., 3]
+    poses = landmarks[..., :3] * (width, height, 1)
+    poses[((places < 0) | (places > 1)).any(axis=-1) | (presence < LEAST_PRESENCE), 2] = 0
+    # Asked for two people, the landmarker at times finds one twice. The first is the one that it follows.
     sizes = np.linalg.norm(np.ptp(poses[..., :2], axis=1), axis=-1)
     heads = poses[:, :_HEAD_AND_SHOULDERS, :2]
     gaps = np.linalg.norm(heads[:, None] - heads, axis=-1).mean(axis=-1)

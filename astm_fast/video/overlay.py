@@ -5,20 +5,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from astm_fast.data import Clip
 from astm_fast.video.decoding import Video
 from astm_fast.video.extra import require
-from astm_fast.video.painting import Caption, Painter
+from astm_fast.video.painting import Painter
 
 SUFFIXES = (".mp4", ".mov", ".mkv")
 # In an overlay's metadata, so that only an earlier overlay is ever replaced, and none is taken for data.
 _MARK = "astm-fast overlay"
-# The metadata lie within so many bytes of a Matroska file's start, and of an MP4 file's end.
+# An overlay's metadata lie within so many bytes of a Matroska file's start, and of an MP4 file's end.
 _METADATA_BYTES = 4096
-_TICK = Fraction(1, 90000)
+_TICK = Fraction(1, 90000)  # MPEG's clock
 
 
 def check_overlay(video: Path, out: Path) -> None:
@@ -27,15 +28,21 @@ def check_overlay(video: Path, out: Path) -> None:
     if out.exists() and video.exists() and out.samefile(video):
         raise ValueError(f"{out}: the overlay would replace the video itself; choose another name")
     if out.exists() and not is_overlay(out):
-        raise ValueError(
-            f"{out}: it exists, and is not an earlier overlay; choose another name, or remove it"
-        )
+        raise ValueError(f"{out}: it exists, and is not an earlier overlay; remove it, or name another")
 
 
 def write_overlay(
-    video: str | os.PathLike[str], clip: Clip, captions: Sequence[Caption], out: str | os.PathLike[str]
+    video: str | os.PathLike[str], clip: Clip, captions: Sequence[Any], out: str | os.PathLike[str]
 ) -> None:
-    """Write `video` to `out` as H.264 without sound, with `clip`, which `read_video` gave, drawn on it."""
+    """Write `video` to `out` as H.264 without sound, with `clip`, which `read_video` gave, drawn on it.
+
+    Args:
+        captions: `Segment`s, in the video's own frames. A confidence that is NaN is not shown.
+
+    Example:
+        >>> clip = read_video("long.mp4")
+        >>> write_overlay("long.mp4", clip, recognizer.timeline(clip), "out.mp4")
+    """
     av = require("av")
     video, out = Path(video).expanduser(), Path(out).expanduser()
     check_overlay(video, out)
@@ -57,7 +64,7 @@ def write_overlay(
                 if picture is None:
                     continue
                 image = painter.paint(picture[: stream.height, : stream.width], number, seconds)
-                frame = av.VideoFrame.from_ndarray(np.asarray(image))
+                frame = av.VideoFrame.from_ndarray(image)
                 frame.pts, frame.time_base = round(seconds / _TICK), _TICK
                 container.mux(stream.encode(frame))
             container.mux(stream.encode())
@@ -82,7 +89,6 @@ def _timed_pictures(video: Video, clip: Clip) -> Iterator[tuple[float, np.ndarra
     is_even = np.array_equal(clip.frame_number(frames), frames)
     first, latest = 0.0, -1.0
     for number, (time, picture) in enumerate(video.pictures()):
-        if not number:
-            first = time
+        first = first if number else time
         latest = max(number / clip.fps if is_even else time - first, latest + 0.001)
         yield latest, picture

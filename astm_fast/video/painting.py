@@ -1,89 +1,88 @@
 """Drawing a clip's skeletons and labels on its pictures."""
 
+import warnings
 from collections.abc import Sequence
-from importlib import resources
-from typing import Any, Protocol
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
 
 from astm_fast.data import Clip
 from astm_fast.layouts import Layout, joint_key, named_parts
+from astm_fast.video.extra import require
 
 # One a person, from Okabe and Ito's colours, which colour-blind people can tell apart.
 COLOURS = ("#56b4e9", "#e69f00", "#009e73", "#f0e442", "#cc79a7", "#d55e00")
-# Pillow's own font has few letters beyond ASCII.
-_FONT = "mpl-data/fonts/ttf/DejaVuSans.ttf"
-
-
-class Caption(Protocol):
-    """A label for the video's frames from `start` up to, but without, `end`, such as a `Segment`."""
-
-    @property
-    def start(self) -> int: ...
-    @property
-    def end(self) -> int: ...
-    @property
-    def label(self) -> str: ...
-    @property
-    def confidence(self) -> float: ...
-    @property
-    def person(self) -> Any:
-        """An index among the clip's people, or None for all of them."""
+# Judgements: a line's width and a letter's height as shares of the picture's shorter side, and in pixels.
+_LINE_SHARE, _THINNEST_LINE, _FONT_SHARE, _SMALLEST_FONT = 1 / 180, 2, 1 / 22, 12
+_FONT_FOLDERS = ["/usr/share/fonts", "/usr/local/share/fonts", "~/.local/share/fonts", "~/.fonts"]
+_FONT_FOLDERS += ["/System/Library/Fonts", "/Library/Fonts", "~/Library/Fonts", "C:/Windows/Fonts"]
 
 
 class Painter:
-    """Draws only the joints whose confidence is high enough for a model to use them."""
+    """Draws the captions of `write_overlay`, and the joints that are confident enough for a model to use."""
 
-    def __init__(self, clip: Clip, captions: Sequence[Caption]) -> None:
+    def __init__(self, clip: Clip, captions: Sequence[Any]) -> None:
         assert clip.picture and clip.fps
         self.fps, self.captions = clip.fps, captions
         self.points = np.where(clip.believed()[..., None], clip.points[..., :2], np.nan)
         self.bones = _bones(clip.require_layout())
-        self.width = max(round(min(clip.picture) / 180), 2)
-        font = str(resources.files("matplotlib") / _FONT)
-        self.font = ImageFont.truetype(font, max(min(clip.picture) // 22, 12))
+        self.width = max(round(min(clip.picture) * _LINE_SHARE), _THINNEST_LINE)
+        self.font_size = max(round(min(clip.picture) * _FONT_SHARE), _SMALLEST_FONT)
+        labels = dict.fromkeys(caption.label for caption in captions)
+        self.lettering = {label: _lettering(label, self.font_size) for label in labels}
 
-    def paint(self, picture: np.ndarray, number: int, seconds: float) -> Image.Image:
+    def paint(self, picture: np.ndarray, number: int, seconds: float) -> np.ndarray:
         """`picture` is the video's frame `number`, which is shown `seconds` after its first."""
-        image = Image.fromarray(picture)
-        draw = ImageDraw.Draw(image)
+        image = require("PIL.Image").fromarray(picture)
+        draw = require("PIL.ImageDraw").Draw(image)
         poses = self.points[:, min(round(seconds * self.fps), self.points.shape[1] - 1)]
         for person, pose in enumerate(poses):
-            self._skeleton(draw, pose, COLOURS[person % len(COLOURS)])
-        now = [caption for caption in self.captions if caption.start <= number < caption.end]
-        for person in dict.fromkeys(caption.person for caption in now):
-            text = "\n".join(f"{it.label} {it.confidence:.0%}" for it in now if it.person == person)
-            if person is None:
-                self._label(draw, image.size, text, (0, 0), "white")
-            elif not np.isnan(poses[person]).all():
-                corner = np.nanmin(poses[person], axis=0) - (0, 3 * self.font.size)
-                self._label(draw, image.size, text, tuple(corner), COLOURS[person % len(COLOURS)])
-        return image
+            for bone in pose[self.bones]:
+                if not np.isnan(bone).any():
+                    draw.line(bone.flatten().tolist(), COLOURS[person % len(COLOURS)], self.width)
+            for joint in pose[~np.isnan(pose[:, 0])]:
+                draw.ellipse([*(joint - self.width), *(joint + self.width)], "white")
+        free: dict[int | None, float] = {}  # the row at which each person's next caption goes
+        for caption in self.captions:
+            person = caption.person
+            if not caption.start <= number < caption.end:
+                continue
+            if person is not None and np.isnan(poses[person]).all():
+                continue
+            text, font = self.lettering[caption.label]
+            text += "" if np.isnan(caption.confidence) else f" {caption.confidence:.0%}"
+            margin = 2 * self.width
+            box = np.array(draw.textbbox((0, 0), text, font)[2:]) + 2 * margin
+            corner = (0, 0) if person is None else np.nanmin(poses[person], 0) - (0, box[1] + self.font_size)
+            left, top = np.maximum(np.minimum(corner, image.size - box), 0)
+            top = free.get(person, top)
+            free[person] = top + box[1]
+            colour = "white" if person is None else COLOURS[person % len(COLOURS)]
+            draw.rectangle((left, top, left + box[0], top + box[1]), colour)
+            draw.text((left + margin, top + margin), text, "black", font)
+        return np.asarray(image)
 
-    def _skeleton(self, draw: ImageDraw.ImageDraw, pose: np.ndarray, colour: str) -> None:
-        for bone in pose[self.bones]:
-            if not np.isnan(bone).any():
-                draw.line(bone.flatten().tolist(), colour, self.width)
-        radius = 0.75 * self.width
-        for x, y in pose[~np.isnan(pose[:, 0])].tolist():
-            draw.ellipse((x - radius, y - radius, x + radius, y + radius), "white")
 
-    def _label(
-        self,
-        draw: ImageDraw.ImageDraw,
-        size: tuple[int, int],
-        text: str,
-        corner: Sequence[float],
-        colour: str,
-    ) -> None:
-        """Black on `colour`, as near to `corner` as the picture allows."""
-        margin = self.width * 2
-        _, _, width, height = draw.multiline_textbbox((0, 0), text, self.font)
-        box = np.array([width, height]) + 2 * margin
-        left, top = np.maximum(np.minimum(corner, size - box), 0)
-        draw.rectangle((left, top, left + box[0], top + box[1]), colour)
-        draw.multiline_text((left + margin, top + margin), text, "black", self.font)
+def _lettering(label: str, size: int) -> tuple[str, Any]:
+    """The text to draw for a label, and the first font that has all of its characters."""
+    fonts, matplotlib = require("PIL.ImageFont"), find_spec("matplotlib")
+    folders = [*((matplotlib and matplotlib.submodule_search_locations) or ()), *_FONT_FOLDERS]
+    files = [file for folder in folders for file in Path(folder).expanduser().rglob("*.[to]t[fc]")]
+    # A family's regular face has the shortest name. LastResort has a placeholder for every character.
+    for file in sorted(files, key=lambda file: ("Sans" not in file.name, len(file.name), file.name)):
+        with suppress(OSError):  # a damaged font, or one of fixed sizes
+            font = fonts.truetype(str(file), size)
+            # No font has U+FFFF, so it shows this one's mark for a character that it lacks.
+            lacking, *glyphs = (bytes(font.getmask(char)) for char in "\uffff0%" + "".join(label.split()))
+            if lacking not in glyphs and "LastResort" not in file.name:
+                return label, font
+    if (spelt := label.encode("ascii", "backslashreplace").decode()) != label:
+        problem = f"no installed font has the characters of {label!r}, so the overlay shows it as {spelt}"
+        warnings.warn(f"{problem}; install a font for its script, such as Noto's", stacklevel=1)
+    return spelt, fonts.load_default(size)
 
 
 def _bones(layout: Layout) -> np.ndarray:

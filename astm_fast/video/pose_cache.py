@@ -3,15 +3,18 @@
 import hashlib
 import json
 import os
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from astm_fast.data.cache import cache_folder
+from astm_fast.files import cache_folder
+from astm_fast.video.extra import require
 
 # Raise it with any change that gives other poses for the same video and estimator.
-_VERSION = 2
-_BLOCK_BYTES = 1 << 20
+_VERSION = 3
+# An .npz file without arrays, which stands for a video that shows nobody.
+NOBODY = b"PK\x05\x06" + bytes(18)
 
 
 def key(*facts: Any) -> str:
@@ -25,8 +28,20 @@ def folder_of(kind: str) -> Path:
 
 
 def poses_file(video: Path, estimator_key: str) -> Path:
-    """The video's keypoint file, which is empty if it shows nobody. It need not exist yet."""
+    """The video's keypoint file, which need not exist yet."""
     return folder_of("videos") / f"{key(_VERSION, estimator_key, _digest(video))}.npz"
+
+
+def is_whole(file: Path) -> bool:
+    """Whether an .npz file is there, and its checksums hold. A damaged one is made anew."""
+    with suppress(Exception), zipfile.ZipFile(file) as archive:  # damage raises errors of any kind
+        return archive.testzip() is None and (bool(archive.namelist()) or file.read_bytes() == NOBODY)
+    return False
+
+
+def lock(file: Path) -> Any:
+    """A context in which no other thread or process works on `file`."""
+    return require("filelock").FileLock(f"{file}.lock")
 
 
 def _digest(video: Path) -> str:
@@ -40,7 +55,7 @@ def _digest(video: Path) -> str:
             return str(digest)
     content = hashlib.sha256()
     with video.open("rb") as file:
-        while block := file.read(_BLOCK_BYTES):
+        while block := file.read(1 << 20):
             content.update(block)
     note.write_text(json.dumps([stamp, content.hexdigest()]))
     return content.hexdigest()

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -111,12 +112,15 @@ def test_pose_writes_the_good_videos_and_fails_for_the_bad(project, tmp_path, mo
 def test_nothing_of_the_extra_is_imported_before_a_video_is_read():
     script = """
 import sys
-import astm_fast.cli
-assert "astm_fast.video" not in sys.modules
-import astm_fast.video
-assert not {"av", "cv2", "mediapipe", "torch"} & set(sys.modules)
+from astm_fast.video import Camera, PoseOptions, estimate_videos, is_video, read_video
+assert is_video("a.MOV") and PoseOptions(trained_with="mediapipe")
+assert not {"urllib.request", "importlib.metadata", "astm_fast.data.loading"} & set(sys.modules)
+from astm_fast.video import list_videos
+assert list_videos("astm_fast") == []
+heavy = {"av", "cv2", "mediapipe", "torch", "PIL", "rich", "filelock", "matplotlib", "scipy"}
+assert not heavy & set(sys.modules), heavy & set(sys.modules)
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_show_draws_a_videos_skeleton(tmp_path, monkeypatch):

@@ -10,6 +10,8 @@ from astm_fast.video import (
     estimate_videos,
     estimation,
     estimators,
+    keypoint_file,
+    pose_cache,
     read_video,
     register_estimator,
 )
@@ -31,6 +33,30 @@ def test_poses_follow_the_content(tmp_path):
     register_estimator("dots", version="2")(Dots)
     read_video(tmp_path / "b.mp4", DOTS)
     assert len(Dots.pictures) == 36
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:22],
+        lambda content: content[:100],
+        lambda content: content[:300] + bytes([content[300] ^ 1]) + content[301:],
+    ],
+)
+def test_damaged_poses_in_the_cache_are_estimated_again(tmp_path, damage):
+    file = keypoint_file(walk(tmp_path / "a.mp4"), DOTS)
+    whole = read_video(tmp_path / "a.mp4", DOTS).points
+    file.write_bytes(damage(file.read_bytes()))
+    assert (read_video(tmp_path / "a.mp4", DOTS).points == whole).all() and len(Dots.pictures) == 24
+
+
+def test_poses_from_before_presence_counted_are_not_served(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr(pose_cache, "_VERSION", 2)
+        read_video(walk(tmp_path / "a.mp4"), DOTS)
+    read_video(tmp_path / "a.mp4", DOTS)
+    assert len(Dots.pictures) == 24
 
 
 def test_nobody_is_found_only_once_and_stops_no_other(tmp_path):
@@ -57,8 +83,9 @@ def test_an_interrupted_video_goes_on_from_its_last_piece(tmp_path, monkeypatch)
     path, options = walk(tmp_path / "a.mp4", 40), PoseOptions(estimator="tiring")
     with pytest.raises(KeyboardInterrupt):
         read_video(path, options)
+    next(tmp_path.rglob("*.piece")).write_bytes(b"damaged on the disk")
     assert read_video(path, options).points[0, :, 0, 0] == pytest.approx(range(20, 60), abs=1)
-    assert len(calls) == 45 and not list(tmp_path.rglob("*.piece"))
+    assert len(calls) == 55 and not list(tmp_path.rglob("*.piece"))
 
 
 def test_each_core_has_an_estimator_that_is_reset_between_videos(tmp_path, monkeypatch):

@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib import metadata
 from importlib.metadata import version as installed_version
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -130,8 +132,24 @@ def test_only_native_logs_are_hidden(capfd, monkeypatch):
 
 
 def test_one_person_is_not_reported_twice():
-    first = np.random.default_rng(0).uniform(0, 200, (33, 3))
-    double, neighbour = first + 3, first + 30
-    double[13:] += 40  # its limbs may be far off
-    kept = landmarker.without_doubles(np.stack([first, double, neighbour]))
-    np.testing.assert_array_equal(kept, [first, neighbour])
+    first = np.hstack([np.random.default_rng(0).uniform(0.1, 0.6, (33, 2)), np.ones((33, 2))])
+    double, neighbour = first + np.array([0.01, 0.01, 0, 0]), first + np.array([0.08, 0.08, 0, 0])
+    double[13:, :2] += 0.1  # its limbs may be far off
+    kept = landmarker.to_poses(np.stack([first, double, neighbour]), 1, 1)
+    np.testing.assert_array_equal(kept, [first[:, :3], neighbour[:, :3]])
+
+
+def test_a_joint_outside_the_picture_is_missing_however_visible(server, monkeypatch):
+    places = [(0.5, 0.25, 0.9), (0.5, 0.99, 0.1), (0.5, 1.2, 0.9), (-0.1, 0.5, 0.9)] + [(0.1, 0.1, 1)] * 29
+    person = [SimpleNamespace(x=x, y=y, visibility=0.75, presence=presence) for x, y, presence in places]
+    mediapipe = MagicMock()
+    landmarks = mediapipe.tasks.vision.PoseLandmarker.create_from_options().detect_for_video()
+    monkeypatch.setitem(sys.modules, "mediapipe", mediapipe)
+    server.answers = [(200, task("official"))]
+    estimator, picture = PoseOptions().choose(), np.zeros((100, 200, 3), np.uint8)
+
+    landmarks.pose_landmarks = [person]
+    (pose,) = estimator.find(estimator.make(), picture)
+    assert pose[0].tolist() == [100, 25, 0.75] and np.flatnonzero(np.isnan(pose[:, 0])).tolist() == [1, 2, 3]
+    landmarks.pose_landmarks = []
+    assert estimator.find(estimator.make(), picture).shape == (0, 33, 3)

@@ -1,8 +1,11 @@
+import warnings
+
 import numpy as np
 import pytest
 
+from astm_fast.cli.predict_video import draw_overlay
 from astm_fast.inference.segments import Segment
-from astm_fast.video import read_video, write_overlay
+from astm_fast.video import painting, read_video, write_overlay
 from astm_fast.video.decoding import Video
 from tests.video.films import DOTS, draw, figure, film, set_display_matrix, spoil, walk
 
@@ -42,3 +45,38 @@ def test_labels_keep_their_frames_after_a_damaged_one(tmp_path):
     write_overlay(path, read_video(path, DOTS), [Segment(12, 14, "wave", 0.9)], tmp_path / "out.mp4")
     shown = [time for time, picture in Video.probe(tmp_path / "out.mp4").pictures() if picture[1, 1, 0] > 200]
     assert shown == pytest.approx([12 / 25, 13 / 25])
+
+
+def drawn(tmp_path, label, confidence=0.99, **row):
+    path, out = film(tmp_path / "a.mp4", [draw([4 * figure(40)], (384, 256))] * 2), tmp_path / "out.mp4"
+    draw_overlay(path, DOTS, [{"label": label, "confidence": confidence} | row], out)
+    return next(Video.probe(out).pictures())[1]
+
+
+def test_a_rejected_clip_is_captioned_without_another_classes_probability(tmp_path):
+    def same(**row):
+        return np.array_equal(*(drawn(tmp_path, "unknown", share, **row) for share in (0.99, 0.5)))
+
+    assert same(known=False) and not same(known=True)
+
+
+def test_a_label_is_drawn_in_a_font_that_has_its_characters(tmp_path, monkeypatch):
+    """Of Matplotlib's fonts, STIX has these two, and DejaVu Sans does not."""
+    monkeypatch.setattr(painting, "_FONT_FOLDERS", [])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        assert not np.array_equal(drawn(tmp_path, "\U0001d504"), drawn(tmp_path, "\U0001d505"))
+
+
+@pytest.mark.parametrize("labels", [("挥手", "跌倒"), ("あるく", "すわる"), ("걷기", "앉기"), ("चलन", "बठन")])
+def test_labels_that_no_font_has_are_told_apart_with_a_warning(tmp_path, monkeypatch, labels):
+    monkeypatch.setattr(painting, "_FONT_FOLDERS", [])
+    with pytest.warns(UserWarning, match="no installed font has the characters of") as warned:
+        assert not np.array_equal(*(drawn(tmp_path, label) for label in labels))
+    assert labels[1] in str(warned[-1].message)
+
+
+def test_an_overlay_needs_no_installed_font(tmp_path, monkeypatch):
+    monkeypatch.setattr(painting, "_FONT_FOLDERS", [])
+    monkeypatch.setattr(painting, "find_spec", lambda name: None)
+    assert not np.array_equal(drawn(tmp_path, "run"), drawn(tmp_path, "sit"))

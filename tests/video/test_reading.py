@@ -3,6 +3,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
+from astm_fast.data.readers.timing import frame_rate
 from astm_fast.video import VideoError, decoding, read_video
 from tests.video.films import DOTS, Dots, draw, figure, film, set_display_matrix, spoil, walk
 
@@ -54,9 +55,10 @@ def test_pixels_that_are_not_square(tmp_path):
 def test_uneven_frames_are_resampled_by_their_times(tmp_path):
     times = np.cumsum([0, 40, 40, 40, 120, 40, 20, 20, 40, 80, 40, 40]) / 1000
     clip = read(film(tmp_path / "a.mp4", [draw([figure(20 + 100 * t)]) for t in times], times=times))
-    assert clip.fps == 25
-    assert_at(clip.points, [[figure(20 + 4 * t) for t in range(14)]])
-    assert clip.frame_number(np.array([3, 6, 8, 13])).tolist() == [3, 4, 7, 11]
+    assert clip.fps == pytest.approx(frame_rate(times), abs=0.001)
+    seconds = np.arange(round(times[-1] * clip.fps) + 1) / clip.fps
+    assert_at(clip.points, [[figure(20 + 100 * t) for t in seconds]])
+    assert clip.frame_numbers.tolist() == np.abs(seconds[:, None] - times).argmin(axis=1).tolist()
 
 
 def test_a_long_pause_is_left_empty(tmp_path):
@@ -98,11 +100,32 @@ def test_a_broken_file_is_named_with_the_cause(tmp_path, damage, message):
         read(path)
 
 
-def test_half_of_a_matroska_file_does_not_pass_for_the_whole(tmp_path):
-    path = walk(tmp_path / "a.mkv", 50, fps=10)
-    path.write_bytes(path.read_bytes()[: path.stat().st_size * 2 // 3])
+@pytest.mark.parametrize(("name", "codec"), [("a.mkv", "libx264"), ("a.webm", "libvpx"), ("a.avi", "mpeg4")])
+@pytest.mark.parametrize("share", [0.67, 0.93, 0.99])
+def test_most_of_a_file_does_not_pass_for_the_whole(tmp_path, name, codec, share):
+    path = walk(tmp_path / name, 50, codec=codec)
+    assert decoding.Video.probe(path).pieces[0].frames == 50
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
     with pytest.raises(VideoError, match="cut short"):
         read(path)
+
+
+def test_a_recording_that_states_no_length_is_read(tmp_path):
+    assert read(walk(tmp_path / "a.mkv", live="1")).points.shape[1] == 12
+
+
+@pytest.mark.parametrize("burst", [[0, 1, 2], [0, 1], [0, 1, 2, 3, 4, 5]])
+def test_frames_that_are_stamped_in_bursts_are_evenly_spaced(tmp_path, burst):
+    times = (np.arange(0, 48, len(burst))[:, None] / 30 + np.array(burst) / 1000).ravel()
+    clip = read(walk(tmp_path / "a.mkv", 48, times=times))
+    assert clip.fps == pytest.approx(30, rel=0.01) and clip.frame_numbers.tolist() == list(range(48))
+    assert_at(clip.points, [[figure(20 + t) for t in range(48)]])
+
+
+@pytest.mark.parametrize("frames", [1, 2, 3])
+def test_a_video_of_very_few_frames_keeps_its_rate(tmp_path, frames):
+    clip = read(walk(tmp_path / "a.mp4", frames))
+    assert (clip.fps, clip.points.shape[1]) == (25, frames)
 
 
 @pytest.mark.parametrize("piece_frames", [10, 300])
