@@ -9,21 +9,12 @@ from typing import Any
 import numpy as np
 
 from astm_fast.data.clip import Clip, NobodyError, at_origin, blank
-from astm_fast.data.detect import (
-    Hints,
-    Reading,
-    arrange,
-    check_people_axis,
-    decide,
-    joint_keys,
-    misplaced_joint,
-    scatter_joints,
-)
+from astm_fast.data.detect import Hints, Reading, arrange, check_people_axis, decide, misplaced_joint
 from astm_fast.data.people import mend_swaps
 from astm_fast.data.readers import read_raw
 from astm_fast.data.readers.arrays import from_array
 from astm_fast.data.readers.errors import naming
-from astm_fast.data.readers.raw_clip import RawClip
+from astm_fast.data.readers.raw_clip import RawClip, scatter_joints
 from astm_fast.data.rows import at_rate, is_single_frame, lay_out
 from astm_fast.layouts import Layout, LayoutLike, joint_key
 
@@ -150,12 +141,11 @@ def _fit_joints(points: np.ndarray, raw: RawClip, layout: Layout | None) -> tupl
     if layout is None or layout is raw.layout:
         return points, layout
     count, keys = points.shape[2], [joint_key(name) for name in raw.joints or ()]
-    wanted = joint_keys(layout) if keys else []
+    wanted = layout.joint_keys if keys else []
     if keys and set(wanted) <= set(keys):
         return (points if wanted == keys else points.take([keys.index(k) for k in wanted], axis=2)), layout
     if keys and raw.partial and set(keys) <= set(wanted):
-        places = [wanted.index(key) for key in keys]
-        return scatter_joints(points, places, len(wanted)).astype(np.float32), layout
+        return scatter_joints(points, [wanted.index(key) for key in keys], len(wanted)), layout
     if count != layout.num_joints:
         raise ValueError(f"it has {count} joints, but layout {layout.name} has {layout.num_joints}")
     if raw.joints and not layout.named:

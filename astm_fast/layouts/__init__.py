@@ -1,6 +1,6 @@
 """Skeleton layouts: which joints there are and how they connect."""
 
-from astm_fast.layouts.catalogue import LAYOUTS, LayoutLike, get_layout, is_mediapipe
+from astm_fast.layouts.catalogue import LAYOUTS, LayoutLike, get_layout, is_mediapipe, layouts_with
 from astm_fast.layouts.derivation import derive_layout, draw_tree
 from astm_fast.layouts.layout import MAX_JOINTS, Layout
 from astm_fast.layouts.mapping import can_map, map_joints
@@ -18,6 +18,7 @@ __all__ = [
     "get_layout",
     "is_mediapipe",
     "joint_key",
+    "layouts_with",
     "left_out",
     "map_joints",
     "named_parts",

@@ -11,6 +11,7 @@ from astm_fast.layouts.layout import Layout, as_list
 
 LayoutLike = str | os.PathLike[str] | Layout | Sequence[int] | Mapping[str, Any]
 
+# Far above the largest description of `MAX_JOINTS` joints.
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -89,9 +90,15 @@ _BODY_AND_PARTS = {
 LAYOUTS |= {name: extra.attach(name, body, *parts) for name, (body, parts) in _BODY_AND_PARTS.items()}
 
 
+def layouts_with(joints: int) -> list[Layout]:
+    """The built-in layouts that have this many joints."""
+    return [layout for layout in LAYOUTS.values() if layout.num_joints == joints]
+
+
 def is_mediapipe(layout: Layout | None) -> bool:
     """Whether `layout` holds MediaPipe's pose, or its upper body. Its x and y are a picture's, even in 3D."""
-    upper_body = LAYOUTS["mediapipe33"].joints[:23]
+    joints = LAYOUTS["mediapipe33"].joints
+    upper_body = joints[: joints.index("left_hip")]
     return layout is not None and layout.joints[: len(upper_body)] == upper_body
 
 

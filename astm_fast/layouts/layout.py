@@ -51,6 +51,11 @@ class Layout:
         """Whether the joints have names of their own, rather than numbers."""
         return self.joints != _numbered(self.num_joints)
 
+    @property
+    def joint_keys(self) -> list[str]:
+        """The joints' names in the form in which they are compared; see `joint_key`."""
+        return [joint_key(name) for name in self.joints]
+
     def adjacency(self) -> np.ndarray:
         """The physical graph (3, V, V), indexed [source, target]: self, parent to child, child to parent."""
         size = self.num_joints

@@ -3,7 +3,6 @@
 import numpy as np
 
 from astm_fast.layouts.layout import Layout
-from astm_fast.layouts.names import joint_key
 
 # What a joint is the middle of, in order of preference. An end may be derived in its turn.
 _MIDPOINTS: dict[str, list[tuple[str, ...]]] = {
@@ -52,8 +51,8 @@ def _mixes(source: Layout, target: Layout) -> list[_Mix]:
     )
     if unnamed:
         raise ValueError(f"{problem}: their trees differ, and one has no joint names")
-    index = {joint_key(name): joint for joint, name in enumerate(source.joints)}
-    mixes = [_mix(joint_key(name), index) for name in target.joints]
+    index = {key: joint for joint, key in enumerate(source.joint_keys)}
+    mixes = [_mix(key, index) for key in target.joint_keys]
     if absent := [name for name, mix in zip(target.joints, mixes, strict=True) if not mix]:
         more = f" and {len(absent) - 8} more" if len(absent) > 8 else ""
         raise ValueError(f"{problem}: {source.name} has no {', '.join(absent[:8])}{more}")

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from functools import lru_cache
 
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
+WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
 _SPELLINGS = {"l": "left", "r": "right", "center": "centre", "mid": "centre"}
 _SYNONYMS = {
     "spine_base": "hip_centre",
@@ -23,7 +23,7 @@ def joint_key(name: str) -> str:
     """The form in which names are compared: `WristLeft`, `LWrist` and `left wrist` give `left_wrist`."""
     words = [
         _SPELLINGS.get(word.lower(), word.lower())
-        for word in _WORD.findall(unicodedata.normalize("NFKC", name))
+        for word in WORD.findall(unicodedata.normalize("NFKC", name))
     ]
     key = "_".join(sorted(words, key=lambda word: word not in _SIDES))
     return _SYNONYMS.get(key, key) or name

@@ -11,11 +11,13 @@ from astm_fast.layouts.layout import NUM_TIPS, Layout, Pair
 from astm_fast.layouts.names import joint_key
 
 _MESH_POINT = re.compile(r"face_\d+")
+# Stricter than difflib's default, since joints' names are much alike; a judgement.
+_TYPO_LIKENESS = 0.75
 
 
 def named_parts(layout: Layout) -> dict[str, list[int]]:
     """The joints of each part that `layout` has. A body's own nose, eyes and wrists belong to the body."""
-    keys = [joint_key(name) for name in layout.joints]
+    keys = layout.joint_keys
 
     def find(names: Sequence[str]) -> list[int]:
         return [joint for joint, key in enumerate(keys) if key in names]
@@ -47,12 +49,10 @@ def select_joints(layout: Layout, joints: str | None = None) -> Layout:
         return LAYOUTS[joints.lower()]
 
     words = [word.strip() for word in joints.split(",") if word.strip()]
-    choices = (
-        {joint_key(name): [joint] for joint, name in enumerate(layout.joints)} | parts | {"all": [*every]}
-    )
+    choices = {key: [joint] for joint, key in enumerate(layout.joint_keys)} | parts | {"all": [*every]}
     for word in words or [""]:
         if joint_key(word) not in choices:
-            nearest = difflib.get_close_matches(joint_key(word), choices, n=1, cutoff=0.75)
+            nearest = difflib.get_close_matches(joint_key(word), choices, n=1, cutoff=_TYPO_LIKENESS)
             hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
             raise ValueError(
                 f"--joints: layout {layout.name} has no part or joint {word!r}{hint}; "
@@ -69,8 +69,8 @@ def select_joints(layout: Layout, joints: str | None = None) -> Layout:
 
 def left_out(layout: Layout, selected: Layout) -> str:
     """What `selected` lacks, such as "face (468 joints) of holistic543"; empty if it lacks nothing."""
-    kept = {joint_key(name) for name in selected.joints}
-    lost = {joint for joint, name in enumerate(layout.joints) if joint_key(name) not in kept}
+    kept = set(selected.joint_keys)
+    lost = {joint for joint, key in enumerate(layout.joint_keys) if key not in kept}
     parts = named_parts(layout)
     whole = [name for name in _whole_parts(layout) if lost.issuperset(parts[name])]
     phrases = [f"{name} ({len(parts[name])} joints)" for name in whole]

@@ -7,6 +7,11 @@ import numpy as np
 from astm_fast.layouts import LAYOUTS
 
 COCO = LAYOUTS["coco17"].joints
+# A standing person on Human3.6M's 17 joints, in centimetres.
+HUMAN36M = np.c_[
+    [0, -10, -10, -10, 10, 10, 10, 0, 0, 0, 0, 18, 20, 20, -18, -20, -20],
+    [0, 0, 45, 90, 0, 45, 90, -22, -45, -55, -65, -45, -20, 5, -45, -20, 5],
+]
 
 
 def metres(frames=6, joints=20, seed=0):

@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 from astm_fast.data import as_clip, load_clips, prepare, read_clip
 from astm_fast.data.synthetic import synthetic_clips
-from tests.data.samples import metres, pixels, pose_frames, table, wide_csv, write
+from tests.data.samples import HUMAN36M, metres, pixels, pose_frames, table, wide_csv, write
 
 
 def data_set(root, make, suffix="npy", count=4):
@@ -89,9 +89,7 @@ def test_hands_without_a_visibility_are_kept(tmp_path, scored):
 
 @pytest.mark.parametrize("noise", [0, 4, 10])
 def test_human36m_is_never_taken_for_coco(noise):
-    x = [0, -10, -10, -10, 10, 10, 10, 0, 0, 0, 0, 18, 20, 20, -18, -20, -20]
-    y = [0, 0, 45, 90, 0, 45, 90, -22, -45, -55, -65, -45, -20, 5, -45, -20, 5]
-    points = 2.0 * np.c_[x, y] + 300 + np.random.default_rng(0).normal(0, noise, (40, 17, 2))
+    points = 2.0 * HUMAN36M + 300 + np.random.default_rng(0).normal(0, noise, (40, 17, 2))
     assert as_clip(points).layout is None
 
 
@@ -110,6 +108,16 @@ def test_parts_in_another_order_get_no_layout():
 
     assert layout(body, left, right).name == "holistic75"
     assert layout(left, right, body) is layout(body, right, left) is None
+
+
+@pytest.mark.parametrize("hands", [0, 2])
+def test_a_face_mesh_before_the_body_gets_no_layout(hands):
+    random = np.random.default_rng(0)
+    body = random.uniform(0.1, 0.9, (5, 33, 3))
+    face = body[:, :1] + random.normal(0, 0.02, (5, 468, 3))
+    rest = [body[:, [wrist]] + random.normal(0, 0.01, (5, 21, 3)) for wrist in (15, 16)][:hands]
+    assert as_clip(np.concatenate([body, face, *rest], axis=1), scored=False).layout is not None
+    assert as_clip(np.concatenate([face, body, *rest], axis=1), scored=False).layout is None
 
 
 def test_flat_rows_must_hold_joint_after_joint():

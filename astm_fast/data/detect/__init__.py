@@ -6,9 +6,9 @@ its values show beyond doubt; only the user's options do that.
 """
 
 from astm_fast.data.detect.axes import check_people_axis
-from astm_fast.data.detect.decisions import arrange, decide, scatter_joints
+from astm_fast.data.detect.decisions import arrange, decide
 from astm_fast.data.detect.hints import AmbiguousError, Hints, Reading
-from astm_fast.data.detect.skeleton import joint_keys, layout_for_names, misplaced_joint
+from astm_fast.data.detect.skeleton import layout_for_names, misplaced_joint
 
 __all__ = [
     "AmbiguousError",
@@ -17,8 +17,6 @@ __all__ = [
     "arrange",
     "check_people_axis",
     "decide",
-    "joint_keys",
     "layout_for_names",
     "misplaced_joint",
-    "scatter_joints",
 ]

@@ -12,8 +12,7 @@ from astm_fast.data.detect.axes import choose_axes, order_axes, refuse_counting_
 from astm_fast.data.detect.confidence import choose_scored, find_unrated
 from astm_fast.data.detect.hints import HOLISTIC_ROWS, MOST_FRAMES, Hints, Reading
 from astm_fast.data.detect.skeleton import choose_layout, choose_numbering
-from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
-from astm_fast.data.readers.raw_clip import RawClip
+from astm_fast.data.readers.raw_clip import RawClip, scatter_joints
 from astm_fast.data.readers.timing import choose_time_unit, parse_times
 
 
@@ -33,8 +32,8 @@ def decide(sample: Sequence[RawClip], hints: Hints) -> Reading:
     poses = _pool([raw for raw in alike if raw.points.shape[-2] == model.points.shape[-2]])
     refuse_counting_channel(poses)
 
-    layout = choose_layout(model, poses, hints, reasons)
-    scored = choose_scored(model, poses, layout, hints, reasons)
+    layout, reasons["layout"] = choose_layout(model, poses, hints)
+    scored, reasons["scored"] = choose_scored(model, poses, layout, hints)
     if model.layout_in_3d and not scored and not hints.layout:
         layout, reasons["layout"] = model.layout_in_3d, "the format's usual one"
     return replace(
@@ -58,23 +57,14 @@ def arrange(raw: RawClip, reading: Reading, hints: Hints) -> RawClip:
     elif points.ndim == 2:
         raw = replace(raw, scored=False) if points.shape[1] in HOLISTIC_ROWS else raw
         points = split_flat(points, hints)
-    if raw.joint_numbers and reading.first_joint is not None:
-        raw = replace(raw, joints=None)
-        if reading.joints != len(raw.joint_numbers or ()):
+    if raw.joint_numbers and reading.joints and reading.first_joint is not None:
+        if reading.joints != len(raw.joint_numbers):
             points = scatter_joints(
-                points, np.array(raw.joint_numbers) - reading.first_joint, reading.joints or 0
+                points, np.subtract(raw.joint_numbers, reading.first_joint), reading.joints
             )
+        raw = replace(raw, joints=None)
     check_points_shape(points.shape if raw.rows is None else (1, 1, *points.shape[1:]))
     return replace(raw, points=points, bare=False, joint_numbers=None)
-
-
-def scatter_joints(points: np.ndarray, places: Sequence[int] | np.ndarray, count: int) -> np.ndarray:
-    """Points (..., V, C) at their `places` among `count` joints, the others of which are missing."""
-    check_count(count, MAX_JOINTS, "joints")
-    check_count(points.size / points.shape[-2] * count, MAX_VALUES, "values in one clip")
-    spread = np.full((*points.shape[:-2], count, points.shape[-1]), np.nan)
-    spread[..., places, :] = points
-    return spread
 
 
 def _commonest_form(sample: Sequence[RawClip], reading: Reading, hints: Hints) -> list[RawClip]:

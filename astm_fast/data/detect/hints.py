@@ -10,7 +10,7 @@ import numpy as np
 
 from astm_fast.layouts import Layout, LayoutLike, get_layout
 
-# A guess looks at no more than this many frames of a clip.
+# A guess looks at no more than this many frames of a clip, only to bound its time.
 MOST_FRAMES = 2000
 # MediaPipe Holistic's rows, where only the joints of the pose, which come first, have a visibility.
 POSE_JOINTS, HAND_JOINTS = 33, 21
@@ -94,6 +94,10 @@ class Hints:
         given, fallback = (None if it is None else get_layout(it) for it in (layout, default))
         earlier = reading if isinstance(reading, Reading) else Reading.from_dict(reading or {})
         return cls(given, scored, fallback, default_scored, earlier, fps)
+
+    def reading_for(self, poses: np.ndarray) -> Reading:
+        """The earlier decisions, if they were made for poses (N, V, C) with as many joints and channels."""
+        return self.reading if (self.reading.joints, self.reading.channels) == poses.shape[1:] else Reading()
 
     @property
     def expected(self) -> list[Layout]:

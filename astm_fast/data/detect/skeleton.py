@@ -1,19 +1,35 @@
-"""Which layout the joints belong to."""
+"""Which layout the joints belong to: the user's, the file's or the run's, or else the one that fits them."""
 
+import re
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from astm_fast.data.clip import Clip
-from astm_fast.data.detect.confidence import has_depth
-from astm_fast.data.detect.hints import HAND_JOINTS, STATED, TOLD, Hints
+from astm_fast.data.detect.confidence import ThirdChannel
+from astm_fast.data.detect.hints import STATED, TOLD, Hints
+from astm_fast.data.missing import is_sentinel
 from astm_fast.data.readers.raw_clip import RawClip
-from astm_fast.layouts import LAYOUTS, Layout, derive_layout, joint_key, named_parts, select_joints
+from astm_fast.layouts import (
+    LAYOUTS,
+    Layout,
+    derive_layout,
+    is_mediapipe,
+    joint_key,
+    layouts_with,
+    named_parts,
+    select_joints,
+)
 
-# Motion capture has bodies with as many joints as a hand, or as Halpe's body.
-_SHARED_COUNTS = (21, 26)
-# Joints that belong together are nearer than this share of the mean distance between any two.
-_IN_ORDER = 0.7
+# Joints that belong together are nearer than this share of the mean distance between any two. It lies midway
+# between clips of five public data sets on their own layouts (up to 0.65), and in Human3.6M's order (0.95).
+_NEAR = 0.8
+# The poses and the pairs of joints that are measured, only to bound the time.
+_MOST_POSES, _MOST_PAIRS = 200, 500
+# A hand's knuckles lie side by side. Its bones alone are much like a body's limbs.
+_KNUCKLES = ((5, 9), (9, 13), (13, 17))
+_BY_NAMES = "from the joints' names"
 
 
 def choose_numbering(numbers: Sequence[int], hints: Hints) -> tuple[int, int]:
@@ -34,61 +50,45 @@ def choose_numbering(numbers: Sequence[int], hints: Hints) -> tuple[int, int]:
     return first, max(high + 1 - first, hints.layout.num_joints if hints.layout else 0)
 
 
-def joint_keys(layout: Layout) -> list[str]:
-    return [joint_key(name) for name in layout.joints]
-
-
 def misplaced_joint(keys: Sequence[str], wanted: Sequence[str]) -> int | None:
     """The first joint that `wanted` has too, but elsewhere."""
     return next((i for i, key in enumerate(keys) if key != wanted[i] and key in wanted), None)
 
 
-def _shows_side(key: str, wanted: str) -> bool:
-    """Whether `key` can spell a left or right joint, as `lsho` can and `tail_base` cannot."""
-    side = wanted.partition("_")[0]
-    if side not in ("left", "right") or any(map(str.isdecimal, key)):
-        return True
-    return side in key or side[0] in (key[0], key[-1])
+def _may_name(keys: Sequence[str], wanted: Sequence[str]) -> bool:
+    """Whether `keys` can be spellings of `wanted`: some are the same, and the rest show the same sides."""
+    for key, own in zip(keys, wanted, strict=True):
+        side = own.partition("_")[0]  # `lsho` shows one, and `tail_base` does not
+        if side in ("left", "right") and not (
+            side in key or side[0] in key[:1] + key[-1:] or re.search(r"\d", key)
+        ):
+            return False
+    return not set(keys).isdisjoint(wanted) and misplaced_joint(keys, wanted) is None
 
 
-def choose_layout(raw: RawClip, poses: np.ndarray, hints: Hints, reasons: dict[str, str]) -> Layout | None:
+def choose_layout(raw: RawClip, poses: np.ndarray, hints: Hints) -> tuple[Layout | None, str]:
+    """The layout of poses (N, V, C), or None if the user has to name it, and the reason."""
     count, keys = poses.shape[1], [joint_key(name) for name in raw.joints or ()]
     if hints.layout:
-        reasons["layout"] = TOLD
-        return hints.layout
-    reasons["layout"] = "from the joints' names"
-    if raw.partial and keys and (wider := [it for it in hints.expected if set(keys) < set(joint_keys(it))]):
-        return wider[0]
+        return hints.layout, TOLD
+    for layout in hints.expected if raw.partial and keys else ():
+        if set(keys) < set(layout.joint_keys):
+            return layout, _BY_NAMES
     if raw.layout:
-        reasons["layout"] = STATED
-        return raw.layout
-    fitting = [layout for layout in LAYOUTS.values() if layout.num_joints == count]
-    if keys:
-        if same := [it for it in hints.expected + fitting if set(joint_keys(it)) == set(keys)]:
-            return same[0]
-        fitting = [it for it in fitting if set(joint_keys(it)) & set(keys)]
-        fitting = [it for it in fitting if misplaced_joint(keys, joint_keys(it)) is None]
-        fitting = [it for it in fitting if all(map(_shows_side, keys, joint_keys(it)))]
+        return raw.layout, STATED
+    for layout in hints.expected + layouts_with(count) if keys else ():
+        if set(keys) == set(layout.joint_keys):
+            return layout, _BY_NAMES
     for layout in hints.expected:
-        if layout.num_joints == count or (keys and set(joint_keys(layout)) <= set(keys)):
-            reasons["layout"] = "the model's"
-            return layout
-    if hints.reading.joints == count and not keys:  # the data set as a whole left it open
-        return None
-    reasons["layout"] = "from the number of joints"
-    # 15 joints come in many orders (KARD, CAD-60, SBU, JHMDB), and Smarthome's own files name theirs.
-    if len(fitting) != 1 or count == 15:
-        return None
-    places = np.where((poses[..., :2] == 0).all(axis=-1, keepdims=True), np.nan, poses[..., :2])
-    if count == 17 and _starts_with_pelvis(places):
-        return None
-    if count == 17 and has_depth(raw, poses) and _starts_with_pelvis(poses[..., :3]):  # z may be up
-        return None
-    if not keys and _parts_are_misplaced(places, fitting[0]):
-        return None
-    if count in _SHARED_COUNTS and not keys and _bones_are_far(places, fitting[0]):
-        return None
-    return fitting[0]
+        if layout.num_joints == count or (keys and set(layout.joint_keys) <= set(keys)):
+            return layout, "the model's"
+    left_open = hints.reading.joints == count and not keys  # by the data set as a whole
+    fitting = [layout for layout in layouts_with(count) if not keys or _may_name(keys, layout.joint_keys)]
+    # 15 joints come in many similar orders (KARD, CAD-60, SBU, JHMDB), and Smarthome's files name theirs.
+    sure = len(fitting) == 1 and fitting[0].name != "smarthome15" and not left_open
+    return fitting[0] if sure and not _is_refuted(
+        fitting[0], raw, poses
+    ) else None, "from the number of joints"
 
 
 def layout_for_names(clips: Sequence[Clip]) -> tuple[Layout, str] | None:
@@ -98,66 +98,38 @@ def layout_for_names(clips: Sequence[Clip]) -> tuple[Layout, str] | None:
         return None
     keys = set(map(joint_key, names))
     for layout in sorted(LAYOUTS.values(), key=lambda it: it.num_joints):
-        if keys < set(joint_keys(layout)):
-            return select_joints(layout, ",".join(keys)), "from the joints' names"
+        if keys < set(layout.joint_keys):
+            return select_joints(layout, ",".join(keys)), _BY_NAMES
     bodies = [it for clip in clips if clip.joints == names for it in clip.points[..., : clip.dims]]
     return derive_layout(names, bodies), "a tree derived from the data"
 
 
-def _bones_are_far(places: np.ndarray, layout: Layout) -> bool:
-    """Whether the joints are in some skeleton's order, as neighbours are close, but not in this one's."""
-    children = np.arange(1, layout.num_joints)
-    parents = np.array(layout.parents[1:])
+def _is_refuted(layout: Layout, raw: RawClip, poses: np.ndarray) -> bool:
+    """Whether the joints are in some skeleton's order, since neighbours are near, but not in this one's.
 
-    def typical(first: np.ndarray, second: np.ndarray) -> float:
-        lengths = np.linalg.norm(places[:200, first] - places[:200, second], axis=-1)
-        return float(np.mean(lengths[np.isfinite(lengths)])) if np.isfinite(lengths).any() else np.nan
-
-    any_two = typical(*np.triu_indices(layout.num_joints, 1))
-    ordered = typical(children, children - 1) < _IN_ORDER * any_two
-    if layout.name == "halpe26":
-        return ordered and typical(children, parents) > _IN_ORDER * any_two
-    # Of a hand, the four knuckles lie side by side, far from the wrist.
-    knuckles = np.array([5, 9, 13])
-    return ordered and typical(knuckles, knuckles + 4) > _IN_ORDER * typical(knuckles, 0 * knuckles)
-
-
-def _starts_with_pelvis(places: np.ndarray) -> bool:
-    """Human3.6M's 17 joints, which 3D lifters give: 0 is between hips 1 and 4, far above ankles 3 and 6.
-
-    In COCO's order, joints 0 to 4 are the face, which is small beside the shoulders and the arms.
+    The bones must be short on the whole, and so must each link at which scripts join parts in another order.
     """
-    places = places[~np.isnan(places[:, :7]).any(axis=(1, 2))]
+    has_z = poses.shape[2] == 4 or (
+        poses.shape[2] == 3 and not raw.scored and (raw.scored is False or ThirdChannel(poses).is_depth)
+    )
+    # z may be the vertical. MediaPipe's is not, and each of its parts has another origin for it.
+    places = poses[:: len(poses) // _MOST_POSES + 1, :, : 3 if has_z and not is_mediapipe(layout) else 2]
+    missing = ~places[..., :2].any(axis=-1) | is_sentinel([places[..., 0], places[..., 1]])
+    places = np.where(missing[..., None], np.nan, places)
 
-    def distance(a: int, b: int) -> float:
-        return float(np.linalg.norm(places[:, a] - places[:, b], axis=-1).sum())
+    def distance(pairs: Sequence[Sequence[int]] | np.ndarray) -> float:
+        first, second = np.transpose(pairs[:: len(pairs) // _MOST_PAIRS + 1])
+        lengths = np.linalg.norm(places[:, first] - places[:, second], axis=-1)
+        return float(lengths[~np.isnan(lengths)].mean()) if not np.isnan(lengths).all() else np.nan
 
-    hips = max(distance(0, 1), distance(0, 4))
-    legs = min(distance(1, 3), distance(4, 6))
-    offset = np.linalg.norm(places[:, 0] - (places[:, 1] + places[:, 4]) / 2, axis=-1).sum()
-    width = distance(1, 4)
-    return bool(legs > 2 * hips > 0 or (offset < width / 8 and distance(1, 2) > width))
+    def size(joints: Sequence[int]) -> float:
+        return distance(np.take(joints, np.transpose(np.triu_indices(len(joints), 1))))
 
-
-def _parts_are_misplaced(places: np.ndarray, layout: Layout) -> bool:
-    """Scripts join body, face and hands in any order. Here the body is first, and hands are at its wrists."""
-    parts = named_parts(layout)
-    if "body" not in parts or len(parts["body"]) == layout.num_joints:
-        return False
-
-    def extent(joints: Sequence[int] | slice) -> np.ndarray:
-        chosen = places[:, joints]
-        return np.linalg.norm(np.fmax.reduce(chosen, axis=1) - np.fmin.reduce(chosen, axis=1), axis=-1)
-
-    def mostly(values: np.ndarray, above: np.ndarray) -> bool:
-        return bool((values > above).sum() > (values <= above).sum())
-
-    # The first joints of a body span its head and both arms; those of a hand or a face lie close together.
-    start, whole = extent(slice(HAND_JOINTS)), extent(slice(None))
-    if mostly(whole / 4, np.nan_to_num(start)):
-        return True
-    for hand in (parts[side] for side in ("left_hand", "right_hand") if side in parts):
-        gap = np.linalg.norm(places[:, hand[0]] - places[:, layout.parents[hand[0]]], axis=-1)
-        if mostly(start / 2, extent(hand)) and mostly(gap, start / 3):
-            return True
-    return False
+    joints, parts = range(layout.num_joints), named_parts(layout)
+    bones = [(joint, parent) for joint, parent in enumerate(layout.parents) if joint != parent]
+    wrists = [parts[hand][0] for hand in ("left_hand", "right_hand") if hand in parts]
+    links = _KNUCKLES if layout.name == "hand21" else [(wrist, layout.parents[wrist]) for wrist in wrists]
+    near = _NEAR * size(joints)
+    misfit = distance(bones) > near or any(distance([link]) > near for link in links)
+    face_first = "face" in parts and size(parts["body"]) < _NEAR * size(parts["face"])
+    return distance(list(pairwise(joints))) < near and (misfit or face_first)

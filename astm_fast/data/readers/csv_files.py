@@ -17,14 +17,15 @@ from astm_fast.data.classes import class_key
 from astm_fast.data.clip import NobodyError
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.readers import deeplabcut, mediapipe
-from astm_fast.data.readers.csv_header import Header, find_header
+from astm_fast.data.readers.csv_header import find_header
 from astm_fast.data.readers.csv_table import Opener, Table
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.frame_folders import refuse_several_videos
 from astm_fast.data.readers.keys import JOINT_NUMBER, as_id, is_usual, stated_time_unit
-from astm_fast.data.readers.raw_clip import RawClip, Rows, drop_absent, trust_unrated
+from astm_fast.data.readers.raw_clip import RawClip, Rows, drop_absent, scatter_joints, trust_unrated
 from astm_fast.layouts import joint_key
 
+# The header is looked for in this many lines; a judgement. Qualisys writes 11 above it.
 _TITLE_LINES = 50
 
 
@@ -45,20 +46,18 @@ def read_records(records: list[dict[str, Any]]) -> RawClip:
 def _read_table(open_file: Opener) -> RawClip:
     with open_file() as file:
         top = list(islice(file, _TITLE_LINES))
-    if found := deeplabcut.find_header(top):
-        line, separator, levels = found
-        names = [" ".join(it) for it in zip(levels["bodyparts"], levels["coords"], strict=False)]
-        header = Header(line, separator, names, [list(range(1, len(names)))])
-        return deeplabcut.read_table(Table(open_file, header), levels)
-    header = find_header(top)
+    header = deeplabcut.find_header(top) or find_header(top)
     table = Table(open_file, header)
     raw = _read_points(table)
     rows = _read_rows(table)
     refuse_several_videos(table.text("video"), rows)
     if "joint" in header.roles:
         raw = _gather_joints(table, raw, rows)
+    elif header.people:
+        raw.rows = rows.take(np.repeat(rows.entries, len(header.people)).tolist())
+        raw.rows.ids = list(header.people) * len(table)
     else:
-        raw.rows = _for_each_person(rows, header.people) if header.people else rows
+        raw.rows = rows
     labels = Counter(filter(None, rows.labels or ()))
     raw.label = labels.most_common(1)[0][0] if len(set(map(class_key, labels))) == 1 else None
     rates = table.numbers([header.roles["fps"]]) if "fps" in header.roles else np.zeros(1)
@@ -69,7 +68,7 @@ def _read_table(open_file: Opener) -> RawClip:
 def _read_points(table: Table) -> RawClip:
     """A pose for each row, without the channels whose columns are empty."""
     header = table.header
-    check_count(len(header.coordinates), MAX_JOINTS, "joints")
+    check_count(len(header.coordinates) / max(len(header.people), 1), MAX_JOINTS, "joints")
     values = table.numbers(header.coordinates)
     if header.scored is None:
         return RawClip(values[:, 0])
@@ -89,8 +88,7 @@ def _read_points(table: Table) -> RawClip:
 def _on_mediapipe_layout(raw: RawClip) -> RawClip:
     names = list(raw.joints or ())
     layout = mediapipe.smallest_layout(names)
-    points = np.full((len(raw.points), layout.num_joints, raw.points.shape[2]), np.nan)
-    points[:, [layout.joints.index(name) for name in names]] = raw.points
+    points = scatter_joints(raw.points, [layout.joints.index(name) for name in names], layout.num_joints)
     return replace(raw, points=points, joints=layout.joints, layout=layout, partial=True)
 
 
@@ -114,27 +112,12 @@ def _read_rows(table: Table) -> Rows:
     if several and not is_usual("person", names[roles["person"]]):
         # A column such as `id` or `subject_id` may as well number clips that follow each other.
         several = False
-        if rows.numbers is not None and np.count_nonzero(np.diff(rows.numbers)) >= len(
-            set(rows.numbers.tolist())
-        ):
+        numbers = np.zeros(1) if rows.numbers is None else rows.numbers
+        if np.count_nonzero(np.diff(numbers)) >= len(set(numbers.tolist())):
             rows.ids = None
     if (several or "joint" in roles) and rows.numbers is None and rows.stamps is None:
         raise ValueError("no Frame column says which rows belong together; give that column the name `frame`")
     return rows
-
-
-def _for_each_person(rows: Rows, people: Sequence[str]) -> Rows:
-    """Rows that each hold all `people`, as a row for each of them."""
-    entries = np.repeat(rows.entries, len(people))
-    return replace(
-        rows,
-        entries=entries,
-        numbers=None if rows.numbers is None else rows.numbers[entries],
-        stamps=rows.stamps and [rows.stamps[row] for row in entries],
-        ids=list(people) * len(rows.entries),
-        labels=rows.labels and [rows.labels[row] for row in entries],
-        lines=rows.lines and [rows.lines[row] for row in entries],
-    )
 
 
 def _gather_joints(table: Table, raw: RawClip, rows: Rows) -> RawClip:
@@ -146,16 +129,7 @@ def _gather_joints(table: Table, raw: RawClip, rows: Rows) -> RawClip:
         raise NobodyError
     parts = _parts(table, used)
     joints = _joints(table, cells, used, parts)
-    ids = rows.ids or [""] * len(cells)
-    if rows.ids and not is_usual("person", table.header.names[table.header.roles["person"]]):
-        # An `id` that never comes with two joints numbers the joints, or the rows.
-        pairs = {(ids[row], cells[row]) for row in used}
-        if len(pairs) == len({person for person, _ in pairs}) > 1:
-            ids = [""] * len(cells)
-    if not parts and not any(ids) and "part" in table.header.roles:  # such as `hand`, numbered 0 and 1
-        ids = table.text("part") or ids
-    if parts and rows.ids and "hand" in table.header.names[table.header.roles["person"]].lower():
-        ids = [""] * len(cells)
+    ids = _owners(table, rows, used, bool(parts)) or [""] * len(cells)
     varies = rows.numbers is not None and (np.ptp(rows.numbers) > 0 or not rows.stamps)
     frames: Any = rows.numbers.tolist() if rows.numbers is not None and varies else rows.stamps
 
@@ -168,28 +142,33 @@ def _gather_joints(table: Table, raw: RawClip, rows: Rows) -> RawClip:
     index_of = {joint: i for i, joint in enumerate(sorted(distinct) if numbered else distinct)}
     check_count(len(index_of), MAX_JOINTS, "joints")
     check_count(len(pose_of) * len(index_of) * values.shape[-1], MAX_VALUES, "values in one clip")
-    places = [
-        (pose_of[frames[row], ids[row]], index_of[joint]) for row, joint in zip(used, joints, strict=True)
-    ]
-    seen: dict[tuple[int, int], int] = {}
-    for row, place in zip(used, places, strict=True):
-        if seen.setdefault(place, row) != row:
+    row_at = np.full((len(pose_of), len(index_of)), -1)
+    for row, joint in zip(used, joints, strict=True):
+        place = pose_of[frames[row], ids[row]], index_of[joint]
+        if row_at[place] >= 0:
             hint = "" if len(set(ids)) > 1 else "; several people need a `person` column"
-            raise table.fault(row, f"repeats the frame and joint of line {table.lines[seen[place]]}{hint}")
-    poses = np.full((len(pose_of), len(index_of), values.shape[-1]), np.nan)
-    poses[tuple(np.transpose(places))] = values[used]
-
-    starts = list(first_rows.values())
-    gathered = Rows(np.arange(len(starts)), ids=[ids[row] for row in starts], merged=True)
-    gathered.numbers = None if rows.numbers is None else rows.numbers[starts]
-    gathered.stamps = rows.stamps and [rows.stamps[row] for row in starts]
-    gathered.labels = rows.labels and [rows.labels[row] for row in starts]
-    gathered.time_unit = rows.time_unit
+            raise table.fault(row, f"repeats the frame and joint of line {table.lines[row_at[place]]}{hint}")
+        row_at[place] = row
+    poses = np.where(row_at[..., None] >= 0, values[row_at], np.nan)
+    gathered = replace(rows, ids=ids, lines=None, merged=True).take(list(first_rows.values()))
     raw = RawClip(poses, raw.scored, rows=gathered, partial=True)
     if numbered:
         return replace(raw, joint_numbers=list(index_of))
     raw.joints = list(index_of)
     return _on_mediapipe_layout(raw) if parts else raw
+
+
+def _owners(table: Table, rows: Rows, used: list[int], has_parts: bool) -> Sequence[str] | None:
+    """Whose joint each row of a long file is, if a column says so."""
+    ids, cells = rows.ids, table.text("joint") or []
+    name = table.header.names[table.header.roles["person"]] if ids else ""
+    if ids and not is_usual("person", name):
+        # An `id` that never comes with two joints numbers the joints, or the rows.
+        pairs = {(ids[row], cells[row]) for row in used}
+        ids = None if len(pairs) == len({person for person, _ in pairs}) > 1 else ids
+    if has_parts:
+        return None if "hand" in name.lower() else ids
+    return ids if any(ids or ()) else table.text("part")  # such as `hand`, numbered 0 and 1
 
 
 def _parts(table: Table, used: list[int]) -> list[str] | None:

@@ -10,6 +10,7 @@ from astm_fast.data.clip import HOW_TO_CONVERT
 from astm_fast.data.readers import mediapipe
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.keys import JOINT_NUMBER, SCORES, is_position, is_usual, plain, with_role
+from astm_fast.layouts.names import WORD
 
 _SEPARATORS = ",;\t|"
 _SCORES = (*SCORES, "v", "c", "p")
@@ -28,6 +29,7 @@ _NUMBER = re.compile(r'(?i)\s*"?([-+]?[\d.]+(e[-+]?\d+)?|nan)?"?\s*')
 _PERSONS_JOINT = re.compile(
     r"(?i)(?:inst|instance|track|person|player|animal|individual)[\W_]*(\d+)[\W_]+(.+)"
 )
+# Fewer bare numbers in a row are taken for a title; a judgement.
 _FEWEST_NUMBERED_COLUMNS = 8
 # The joints of COCO's, OpenPose's and Halpe's bodies, which are not the start of MediaPipe's pose.
 _OTHER_BODIES = (17, 18, 25, 26)
@@ -109,10 +111,9 @@ def _parse_header(line: int, separator: str, cells: Sequence[str]) -> Header | N
         raise ValueError("there is one x and one y column, but none such as LandmarkID that names the joint")
     if is_long:
         joints = {"": joints.get("") or next(iter(joints.values()))}
-        if scores := [column[word] for word in SCORES if word in column]:
-            joints[""].setdefault("confidence", scores[0])
-        if "presence" in column:
-            joints[""]["presence"] = column["presence"]
+        _add_ratings(
+            joints, {"": ("", "")}, {word: column[word] for word in (*SCORES, "presence") if word in column}
+        )
     else:
         joints.pop("", None)  # beside named joints, a bare x and y are where the person is
     roles = _find_roles(names, claimed, is_long)
@@ -234,7 +235,7 @@ def _add_ratings(joints: _Joints, affixes: dict[str, tuple[str, str]], column: d
 
     Their names have that word in place of the axis, and may lack what all joints share: `v0` for `x0_coord`.
     """
-    words = {joint: re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+", joint) for joint in joints}
+    words = {joint: WORD.findall(joint) for joint in joints}
     shared = set.intersection(*map(set, words.values())) if words else set()
     for joint, columns in joints.items():
         own = plain("".join(word for word in words[joint] if word not in shared) or joint)
@@ -242,4 +243,4 @@ def _add_ratings(joints: _Joints, affixes: dict[str, tuple[str, str]], column: d
         for channel, spellings in (("confidence", _SCORES), ("presence", ("presence",))):
             keys = (before + word + after for before, after in places for word in spellings)
             if key := next((key for key in keys if key in column), None):
-                columns[channel] = column[key]
+                columns.setdefault(channel, column[key])

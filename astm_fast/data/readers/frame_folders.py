@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from astm_fast.data.clip import NobodyError
 from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.json_poses import Pose, stack_poses
 from astm_fast.data.readers.raw_clip import RawClip, Rows
 
 # The video's name, the frame's number, and what follows, such as `_keypoints.json`.
@@ -66,7 +68,14 @@ def read_frames(path: Path, suffixes: Container[str], read: Callable[[Path], Raw
             if number in frames:
                 raise ValueError(f"another file has frame {number} too")
             frames[number] = _read_frame(folder / name, read)
-    return _join(frames, dict(files))
+    first = next(filter(None, frames.values()), None)
+    joined, rows = stack_poses(list(map(_people, frames.values())), [name for _, name in files])
+    if first is None or not joined.points.size:
+        raise NobodyError
+    rows.numbers = np.array(list(frames), np.float64)[rows.entries]
+    return replace(
+        joined, rows=rows, single_frame=len(frames) == 1, source_fps=first.source_fps, facts=first.facts
+    )
 
 
 def _read_frame(path: Path, read: Callable[[Path], RawClip]) -> RawClip | None:
@@ -81,34 +90,12 @@ def _read_frame(path: Path, read: Callable[[Path], RawClip]) -> RawClip | None:
     return raw
 
 
-def _join(frames: dict[int, RawClip | None], names: dict[int, str]) -> RawClip:
-    seen = {number: raw for number, raw in frames.items() if raw}
-    if not seen:
-        raise NobodyError
-    first_number, first = max(seen.items(), key=lambda item: item[1].points[0].size)
-    poses = []
-    ids: list[str] = []
-    for number, raw in frames.items():
-        with naming(names[number]):
-            poses.append(_like(raw, first, names[first_number]))
-        ids += (raw and raw.rows and raw.rows.ids) or [""] * len(poses[-1])
-    entries = np.repeat(np.arange(len(poses)), [len(it) for it in poses])
-    rows = Rows(entries, numbers=np.array(list(frames), np.float64)[entries], ids=ids)
-    return replace(first, points=np.concatenate(poses), rows=rows, single_frame=len(frames) == 1)
-
-
-def _like(raw: RawClip | None, first: RawClip, first_name: str) -> np.ndarray:
-    """A frame's poses on the joints of `first`."""
-    poses = np.full((len(raw.points) if raw else 1, *first.points.shape[1:]), np.nan)
-    if raw is None:
-        return poses
-    own, all_joints = (list(it.joints or it.joint_numbers or ()) for it in (raw, first))
-    if raw.points.shape[1:] == poses.shape[1:] and own == all_joints:
-        return raw.points
-    channels, lacks_score = raw.points.shape[-1], bool(first.scored and raw.scored is False)
-    if not (own and set(own) <= set(all_joints) and channels + lacks_score == poses.shape[-1]):
-        raise ValueError(f"its points have shape {raw.points.shape[1:]}, unlike those of {first_name}")
-    places = [all_joints.index(joint) for joint in own]
-    poses[:, places] = 1
-    poses[:, places, :channels] = raw.points
-    return poses
+def _people(frame: RawClip | None) -> list[Pose]:
+    if frame is None:
+        return []
+    joints: Any = tuple(frame.joints or frame.joint_numbers or ()) or None
+    ids = (frame.rows and frame.rows.ids) or [""] * len(frame.points)
+    return [
+        Pose(pose, frame.scored, joints, frame.layout, person)
+        for pose, person in zip(frame.points, ids, strict=True)
+    ]

@@ -20,12 +20,13 @@ from astm_fast.data.readers.frame_folders import refuse_several_videos
 from astm_fast.data.readers.json_people import find_people, is_detection
 from astm_fast.data.readers.json_poses import Pose, as_list, stack_poses
 from astm_fast.data.readers.keys import as_id, is_usual, plain, stated_time_unit, with_role
-from astm_fast.data.readers.raw_clip import RawClip, Rows
+from astm_fast.data.readers.raw_clip import RawClip
 from astm_fast.layouts import LAYOUTS
 
 # The keys, as `plain` gives them, under which a file keeps its list of frames.
 _FRAME_LISTS = ("frames", "instanceinfo", "data", "sequence", "framedata", "posedata", "annotations")
 _PEOPLE_LISTS = {"people", "bodies", "instances", "persons"}
+# A bare list of up to this many poses may be one picture's people; a judgement.
 _SMALL_CROWD = 12
 # MMPose's skeletons that are built-in layouts under other names of the joints.
 _FOUND_BY_COUNT = ("coco_wholebody", "halpe", "halpe26", "coco_wholebody_hand", "onehand10k")
@@ -70,9 +71,7 @@ def read_json_lines(path: Path) -> RawClip:
 def parse_frame(content: Any) -> Frame | None:
     """The people in one decoded frame, or None if there are none. Marks of missing joints stay."""
     people = find_people(content)
-    if not people:
-        return None
-    raw = stack_poses(people, [0] * len(people))
+    raw, _ = stack_poses([people], [0])
     if not raw.points.size:
         return None
     if raw.points.ndim != 3:
@@ -134,7 +133,9 @@ def _read_object(content: dict[str, Any]) -> RawClip:
         if isinstance(held, list):
             if keys.get("data") and all(isinstance(it, dict) and "skeleton" in it for it in held):
                 return _kinetics(content)
-            return _with_names(_read_list(held), _mmpose_names(content) or _coco_names(content))
+            raw, names = _read_list(held), _joint_names(content)
+            fit = raw.points.shape[1:-1] == (len(set(names)),) and not all(map(str.isdecimal, names))
+            return replace(raw, joints=names) if fit and not raw.joints else raw
     if _are_numbered(content):
         return _read_numbered(content)
 
@@ -172,29 +173,26 @@ def _read_numbered(content: dict[str, Any]) -> RawClip:
 def _read_entries(entries: list[Any], numbers: np.ndarray | None = None) -> RawClip:
     """An entry is a frame, or with others of the same number or time, a part of one."""
     numbers = _frame_numbers(entries) if numbers is None else numbers
-    poses: list[Pose | None] = []
-    entry_of: list[int] = []
-    shown = list(range(len(entries))) if numbers is None else [round(it) for it in numbers.tolist()]
-    for index, entry in enumerate(entries):
-        try:
-            people = find_people(entry)
-        except ValueError:
-            with naming(f"frame {shown[index]}"):
-                raise
-        poses.extend(people if people else [None])
-        entry_of += [index] * max(len(people), 1)
-    raw = stack_poses(poses, [shown[index] for index in entry_of])
+    shown = range(len(entries)) if numbers is None else [round(number) for number in numbers.tolist()]
+    frames: list[list[Pose]] = []
+    try:
+        frames.extend(map(find_people, entries))
+    except ValueError:
+        with naming(f"frame {shown[len(frames)]}"):
+            raise
+    raw, rows = stack_poses(frames, shown)
     if not raw.points.size:
         raise NobodyError
-    rows = Rows(np.array(entry_of), ids=[pose.person_id if pose else "" for pose in poses])
     if numbers is not None:
         rows.numbers = numbers[rows.entries]
     if key := _common_key("time", entries, (int, float, str)):
-        rows.stamps = [_scalar(entries[index], key) for index in entry_of]
+        rows.stamps = [_scalar(entries[index], key) for index in rows.entries]
         rows.time_unit = stated_time_unit(key, rows.stamps[0])
         rows.merged = plain(key) == "imageid"
     key = _common_key("video", entries, (int, str))
-    refuse_several_videos([as_id(_scalar(entries[index], key)) for index in entry_of] if key else None, rows)
+    refuse_several_videos(
+        [as_id(_scalar(entries[index], key)) for index in rows.entries] if key else None, rows
+    )
     return replace(raw, rows=rows)
 
 
@@ -232,30 +230,17 @@ def _stated_rate(content: dict[str, Any]) -> float | None:
     return None
 
 
-def _mmpose_names(content: dict[str, Any]) -> list[Any]:
-    """MMPose's demo scripts describe the skeleton."""
-    meta = content.get("meta_info")
-    if not isinstance(meta, dict) or meta.get("dataset_name") in _FOUND_BY_COUNT:
-        return []
-    names = meta.get("keypoint_id2name")
-    if not isinstance(names, dict):
-        return []
-    return [names[str(joint)] for joint in range(len(names)) if str(joint) in names]
-
-
-def _coco_names(content: dict[str, Any]) -> list[Any]:
-    """COCO's form names the joints in its `categories`. PoseTrack and AP-10K have 17 that are not COCO's."""
-    categories = content.get("categories")
-    for category in categories if isinstance(categories, list) else ():
-        if isinstance(category, dict) and isinstance(category.get("keypoints"), list):
-            return list(category["keypoints"])
+def _joint_names(content: dict[str, Any]) -> list[str]:
+    """From MMPose's demos or COCO's `categories`. PoseTrack and AP-10K have 17 that are not COCO's."""
+    match content:
+        case {"meta_info": {"keypoint_id2name": dict(names)} as meta} if (
+            meta.get("dataset_name") not in _FOUND_BY_COUNT
+        ):
+            return [str(names[str(joint)]) for joint in range(len(names)) if str(joint) in names]
+        case {"categories": list(categories)}:
+            listed = (category.get("keypoints") for category in categories if isinstance(category, dict))
+            return next((list(map(str, names)) for names in listed if isinstance(names, list)), [])
     return []
-
-
-def _with_names(raw: RawClip, names: list[Any]) -> RawClip:
-    if raw.joints or raw.points.ndim != 3 or len(set(map(str, names))) != raw.points.shape[1]:
-        return raw
-    return raw if all(str(it).isdecimal() for it in names) else replace(raw, joints=list(map(str, names)))
 
 
 def _nw_ucla(content: dict[str, Any]) -> RawClip:

@@ -10,7 +10,7 @@ import numpy as np
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.keys import JOINT_NUMBER, SCORES, plain
-from astm_fast.data.readers.raw_clip import FEWEST_COUNTED, RawClip, drop_absent, trust_unrated
+from astm_fast.data.readers.raw_clip import FEWEST_COUNTED, RawClip, Rows, drop_absent, trust_unrated
 from astm_fast.layouts import Layout, joint_key
 
 _NAME_KEYS = ("name", "part", "keypoint", "joint", "landmark", "landmarkname", "jointname", "label")
@@ -135,11 +135,15 @@ def _flatten(joint: dict[str, Any]) -> dict[str, Any]:
     return {plain(key): value for key, value in merged.items()}
 
 
-def stack_poses(poses: Sequence[Pose | None], frames: Sequence[int]) -> RawClip:
-    """All poses as rows on the same joints. None is a frame with nobody; `frames` serve in messages."""
+def stack_poses(frames: Sequence[Sequence[Pose]], names: Sequence[object]) -> tuple[RawClip, Rows]:
+    """Each frame's people as rows on the same joints. The frames' `names` serve in messages."""
+    listed: list[Sequence[Pose | None]] = [people or [None] for people in frames]
+    poses = [pose for people in listed for pose in people]
+    entries = np.repeat(np.arange(len(frames)), list(map(len, listed)))
+    rows = Rows(entries, ids=[pose.person_id if pose else "" for pose in poses])
     seen = [(row, pose) for row, pose in enumerate(poses) if pose and not np.isnan(pose.values).all()]
     if not seen:
-        return RawClip(np.zeros((len(poses), 0, 2)))
+        return RawClip(np.zeros((len(poses), 0, 2))), rows
     first_row, first = max(seen, key=lambda it: _fullness(it[1]))
     orders = dict.fromkeys([first.joints, *(pose.joints for _, pose in seen)])
     joints: list[Any] = list(dict.fromkeys(joint for order in orders for joint in order or ()))
@@ -161,8 +165,8 @@ def stack_poses(poses: Sequence[Pose | None], frames: Sequence[int]) -> RawClip:
         alike = values.shape[-1] == shape[-1] if joints else values.shape == shape
         if not alike or bool(pose.joints) != bool(joints):
             raise ValueError(
-                f"frame {frames[row]}: {_describe(pose)}, "
-                f"but frame {frames[first_row]} has {_describe(first)}"
+                f"frame {names[entries[row]]}: {_describe(pose)}, "
+                f"but frame {names[entries[first_row]]} has {_describe(first)}"
             )
         points[row, places[pose.joints]] = values
     raw = RawClip(points, first.scored, partial=bool(joints))
@@ -171,7 +175,7 @@ def stack_poses(poses: Sequence[Pose | None], frames: Sequence[int]) -> RawClip:
     elif joints:
         raw.joints = joints
         raw.layout = first.layout if first.layout and first.layout.joints == tuple(joints) else None
-    return raw
+    return raw, rows
 
 
 def _fullness(pose: Pose) -> tuple[bool, int, bool]:

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.readers.keys import LEAST_PRESENCE
 from astm_fast.layouts import Layout
 
-# Fewer values than this may rise by one by chance, without being the joints' numbers.
+# Fewer values than this may rise by one by chance, without being the joints' numbers; a judgement.
 FEWEST_COUNTED = 10
 
 
@@ -40,6 +41,15 @@ class Rows:
     lines: Sequence[int] | None = None
     merged: bool = False
     detections: bool = False
+
+    def take(self, rows: Sequence[int]) -> Rows:
+        """These rows, in this order. One that is taken twice is two poses of one entry."""
+        columns = {key: getattr(self, key) for key in ("stamps", "ids", "labels", "lines")}
+        taken: dict[str, Any] = {
+            key: cells and [cells[row] for row in rows] for key, cells in columns.items()
+        }
+        numbers = None if self.numbers is None else self.numbers[rows]
+        return replace(self, entries=np.unique(rows, return_inverse=True)[1], numbers=numbers, **taken)
 
 
 @dataclass
@@ -79,6 +89,15 @@ class RawClip:
     single_frame: bool = False
     source_fps: float | None = None
     facts: dict[str, Any] = field(default_factory=dict)
+
+
+def scatter_joints(points: np.ndarray, places: Sequence[int] | np.ndarray, count: int) -> np.ndarray:
+    """Points (..., V, C) at their `places` among `count` joints, the others of which are missing."""
+    check_count(count, MAX_JOINTS, "joints")
+    check_count(points.size / points.shape[-2] * count, MAX_VALUES, "values in one clip")
+    spread = np.full((*points.shape[:-2], count, points.shape[-1]), np.nan, points.dtype)
+    spread[..., places, :] = points
+    return spread
 
 
 def drop_absent(poses: np.ndarray, presence: np.ndarray, scored: bool) -> np.ndarray:

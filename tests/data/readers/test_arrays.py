@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 from astm_fast.data import Clip, NobodyError, as_clip, read_clip
 from astm_fast.layouts import LAYOUTS
 from tests.data.readers.test_cases import FOLDER as CASES
-from tests.data.samples import metres, pixels, write
+from tests.data.samples import HUMAN36M, metres, pixels, write
 
 
 @pytest.mark.parametrize(
@@ -124,8 +124,7 @@ def test_layout_by_joint_count():
 
 
 def test_joint_counts_that_other_skeletons_share_need_a_layout():
-    human36m = metres(joints=17)
-    human36m[:, 1], human36m[:, 4] = human36m[:, 0] + (0.1, 0, 0), human36m[:, 0] - (0.1, 0, 0)
+    human36m = np.c_[HUMAN36M / 100, np.full(17, 3)] + metres(joints=17) / 20
     for points, name in ((metres(joints=15), "smarthome15"), (human36m, "coco17")):
         with pytest.raises(ValueError, match=f"could be {name} or .* say which with --layout"):
             as_clip(points).require_layout()

@@ -21,7 +21,10 @@ def scene(people, frames, seed):
     """People (M, T, 17, 3) far apart, of whom some are out of view in the middle frames."""
     random = np.random.default_rng(seed)
     points = pixels(people, seed=seed)[:, None] + np.float32([[[t, t, 0]] for t in range(frames)])
-    points[..., 0] += 4000 * np.arange(people)[:, None, None]
+    points[..., 1] += 1000 * np.float32(
+        [0, 0, 0, 0, 0, 1, 1, 2, 2, 3, 3, 3, 3, 5, 5, 7, 7]
+    )  # from head to foot
+    points[..., 0] += 20000 * np.arange(people)[:, None, None]
     points[:, 4:-1][random.random((people, frames - 5)) < 0.3] = np.nan
     return points
 
