@@ -10,6 +10,11 @@ import torch
 
 from astm_fast import distributed
 
+# Graphs whose capture CUDA invalidated, and to which PyTorch may still hold a pointer; see `_recover`.
+_abandoned: list["torch.cuda.CUDAGraph"] = []
+# An error of CUDA's is followed by several lines of general advice. The length is a judgement.
+_REASON_LENGTH = 300
+
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
@@ -36,8 +41,8 @@ def capture(
         try:
             _record(graph, function, pool)
         except RuntimeError as error:
-            failure = " ".join(str(error.__context__ or error).split())[:300]
-            _recover(device, pool)
+            failure = " ".join(str(error.__context__ or error).split())[:_REASON_LENGTH]
+            _recover(graph, device, pool)
     torch.cuda.current_stream().wait_stream(stream)
     failures = distributed.from_each_process(failure) if together else [failure]
     if reason := next(filter(None, failures), None):
@@ -57,8 +62,16 @@ def _record(
         graph.capture_end()
 
 
-def _recover(device: torch.device, pool: tuple[int, int]) -> None:
-    """A capture that CUDA has invalidated leaves the allocator and the random generator as if it went on."""
-    with contextlib.suppress(RuntimeError):  # it has ended already if the error was not CUDA's
+def _recover(graph: "torch.cuda.CUDAGraph", device: torch.device, pool: tuple[int, int]) -> None:
+    """A capture that CUDA has invalidated leaves the allocators and the random generator as if it went on.
+
+    The device's allocator can be told that it is over. That of pinned host memory has no such call in Python:
+    in torch 2.11 it goes on asking `graph`, by a raw pointer, whether an allocation belongs to its capture.
+    A living graph always says no, so it is kept. An empty capture then resets the generator.
+    """
+    # This raises if PyTorch has ended both pools itself: the error was not CUDA's, or the release is newer.
+    with contextlib.suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+        _abandoned.append(graph)
+        torch._C._cuda_releasePool(device.index, pool)  # steps without a graph need that memory
     _record(torch.cuda.CUDAGraph(), lambda: torch.zeros(1, device=device), None)
