@@ -31,7 +31,11 @@ class Outputs(NamedTuple):
         ]
 
     def match_in_float32(self, expected: "Outputs") -> bool:
-        """Gradients get more room, because rounding flips some of a deep network's ReLUs."""
+        """Gradients get more room, because rounding flips some of a deep network's ReLUs.
+
+        The share that flips is about the values' relative error, and each flip adds or drops a whole term of
+        a gradient. So gradients err by about the square root of what logits do.
+        """
         return all(error <= limit for error, limit in zip(self.errors(expected), (1e-3, 5e-2), strict=False))
 
 

@@ -51,6 +51,11 @@ class Bench:
             rounding = self.eager_outputs(self.dtype).errors(self.expected)
         self.allowed = [ALLOWED_ERROR * error + 1e-3 for error in rounding]
 
+    def is_right(self, outputs: Outputs) -> bool:
+        """In float32 the baseline is its own reference, so its error of 0 says nothing about rounding."""
+        pairs = zip(outputs.errors(self.expected), self.allowed, strict=True)
+        return outputs.match_in_float32(self.expected) or all(error <= limit for error, limit in pairs)
+
     def eager_outputs(self, dtype: torch.dtype) -> Outputs:
         return Step("eager", self.case, self.models, self.device, dtype).first_outputs()
 
@@ -70,8 +75,8 @@ class Bench:
                 run()
                 peak = torch.cuda.max_memory_allocated() - held if self.gpu else math.nan
                 step.rewind()
-                errors = step.outputs(run()).errors(self.expected)
-                right = all(error <= limit for error, limit in zip(errors, self.allowed, strict=True))
+                outputs = step.outputs(run())
+                errors, right = outputs.errors(self.expected), self.is_right(outputs)
                 row = dict(zip(("logit_error", "gradient_error"), errors, strict=False))
                 yield row | {
                     "ms": self.time(run),

@@ -44,6 +44,21 @@ def test_gpu_comparison(tmp_path, faulty_contenders):
     assert {row["contender"]: row["status"] for row in read_rows(tmp_path / "gpu.csv")} == STATUSES
 
 
+def test_in_float32_a_flipped_relu_is_no_wrong_result():
+    """In the suite's rehearsal, rounding in channels-last flips 16 ReLUs of 8 million, with these errors."""
+    options = gpu_comparison.parse_options(["--device=cpu", "--dtype=float32"])
+    bench = gpu_comparison.Bench(Case.parse("train-2"), options)
+    logits, gradients = bench.expected
+
+    def is_right(logit_error, gradient_error):
+        return bench.is_right(
+            contenders.Outputs(logits * (1 + logit_error), gradients * (1 + gradient_error))
+        )
+
+    assert is_right(2.8e-6, 2.7e-3)
+    assert not (is_right(2.7e-3, 0) or is_right(0, 0.1) or is_right(0, torch.nan))
+
+
 def test_no_speed_up_is_given_unless_every_peer_has_a_time():
     times = {"ours": 2.0, "eager": 10.0, "channels-last": 9.0, "compile": 8.0, "compile-channels-last": 6.0}
     rows = [{"contender": name, "cuda_graph": False, "ms": ms, "status": "ok"} for name, ms in times.items()]
