@@ -14,13 +14,15 @@ from astm_fast.kernels import launch, tiles
 from astm_fast.kernels.interface import tensors_of
 from astm_fast.kernels.plans import Plan
 from astm_fast.models import create_model
-from astm_fast.models.bodies import body_weights, find_absent
-from astm_fast.ops.context import Context
-from benchmarks.gpu_stub import Driver, targeting
+from astm_fast.ops.high_order_features import stream_channels
+from astm_fast.training.recipes import TRIO
+from benchmarks.gpu_stub import Driver, as_on_a_gpu, targeting
 from benchmarks.workloads import randomise
 
 
 class Workload(NamedTuple):
+    """A model and a batch. In `training`, norms use the batch's statistics and a backward pass follows."""
+
     model: str = "astmnet"
     preset: str = "paper"
     clips: int = 32
@@ -30,6 +32,7 @@ class Workload(NamedTuple):
     layout: str = "ntu25"
     people: int = 2
     in_channels: int = 3
+    forward_only: bool = False
 
 
 WORKLOADS = {
@@ -44,6 +47,16 @@ WORKLOADS = {
     "stgcnpp": Workload("stgcnpp"),
     "float32": Workload(clips=8, dtype=torch.float32),
 }
+
+
+def default_run() -> list[Workload]:
+    """All that `astm-fast train` asks of the kernels on NW-UCLA, and on the synthetic clips.
+
+    Each member takes its first statistics from a forward pass, trains in bfloat16, and is scored in float32.
+    """
+    members = [WORKLOADS["clips"]._replace(in_channels=stream_channels(names)) for names in TRIO.split(",")]
+    phases: list[dict[str, Any]] = [{"forward_only": True}, {}, {"training": False, "dtype": torch.float32}]
+    return [member._replace(**phase) for member in members for phase in phases]
 
 
 class Call(NamedTuple):
@@ -95,13 +108,12 @@ def record(workload: Workload, device: str) -> list[Call]:
     model.to(device).train(workload.training)
     shape = workload.clips, workload.in_channels, workload.frames, model.num_point, workload.people
     x = torch.randn(shape, device=device)
-    skipping = workload.clips > 1 and workload.people > 1
+    backward = workload.training and not workload.forward_only
 
     def step() -> None:
-        context = Context("triton", workload.dtype, body_weights(find_absent(x)) if skipping else None)
-        with torch.set_grad_enabled(workload.training):
-            features = model._pooled(model._to_bodies(model._features(x)), context)
-        if workload.training:
+        with as_on_a_gpu(workload.dtype), torch.set_grad_enabled(backward):
+            features = model.embed(x)
+        if backward:
             features.backward(torch.randn_like(features))
 
     return record_calls(step, device)

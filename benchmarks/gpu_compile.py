@@ -3,12 +3,15 @@
     python -m benchmarks.gpu_compile            # every target, dtype and preset
     python -m benchmarks.gpu_compile --quick    # every tile for sm_90, and every kernel for one other target
 
+The binaries stay in Triton's cache, so this also spares a later run from compiling them one after the other.
+
 Each kernel must fit the shared memory of a consumer card. In 16 bits, one with a product must use tensor
 cores, and none may spill registers from Triton 3.6 on, for which the tiles are chosen. None may have a
 pattern that Triton is known to compile wrongly.
 """
 
 import argparse
+import functools
 import itertools
 import multiprocessing
 import os
@@ -20,12 +23,13 @@ from typing import Any
 
 import torch
 import triton
+from triton.backends.nvidia import driver as nvidia
 
 from astm_fast.backends.triton import RELEASE
 from astm_fast.ops.activate import materialize
 from astm_fast.ops.context import Context
 from astm_fast.ops.temporal_conv import conv_norm
-from benchmarks.gpu_calls import WORKLOADS, Call, Workload, compile_calls, record, record_calls
+from benchmarks.gpu_calls import WORKLOADS, Call, Workload, compile_calls, default_run, record, record_calls
 
 CORES = len(os.sched_getaffinity(0))
 SHARED_LIMIT = 99 * 1024
@@ -82,15 +86,27 @@ def faults(kernel: Any, dtype: torch.dtype) -> list[str]:
     return found
 
 
-def _check(index: int) -> dict[str, tuple[str, list[str]]]:
+def build_launcher(kernel: Any) -> None:
+    """Triton 3.6 runs the C compiler once for each kernel signature, and only when it first loads the kernel.
+
+    This puts the result in its cache. It links the GPU's driver, but does not start CUDA.
+    """
+    if hasattr(nvidia, "make_launcher"):  # later releases have one launcher for all kernels
+        nvidia.CudaLauncher(kernel.src, kernel.metadata)
+
+
+def _check(index: int, launchers: bool) -> dict[str, tuple[str, list[str]]]:
     call, target, dtype = _jobs[index]
+    kernels = compile_calls([call], target)
+    for kernel in kernels if launchers else ():
+        build_launcher(kernel)
     return {
         kernel.hash: (
             f"sm_{target:<4}{str(dtype)[6:]:9}{kernel.name:28}{kernel.metadata.shared / 1024:5.0f} KB"
             f"{resources(kernel)[0]:5} registers  {', '.join(call.keys)}",
             faults(kernel, dtype),
         )
-        for kernel in compile_calls([call], target)
+        for kernel in kernels
     }
 
 
@@ -170,26 +186,39 @@ def _target(name: str) -> int:
         return pool.apply(capability)
 
 
-def main() -> int:
+def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--targets", type=_target, nargs="+", default=TARGETS, help="such as 90, or 'this'")
     parser.add_argument("--dtypes", nargs="+", type=lambda name: getattr(torch, name), default=DTYPES)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="in place of every preset")
+    parser.add_argument("--default-run", action="store_true", help="and what `train` runs on NW-UCLA")
+    parser.add_argument("--launchers", action="store_true", help="and their C launchers; needs the driver")
     parser.add_argument("--jobs", type=int, default=CORES, help="processes (default: one for each core)")
-    options = parser.parse_args()
-    if options.quick:
-        _jobs.extend(_covering_jobs())
-    else:
-        for dtype in options.dtypes:
-            named = [WORKLOADS[name]._replace(dtype=dtype) for name in options.workloads or ()]
-            calls = distinct(
-                [call for workload in named or _workloads(dtype) for call in record(workload, "meta")]
-            )
-            _jobs.extend((call, target, dtype) for target in options.targets for call in calls)
+    return parser.parse_args(arguments)
+
+
+def chosen_jobs(options: argparse.Namespace) -> list[tuple[Call, int, torch.dtype]]:
+    """Each distinct call of the chosen workloads, for each target."""
+    workloads, jobs = [], []
+    for dtype in options.dtypes:
+        named = [WORKLOADS[name]._replace(dtype=dtype) for name in options.workloads or ()]
+        workloads += named or _workloads(dtype)
+    if options.default_run:
+        workloads += default_run()
+    for dtype in DTYPES:
+        calls = distinct([call for load in workloads if load.dtype == dtype for call in record(load, "meta")])
+        jobs += [(call, target, dtype) for target in options.targets for call in calls]
+    return jobs
+
+
+def main() -> int:
+    options = parse_options(None)
+    _jobs.extend(_covering_jobs() if options.quick else chosen_jobs(options))
+    check = functools.partial(_check, launchers=options.launchers)
     seen: dict[str, list[str]] = {}
     with multiprocessing.get_context("fork").Pool(options.jobs) as pool:
-        for kernels in pool.imap(_check, range(len(_jobs))):
+        for kernels in pool.imap(check, range(len(_jobs))):
             for name, (line, found) in kernels.items():
                 if name not in seen:
                     seen[name] = found
