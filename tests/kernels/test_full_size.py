@@ -9,6 +9,25 @@ from benchmarks.workloads import NTU_SHARE, Case
 STEPS = 100
 
 
+@pytest.mark.parametrize(
+    ("device", "case"),
+    [
+        pytest.param("cuda", Case(True, 32, NTU_SHARE), marks=pytest.mark.gpu, id="cuda"),
+        pytest.param("cpu", Case(True, 6, NTU_SHARE, frames=8, widths=(16, 32)), id="cpu"),
+    ],
+)
+def test_the_step_is_as_close_to_float32_as_pytorchs_bfloat16(device, case):
+    models = case.models()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        expected = Step("eager", case, models, device).first_outputs()
+    ours, pytorch = (
+        Step(name, case, models, device, torch.bfloat16).first_outputs().errors(expected)
+        for name in ("ours", "eager")
+    )
+    print(f"errors of logits and gradients: ours {ours}, PyTorch's {pytorch}")
+    assert all(error <= 2 * allowed for error, allowed in zip(ours, pytorch, strict=True))
+
+
 def assert_steps_repeat(step, steps):
     def bits():
         step.rewind()
@@ -34,19 +53,6 @@ def test_a_hundred_steps_give_identical_bits(second_person):
 def test_the_other_backbones_repeat_too(model):
     case = Case(True, 32, NTU_SHARE, model)
     assert_steps_repeat(Step("ours", case, case.models(), "cuda", torch.bfloat16), STEPS)
-
-
-@pytest.mark.gpu
-def test_the_step_is_as_close_to_float32_as_pytorchs_bfloat16():
-    case = Case(True, 32, NTU_SHARE)
-    models = case.models()
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        expected = Step("eager", case, models, "cuda").first_outputs()
-    ours, pytorch = (
-        Step(name, case, models, "cuda", torch.bfloat16).first_outputs().errors(expected)
-        for name in ("ours", "eager")
-    )
-    assert all(error <= 2 * allowed for error, allowed in zip(ours, pytorch, strict=True))
 
 
 def test_one_changed_bit_is_noticed():
