@@ -34,6 +34,11 @@ def has_bfloat16() -> bool:
     return _isa != "baseline" and hasattr(_native, f"{_isa}_bf16")
 
 
+def float32_kernels() -> Any:
+    """The kernels of the instruction set in use."""
+    return _kernels
+
+
 def bfloat16_kernels() -> Any:
     """The kernels with bfloat16 products. Without the instruction, they have a slow, portable one."""
     return getattr(_native, f"{_isa}_bf16", _native.baseline_bf16)

@@ -1,8 +1,4 @@
-"""A back end that runs the CPU kernels and records their calls, so that they can run again without Python.
-
-Between kernels that have swept the caches, Python takes a tenth of a large model's time for one clip, and
-half of a small one's.
-"""
+"""A back end that runs the CPU kernels and notes their calls, as steps of a `bindings.program.Program`."""
 
 import sys
 import threading
@@ -14,110 +10,94 @@ import torch
 from torch import Tensor
 
 from astm_fast.backends import cpu, load_backend
-from astm_fast.bindings import extensions
-from astm_fast.kernels.interface import tensors_of
+from astm_fast.bindings.forward import KERNELS
+from astm_fast.bindings.program import Slot, Step, slots_in
+from astm_fast.kernels.interface import map_tensors, tensors_of
 
 NAME = "recording"
-_LINE = 16  # floats in a cache line
-_GAP = 6  # cache lines between two tensors
+# A primitive's class has its kernel's name: `TemporalConv` for "temporal_conv".
+_KERNEL_OF_CLASS = {name.replace("_", ""): name for name in KERNELS}
+# Fields that only training uses: in a recording, norms are known beforehand and no body is skipped.
+_UNUSED_FIELDS = "norm", "bodies"
 
 
-class Program(NamedTuple):
-    """Kernel calls on a workspace of `size` floats, which starts with the input, and on `fixed` tensors."""
+class Trace(NamedTuple):
+    """The steps from `inputs` to `result`, and the `constants` that they read: tensors that are no slots."""
 
-    calls: Any
-    size: int
-    result: slice
-    shape: torch.Size
-    fixed: list[Tensor]
-    addresses: list[int]
-
-    def is_valid(self) -> bool:
-        """Whether the fixed tensors are still where they were. `share_memory_`, for one, moves them."""
-        return [tensor.data_ptr() for tensor in self.fixed] == self.addresses
-
-    def __call__(self, x: Tensor) -> Tensor:
-        """`x` has the recorded shape, or a multiple of its bodies: then a thread takes each part.
-
-        The result may be a strided view, which keeps the workspace alive.
-        """
-        copies = len(x) // self.shape[0]
-        workspaces = cpu.empty((copies, self.size), x.dtype, x.device)
-        workspaces[:, : x.numel() // copies] = x.view(copies, -1)
-        self.calls.run(workspaces.data_ptr(), copies, self.size * x.element_size())
-        return workspaces[:, self.result].reshape(len(x), *self.shape[1:])
+    inputs: list[Slot]
+    steps: list[Step]
+    result: Slot
+    constants: list[Tensor]
 
 
-class _Tensors:
-    """The tensors that kernels touch in one recording."""
+class _Tracer:
+    """A tensor is a slot if it is an input, or if a step wrote it. Any other is taken for a constant."""
 
-    def __init__(self) -> None:
-        self.own: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
-        # Tensors that shared an address in the recording can share one in the workspace.
-        self.sizes: dict[int, int] = {}
-        self.others: list[weakref.ref[Tensor]] = []
+    def __init__(self, backend: Any) -> None:
+        self.backend = backend
+        self.steps: list[Step] = []
+        self.constants: list[weakref.ref[Tensor]] = []
+        self._slots: dict[int, tuple[Tensor, Slot]] = {}  # while a tensor is held, its `id` is its own
 
-    def adopt(self, tensor: Tensor) -> Tensor:
-        address = tensor.data_ptr()
-        self.own[address], self.sizes[address] = tensor, max(self.sizes.get(address, 0), tensor.numel())
-        return tensor
+    def new_slot(self, tensor: Tensor) -> Slot:
+        slot = Slot(tensor.shape)
+        self._slots[id(tensor)] = tensor, slot
+        return slot
 
-    def is_own(self, tensor: Tensor) -> bool:
-        return self.own.get(tensor.data_ptr()) is tensor
+    def stand_in(self, tensor: Tensor) -> Slot | Tensor:
+        return self._slots[id(tensor)][1] if id(tensor) in self._slots else tensor.detach()
+
+    def add(self, kernel: str, fields: dict[str, Any], outputs: Sequence[Tensor]) -> None:
+        inputs = {name: map_tensors(value, self.stand_in) for name, value in fields.items()}
+        if slots_in(inputs.values()):  # a call that reads no slot makes a constant
+            read = tensors_of(list(fields.values()))
+            self.constants += [weakref.ref(tensor) for tensor in read if id(tensor) not in self._slots]
+            self.steps.append(Step(kernel, inputs, tuple(map(self.new_slot, outputs))))
 
 
 _thread = threading.local()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return _thread.tensors.adopt(cpu.empty(shape, dtype, device))
+    return cpu.empty(shape, dtype, device)
 
 
 def pack(weight: Tensor) -> Tensor:
-    packed = _thread.backend.pack(weight)
-    _thread.tensors.others.append(weakref.ref(weight))
-    return packed
+    return _thread.tracer.backend.pack(weight)
 
 
 def fill(call: Any, *outputs: Any) -> Tensor | None:
-    tensors: _Tensors = _thread.tensors
-    touched = tensors_of((call, outputs))
-    tensors.others += [weakref.ref(tensor) for tensor in touched if not tensors.is_own(tensor)]
-    return _thread.backend.fill(call, *outputs)
+    if kernel := _KERNEL_OF_CLASS.get(type(call).__name__.lower()):
+        fields = {name: value for name, value in call._asdict().items() if name not in _UNUSED_FIELDS}
+        _thread.tracer.add(kernel, fields, outputs)
+    return _thread.tracer.backend.fill(call, *outputs)
 
 
 def run(call: Any) -> Any:
     return call.run(sys.modules[__name__])
 
 
-def record(function: Callable[[Tensor], Tensor], x: Tensor, backend: str = "cpu") -> Program | None:
-    """A program that does to inputs of this shape what `function`, which runs on this back end, does to `x`.
+def noted(backend: str, step: str, out: Tensor, **inputs: Any) -> Tensor:
+    """`out`, which PyTorch made of `inputs`. A recording notes it as that step of `bindings.array_steps`."""
+    if backend == NAME:
+        _thread.tracer.add(step, inputs, [out])
+    return out
 
-    Its kernels are those of the named `backend`.
-    There is no program if a kernel read a result of PyTorch's from this call, or if none wrote the result.
+
+def trace(function: Callable[..., Tensor], inputs: Sequence[Tensor], backend: str = "cpu") -> Trace | None:
+    """What `function`, which runs on this back end, does to `inputs`. The named `backend` has the kernels.
+
+    A true constant outlives the call. So there is no trace if a step read a tensor that is gone by then,
+    such as a result of PyTorch's, or if no step wrote the function's result.
     """
-    native: Any = extensions.load("_cpu")
-    calls, tensors = native.Program(), _Tensors()
-    _thread.tensors, _thread.backend = tensors, load_backend(backend)
-    tensors.adopt(x)
+    tracer = _thread.tracer = _Tracer(load_backend(backend))
+    slots = [tracer.new_slot(x) for x in inputs]
     try:
-        native.record_into(calls)
-        out = function(x)
+        result = tracer.stand_in(function(*inputs))
     finally:
-        native.record_into(None)
-        del _thread.tensors, _thread.backend
-    fixed = [tensor.detach() for other in tensors.others if (tensor := other()) is not None]
-    addresses = [tensor.data_ptr() for tensor in fixed]
-    # A tensor that was made meanwhile may lie where an activation did, and would be taken for it.
-    if len(fixed) < len(tensors.others) or tensors.sizes.keys() & addresses or not tensors.is_own(out):
+        del _thread.tracer
+    if not isinstance(result, Slot) or any(constant() is None for constant in tracer.constants):
         return None
-    starts, size = {}, 0
-    for address, floats in tensors.sizes.items():
-        starts[address] = size
-        lines = floats // _LINE + _GAP
-        if lines % 2 == 0:
-            lines += 1  # so that the tensors do not fall into the same cache sets
-        size += lines * _LINE
-    calls.relocate({address: start * x.element_size() for address, start in starts.items()})
-    first = starts[out.data_ptr()]
-    return Program(calls, size, slice(first, first + out.numel()), out.shape, fixed, addresses)
+    return Trace(
+        slots, tracer.steps, result, tensors_of([list(step.inputs.values()) for step in tracer.steps])
+    )

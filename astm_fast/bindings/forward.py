@@ -6,6 +6,7 @@ in `_inputs` give what the backward kernel takes too: the batch, the other input
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,7 +31,7 @@ def strided_shape(shape: Sequence[int], stride: int, channels: int) -> tuple[int
 
 def _checked_step(name: str, frames: int) -> int:
     """A stride or a dilation."""
-    if not 1 <= frames < 2**31:
+    if not 1 <= operator.index(frames) < 2**31:
         raise ValueError(f"{name} must be at least 1 and below 2**31, not {frames}")
     return frames
 
@@ -108,7 +109,8 @@ def temporal_branches(guard: Guard, call: Any, out: Any) -> Arguments:
 
 
 def temporal_branches_inputs(guard: Guard, call: Any, weight: Any, packed: Any) -> Inputs:
-    shape, dilations, pool, widths = call.z.shape, call.dilations, call.pool, call.widths
+    shape, dilations = call.z.shape, call.dilations
+    pool, widths = operator.index(call.pool), tuple(map(operator.index, call.widths))
     batch, count = guard.batch_struct(shape, call.bodies), len(dilations)
     if not 1 <= count <= MAX_CONVOLUTIONS or pool not in range(1, MAX_POOL + 1, 2):
         raise ValueError(f"the kernels cannot take {count} convolutions with a pool of {pool} frames")

@@ -17,6 +17,7 @@ Shape = Sequence[int]
 
 # The rows of a norm's affine, and of its sums.
 NORM_ROWS = 5
+FLOAT_BYTES, LINE_FLOATS = 4, 16  # of a float32, and in a cache line
 
 
 class Guard:
@@ -72,6 +73,13 @@ def array_address(name: str, array: np.ndarray | None, dtype: str, shape: Shape)
     if not (array.flags.c_contiguous and array.flags.aligned):
         raise ValueError(f"{name} must be contiguous and aligned")
     return array.ctypes.data
+
+
+def aligned_zeros(floats: int) -> np.ndarray:
+    """A float32 array that starts a cache line, so that no vector in it straddles two."""
+    room = np.zeros(floats + LINE_FLOATS, np.float32)
+    start = -(room.ctypes.data // FLOAT_BYTES) % LINE_FLOATS
+    return room[start : start + floats]
 
 
 @functools.cache

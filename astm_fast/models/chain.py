@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from astm_fast.backends.recording import noted
 from astm_fast.models.bodies import skipping
 from astm_fast.nn import Block
 from astm_fast.nn.layer import is_closed, product_parameters, treats_bodies_alike
@@ -69,5 +70,6 @@ def side_by_side(outputs: Sequence[Output]) -> Output:
     """Several chains' channels, joined. Bodies stay skipped if all chains skip the same ones."""
     context = outputs[0][1]
     if all(other.absent is context.absent for _, other in outputs):
-        return torch.cat([x for x, _ in outputs], 3), context
+        parts = tuple(x for x, _ in outputs)
+        return noted(context.backend, "concatenate", torch.cat(parts, 3), parts=parts), context
     return torch.cat([own.filled_in(x) for x, own in outputs], 3), skipping(context, None)

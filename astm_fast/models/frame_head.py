@@ -41,7 +41,10 @@ class FrameHead(PoolingHead):
         x = self.reduce(features.unflatten(1, (-1, 1, self.width)))
         for layer in self.context:
             x = x + layer(x).relu()
-        logits = self.classifier(x.squeeze(2)).transpose(1, 2)
+        return self.spread(self.classifier(x.squeeze(2)).transpose(1, 2))
+
+    def spread(self, logits: Tensor) -> Tensor:
+        """From `(N, num_class, steps)` to `(N, num_class, frames)`."""
         return F.interpolate(logits, self.frames, mode="linear", align_corners=True)
 
 

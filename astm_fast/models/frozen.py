@@ -39,14 +39,18 @@ def freeze(model: M, dtype: torch.dtype | None = None) -> M:
     frozen = copy_module(model).eval().requires_grad_(False)
     for network in frozen.modules():
         if isinstance(network, Network) and not isinstance(network, Frozen):
-            own_class: type = type(network)
-            network.__class__ = _frozen_class(own_class)
+            network.__class__ = _frozen_class(own_class(network))
             kept = network.__dict__["_kept"] = _Kept()
             for module in network.modules():
                 module.register_load_state_dict_post_hook(kept)
         if isinstance(network, Frozen) and dtype is not None:
             network._products_dtype = dtype
     return frozen
+
+
+def own_class(module: nn.Module) -> type:
+    """The class that the module had before any `freeze`."""
+    return type(module).__bases__[1] if isinstance(module, Frozen) else type(module)
 
 
 def copy_module(module: M) -> M:
@@ -140,7 +144,7 @@ class Frozen(Network):
         return replica
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _new_frozen, (type(self).__bases__[1],), self.__getstate__()
+        return _new_frozen, (own_class(self),), self.__getstate__()
 
 
 @functools.cache

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from astm_fast.backends.recording import noted
 from astm_fast.nn.layer import Layer, batch_norm, constant, normal
 from astm_fast.nn.shortcuts import Projection, is_closed_projection
 from astm_fast.ops.activate import Value, add_relu, materialize
@@ -135,8 +136,12 @@ class Spatial(Layer):
     def _adaptive_alone(
         self, x: Tensor, embedding: Tensor, similarity: Similarity, segments: int, context: Context
     ) -> Tensor:
-        zeros, ones = torch.zeros_like(self.physical_graph), self.physical_graph.new_ones(self.subsets)
-        return self._unpadded(fuse_graph(x, embedding, similarity, zeros, ones, segments, context))
+        """C, in the form of `pad_graph`."""
+        physical = self.physical_graph
+        zeros, ones = context.remember(
+            (self, "C alone"), lambda: (torch.zeros_like(physical), physical.new_ones(self.subsets))
+        )
+        return fuse_graph(x, embedding, similarity, zeros, ones, segments, context)
 
     def _has_our_graph(self) -> bool:
         return type(self).graph is Spatial.graph and "graph" not in self.__dict__
@@ -246,23 +251,28 @@ class ASGM(Spatial):
     def _adaptive_graph(self, x: Tensor, context: Context) -> Tensor | None:
         if "C" not in self.parts:
             return None
-        return self._adaptive_alone(
-            x, self.reduce, motion_similarity(self.theta, self.phi), self.segments, context
-        )
+        similarity = motion_similarity(self.theta, self.phi)
+        return self._unpadded(self._adaptive_alone(x, self.reduce, similarity, self.segments, context))
 
     def _graph(self, x: Tensor, context: Context) -> Tensor:
-        if self.summed:
-            graph = self.static_graph()[None, :, None].expand(x.shape[0], -1, -1, -1, -1)
-            adaptive = self._adaptive_graph(x, context)
-            if adaptive is not None:
-                graph = graph + self.alpha[:, None, None, None] * adaptive.sum(2, keepdim=True)
-            return pad_graph(F.layer_norm(graph.mT, graph.shape[-1:]).mT, context)
         if "C" not in self.parts:
-            return super()._graph(x, context)
+            static = self.static_graph()
+            return self._for_all_bodies(_normalised(static) if self.summed else static, x, context)
         base, similarity = context.remember(
             self, lambda: (self.static_graph(), motion_similarity(self.theta, self.phi))
         )
-        return fuse_graph(x, self.reduce, similarity, base, self.alpha, self.segments, context)
+        alpha = self.alpha
+        if not self.summed:
+            return fuse_graph(x, self.reduce, similarity, base, alpha, self.segments, context)
+        adaptive = self._adaptive_alone(x, self.reduce, similarity, self.segments, context)
+        total = base[:, None] + alpha[:, None, None, None] * self._unpadded(adaptive).sum(2, keepdim=True)
+        graph = pad_graph(_normalised(total), context)
+        return noted(context.backend, "summed_graph", graph, adaptive=adaptive, base=base, alpha=alpha)
+
+
+def _normalised(graph: Tensor) -> Tensor:
+    """With mean 0 and variance 1 over the source joint."""
+    return F.layer_norm(graph.mT, graph.shape[-1:]).mT
 
 
 class AdaptiveGraphConv(Spatial):
@@ -285,7 +295,7 @@ class AdaptiveGraphConv(Spatial):
         return self.physical_graph + self.learned_graph
 
     def _adaptive_graph(self, x: Tensor, context: Context) -> Tensor:
-        return self._adaptive_alone(x, self.embedding, self._similarity(), 1, context)
+        return self._unpadded(self._adaptive_alone(x, self.embedding, self._similarity(), 1, context))
 
     def _graph(self, x: Tensor, context: Context) -> Tensor:
         base, ones = context.remember(

@@ -203,16 +203,15 @@ def test_other_tensors_at_the_same_addresses():
     check(model)
 
 
-def test_a_constant_where_an_activation_lay_is_not_taken_for_it():
-    kept, affine = [], torch.ones(5, 64)
+def test_a_result_of_pytorch_is_not_taken_for_a_constant():
+    x, affine = torch.zeros(1, 4, 5, 8), torch.ones(5, 8)
 
-    def function(x):
-        for _ in range(2):
-            x = recording.run(Activate(x, Activation(affine), True, None))
-        kept.append(cpu.empty(x.shape, x.dtype, x.device).fill_(1))  # from the pool, as the first result was
-        return recording.run(Activate(x, Activation(affine, kept[0]), True, None))
+    def activate(x, residual=None):
+        return recording.run(Activate(x, Activation(affine, residual), True, None))
 
-    assert recording.record(function, torch.zeros(1, 64, 25, 64)) is None
+    assert len(recording.trace(lambda x: activate(activate(x), x), [x]).steps) == 2
+    assert recording.trace(lambda x: activate(activate(x), x + 1), [x]) is None
+    assert recording.trace(lambda x: activate(activate(x) + 1), [x]) is None
 
 
 def test_a_subclass_may_count_its_calls_and_keeps_its_constants(monkeypatch):

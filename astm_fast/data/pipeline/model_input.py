@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from astm_fast.bindings.streams import Streams
 from astm_fast.data.clip import Clip
 from astm_fast.data.pipeline.options import Crop
-from astm_fast.data.pipeline.preprocessing import Preprocessing, RepairedClip, repair_clip
+from astm_fast.data.pipeline.preprocessing import Preprocessing, RepairedClip
+from astm_fast.data.pipeline.ragged import ragged_windows
 from astm_fast.data.pipeline.repair import repair
 from astm_fast.data.pipeline.resampling import FRAMES, model_input, resample
 from astm_fast.layouts import Layout
-from astm_fast.ops.high_order_features import Streams, high_order_features_reference
+from astm_fast.ops.high_order_features import high_order_features_reference
 
 
 def preprocess(
@@ -31,17 +32,9 @@ def preprocess(
         streams: what the C channels hold, such as "joint+bone".
         crop: (k, n) for test crop number k of n.
     """
-    point = (layout.num_joints, preprocessing.channels)
-    rows, windows, offset = [np.empty((0, *point), np.float32)], [], 0
-    for clip in clips:
-        points = (clip if isinstance(clip, RepairedClip) else repair_clip(clip, layout, preprocessing)).points
-        people, frames = points.shape[:2]
-        rows.append(points.reshape(-1, *point))
-        windows.append((offset, frames, people, frames, *preprocessing.window(frames, crop), 0))
-        offset += people * frames
-    ragged = torch.from_numpy(np.concatenate(rows, dtype=np.float32))
-    table = torch.from_numpy(np.array(windows, np.int64).reshape(-1, 7))
-    longest = max((window[FRAMES] for window in windows), default=1)
+    points, windows = ragged_windows(clips, layout, preprocessing, crop)
+    ragged, table = torch.from_numpy(points), torch.from_numpy(windows)
+    longest = int(windows[:, FRAMES].max(initial=1))
     return model_input(ragged, table, None, longest, layout, preprocessing, streams).to(device)
 
 
