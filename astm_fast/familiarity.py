@@ -3,34 +3,45 @@
 A checkpoint stores both tests. They hold means over classes, and nothing of any one clip.
 """
 
+import functools
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import InitVar, asdict, dataclass
 from typing import Any
 
 import numpy as np
 
+from astm_fast.data.array_ops import Array, arange, cast, matmul, namespace, permute, take_frames
+from astm_fast.data.pipeline.gaps import seen_in
 from astm_fast.data.pipeline.repair import squared_ranges
 from astm_fast.layouts import Layout, parts
 
-# A clip is known from this familiarity up. The typical training clip has about 1.
+# A clip is known from this familiarity up; the typical training clip has about 1. Chosen on held-out parts of
+# training splits.
 KNOWN = 0.5
 UPSIDE_DOWN, LYING, SCATTERED, STILL = "upside down", "lying", "not a body", "motionless"
+REASONS = (None, UPSIDE_DOWN, LYING, SCATTERED, STILL)
 
-# At most this share of the augmented training clips is unknown.
+# At most this share of the augmented training clips has an unknown embedding. A judgement.
 _MOST_UNKNOWN = 0.02
-# A class that was not learnt has a cosine near 0, and would make every clip familiar.
-_LOOSEST = 0.5
-_SAMPLED_FRAMES = 8
-# In a few neighbouring joints, such as a face, bones are as long as any other distance.
-_LEAST_BONES = 8
-# The joints that are seen tell which way is up if they hold this share of the usual spread in height.
-_LEAST_HEIGHT = 0.55
-# In degrees from upright: the room beyond the most tilted class, and the tilt that any data allows.
-_TILT_ROOM, _ALLOWED_TILT = 20, 50
-# Beyond this tilt a body is upside down. A head alone, which nods, tells nothing less.
+# A class that was not learnt has a cosine near 0, and would make every clip familiar. A judgement.
+_LEAST_COSINE = 0.5
+# These only keep degenerate data from dividing by zero.
+_LEAST_VARIANCE_SHARE, _LEAST_SCALE, _EPSILON, _TINY = 1e-4, 1e-3, 1e-12, 1e-30
+
+# `Posture`'s rule. The next three were chosen on held-out thirds of the training splits of six data sets.
+# A posture is taught if this share of any one class has it. At 0.05, tracking errors set JHMDB's limits.
+_TAUGHT_SHARE = 0.1
+# The tilt, the movement (negated) and the scatter of an ordinary person, whom any run knows.
+_ORDINARY = (30, -0.5, 0.7)
+# How far beyond that person, or beyond what was taught, a body may lie.
+_MARGINS = (20, 0.25, 0.1)
+# Beyond this tilt a body is upside down, not lying, and a head is not merely nodding. A judgement.
 _INVERTED = 110
-# In radii of the body: a class that moves less may be a held pose, and a clip that moves more is never still.
-_HELD_POSE, _MOVING = 0.5, 0.25
+# Enough frames to measure a pose by, at a cost that does not grow with the clip. A judgement.
+_SAMPLED_FRAMES = 8
+# Among a few neighbouring joints, such as a face, bones are as long as any other distance. A judgement.
+_LEAST_BONES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +50,9 @@ class Prototypes:
 
     `(embedding - centre) @ whitening` leads there. `directions` (classes, C) are the means as unit vectors,
     each divided by the cosine that its typical training clip has with it.
+
+    Example:
+        >>> Prototypes.fit(embeddings, labels).familiarity(new_embeddings) >= KNOWN
     """
 
     centre: np.ndarray
@@ -47,168 +61,196 @@ class Prototypes:
 
     @classmethod
     def fit(cls, embeddings: np.ndarray, labels: np.ndarray, slack: float = 1.0) -> "Prototypes":
-        """From augmented training clips. Every familiarity is multiplied by `slack`."""
+        """Fit to the `embeddings` (N, C) and `labels` (N,) of augmented training clips.
+
+        Every familiarity is multiplied by `slack`.
+        """
         embeddings = embeddings.astype(np.float64)
         classes, labels = np.unique(labels, return_inverse=True)
         means = np.stack([embeddings[labels == i].mean(0) for i in range(len(classes))])
         residuals = embeddings - means[labels]
         variances, axes = np.linalg.eigh(residuals.T @ residuals / len(residuals))
         # A few hundred clips leave the smallest variances too small, so all get the mean one added.
-        variances += max(variances.mean(), 1e-4 * means.var(0).mean(), 1e-12)
+        variances += max(variances.mean(), _LEAST_VARIANCE_SHARE * means.var(0).mean(), _EPSILON)
         whitening = (axes * (variances / variances.min()) ** -0.5) @ axes.T
         centre = means.mean(0)
         directions = _unit((means - centre) @ whitening)
         # Some classes are tighter than others, so each is measured by its own clips.
         own = (_unit((embeddings - centre) @ whitening) * directions[labels]).sum(1)
         medians = np.array([np.median(own[labels == i]) for i in range(len(classes))])
-        directions /= medians.clip(min=_LOOSEST)[:, None]
+        directions /= medians.clip(min=_LEAST_COSINE)[:, None]
         cosines = cls(centre, whitening, directions).familiarity(embeddings)
-        typical = max(min(np.median(cosines), np.quantile(cosines, _MOST_UNKNOWN) / KNOWN), 1e-3)
-        return cls(*(it.astype(np.float32) for it in (centre, whitening, directions * slack / typical)))
+        typical = max(min(np.median(cosines), np.quantile(cosines, _MOST_UNKNOWN) / KNOWN), _LEAST_SCALE)
+        return cls(*(part.astype(np.float32) for part in (centre, whitening, directions * slack / typical)))
 
-    def familiarity(self, embeddings: np.ndarray) -> np.ndarray:
-        """Of each row of `embeddings` (N, C): about 1 for a typical training clip, and 0 for no likeness."""
-        # Not `@`: the threads of NumPy's BLAS would go on spinning, and slow the next model call severalfold.
-        whitened = np.einsum("nc,cd->nd", embeddings - self.centre, self.whitening)
-        return np.einsum("nd,kd->nk", _unit(whitened), self.directions).max(1).clip(min=0)
+    def familiarity(self, embeddings: Array) -> Array:
+        """Of each row of `embeddings` (N, C), an array or a tensor: 0 for no likeness to any class."""
+        whitened = matmul(embeddings - cast(self.centre, embeddings), cast(self.whitening, embeddings))
+        cosines = matmul(_unit(whitened), cast(self.directions, embeddings).T)
+        return namespace(cosines).amax(cosines, axis=1).clip(min=0)
 
 
-def _unit(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+def _unit(vectors: Array) -> Array:
+    return vectors / namespace(vectors).sqrt((vectors * vectors).sum(1))[:, None].clip(min=_EPSILON)
 
 
 @dataclass(frozen=True)
 class Posture:
-    """What all the taught bodies have in common. A network gives any input some class's embedding.
+    """The limits of the bodies that training showed. A network alone puts even noise near some class.
 
-    `heights` is each joint's usual place along the vertical axis `up`. A body's *uprightness* is the cosine
-    of its pose with those heights: near 1 standing, 0 lying and -1 on its head. Its *scatter* is the length
-    of its bones against the distance between any two joints: about 0.4 for a person and 1 for random points.
-    Its *tilt* is the angle of its trunk with the vertical, in degrees, and its *movement* the range of the
-    joint that moves most, in radii of the body. By default those two pass every clip.
+    A body has three measures, and is unknown if one lies outside what training showed, by a margin:
+
+    - *tilt*: the trunk's angle with the vertical, in degrees, at the start and at the end of the clip.
+      A pose that a clip only passes through, as in a bow, does not count.
+    - *movement*: the range of the joint that moves most, in radii of the body.
+    - *scatter*, for its proportions: the length of the bones over the distance between any two joints.
+      It is about 0.4 for a person, and 1 for random points.
+
+    `heights` is each joint's usual place along the vertical axis `up`, and tells which way is upright.
+    Without a vertical, no body is tilted. The two defaults pass every body.
+
+    Example:
+        >>> posture = Posture.fit(bodies, labels, layout, up=1)
+        >>> posture.reason(bodies[0] * [1, -1, 1], layout)
+        'upside down'
     """
 
     up: int | None
     heights: Sequence[float]
-    least_uprightness: float
     most_scatter: float
     most_tilt: float = 180.0
     least_movement: float = 0.0
+    least_uprightness: InitVar[float] = -1.0
+
+    def __post_init__(self, least_uprightness: float) -> None:
+        angle = math.degrees(math.acos(max(least_uprightness, -1)))
+        object.__setattr__(self, "most_tilt", min(self.most_tilt, round(angle, 3)))
 
     @classmethod
     def fit(
         cls, bodies: Sequence[np.ndarray], labels: np.ndarray, layout: Layout, up: int | None
     ) -> "Posture":
-        """From repaired coordinates (T, V, D). The limits leave room around the most extreme class."""
-        poses = [_Poses(body) for body in bodies]
-        heights = np.mean([pose.heights(up or 0) for pose in poses], axis=0)
-        measures = np.array([(pose.uprightness(heights, up or 0), pose.scatter(layout)) for pose in poses])
-        uprightness, scatter = np.array([np.median(measures[labels == i], 0) for i in np.unique(labels)]).T
-        least_uprightness = min(uprightness.min() - 0.5, -0.1)
-        most_scatter = max(scatter.max() + 0.2, 0.8)
+        """The limits that leave a margin around every class of training clips.
 
-        # A pose that clips begin or end in, as a fall does, may be held. One that they pass through is not.
-        held = np.array([pose.tilts(layout, heights, up or 0)[[0, -1]].max() for pose in poses])
-        movements = np.array([pose.movement() for pose in poses])
-        classes = [labels == i for i in np.unique(labels)]
-        tilt = max(np.quantile(held[own], 0.75) for own in classes)
-        most_tilt = max(tilt + _TILT_ROOM, _ALLOWED_TILT)
-        movement = min(np.median(movements[own]) for own in classes)
-        least_movement = min(movement / 4, _MOVING) if movement >= _HELD_POSE else 0
-
-        limits = (least_uprightness, most_scatter, most_tilt, least_movement)
-        return cls(up, heights.round(3).tolist(), *(round(float(it), 3) for it in limits))
+        Args:
+            bodies: the repaired coordinates (T, V, D) of each clip's main person.
+            labels: each clip's class.
+            layout: their skeleton.
+            up: the vertical axis, if they have one.
+        """
+        clips = [_Bodies(body[None], np.array([len(body)])) for body in bodies]
+        mean_heights = np.mean([clip.heights(up or 0)[0] for clip in clips], axis=0, dtype=np.float64)
+        heights = tuple(mean_heights.round(3).tolist())
+        # (clips, 2 ends, 3 measures). With the movement negated, more is stranger for all three.
+        measures = np.array(
+            [
+                np.broadcast_arrays(
+                    np.hstack(clip.tilts(layout, heights, up)), -clip.movement(), clip.scatter(layout)
+                )
+                for clip in clips
+            ]
+        ).swapaxes(1, 2)
+        extremes = [
+            np.quantile(measures[labels == label], 1 - _TAUGHT_SHARE, axis=(0, 1), method="higher")
+            for label in np.unique(labels)
+        ]
+        tilt, stillness, scatter = (np.max([*extremes, _ORDINARY], axis=0) + _MARGINS).round(3).tolist()
+        return cls(up, heights, scatter, min(tilt, 180.0), max(0.0, -stillness))
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any], layout: Layout) -> "Posture":
         """Undo `to_dict`, for a checkpoint of any format whose skeleton is `layout`."""
-        posture = cls(**fields)
-        if len(posture.heights) != layout.num_joints or posture.up not in (None, 0, 1, 2):
+        fields = {**fields, "heights": tuple(fields["heights"])}
+        if len(fields["heights"]) != layout.num_joints or fields["up"] not in (None, 0, 1, 2):
             raise ValueError("its posture does not fit its layout")
-        return posture
+        return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"heights": list(self.heights)}
 
     def reason(self, body: np.ndarray, layout: Layout) -> str | None:
-        """What sets these repaired coordinates (T, V, D) apart from every taught body, if anything does."""
-        poses = _Poses(body)
-        if poses.scatter(layout) > self.most_scatter:
-            return SCATTERED
-        if self.up is not None:
-            heights = np.array(self.heights)
-            if poses.uprightness(heights, self.up) < self.least_uprightness:
-                return UPSIDE_DOWN
-            tilts = poses.tilts(layout, heights, self.up)
-            if np.median(tilts) > max(self.most_tilt, _INVERTED):
-                return UPSIDE_DOWN
-            if tilts[[0, -1]].min() > self.most_tilt:
-                return LYING
-        if self.least_movement and poses.movement() < self.least_movement:
-            return STILL
-        return None
+        """Why the repaired coordinates `body` (T, V, D) are unknown: one of `REASONS`, or None."""
+        return REASONS[self.reasons(body[None], np.array([len(body)]), layout)[0]]
+
+    def reasons(self, bodies: Array, frames: Array, layout: Layout) -> Array:
+        """`reason` for a batch of arrays or tensors, as indices (N,) into `REASONS`; 0 is a known body.
+
+        Body n is the first `frames[n]` frames of `bodies` (N, T, V, D), and the rest is NaN.
+        """
+        xp, clips = namespace(bodies), _Bodies(bodies, frames)
+        found = 0 * frames
+        if self.least_movement:  # the dearest measure
+            found = xp.where(clips.movement() < self.least_movement, REASONS.index(STILL), found)
+        tilt = xp.minimum(*clips.tilts(layout, tuple(self.heights), self.up))
+        tilted = xp.where(tilt > _INVERTED, REASONS.index(UPSIDE_DOWN), REASONS.index(LYING))
+        found = xp.where(tilt > self.most_tilt, tilted, found)
+        return xp.where(clips.scatter(layout) > self.most_scatter, REASONS.index(SCATTERED), found)
 
     oddity = reason
 
 
-class _Poses:
-    """A few frames of a body, each centred on the mean of its joints. Missing joints count for nothing."""
+class _Bodies:
+    """The measures (N,) of a batch of bodies, taken as `Posture.reasons` is given them.
 
-    def __init__(self, body: np.ndarray) -> None:
-        self.body = body
-        body = body[:: -(-len(body) // _SAMPLED_FRAMES)].astype(np.float64)
-        self.seen = ~np.isnan(body[..., :1])
-        self.counts = self.seen.sum(1, keepdims=True).clip(min=1)
-        self.points = self._centred(body)
-        self.size = max(float(np.linalg.norm(self.points)), 1e-30)
+    `poses` (D, N, S, V) are a few frames of each, centred on the mean of their joints, with 0 where missing.
+    """
 
-    def _centred(self, values: np.ndarray) -> np.ndarray:
-        values = np.where(self.seen, values, 0)
-        return (values - values.sum(1, keepdims=True) / self.counts) * self.seen
+    def __init__(self, bodies: Array, frames: Array) -> None:
+        self.xp = xp = namespace(bodies)
+        self.coordinates = permute(bodies, 3, 0, 1, 2)[:, :, None]
+        sampled = arange(_SAMPLED_FRAMES, frames) * (frames[:, None] - 1) // (_SAMPLED_FRAMES - 1)
+        poses = take_frames(self.coordinates, sampled[:, None, :, None])[:, :, 0]
+        seen = seen_in(poses)
+        self.seen, poses = cast(seen, poses), xp.where(seen, poses, 0)
+        self.joints = self.seen.sum(2)
+        self.poses = (poses - (poses.sum(3) / self.joints.clip(min=1))[..., None]) * self.seen
+        self.squares = (self.poses * self.poses).sum((0, 2, 3)) + _TINY
+        self.radius = xp.sqrt(self.squares / self.joints.sum(1).clip(min=1))
 
-    @property
-    def radius(self) -> float:
-        return float(self.size / max(self.seen.sum(), 1) ** 0.5)
+    def heights(self, up: int) -> Array:
+        """Of each joint (N, V), in radii."""
+        return self.poses[up].mean(1) / self.radius[:, None]
 
-    def heights(self, up: int) -> np.ndarray:
-        return self.points[..., up].mean(0) / self.radius
+    def movement(self) -> Array:
+        return self.xp.sqrt(self.xp.amax(squared_ranges(self.coordinates), axis=(1, 2))) / self.radius
 
-    def movement(self) -> float:
-        coordinates = np.moveaxis(self.body, 2, 0)[:, None, None]
-        return float(squared_ranges(coordinates).max()) ** 0.5 / self.radius
+    def scatter(self, layout: Layout) -> Array:
+        """It is 0 if too few bones are seen to tell."""
+        xp, parents = self.xp, list(layout.parents)
+        has_parent = cast([parent != joint for joint, parent in enumerate(parents)], self.seen)
+        whole = self.seen * self.seen[..., parents] * has_parent
+        bones, counts = (self.poses - self.poses[..., parents]) * whole, whole.sum(2)
+        bone = (bones * bones).sum((0, 2, 3)) / counts.sum(1).clip(min=1)
+        any_pair = 2 * self.squares / (self.joints - 1).clip(min=0).sum(1).clip(min=1)
+        return xp.where(xp.amax(counts, axis=1) >= _LEAST_BONES, xp.sqrt(bone / any_pair), 0)
 
-    def tilts(self, layout: Layout, heights: np.ndarray, up: int) -> np.ndarray:
-        """In the frames that show the trunk. Without any, a head that hangs down tells; else it is 0."""
-        hip, neck, face = list(layout.hip), list(layout.neck), parts.face(layout)
-        tilts = self._tilts(hip, neck, heights, up)
-        if face and not len(tilts):
-            head = self._tilts(neck, face, heights, up)
-            tilts = np.where(head > _INVERTED, head, 0)
-        return tilts if len(tilts) else np.zeros(1)
+    def tilts(self, layout: Layout, heights: tuple[float, ...], up: int | None) -> tuple[Array, Array]:
+        """In the first and the last frame that show the trunk. Without any, the head stands in for it."""
+        if up is None:
+            return 0 * self.radius, 0 * self.radius
+        xp = self.xp
+        landmarks, signs = (cast(array, self.poses) for array in _landmarks(layout, heights))
+        counts = self.seen @ landmarks
+        centres = self.poses @ landmarks / counts.clip(min=1)
+        lines = (centres[..., 1:] - centres[..., :-1]) * signs
+        lengths = xp.sqrt((lines * lines).sum(0))
+        angles = xp.arccos((lines[up] / (lengths + _TINY)).clip(-1, 1)) * (180 / math.pi)
+        shown = counts[..., 1:] * counts[..., :-1] * lengths > 0
+        has_trunk, head = shown[..., 0].any(1)[:, None], angles[..., 1]
+        angles = xp.where(has_trunk, angles[..., 0], xp.where(head > _INVERTED, head, 0))
+        shown = shown[..., 0] | (shown[..., 1] & ~has_trunk)
+        number, angles = xp.cumsum(shown, 1), xp.where(shown, angles, 0)
+        return xp.where(number == 1, angles, 0).sum(1), xp.where(number == number[:, -1:], angles, 0).sum(1)
 
-    def _tilts(self, lower: list[int], upper: list[int], heights: np.ndarray, up: int) -> np.ndarray:
-        """Of the line from the middle of the `lower` joints to that of the `upper` ones."""
-        rise = np.sign(heights[upper].mean() - heights[lower].mean())  # a picture's y points down
-        with np.errstate(invalid="ignore", divide="ignore"):
-            start, end = (self.points[:, it].sum(1) / self.seen[:, it].sum(1) for it in (lower, upper))
-            cosines = (end - start)[:, up] / rise / np.linalg.norm(end - start, axis=1)
-        return np.degrees(np.arccos(cosines[np.isfinite(cosines)].clip(-1, 1)))
 
-    def uprightness(self, heights: np.ndarray, up: int) -> float:
-        """0 for a small part of a body: without legs, raised arms look like a headstand."""
-        usual = self._centred(heights[:, None])[..., 0]
-        spreads = np.linalg.norm(usual, axis=1)
-        if spreads.max() <= _LEAST_HEIGHT * np.linalg.norm(heights - heights.mean()):
-            return 0.0
-        return float(np.vdot(usual, self.points[..., up]) / self.size / np.linalg.norm(spreads))
-
-    def scatter(self, layout: Layout) -> float:
-        """0 if too few bones are seen to tell."""
-        parents = np.array(layout.parents)
-        whole = self.seen & self.seen[:, parents] & (parents != np.arange(len(parents)))[:, None]
-        if whole.sum(1).max() < _LEAST_BONES:
-            return 0.0
-        bones = (self.points - self.points[:, parents]) * whole
-        bone_length = np.linalg.norm(bones) / whole.sum() ** 0.5
-        any_distance = self.size * (2 / (self.counts - 1).sum()) ** 0.5
-        return float(bone_length / any_distance)
+@functools.lru_cache(maxsize=16)
+def _landmarks(layout: Layout, heights: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Which joints (V, 3) make up the hip, the neck and the face, and the signs (2,) of the usual rise
+    from each to the next: a picture's y points down. A skeleton without a trunk has two halves instead.
+    """
+    usual, joints = np.array(heights), np.arange(layout.num_joints)
+    groups = [np.isin(joints, group) for group in (layout.hip, layout.neck, parts.face(layout))]
+    if layout.hip == layout.neck:
+        groups[:2] = usual < usual.mean(), usual >= usual.mean()
+    landmarks = np.stack(groups, 1).astype(np.float32)
+    return landmarks, np.sign(np.diff(usual @ landmarks / landmarks.sum(0).clip(min=1)))

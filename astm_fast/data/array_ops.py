@@ -39,6 +39,11 @@ def cast(values: Array, like: Array) -> Array:
     return namespace(like).as_tensor(values, dtype=like.dtype, device=like.device)
 
 
+def matmul(left: Array, right: Array) -> Array:
+    """Of two matrices. NumPy's `@` would leave its threads spinning, and slow the next model call."""
+    return np.einsum("ij,jk->ik", left, right) if isinstance(left, np.ndarray) else left @ right
+
+
 def permute(array: Array, *axes: int) -> Array:
     """The array with its axes in this order, in contiguous memory."""
     if isinstance(array, np.ndarray):

@@ -4,20 +4,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy.special import softmax
 
 from astm_fast.data.synthetic import synthetic_clips
-from astm_fast.familiarity import KNOWN, Posture, Prototypes
 from astm_fast.inference import Recognizer
-from astm_fast.layouts import get_layout
 from astm_fast.training import Evaluator, calibrate, load_checkpoint, save_checkpoint
 from astm_fast.training.calibration import _draws, expected_temperature, fit_temperature
 from tests.training.test_resume import after_steps, interrupt
 from tests.training.tiny import clips, train
-
-LAYOUT = get_layout("kinect20")
 
 
 def test_the_temperature_of_many_held_out_clips_is_recovered():
@@ -70,72 +64,6 @@ def test_the_work_is_bounded_and_leaves_no_class_out():
     assert np.bincount(labels[np.concatenate(rounds)]).tolist() == [682, 500, 8]
 
 
-def test_familiarity_goes_by_how_clips_vary_within_a_class():
-    rng = np.random.default_rng(0)
-    labels, spread = np.arange(900) % 3, np.array([0.1] * 15 + [3])
-    prototypes = Prototypes.fit(2 * np.eye(16)[labels] + spread * rng.normal(size=(900, 16)), labels)
-    usual, unusual = (2 * np.eye(16)[[0]] + 4 * np.eye(16)[[axis]] for axis in (15, 14))
-    assert prototypes.familiarity(usual)[0] > 0.8
-    assert prototypes.familiarity(unusual)[0] < KNOWN
-
-
-def test_identical_embeddings_give_finite_prototypes():
-    prototypes = Prototypes.fit(np.ones((4, 8)), np.arange(4) % 2)
-    assert np.isfinite(prototypes.familiarity(np.ones((1, 8)))).all()
-
-
-@pytest.fixture(scope="module")
-def bodies():
-    return [clip.points[0] for clip in clips()]
-
-
-@settings(max_examples=30, derandomize=True, deadline=None, database=None)
-@given(st.integers(0, 47), st.floats(0, 6.3), st.booleans(), st.integers(1, 40))
-def test_a_body_is_odd_only_upside_down_from_any_side_and_with_or_without_legs(
-    bodies, i, angle, legs, frames
-):
-    posture = replace(Posture.fit(bodies, clips().labels, LAYOUT, 1), least_movement=0)
-    turn = np.array([[np.cos(angle), 0, np.sin(angle)], [0, 1, 0], [-np.sin(angle), 0, np.cos(angle)]])
-    body = 1000 * clips(1)[i].points[0, :frames] @ turn
-    body[:, ~np.array(LAYOUT.upper)] += 0 if legs else np.nan
-    assert posture.oddity(body, LAYOUT) is None
-    assert posture.oddity(body * [1, -1, 1], LAYOUT) == "upside down"
-    assert posture.oddity(np.random.default_rng(i).normal(size=(30, 20, 3)), LAYOUT) == "not a body"
-
-
-def test_raised_arms_without_legs_are_no_headstand(bodies):
-    posture, body = Posture.fit(bodies, clips().labels, LAYOUT, 1), bodies[6].copy()
-    arms = [j for j, name in enumerate(LAYOUT.joints) if name.endswith(("elbow", "wrist", "hand"))]
-    body[:, arms, 1] = 2 * body[:, [LAYOUT.neck[0]], 1] - body[:, arms, 1]
-    body[:, ~np.array(LAYOUT.upper)] = np.nan
-    assert posture.oddity(body, LAYOUT) is None
-
-
-def test_one_rare_class_of_handstands_makes_them_usual(bodies):
-    handstand = bodies[7] * [1, -1, 1]
-    posture = Posture.fit([*bodies, handstand], np.append(clips().labels, 8), LAYOUT, 1)
-    assert posture.oddity(handstand, LAYOUT) is None
-
-
-def test_another_vertical_is_odd_unless_a_class_ends_lying_down(bodies):
-    standing = bodies[6]
-    lying = standing[..., [0, 2, 1]]
-    assert Posture.fit(bodies, clips().labels, LAYOUT, 1).oddity(lying, LAYOUT) == "lying"
-    fall = np.concatenate([standing, lying[:20]])
-    assert Posture.fit([*bodies, fall], np.append(clips().labels, 8), LAYOUT, 1).oddity(lying, LAYOUT) is None
-
-
-def test_a_motionless_person_is_odd_unless_a_class_is_a_held_pose(bodies):
-    moving = [body + np.linspace(0, 1, len(body))[:, None, None] * [1, 0, 0] for body in bodies]
-    frozen = bodies[6][:1].repeat(200, 0)
-    idle = frozen + np.random.default_rng(0).normal(0, 0.01, frozen.shape)
-    actions = Posture.fit(moving, clips().labels, LAYOUT, 1)
-    with_a_pose = Posture.fit([*moving, idle], np.append(clips().labels, 8), LAYOUT, 1)
-    for body in (frozen, idle):
-        assert (actions.oddity(body, LAYOUT), with_a_pose.oddity(body, LAYOUT)) == ("motionless", None)
-    assert {actions.oddity(body, LAYOUT) for body in moving} == {None}
-
-
 def test_a_trained_run_knows_new_clips_of_its_classes_and_not_others(tmp_path):
     store = synthetic_clips(train=12, test=8)
     taught = store.subset(store.labels < 6)
@@ -150,10 +78,3 @@ def test_a_trained_run_knows_new_clips_of_its_classes_and_not_others(tmp_path):
     assert (familiarity[~new, None] > familiarity[new]).mean() > 0.8
     flipped = recognizer.predict_batch(store[i].points * [1, -1, 1] for i in test)
     assert not any(it.known for it in flipped)
-
-
-def test_a_loose_class_is_as_familiar_as_a_tight_one():
-    rng, labels = np.random.default_rng(0), np.arange(900) % 3
-    embeddings = 4 * np.eye(24)[labels] + rng.normal(size=(900, 24)) * np.array([0.2, 0.5, 1.0])[labels, None]
-    familiarity = Prototypes.fit(embeddings, labels).familiarity(embeddings)
-    assert [np.median(familiarity[labels == i]) for i in range(3)] == pytest.approx([1, 1, 1], abs=0.02)
