@@ -39,6 +39,10 @@ def read_clip(
             decide, and where they could be either, `reading` or `default_scored` does.
         fps: the rate of the frames that the file numbers. It replaces the file's time stamps.
         reading: the decisions that were made for a data set, as its store and its runs keep them.
+
+    Example:
+        >>> read_clip("wave.csv", layout="coco17").points.shape  # doctest: +SKIP
+        (1, 60, 17, 3)
     """
     hints = Hints.of(layout, scored, default_layout, default_scored, reading, fps)
     return read_path(Path(path), hints, frame_allowed=True)
@@ -69,6 +73,10 @@ def as_clip(
 
     The points are copied, and zeros, sentinels and zero confidences become NaN. A `Clip` is taken as it
     is, and only gains a layout if it has none. A file of a single frame is refused.
+
+    Example:
+        >>> as_clip(np.ones((60, 17, 2)), layout="coco17").points.shape
+        (1, 60, 17, 2)
     """
     if isinstance(source, Clip) and source.layout is not None:
         return source

@@ -10,13 +10,17 @@ from astm_fast.data.detect.hints import HOLISTIC_ROWS, MOST_FRAMES, POSE_JOINTS,
 from astm_fast.data.readers.raw_clip import FEWEST_COUNTED, RawClip
 
 PEOPLE_FIRST, CHANNELS_FIRST = "people, frames, joints, channels", "channels, frames, joints, people"
-# With more people than this and than frames, the first axis is something else.
+# With more people than this and than frames, the first axis is something else; a judgement.
 _PLAUSIBLE_PEOPLE = 8
 # Two people are more alike than this. Read the wrong way round, they are not more alike by this lead.
+# Both were chosen on 800 pairs of clips from JHMDB, MSR Action3D, NW-UCLA and UTKinect.
 _ALIKE, _CLEAR_LEAD = 0.4, 0.1
-_MOVENET_FRAME = (1, 17, 3)
-# The frames in which two people's shapes are compared.
+# The frames in which two people's shapes are compared, only to bound the time.
 _COMPARED_FRAMES = 16
+# Judgements: coordinates are fractional if under this share of the columns is whole numbers, and a row holds
+# channel after channel if that order leaves under this share of the variance among the joints.
+_FEW_WHOLE_COLUMNS, _LESS_SPREAD = 1 / 5, 1 / 2
+_CHANNEL_COUNTS, _MOVENET_FRAME = (2, 3, 4), (1, 17, 3)
 # By the length of a flat row, its joints and their channels. 84 and 150 each have two common meanings.
 _FLAT_ROWS = {
     joints * channels: (joints, channels)
@@ -29,43 +33,41 @@ _FLAT_ROWS = {
 }
 
 
-def choose_axes(sample: Sequence[RawClip], hints: Hints, reasons: dict[str, str]) -> str | None:
-    """Arrays that start and end with a short axis may be in the models' own order."""
+def choose_axes(sample: Sequence[RawClip], hints: Hints) -> tuple[str | None, str]:
+    """The order of bare arrays' four axes, and why. Those that start with a short one may be the models'."""
     arrays = [raw.points for raw in sample if raw.bare and raw.points.ndim == 4 and raw.points.size]
     if not arrays:
-        return None
-    reasons["axes"] = "the shape allows no other"
-    if not all(2 <= it.shape[0] <= 4 and it.shape[3] <= _PLAUSIBLE_PEOPLE for it in arrays):
-        return PEOPLE_FIRST
-    if len({it.shape[0] for it in arrays}) > 1:
-        return PEOPLE_FIRST
-    if len({it.shape[3] for it in arrays}) > 1 or arrays[0].shape[3] not in (2, 3, 4):
-        return CHANNELS_FIRST
-    arrays = [it[:, :: it.shape[1] // MOST_FRAMES + 1] for it in arrays]
+        return None, ""
+    # The clips of a data set differ in their people, but not in their channels.
+    starts, ends = ({array.shape[axis] for array in arrays} for axis in (0, 3))
+    if len(starts) > 1 or starts.isdisjoint(_CHANNEL_COUNTS) or max(ends) > _PLAUSIBLE_PEOPLE:
+        return PEOPLE_FIRST, "the shape allows no other"
+    if len(ends) > 1 or ends.isdisjoint(_CHANNEL_COUNTS):
+        return CHANNELS_FIRST, "the shape allows no other"
+    arrays = [array[:, :: array.shape[1] // MOST_FRAMES + 1] for array in arrays]
 
     # Where someone or a joint is missing, all of its channels are blank.
-    blanks = [np.isnan(it) | (it == 0) for it in arrays]
-    blanks = [it & ~it.all(axis=(0, 3), keepdims=True) for it in blanks]
-    first, last = (sum(int(it.all(axis=axis).sum()) for it in blanks) for axis in (0, 3))
+    blanks = [np.isnan(array) | (array == 0) for array in arrays]
+    blanks = [blank & ~blank.all(axis=(0, 3), keepdims=True) for blank in blanks]
+    first, last = (sum(int(blank.all(axis=axis).sum()) for blank in blanks) for axis in (0, 3))
     # Blanks at the end of the last axis could also be a z of 0.
-    flat_z = all(it.shape[3] > 2 and not it[..., :2].all(axis=0).any() for it in blanks)
+    flat_z = all(blank.shape[3] > 2 and not blank[..., :2].all(axis=0).any() for blank in blanks)
     if bool(first) != bool(last) and not (first and flat_z):
-        reasons["axes"] = "from where joints are missing"
-        return CHANNELS_FIRST if first else PEOPLE_FIRST
+        return CHANNELS_FIRST if first else PEOPLE_FIRST, "from where joints are missing"
     shape, earlier = arrays[0].shape, hints.reading
     if earlier.axes and earlier.channels == shape[0 if earlier.axes == CHANNELS_FIRST else 3]:
-        return earlier.axes
+        return earlier.axes, "the model's"
     if sample[0].in_memory:
-        return PEOPLE_FIRST
+        return PEOPLE_FIRST, "as documented for arrays in memory"
 
-    reasons["axes"] = "from the likeness of the people"
-    arrays = [it[..., :2] for it in arrays] if first else arrays
-    people_first = np.mean([_likeness(it) for it in arrays])
-    people_last = np.mean([_likeness(it.transpose(3, 1, 2, 0)) for it in arrays])
-    if people_first > max(_ALIKE, people_last + _CLEAR_LEAD):
-        return PEOPLE_FIRST
-    if people_last > max(_ALIKE, people_first + _CLEAR_LEAD):
-        return CHANNELS_FIRST
+    arrays = [array[..., :2] for array in arrays] if first else arrays
+    people_first = np.mean([_likeness(array) for array in arrays])
+    people_last = np.mean([_likeness(array.transpose(3, 1, 2, 0)) for array in arrays])
+    if max(people_first, people_last) > max(_ALIKE, min(people_first, people_last) + _CLEAR_LEAD):
+        return (
+            PEOPLE_FIRST if people_first > people_last else CHANNELS_FIRST,
+            "from the likeness of the people",
+        )
     # Three channels and two people is how the models take a clip.
     models_shape = (shape[0], shape[3]) == (3, 2) and not hints.default_scored
     # With as many people as channels, the shape favours neither order.
@@ -74,8 +76,7 @@ def choose_axes(sample: Sequence[RawClip], hints: Hints, reasons: dict[str, str]
         raise AmbiguousError(
             f"shape {shape} could be ({PEOPLE_FIRST}) or ({CHANNELS_FIRST}).{HOW_TO_CONVERT}"
         )
-    reasons["axes"] = "nothing speaks against it"
-    return PEOPLE_FIRST
+    return PEOPLE_FIRST, "nothing speaks against it"
 
 
 def _likeness(points: np.ndarray) -> float:
@@ -87,17 +88,15 @@ def _likeness(points: np.ndarray) -> float:
     offsets = poses[:, :, first].astype(np.float64) - poses[:, :, second]
     distances = np.linalg.norm(offsets, axis=-1).mean(axis=1)
     distances -= distances.mean(axis=1, keepdims=True)
-    distances /= np.maximum(np.linalg.norm(distances, axis=1, keepdims=True), 1e-30)
+    distances /= np.linalg.norm(distances, axis=1, keepdims=True).clip(min=np.finfo(float).tiny)
     return float(np.mean([a @ b for a, b in combinations(distances, 2)]))
 
 
 def order_axes(points: np.ndarray, axes: str | None) -> np.ndarray:
-    if points.shape[-3:] == _MOVENET_FRAME and (
-        points.ndim > 4 or (points.ndim == 4 and len(points) > _PLAUSIBLE_PEOPLE)
-    ):
+    if points.shape[-3:] == _MOVENET_FRAME and (points.ndim > 4 or len(points) > _PLAUSIBLE_PEOPLE):
         raise ValueError(
-            f"shape {points.shape} is that of MoveNet's raw output, which has y before x. If it is that, "
-            f"the points are values.reshape(-1, 17, 3)[..., [1, 0, 2]].{HOW_TO_CONVERT}"
+            f"shape {points.shape} is that of MoveNet's raw output, which has y before x. Its points are "
+            f"values.reshape(-1, 17, 3)[..., [1, 0, 2]]; if x is first, only reshape.{HOW_TO_CONVERT}"
         )
     if points.ndim not in (3, 4):
         raise ValueError(
@@ -138,7 +137,7 @@ def split_flat(rows: np.ndarray, hints: Hints) -> np.ndarray:
             raise ValueError(f"its rows of {width} numbers do not start with the pose.{HOW_TO_CONVERT}")
         rows = np.delete(rows, visibility, axis=1)
         width = rows.shape[1]
-    counts = [it.num_joints for it in hints.expected] + [_FLAT_ROWS.get(width, (0,))[0]]
+    counts = [layout.num_joints for layout in hints.expected] + [_FLAT_ROWS.get(width, (0,))[0]]
     counts += [joints for joints in HOLISTIC_ROWS.values() if width == 3 * joints]
     joints = next((count for count in counts if width in (2 * count, 3 * count, 4 * count)), None)
     if not joints:
@@ -147,13 +146,13 @@ def split_flat(rows: np.ndarray, hints: Hints) -> np.ndarray:
             f"its x, y and any further channels side by side.{HOW_TO_CONVERT}"
         )
     whole_numbers = (rows == rows.round()).all(axis=0) & rows.any(axis=0)
-    if len(rows) > 1 and whole_numbers[0] and whole_numbers.mean() < 1 / 5:
+    if len(rows) > 1 and whole_numbers[0] and whole_numbers.mean() < _FEW_WHOLE_COLUMNS:
         raise ValueError(
             f"its first column holds whole numbers, as a count or a class does, and no x.{HOW_TO_CONVERT}"
         )
     points = rows.reshape(len(rows), joints, -1)
     by_channel = rows.reshape(len(rows), -1, joints).swapaxes(1, 2)
-    if _spread(by_channel) < _spread(points) / 2:
+    if _spread(by_channel) < _LESS_SPREAD * _spread(points):
         raise ValueError(f"its rows seem to hold every x, then every y, not joint by joint.{HOW_TO_CONVERT}")
     return points
 

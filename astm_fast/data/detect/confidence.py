@@ -67,12 +67,13 @@ class ThirdChannel:
         strays = _STRAY_SHARE * values.size if self.in_pixels else 0
         self.up_to_one = (values > _MAX_CONFIDENCE).sum() <= strays
 
-        # No confidence is negative, passes 255, or has the unit of an x and y that are no picture's.
-        in_picture = low >= -_OVERHANG * high and (self.in_pixels or high <= _MAX_FRACTION)
-        same_unit = not self.up_to_one and self.in_pixels == (self.top > _MOST_METRES)
+        # No confidence is negative or passes 255, and none passes 1 beside an x and y that are no picture's.
+        no_picture = low < -_OVERHANG * high
+        if self.top <= _MOST_METRES:  # it is in metres only if x and y are
+            no_picture = not self.in_pixels and (no_picture or high > _MAX_FRACTION)
         are_flags = self.top == _FLAGS[-1] and np.isin(values, _FLAGS).all()
         out_of_range = (values < 0).sum() > strays or self.top <= 0 or self.top > _BYTE
-        self.is_depth = bool(out_of_range or (same_unit and not in_picture and not are_flags))
+        self.is_depth = bool(out_of_range or (no_picture and not self.up_to_one and not are_flags))
         # No depth is one of COCO's flags throughout, or stays within 0 to 1 beside pixels.
         self.is_confidence = bool(are_flags or (self.up_to_one and self.in_pixels))
 

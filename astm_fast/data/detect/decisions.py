@@ -19,7 +19,7 @@ from astm_fast.data.readers.timing import choose_time_unit, parse_times
 def decide(sample: Sequence[RawClip], hints: Hints) -> Reading:
     """Read `sample` in one way. The commonest form decides; clips of another show up when they are read."""
     reasons: dict[str, str] = {}
-    axes = choose_axes(sample, hints, reasons)
+    axes, reasons["axes"] = choose_axes(sample, hints)
     # Numbers that may be mere names are places only in a layout that was given, now or for the run.
     given = hints.layout or hints.reading.first_joint is not None
     numbers = sorted(
@@ -45,7 +45,7 @@ def decide(sample: Sequence[RawClip], hints: Hints) -> Reading:
         unrated=find_unrated(poses, hints) if scored else (),
         time_unit=_choose_time_unit(sample, hints),
         estimator=model.facts.get("estimator"),
-        reasons=reasons,
+        reasons={decision: reason for decision, reason in reasons.items() if reason},
     )
 
 
@@ -81,7 +81,7 @@ def _commonest_form(sample: Sequence[RawClip], reading: Reading, hints: Hints) -
 def _pool(sample: Sequence[RawClip]) -> np.ndarray:
     """Poses (N, V, C) of all clips, in their order, with NaN for what is infinite."""
     poses = [raw.points.reshape(-1, *raw.points.shape[-2:]) for raw in sample]
-    pooled = np.concatenate([it[:: len(it) // MOST_FRAMES + 1] for it in poses], dtype=np.float64)
+    pooled = np.concatenate([clip[:: len(clip) // MOST_FRAMES + 1] for clip in poses], dtype=np.float64)
     return np.where(np.abs(pooled) < np.finfo(np.float32).max, pooled, np.nan)
 
 

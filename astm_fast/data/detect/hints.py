@@ -57,7 +57,9 @@ class Reading:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Reading:
-        known = {it.name: stored[it.name] for it in fields(cls) if stored.get(it.name) is not None}
+        known = {
+            entry.name: stored[entry.name] for entry in fields(cls) if stored.get(entry.name) is not None
+        }
         if "layout" in known:
             known["layout"] = get_layout(known["layout"])
         known["unrated"] = tuple(known.get("unrated", ()))
@@ -91,7 +93,7 @@ class Hints:
     ) -> Hints:
         if fps is not None and not 0 < fps < np.inf:
             raise ValueError(f"fps must be above 0, not {fps!r}")
-        given, fallback = (None if it is None else get_layout(it) for it in (layout, default))
+        given, fallback = (None if name is None else get_layout(name) for name in (layout, default))
         earlier = reading if isinstance(reading, Reading) else Reading.from_dict(reading or {})
         return cls(given, scored, fallback, default_scored, earlier, fps)
 
@@ -102,4 +104,4 @@ class Hints:
     @property
     def expected(self) -> list[Layout]:
         """The layouts that a file is likely to have, the likeliest first."""
-        return [it for it in (self.layout, self.reading.layout, self.default_layout) if it]
+        return [layout for layout in (self.layout, self.reading.layout, self.default_layout) if layout]

@@ -42,7 +42,9 @@ def choose_numbering(numbers: Sequence[int], hints: Hints) -> tuple[int, int]:
     if len(numbers) in expected:
         return low, len(numbers)
     sizes = [
-        size for size in expected + [it.num_joints for it in LAYOUTS.values()] if size in (high, high + 1)
+        size
+        for size in expected + [layout.num_joints for layout in LAYOUTS.values()]
+        if size in (high, high + 1)
     ]
     first = int(low > 0 and (sizes[0] == high if sizes else low == 1))
     if earlier.first_joint in (0, first):
@@ -97,10 +99,10 @@ def layout_for_names(clips: Sequence[Clip]) -> tuple[Layout, str] | None:
     if len(names) < 2:
         return None
     keys = set(map(joint_key, names))
-    for layout in sorted(LAYOUTS.values(), key=lambda it: it.num_joints):
+    for layout in sorted(LAYOUTS.values(), key=lambda layout: layout.num_joints):
         if keys < set(layout.joint_keys):
             return select_joints(layout, ",".join(keys)), _BY_NAMES
-    bodies = [it for clip in clips if clip.joints == names for it in clip.points[..., : clip.dims]]
+    bodies = [body for clip in clips if clip.joints == names for body in clip.points[..., : clip.dims]]
     return derive_layout(names, bodies), "a tree derived from the data"
 
 

@@ -23,7 +23,7 @@ from astm_fast.layouts import LAYOUTS
 PICKLE_SUFFIXES = (".pkl", ".pickle")
 _AGCN_NAME = re.compile(r"(.+)_data(?:_joint)?\.npy")
 _NTU = LAYOUTS["ntu25"]
-# What centring and turning in float32 may change, as a share of the largest coordinate.
+# What centring and turning in float32 may change, as a share of the largest coordinate: about 100 ulp.
 _ROUNDING = 1e-5
 
 

@@ -70,8 +70,8 @@ def open_npy(path: Path) -> Iterator[ArrayFile]:
 def open_npz(path: Path) -> Iterator[dict[str, ArrayFile]]:
     try:
         with zipfile.ZipFile(path) as archive:
-            members = (it for it in archive.infolist() if it.filename.endswith(".npy"))
-            yield {it.filename[:-4]: ArrayFile(archive.open(it), it.file_size) for it in members}
+            members = (info for info in archive.infolist() if info.filename.endswith(".npy"))
+            yield {info.filename[:-4]: ArrayFile(archive.open(info), info.file_size) for info in members}
     except RuntimeError as error:  # zipfile's word for an encrypted member or an unknown compression
         raise ValueError(str(error)) from None
 
@@ -90,7 +90,9 @@ def read_npz(path: Path) -> RawClip:
             return read_keypoint_file({key: array.read() for key, array in arrays.items()})
         scores = [key for key in arrays if any(word in key.lower() for word in _SCORE_WORDS)]
         keys = [key for key in arrays if key.lower() in _POINTS_KEYS] or [
-            key for key, it in arrays.items() if len(arrays) == 1 or (len(it.shape) > 2 and key not in scores)
+            key
+            for key, array in arrays.items()
+            if len(arrays) == 1 or (len(array.shape) > 2 and key not in scores)
         ]
         if len(keys) != 1:
             raise ValueError(

@@ -188,8 +188,8 @@ def _joints(table: Table, cells: list[str], used: list[int], parts: list[str] | 
     """The number or the name of each used row's joint."""
     matches = {cell: JOINT_NUMBER.fullmatch(cell) for cell in {cells[row] for row in used}}
     numbers = {cell: int(match[1]) for cell, match in matches.items() if match}
-    odd = (row for row in used if cells[row] not in numbers and (numbers or not cells[row]))
-    if (row := next(odd, None)) is not None:
+    unclear = (row for row in used if cells[row] not in numbers and (numbers or not cells[row]))
+    if (row := next(unclear, None)) is not None:
         raise table.fault(row, f"cannot tell which joint {cells[row][:40]!r} is")
     if not parts:
         return [numbers[cells[row]] if numbers else joint_key(cells[row]) for row in used]

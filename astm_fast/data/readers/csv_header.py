@@ -22,7 +22,8 @@ _DERIVED = re.compile(r"(?i)(.+)[\W_][rva]x")
 _SECOND_VIEW = re.compile(r"(?i)world|colou?r|depth|pixel|norm|(^|[\W_])(px|2d|img|image)($|[\W_])")
 # Where a column's name has its axis: at the end, at the start, or before a number, as in `left_hand_x3`.
 _AXIS_PLACES = [
-    re.compile(it) for it in (r"(?i)(.*?)[\W_]*x[\W_]*()", r"(?i)()x(.*)", r"(?i)(.+?)[\W_]*x[\W_]*(\d+)")
+    re.compile(pattern)
+    for pattern in (r"(?i)(.*?)[\W_]*x[\W_]*()", r"(?i)()x(.*)", r"(?i)(.+?)[\W_]*x[\W_]*(\d+)")
 ]
 _NUMBER = re.compile(r'(?i)\s*"?([-+]?[\d.]+(e[-+]?\d+)?|nan)?"?\s*')
 # SLEAP's `inst0.nose`, or a script's `person_1_nose`.
@@ -106,7 +107,7 @@ def _parse_header(line: int, separator: str, cells: Sequence[str]) -> Header | N
             )
 
     joint_columns = with_role("joint", names)
-    is_long = len(joints) == 1 or ("" in joints and any(is_usual("joint", it) for it in joint_columns))
+    is_long = len(joints) == 1 or ("" in joints and any(is_usual("joint", name) for name in joint_columns))
     if is_long and not joint_columns:
         raise ValueError("there is one x and one y column, but none such as LandmarkID that names the joint")
     if is_long:
@@ -123,7 +124,7 @@ def _parse_header(line: int, separator: str, cells: Sequence[str]) -> Header | N
     parts = _as_parts(list(joints))
     used = {channel for person in people.values() for columns in person.values() for channel in columns}
     channels = [channel for channel in ("x", "y", "z", "confidence") if channel in used]
-    for joint, columns in (it for person in people.values() for it in person.items()):
+    for joint, columns in (pair for person in people.values() for pair in person.items()):
         if absent := used - columns.keys() - {"presence", "confidence" if parts else ""}:
             raise ValueError(f"joint {joint!r} has no {absent.pop()} column, as other joints do")
     numbers = None if parts else _as_numbers(list(joints))
@@ -155,7 +156,7 @@ def _by_person(joints: _Joints) -> dict[str, _Joints]:
         if not (match := _PERSONS_JOINT.fullmatch(name)):
             return {"": joints}
         people.setdefault(match[1], {})[match[2]] = columns
-    return people if len({frozenset(it) for it in people.values()}) == 1 else {"": joints}
+    return people if len({frozenset(person) for person in people.values()}) == 1 else {"": joints}
 
 
 def _find_roles(names: list[str], claimed: set[int], is_long: bool) -> dict[str, int]:
@@ -178,7 +179,7 @@ def _as_numbers(joints: list[str]) -> dict[str, int] | None:
     """Each joint's number, if the names differ in nothing else."""
     matches = [match for joint in joints if (match := re.fullmatch(r"(\D*)(\d{1,9})\D*", joint))]
     numbers = {match[0]: int(match[2]) for match in matches}
-    alike = len(set(numbers.values())) == len(joints) and len({it[1].lower() for it in matches}) == 1
+    alike = len(set(numbers.values())) == len(joints) and len({match[1].lower() for match in matches}) == 1
     return numbers if alike else None
 
 
@@ -206,9 +207,11 @@ def _find_joints(names: list[str], column: dict[str, int]) -> _Joints:
             before, after = plain(match[1]), plain(match[2])
             if f"{before}y{after}" not in column:
                 continue
-            columns = {"x": i} | {it: column[key] for it in "yz" if (key := before + it + after) in column}
+            columns = {"x": i} | {
+                axis: column[key] for axis in "yz" if (key := before + axis + after) in column
+            }
             claimed.update(columns.values())
-            joint = "_".join(filter(None, (it.strip(" _.-:[]()") for it in match.groups())))
+            joint = "_".join(filter(None, (affix.strip(" _.-:[]()") for affix in match.groups())))
             is_quaternion = "z" in columns and f"{before}w{after}" in column and bool(joint)
             if not is_quaternion and is_position(joint):
                 joints[joint], affixes[joint] = columns, (before, after)
@@ -217,7 +220,7 @@ def _find_joints(names: list[str], column: dict[str, int]) -> _Joints:
         stem = plain(match[1]) if (match := _DERIVED.fullmatch(names[columns["x"]])) else None
         if stem and column.keys() & {f"{stem}x", f"{stem}tx"} and f"{stem}lx" not in column:
             del joints[joint]
-    joints = {name: it for name, it in joints.items() if not _SECOND_VIEW.search(name)} or joints
+    joints = {name: columns for name, columns in joints.items() if not _SECOND_VIEW.search(name)} or joints
     for corners in ({"1", "2"}, {"min", "max"}):  # a detector's box, beside joints that are named otherwise
         others = {joint: columns for joint, columns in joints.items() if joint.lower() not in corners}
         if len(others) == len(joints) - 2 > 1 and not any(map(str.isdecimal, others)):

@@ -23,6 +23,7 @@ _NUMBERS = {
 _SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average|avg|median|min|max|std|count)\W*")
 # A row is kept as one text with this between its cells, in a tenth of the memory that a list takes.
 _JOIN = "\0"
+# How much is converted or read at once, only to bound the memory.
 _CHUNK_CELLS, _CHUNK_CHARACTERS = 1 << 18, 1 << 20
 
 # Opens the text from its start, with line ends as they are.
@@ -130,7 +131,7 @@ class Table:
             row, column = divmod(i, len(columns))
             return self.fault(row, f"{self.header.names[columns[column]]} is {cells[i][:40]!r}, {cause}")
 
-        plain = (unicodedata.normalize("NFKC", it).replace("\N{MINUS SIGN}", "-").strip() for it in cells)
+        plain = (unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-").strip() for cell in cells)
         filled = {i: cell for i, cell in enumerate(plain) if cell.lower() not in _BLANKS and cell != "-"}
         misfits = {
             mark: [i for i, cell in filled.items() if not number.fullmatch(cell)]
@@ -139,7 +140,7 @@ class Table:
         if (nested := next((i for i, cell in filled.items() if cell[0] in "[({"), None)) is not None:
             raise fault(nested, f"where each number needs a column of its own.{HOW_TO_CONVERT}")
         commas = [i for i, cell in filled.items() if "," in cell]
-        mark = min(",." if commas else ".", key=lambda it: len(misfits[it]))
+        mark = min(",." if commas else ".", key=lambda mark: len(misfits[mark]))
         if misfits[mark]:
             raise fault(
                 misfits[mark][0],

@@ -33,15 +33,17 @@ def group_frames(names: Iterable[str]) -> dict[str, list[tuple[int, str]]]:
 
 def refuse_several_videos(videos: Sequence[str] | None, rows: Rows) -> None:
     """Refuse rows that come from several videos, by the `videos` that they name, or by their pictures."""
-    stamps = [it for it in dict.fromkeys(rows.stamps or ()) if isinstance(it, str)]
+    stamps = [stamp for stamp in dict.fromkeys(rows.stamps or ()) if isinstance(stamp, str)]
     frames: Iterable[Hashable] = (rows.stamps or rows.entries) if rows.numbers is None else rows.numbers
     # A name that changes with every frame is the frame's own.
     lengths = Counter(video for video, _ in dict.fromkeys(zip(videos or (), frames, strict=False)) if video)
     found = [video for video, length in lengths.items() if length > 1]
-    pictures = group_frames(f"{it}.jpg" for it in stamps if _PICTURE_NAME.fullmatch(it))
+    pictures = group_frames(f"{stamp}.jpg" for stamp in stamps if _PICTURE_NAME.fullmatch(stamp))
     starts = {video: files[0][0] for video, files in pictures.items() if len(files) > 1}
     # Names that differ only in digits, and whose numbers run on, may hold a clock's time.
-    restart = len(set(starts.values())) < len(starts) or len({re.sub(r"\d", "", it) for it in starts}) > 1
+    restart = (
+        len(set(starts.values())) < len(starts) or len({re.sub(r"\d", "", video) for video in starts}) > 1
+    )
     for names in (found, list(filter(_VIDEO_FILE.fullmatch, stamps)), list(starts) if restart else []):
         if len(names) > 1:
             raise ValueError(
@@ -53,8 +55,8 @@ def refuse_several_videos(videos: Sequence[str] | None, rows: Rows) -> None:
 def read_frames(path: Path, suffixes: Container[str], read: Callable[[Path], RawClip]) -> RawClip:
     """`path` is a folder of one video's frames or, where videos share a folder, `folder/video`."""
     folder = path if path.is_dir() else path.parent
-    names = (it for it in os.listdir(folder) if os.path.splitext(it)[1].lower() in suffixes)
-    videos = group_frames(it for it in names if not it.startswith("."))
+    names = (name for name in os.listdir(folder) if os.path.splitext(name)[1].lower() in suffixes)
+    videos = group_frames(name for name in names if not name.startswith("."))
     if folder != path and path.name not in videos:
         raise ValueError("No such file or directory")
     if folder == path and len(videos) != 1:

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -92,8 +93,8 @@ def _decode(text: bytes, first_line: int = 1) -> Any:
 
 def _read_list(entries: list[Any]) -> RawClip:
     """A list of frames, unless it is the joints or the people of one."""
-    if entries and all(isinstance(it, dict) and len(it) == 1 and _are_numbered(it) for it in entries):
-        return _read_numbered({key: value for it in entries for key, value in it.items()})
+    if entries and all(isinstance(item, dict) and len(item) == 1 and _are_numbered(item) for item in entries):
+        return _read_numbered({key: value for entry in entries for key, value in entry.items()})
     if _are_records(entries):
         return read_records(entries)
     if _is_one_pose(entries):
@@ -106,23 +107,25 @@ def _read_list(entries: list[Any]) -> RawClip:
 
 def _are_records(entries: list[Any]) -> bool:
     """Whether these are a table's rows: flat objects with coordinates, other than the joints of one pose."""
-    if not entries or not all(isinstance(it, dict) for it in entries):
+    if not entries or not all(isinstance(entry, dict) for entry in entries):
         return False
-    if any(isinstance(value, list | dict) for it in entries for value in it.values()):
+    if any(isinstance(value, list | dict) for entry in entries for value in entry.values()):
         return False
-    keys = {key for it in entries for key in it}
-    if "x" in map(plain, keys):
+    keys = {plain(key) for entry in entries for key in entry}
+    if "x" in keys:
         return bool(with_role("frame", keys) or with_role("time", keys))
-    return any(plain(key).replace("x", "y") in map(plain, keys) for key in keys if "x" in plain(key))
+    return any(key.replace("x", "y") in keys for key in keys if "x" in key)
 
 
 def _is_one_pose(entries: list[Any]) -> bool:
-    def is_joint(it: Any) -> bool:
-        if isinstance(it, dict):
-            return isinstance(it.get("x"), int | float) or "position" in it
-        return isinstance(it, list) and 2 <= len(it) <= 4 and isinstance(it[0], int | float)
+    """Whether these are the joints or the numbers of one pose, and no frames."""
 
-    return bool(entries) and all(isinstance(it, int | float) or is_joint(it) for it in entries)
+    def is_joint(entry: Any) -> bool:
+        if isinstance(entry, list):
+            return 2 <= len(entry) <= 4 and isinstance(entry[0], int | float)
+        return isinstance(entry, dict) and (isinstance(entry.get("x"), int | float) or "position" in entry)
+
+    return bool(entries) and all(isinstance(entry, int | float) or is_joint(entry) for entry in entries)
 
 
 def _read_object(content: dict[str, Any]) -> RawClip:
@@ -131,7 +134,7 @@ def _read_object(content: dict[str, Any]) -> RawClip:
         if isinstance(held, dict) and _are_numbered(held):
             return _read_numbered(held)
         if isinstance(held, list):
-            if keys.get("data") and all(isinstance(it, dict) and "skeleton" in it for it in held):
+            if keys.get("data") and all(isinstance(entry, dict) and "skeleton" in entry for entry in held):
                 return _kinetics(content)
             raw, names = _read_list(held), _joint_names(content)
             fit = raw.points.shape[1:-1] == (len(set(names)),) and not all(map(str.isdecimal, names))
@@ -139,23 +142,21 @@ def _read_object(content: dict[str, Any]) -> RawClip:
     if _are_numbered(content):
         return _read_numbered(content)
 
-    if content and not any(isinstance(it, list | dict | None) for it in content.values()):
+    if content and not any(isinstance(value, list | dict | None) for value in content.values()):
         raise ValueError(f"not a known JSON form; expected frames, each with `keypoints`.{HOW_TO_CONVERT}")
     if keys.keys() & _PEOPLE_LISTS or any(is_usual("frame", key) for key in content):
         return replace(_read_entries([content]), single_frame=True)
 
     # Any other list, such as `keypoints`, may hold the frames of a clip or the people of one frame.
-    lists = [
-        it for it in content.values() if isinstance(it, list) and any(isinstance(x, list | dict) for x in it)
-    ]
+    lists = [value for value in content.values() if isinstance(value, list)]
+    lists = [entries for entries in lists if any(isinstance(entry, list | dict) for entry in entries)]
     raw = _read_list(lists[0]) if len(lists) == 1 and not _is_one_pose(lists[0]) else _read_entries([content])
     if not raw.rows or len(raw.points) == 1:
         return replace(raw, single_frame=True)
     if not raw.rows.entries.any():
         raw.rows.entries = np.arange(len(raw.points))
-    raw.rows.detections = (
-        raw.rows.numbers is None and raw.rows.stamps is None and len(raw.points) <= _SMALL_CROWD
-    )
+    in_no_frame = raw.rows.numbers is None and raw.rows.stamps is None
+    raw.rows.detections = in_no_frame and len(raw.points) <= _SMALL_CROWD
     return raw
 
 
@@ -185,45 +186,36 @@ def _read_entries(entries: list[Any], numbers: np.ndarray | None = None) -> RawC
         raise NobodyError
     if numbers is not None:
         rows.numbers = numbers[rows.entries]
-    if key := _common_key("time", entries, (int, float, str)):
-        rows.stamps = [_scalar(entries[index], key) for index in rows.entries]
-        rows.time_unit = stated_time_unit(key, rows.stamps[0])
-        rows.merged = plain(key) == "imageid"
-    key = _common_key("video", entries, (int, str))
-    refuse_several_videos(
-        [as_id(_scalar(entries[index], key)) for index in rows.entries] if key else None, rows
-    )
+    for key, stamps in islice(_columns("time", entries), 1):
+        rows.stamps = [stamps[entry] for entry in rows.entries]
+        rows.time_unit, rows.merged = stated_time_unit(key, rows.stamps[0]), plain(key) == "imageid"
+    videos = next((values for _, values in _columns("video", entries)), [None] * len(entries))
+    refuse_several_videos([as_id(videos[entry]) for entry in rows.entries], rows)
     return replace(raw, rows=rows)
 
 
-def _scalar(entry: Any, key: str) -> Any:
-    value = entry.get(key) if isinstance(entry, dict) else None
-    return value if isinstance(value, int | float | str) else None
-
-
-def _common_key(role: str, entries: list[Any], kinds: tuple[type, ...]) -> str | None:
-    """The likeliest key with `role` that most entries have."""
-    first = next((it for it in entries if isinstance(it, dict) and it), {})
-    for key in with_role(role, first):
-        if 2 * sum(isinstance(_scalar(it, key), kinds) for it in entries) > len(entries):
-            return key
-    return None
+def _columns(role: str, entries: list[Any], *others: str) -> Iterator[tuple[str, list[Any]]]:
+    """The keys with `role`, then the `others`, that most entries have, and their plain values."""
+    first = next((entry for entry in entries if isinstance(entry, dict) and entry), {})
+    for key in [*with_role(role, first), *(first.keys() & others)]:
+        values = [entry.get(key) if isinstance(entry, dict) else None for entry in entries]
+        values = [value if isinstance(value, int | float | str) else None for value in values]
+        if 2 * values.count(None) < len(values):
+            yield key, values
 
 
 def _frame_numbers(entries: list[Any]) -> np.ndarray | None:
     """Each entry's number, if all have one. COCO's results number their images."""
-    first = next((it for it in entries if isinstance(it, dict) and it), {})
     found = []
-    for key in [*with_role("frame", first), *{"image_id"} & first.keys()]:
+    for key, values in _columns("frame", entries, "image_id"):
         with suppress(ValueError):
-            numbers = as_numbers([_scalar(it, key) for it in entries], f"`{key}`")
-            if np.isfinite(numbers).all():
+            if np.isfinite(numbers := as_numbers(values, f"`{key}`")).all():
                 found.append(numbers)
-    return max(found, key=lambda it: np.ptp(it) > 0, default=None)
+    return max(found, key=lambda numbers: np.ptp(numbers) > 0, default=None)
 
 
 def _stated_rate(content: dict[str, Any]) -> float | None:
-    for holder in [content, *(it for it in content.values() if isinstance(it, dict))]:
+    for holder in [content, *(value for value in content.values() if isinstance(value, dict))]:
         for key in with_role("fps", holder):
             if isinstance(holder[key], int | float) and 0 < holder[key] < np.inf:
                 return float(holder[key])
@@ -248,10 +240,8 @@ def _nw_ucla(content: dict[str, Any]) -> RawClip:
     if raw.points.shape[-2:] != (20, 3):
         return replace(raw, label=label)
     names = {str(number): name for number, name in enumerate(NW_UCLA_CLASSES, 1)}
-    layout = LAYOUTS["kinect20"]
-    return replace(
-        raw, scored=False, joints=layout.joints, layout=layout, label=label and names.get(label, label)
-    )
+    layout, label = LAYOUTS["kinect20"], label and names.get(label, label)
+    return replace(raw, scored=False, joints=layout.joints, layout=layout, label=label)
 
 
 def _kinetics(content: dict[str, Any]) -> RawClip:

@@ -31,6 +31,8 @@ _SCORE_LISTS = (
 _HANDEDNESS = ("handedness", "multihandedness", "handednesses", "hand", "label", "side", "type", "handtype")
 # A hand's joints, or its numbers in a flat list.
 _HAND_LENGTHS = (21, 42, 63, 84)
+# No joint has more numbers than MediaPipe's: x, y, z, visibility and presence.
+_LANDMARK_VALUES = 5
 
 
 def find_people(content: Any) -> list[Pose]:
@@ -41,19 +43,15 @@ def find_people(content: Any) -> list[Pose]:
         return []
     if not isinstance(content, list):
         raise ValueError(f"expected people or joints, found {reprlib.repr(content)}")
-    if any(isinstance(it, int | float) or is_joint(it) for it in content) and not _are_flat_people(content):
+    are_flat_people = all(isinstance(entry, list) and len(entry) > _LANDMARK_VALUES for entry in content)
+    if not are_flat_people and any(isinstance(entry, int | float) or is_joint(entry) for entry in content):
         return _listed(read_joints(content))
-    return _join_hands([pose for it in content for pose in find_people(it)])
+    return _join_hands([pose for entry in content for pose in find_people(entry)])
 
 
 def is_detection(content: Any) -> bool:
     """Whether this is a person as Ultralytics and MMPose write each of those in one picture."""
     return isinstance(content, dict) and "keypoints" in content and ("box" in content or "bbox" in content)
-
-
-def _are_flat_people(content: list[Any]) -> bool:
-    """A joint has at most five numbers: x, y, z, MediaPipe's visibility and its presence."""
-    return all(isinstance(it, list) and len(it) > 5 for it in content)
 
 
 def _listed(pose: Pose | None) -> list[Pose]:
@@ -85,66 +83,55 @@ def _by_format(content: dict[str, Any]) -> list[Pose]:
         values = flat_joints(content, "keypoints", 3)  # COCO's results, which AlphaPose writes too
         return [Pose(values, scored=True)]
 
-    parts = {part: key for key in content if (part := mediapipe.part_of(key))}
-    parts = {part: key for part, key in parts.items() if isinstance(content[key], list | dict | None)}
+    holders = {name: key for name, key in keys.items() if isinstance(content[key], list | dict | None)}
+    parts = {part: key for key in holders.values() if (part := mediapipe.part_of(key))}
     if parts.keys() - {"pose"} and not keys.keys() & _WHOLE:
         return _listed(_from_parts({part: find_people(content[key]) for part, key in parts.items()}))
-    held = [
-        keys[it] for it in _CONTAINERS if it in keys and isinstance(content[keys[it]], list | dict | None)
-    ]
-    if "pose" in parts and (not keys.keys() & _WHOLE or _has_keypoints(content[parts["pose"]])):
+    held = [holders[name] for name in _CONTAINERS if name in holders]
+    # ml5.js keeps PoseNet's `keypoints` under `pose`, beside a `skeleton` of the bones that it draws.
+    if "pose" in parts and (not keys.keys() & _WHOLE or "keypoints" in (content[parts["pose"]] or ())):
         held.insert(0, parts["pose"])
     if held:
-        people = find_people(content[held[0]])
-        people = _with_listed_scores(people, content, keys)
-        if len(people) == 1 and people[0].values.ndim == 2 and "presence" in content:
-            presence = as_numbers(content["presence"], "`presence`")
-            if presence.shape == people[0].values.shape[:1]:
-                drop_absent(people[0].values, presence, bool(people[0].scored))
-        people = _with_sides(people, content, keys)
-        if len(held) > 1 and "pose" in parts and (hands := [it for it in held if "hand" in plain(it)]):
+        lists = {name: content[key] for name, key in holders.items() if isinstance(content[key], list)}
+        people = _with_sides(_with_ratings(find_people(content[held[0]]), lists, keys), content, keys)
+        if "pose" in parts and (hands := [key for key in held[1:] if "hand" in plain(key)]):
             sides = _with_sides(find_people(content[hands[0]]), content, keys)
             if any(hand.layout is None for hand in sides):
                 raise ValueError(f"`{hands[0]}` does not say which hand is the left.{HOW_TO_CONVERT}")
             return _listed(_from_parts({"pose": people, "left": [], "right": []}, sides))
         return people
 
-    joints = {name: it for name, it in content.items() if is_joint(it) and is_position(name)}
-    if len(joints) > 1 and all(isinstance(it, dict) or len(it) <= 4 for it in joints.values()):
+    joints = {name: value for name, value in content.items() if is_joint(value) and is_position(name)}
+    if len(joints) > 1 and all(isinstance(joint, dict) or len(joint) <= 4 for joint in joints.values()):
         return _listed(read_joints(joints))
-    nested = {key: it for key, it in content.items() if isinstance(it, list | dict)}
+    nested = {key: value for key, value in content.items() if isinstance(value, list | dict)}
     if not nested and (not content or with_role("frame", content) or with_role("time", content)):
         return []
     if nested and all(key[-1:].isdecimal() for key in nested):  # such as `person_0`
-        return [
-            it._replace(person_id=as_id(key)) for key, value in nested.items() for it in find_people(value)
-        ]
+        return [pose._replace(person_id=as_id(key)) for key in nested for pose in find_people(nested[key])]
     raise ValueError(f"expected `keypoints`, found {reprlib.repr(list(content))}.{HOW_TO_CONVERT}")
 
 
-def _has_keypoints(pose: Any) -> bool:
-    """ml5.js keeps PoseNet's joints under `pose`, beside a `skeleton` of the bones that it draws."""
-    return isinstance(pose, dict) and "keypoints" in pose
-
-
-def _with_listed_scores(people: list[Pose], content: dict[str, Any], keys: dict[str, str]) -> list[Pose]:
-    """Confidences in a list beside the joints, as MMPose's `keypoint_scores`."""
-    key = next((keys[it] for it in _SCORE_LISTS if isinstance(content.get(keys.get(it, "")), list)), None)
-    if key is None or not people or people[0].scored or not content[key]:
-        return people
-    lists = content[key] if isinstance(content[key][0], list) and len(content[key]) == len(people) else None
-    if lists is None and len(content[key]) == len(people):  # a score for each person
-        return people
-    if lists is None and len(people) > 1:
-        raise ValueError(f"there are {len(people)} people, but `{key}` has {len(content[key])} entries")
-    return [with_scores(pose, it, key) for pose, it in zip(people, lists or [content[key]], strict=True)]
+def _with_ratings(people: list[Pose], lists: dict[str, list[Any]], keys: dict[str, str]) -> list[Pose]:
+    """Confidences in a list beside the joints, as MMPose's `keypoint_scores`, and likewise `presence`."""
+    name = next((name for name in _SCORE_LISTS if name in lists), "")
+    if (scores := lists.get(name)) and people and not people[0].scored:
+        if len(scores) != len(people) > 1:
+            raise ValueError(f"there are {len(people)} people, but `{keys[name]}` has {len(scores)} entries")
+        scores = scores if len(scores) == len(people) else [scores]
+        if isinstance(scores[0], list):  # and not one score for each person
+            people = [with_scores(pose, own, keys[name]) for pose, own in zip(people, scores, strict=True)]
+    if "presence" in lists and len(people) == 1 and people[0].values.shape[:-1] == (len(lists["presence"]),):
+        presence = as_numbers(lists["presence"], "`presence`").reshape(len(people[0].values))
+        drop_absent(people[0].values, presence, bool(people[0].scored))
+    return people
 
 
 def _with_sides(people: list[Pose], content: dict[str, Any], keys: dict[str, str]) -> list[Pose]:
     """Hands that the frame calls left and right, as one person."""
-    if not people or any(len(it.values) not in _HAND_LENGTHS or it.layout for it in people):
+    if not people or any(len(pose.values) not in _HAND_LENGTHS or pose.layout for pose in people):
         return people
-    for key in (keys[it] for it in _HANDEDNESS if it in keys):
+    for key in (keys[name] for name in _HANDEDNESS if name in keys):
         sides = [side for text in _texts(content[key]) if (side := text.lower()) in ("left", "right")]
         sides = sides[:: max(len(sides) // len(people), 1)]  # a category has its name twice
         if len(sides) == len(people):
@@ -154,16 +141,16 @@ def _with_sides(people: list[Pose], content: dict[str, Any], keys: dict[str, str
 
 
 def _texts(value: Any) -> list[str]:
-    if isinstance(value, list | dict):
-        return [text for it in (value.values() if isinstance(value, dict) else value) for text in _texts(it)]
-    return [value] if isinstance(value, str) else []
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [text for item in value for text in _texts(item)] if isinstance(value, list) else [str(value)]
 
 
 def _join_hands(people: list[Pose]) -> list[Pose]:
     """A left and a right hand are one person. Two hands that are called alike stay two."""
-    if len(people) != 2 or any(it.layout is None or it.layout.name != "hands42" for it in people):
+    if len(people) != 2 or any(pose.layout is None or pose.layout.name != "hands42" for pose in people):
         return people
-    first, second = (it.values for it in people)
+    first, second = (pose.values for pose in people)
     if first.shape != second.shape or (~np.isnan(first) & ~np.isnan(second)).any():
         return people
     return [people[0]._replace(values=np.where(np.isnan(first), second, first), person_id="")]
@@ -195,7 +182,7 @@ def _from_parts(parts: dict[str, list[Pose]], hands: list[Pose] | None = None) -
 def _name_landmarks(part: str, pose: Pose) -> tuple[list[str], Pose]:
     """A part's joints by name. MediaPipe's channels are x, y, z, visibility and presence."""
     sizes = (468, 478) if part == "face" else (len(mediapipe.JOINTS[part]),)
-    if pose.values.ndim == 1 and (fitting := [it for it in sizes if not len(pose.values) % it]):
+    if pose.values.ndim == 1 and (fitting := [size for size in sizes if not len(pose.values) % size]):
         pose = pose._replace(values=pose.values.reshape(fitting[0], -1))
     landmarks: Sequence[int | str]
     if pose.joints:
@@ -203,12 +190,10 @@ def _name_landmarks(part: str, pose: Pose) -> tuple[list[str], Pose]:
     elif pose.values.ndim == 2 and len(pose.values) in sizes:
         landmarks = range(len(pose.values))
     else:
-        raise ValueError(
-            f"its {part} part has {len(pose.values)} entries, where MediaPipe's has {sizes[0]}."
-            + HOW_TO_CONVERT
-        )
+        found = f"its {part} part has {len(pose.values)} entries"
+        raise ValueError(f"{found}, where MediaPipe's has {sizes[0]}.{HOW_TO_CONVERT}")
     if pose.scored is None:
-        if pose.values.shape[1] == 5:
+        if pose.values.shape[1] == _LANDMARK_VALUES:
             drop_absent(pose.values[:, :4], pose.values[:, 4], scored=True)
         pose = pose._replace(values=pose.values[:, :4], scored=pose.values.shape[1] > 3)
-    return [mediapipe.joint_name(part, it) for it in landmarks], pose
+    return [mediapipe.joint_name(part, landmark) for landmark in landmarks], pose

@@ -55,7 +55,7 @@ def is_joint(value: Any) -> bool:
     if isinstance(value, dict):
         place = value.get("position", value)
         return is_joint(place) if isinstance(place, list) else isinstance(place, dict) and _has_x(place)
-    return isinstance(value, list) and any(isinstance(it, int | float | str) for it in value)
+    return isinstance(value, list) and any(isinstance(item, int | float | str) for item in value)
 
 
 def _has_x(place: dict[str, Any]) -> bool:
@@ -86,7 +86,7 @@ def _are_labelled(joints: list[Any]) -> bool:
     if not joints or not all(isinstance(joint, list) and len(joint) > 2 for joint in joints):
         return False
     labels = [joint[0] for joint in joints]
-    if all(isinstance(it, str) and it[:1].isalpha() and it.lower() != "nan" for it in labels):
+    if all(isinstance(label, str) and label[:1].isalpha() and label.lower() != "nan" for label in labels):
         return len(set(labels)) == len(labels)
     numbered = len(labels) >= FEWEST_COUNTED and JOINT_NUMBER.fullmatch(str(labels[0]))
     return bool(numbered and labels == [int(numbered[1]) + joint for joint in range(len(labels))])
@@ -144,7 +144,7 @@ def stack_poses(frames: Sequence[Sequence[Pose]], names: Sequence[object]) -> tu
     seen = [(row, pose) for row, pose in enumerate(poses) if pose and not np.isnan(pose.values).all()]
     if not seen:
         return RawClip(np.zeros((len(poses), 0, 2))), rows
-    first_row, first = max(seen, key=lambda it: _fullness(it[1]))
+    first_row, first = max(seen, key=lambda pair: _fullness(pair[1]))
     orders = dict.fromkeys([first.joints, *(pose.joints for _, pose in seen)])
     joints: list[Any] = list(dict.fromkeys(joint for order in orders for joint in order or ()))
     numbered = bool(joints) and all(isinstance(joint, int) for joint in joints)

@@ -40,4 +40,4 @@ def joint_name(part: str, landmark: int | str) -> str:
 
 def smallest_layout(names: Collection[str]) -> Layout:
     """The smallest of MediaPipe's layouts that has all these joints."""
-    return next(LAYOUTS[it] for it in _LAYOUTS if set(names) <= set(LAYOUTS[it].joints))
+    return next(LAYOUTS[name] for name in _LAYOUTS if set(names) <= set(LAYOUTS[name].joints))

@@ -22,6 +22,7 @@ _FIELDS_A_BODY = _BODY_FIELDS + 1 + _JOINTS * _JOINT_FIELDS
 _COORDINATES = _BODY_FIELDS + 1 + _JOINT_FIELDS * np.arange(_JOINTS)[:, None] + np.arange(3)
 _KEPT_PEOPLE = 2
 # Kinect sees bodies in chairs and tables: wider than this share of their height, in this share of frames.
+# Both follow PYSKL's preparation of NTU.
 _FURNITURE_WIDTH, _FURNITURE_FRAMES = 0.8, 0.7
 
 # A plain number is `d.dddd` in at most _WIDTH characters: what each is worth, in units of the last one.
@@ -66,9 +67,9 @@ class _Fields:
         digits &= _LEADING.take(lengths, axis=0, mode="clip")
         values = np.einsum("nw,w", digits, _PLACES) / _PLACES[0]
         values *= 1 - 2.0 * negative
-        odd = (lengths < 1) | (lengths > _WIDTH) | (digits[:, 1] != 0)
-        odd[np.flatnonzero(digits > 9) // _WIDTH] = True
-        for i, field in zip(np.flatnonzero(odd).tolist(), fields[odd].tolist(), strict=True):
+        unusual = (lengths < 1) | (lengths > _WIDTH) | (digits[:, 1] != 0)
+        unusual[np.flatnonzero(digits > 9) // _WIDTH] = True
+        for i, field in zip(np.flatnonzero(unusual).tolist(), fields[unusual].tolist(), strict=True):
             try:
                 values[i] = float(self[field])
             except ValueError:
@@ -108,9 +109,9 @@ def read_skeleton(path: Path) -> RawClip:
     tracks = split_tracks([fields[body] for body in bodies], np.array(frames), mark_missing(poses, False))
     if not tracks:
         raise NobodyError
-    tracks = [it for it in tracks if len(it[0]) > GHOST_FRAMES] or tracks
+    tracks = [track for track in tracks if len(track[0]) > GHOST_FRAMES] or tracks
     if len(tracks) > 1:
-        tracks = [it for it in tracks if not _is_furniture(it)] or tracks
+        tracks = [track for track in tracks if not _is_furniture(track)] or tracks
     points = join_tracks(tracks, length, 3)
     name = NTU_NAME.search(path.stem)
     return RawClip(

@@ -13,7 +13,7 @@ from astm_fast.layouts import LAYOUTS
 _BODIES = {25: LAYOUTS["body25"], 18: LAYOUTS["openpose18"]}
 _WHOLE = LAYOUTS["openpose137"].joints
 _PARTS = {"face": _WHOLE[25:95], "hand_left": _WHOLE[95:116], "hand_right": _WHOLE[116:]}
-_LAYOUTS = {it.joints: it for it in LAYOUTS.values()}
+_LAYOUTS = {layout.joints: layout for layout in LAYOUTS.values()}
 
 
 def read_person(person: dict[str, Any]) -> Pose | None:

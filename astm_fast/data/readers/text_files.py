@@ -9,8 +9,9 @@ from astm_fast.data.readers.csv_files import read_csv
 from astm_fast.data.readers.raw_clip import RawClip
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?"
+# Judgements: how much of a file is looked at, and the numbers in a row of data (two joints' x and y).
 _SAMPLE_BYTES, _FEWEST_NUMBERS = 1 << 16, 4
-# No picture has more people, so a longer file is a table.
+# Ultralytics finds at most this many people in a picture (`max_det`), so a longer file is a table.
 _MOST_LABELS = 300
 
 

@@ -37,7 +37,7 @@ def read_person(person: dict[str, Any]) -> Pose | None:
 def are_labels(rows: list[list[float]]) -> bool:
     """Whether each line starts with a class number and a box in fractions of the picture."""
     return all(
-        len(row) >= _LEADING + 4 and row[0].is_integer() and all(0 <= it <= 1 for it in row[1:_LEADING])
+        len(row) >= _LEADING + 4 and row[0].is_integer() and all(0 <= value <= 1 for value in row[1:_LEADING])
         for row in rows
     )
 
