@@ -94,15 +94,15 @@ def _place_rows(rows: Rows, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray |
 
 def _numbers_of_images(rows: Rows) -> np.ndarray | None:
     """The numbers in names such as `frame_12.jpg`, however the names were sorted."""
-    if not rows.stamps or not all(isinstance(it, str) for it in rows.stamps):
+    if not rows.stamps or not all(isinstance(stamp, str) for stamp in rows.stamps):
         return None
     names = list(dict.fromkeys(map(str, rows.stamps)))
     if parse_times(names[:_SPARSEST]) is not None:
         return None
     matches = [match for match in map(_NUMBERED_IMAGE.fullmatch, names) if match]
-    if len(matches) < len(names) or len({(it[1], it[3]) for it in matches}) > 1:
+    if len(matches) < len(names) or len({(match[1], match[3]) for match in matches}) > 1:
         return None
-    numbers = np.array([int(it[2]) for it in matches])
+    numbers = np.array([int(match[2]) for match in matches])
     if len(numbers) > 1 and np.ptp(numbers) > _SPARSEST * len(numbers) * np.diff(np.sort(numbers)).min():
         numbers = numbers.argsort().argsort()
     number_of = dict(zip(names, numbers.tolist(), strict=True))
@@ -219,7 +219,7 @@ def _follow(poses: np.ndarray, frames: np.ndarray, ids: list[str] | None, dims: 
     """People (M, T, V, C), by their ids, and by position where they have none."""
     length = int(frames.max()) + 1
     seen = (~np.isnan(poses[..., 0])).any(axis=1)
-    named = seen & np.array([bool(it) for it in ids]) if ids else np.zeros_like(seen)
+    named = seen & np.array(list(map(bool, ids))) if ids else np.zeros_like(seen)
     tracks: list[Track] = []
     if ids:
         tracks = split_tracks([ids[row] for row in np.flatnonzero(named)], frames[named], poses[named])

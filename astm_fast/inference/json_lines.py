@@ -110,5 +110,5 @@ def _track_ids(frame: Frame | None, content: Any) -> list[Hashable] | None:
         raise ValueError("each person needs an `id`, or none does")
     people = content.get("people", [content]) if isinstance(content, dict) else content
     given = [person.get(key) for person in people if isinstance(person, dict) for key in _ID_KEYS]
-    numbers = {str(it): it for it in given if isinstance(it, int | float)}
-    return [numbers.get(it, it) for it in frame.ids]
+    numbers = {str(value): value for value in given if isinstance(value, int | float)}
+    return [numbers.get(text, text) for text in frame.ids]

@@ -5,7 +5,7 @@ import pytest
 
 from astm_fast.data import Clip, ClipStore, load_clips, open_dataset, prepare
 from astm_fast.data.loading.annotating import Row, subjects_of_rows
-from astm_fast.data.readers.annotations import Annotation
+from astm_fast.data.readers.annotations import Annotation, read_annotations
 from astm_fast.data.splits import hold_out
 
 HEADER, IN_FRAMES = "file,start,end,label", "file,start_frame,end_frame,label"
@@ -189,6 +189,23 @@ def test_whole_numbers_under_the_name_of_a_time_are_seconds(times, folder):
     assert actions(load(folder, text, "a", fps=25)) == {"a": [(250, 500, "wave")]}
     with pytest.raises(ValueError, match="in seconds, and its recording states no frame rate; give --fps"):
         load(folder, text, "a")
+
+
+@pytest.mark.parametrize(
+    ("rows", "separator"),
+    [('a,1.5,"1,200",wave', ","), ("a;1,5;1.200;wave", ";"), ("a;1,500;1.200,0;wave", ";")],
+)
+def test_a_table_has_one_decimal_mark(rows, separator, folder):
+    header = separator.join(["file", "start_seconds", "end_seconds", "label"])
+    (folder / "annotations.csv").write_text(f"{header}\n{rows}")
+    assert read_annotations(folder / "annotations.csv")[0][2:4] == (1.5, 1200)
+
+
+def test_a_mark_that_could_divide_thousands_of_seconds_is_refused(folder):
+    with pytest.raises(
+        ValueError, match=r"line 2: the mark in end '1\.200' is unclear; write 1200 or 1\.2000"
+    ):
+        load(folder, "file;start_seconds;end_seconds;label\na;1;1.200;wave", "a", fps=1)
 
 
 def test_a_plain_number_under_the_form_of_a_clock_is_refused(folder):

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 from astm_fast.data.limits import check_file
 from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.timing import GROUPED, without_thousands
 
 # "unstated" is whole numbers below plain names. They count frames, unless they could be seconds too.
 Unit = Literal["frames", "seconds", "unstated"]
@@ -19,6 +20,8 @@ NAME_THE_UNIT = "name the columns start_frame,end_frame or start_seconds,end_sec
 _SEPARATORS = ",;\t|"
 # The header is sought in so many lines, and an error shows so many characters of a cell. Both are judgements.
 _TITLE_LINES, _LONGEST_CELL = 50, 40
+# Times to the millisecond are seldom whole seconds. That they never are this often is a judgement.
+_MANY_WHOLE = 1 / 4
 # Each column's names, best first, in lower case and without spaces or punctuation.
 _NAMES = {
     "file": "file filename filepath path recording video videoname videoid clip mediafilename mediafile",
@@ -37,7 +40,6 @@ _UNITS: dict[str, tuple[Unit, float]] = {
 }
 # The form of a clock, such as mm:ss or hh:mm:ss.fff, in a column's name.
 _CLOCK_FORM = re.compile(r"\b(h+:)?(m+|min):(s+|sec)([.,](s+|ms|f+|0+))?\b", re.IGNORECASE)
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 _NUMBER = re.compile(r"\+?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,2})?", re.IGNORECASE)
 _CLOCK = re.compile(r"(?:(\d+):)?(\d+):([0-5]?\d(?:\.\d+)?)")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -65,27 +67,42 @@ def read_annotations(path: Path) -> list[Annotation]:
         rows = _read_rows(lines, header_line, separator, header, columns)
         if not rows:
             raise ValueError("there are no rows below the header")
-        stated = {_time_unit(header[columns[role]], role) for role in _TIMES} - {_UNITS[""]}
-        if len(stated) > 1:
-            raise ValueError(f"line {header_line}: start and end have different units; {NAME_THE_UNIT}")
-        unit, divisor = next(filter(None, stated), _UNITS[""])
-        cells = {(line, role): _tidy_number(row[role]) for line, row in rows.items() for role in _TIMES}
-        if _are_grouped(cells, unit == "frames" or divisor > 1, unit == "unstated", separator):
-            cells = {place: re.sub("[.,]", "", cell) for place, cell in cells.items()}
-        on_clock = any(_CLOCK_FORM.search(header[columns[role]]) for role in _TIMES)
-        times = {
-            place: _parse_time(cell, unit, divisor, on_clock, *place) for place, cell in cells.items() if cell
-        }
-        marked = any(":" in cell or cell.endswith("s") for cell in cells.values())
-        if unit == "unstated" and (marked or any(time % 1 for time in times.values())):
-            unit = "seconds"
+        with naming(f"line {header_line}"):
+            scale = _scale({role: header[columns[role]] for role in _TIMES})
+        unit, times = _read_times(rows, scale, separator)
         person = "subject" if "person" not in columns and _subjects_share_a_file(rows) else "person"
-        return [
-            _annotation(
-                line, row, times.get((line, "start")), times.get((line, "end")), row.get(person, ""), unit
-            )
-            for line, row in rows.items()
-        ]
+        return [_annotation(line, row, times[line], row.get(person, ""), unit) for line, row in rows.items()]
+
+
+class _Scale(NamedTuple):
+    """What the header says of the times: their unit, how many of them make one, and if they are a clock's."""
+
+    unit: Unit
+    divisor: float
+    on_clock: bool
+
+
+def _scale(names: dict[str, str]) -> _Scale:
+    stated = {unit for role, name in names.items() if (unit := _time_unit(name, role))} - {_UNITS[""]}
+    if len(stated) > 1:
+        raise ValueError(f"start and end have different units; {NAME_THE_UNIT}")
+    return _Scale(*(stated.pop() if stated else _UNITS[""]), any(map(_CLOCK_FORM.search, names.values())))
+
+
+def _read_times(
+    rows: dict[int, dict[str, str]], scale: _Scale, separator: str
+) -> tuple[Unit, dict[int, list[float]]]:
+    """The unit, and by line the start and the end, as far as it has them."""
+    places = [(line, role) for line, row in rows.items() for role in _TIMES if row[role]]
+    cells = dict(zip(places, without_thousands([rows[line][role] for line, role in places]), strict=True))
+    grouped = _are_grouped(cells, scale, separator)
+    times: dict[int, list[float]] = {line: [] for line in rows}
+    are_seconds = False
+    for (line, role), cell in cells.items():
+        time = _parse_time(re.sub("[.,]", "", cell) if grouped else cell, scale, line, role)
+        times[line].append(time)
+        are_seconds |= ":" in cell or cell.endswith("s") or time % 1 > 0
+    return "seconds" if are_seconds else scale.unit, times
 
 
 def _subjects_share_a_file(rows: dict[int, dict[str, str]]) -> bool:
@@ -165,61 +182,51 @@ def _read_rows(
     return rows
 
 
-def _tidy_number(cell: str) -> str:
-    """Without spaces or apostrophes, which only ever group digits or keep a cell as text."""
-    return re.sub(r"^'|(?<=\d)[ '\u2019](?=\d{3}(?!\d)|s$)", "", unicodedata.normalize("NFKC", cell))
-
-
-def _are_grouped(cells: dict[tuple[int, str], str], whole: bool, unstated: bool, separator: str) -> bool:
-    """Whether the mark in 1,250 or 1.250 divides thousands. `whole` says that the header asks for that."""
-    marked = {place: cell for place, cell in cells.items() if cell and not cell.isdecimal()}
-    if not marked or not all(map(_GROUPED.fullmatch, marked.values())):
+def _are_grouped(cells: dict[tuple[int, str], str], scale: _Scale, separator: str) -> bool:
+    """Whether the mark in 1,250 or 1.250 divides thousands, in a table that has no other marks."""
+    marked = {place: cell for place, cell in cells.items() if not cell.isdecimal()}
+    if not marked or not all(map(GROUPED.fullmatch, marked.values())):
         return False
-    if not unstated:
-        return whole
-    # Times to the millisecond are seldom whole seconds, and never a quarter of them.
-    if 4 * sum(cell.isdecimal() for cell in cells.values()) >= len(cells):
+    if scale.unit == "frames" or scale.divisor > 1:
         return True
     (line, role), cell = next(iter(marked.items()))
-    if separator == "," and "." in cell:
+    many_whole = len(cells) - len(marked) >= _MANY_WHOLE * len(cells)
+    if scale.unit == "unstated" and many_whole:
+        return True
+    if (separator == "," and "." in cell) or (scale.unit == "seconds" and not many_whole):
         return False
+    if scale.unit == "seconds":
+        whole = re.sub("[.,]", "", cell)
+        raise ValueError(f"line {line}: the mark in {role} {cell!r} is unclear; write {whole} or {cell}0")
     raise ValueError(f"line {line}: {role} {cell!r} could be frames or seconds; {NAME_THE_UNIT}")
 
 
-def _parse_time(cell: str, unit: Unit, divisor: float, on_clock: bool, line: int, role: str) -> float:
+def _parse_time(cell: str, scale: _Scale, line: int, role: str) -> float:
     """In frames or seconds. A cell that shows its own unit, as 1:05 and 65s do, overrules the header's."""
-    text = cell
-    if "," in text and "." in text:  # the first divides thousands
-        text = text.replace(min(",.", key=text.index), "")
-    text = text.replace(",", ".")
+    text, (unit, divisor, on_clock) = cell.replace(",", "."), scale
     if unit != "frames":
         if text.endswith("s"):
             text, divisor, on_clock = text[:-1], 1, False
         if clock := _CLOCK.fullmatch(text):
             return 3600 * float(clock[1] or 0) + 60 * float(clock[2]) + float(clock[3])
+    place = f"line {line}: {role} is {cell[:_LONGEST_CELL]!r}"
     if on_clock and text.strip("0."):  # 1.30 could be 1.3 s or 90 s
-        raise ValueError(
-            f"line {line}: {role} is {cell[:_LONGEST_CELL]!r}, but its column asks for a time such as 1:05"
-        )
+        raise ValueError(f"{place}, but its column asks for a time such as 1:05")
     if not _NUMBER.fullmatch(text) or len(text) > _LONGEST_CELL or (unit == "frames" and float(text) % 1):
         expected = "a frame number" if unit == "frames" else "a frame number or a time"
-        raise ValueError(
-            f"line {line}: {role} is {cell[:_LONGEST_CELL]!r}, which is not {expected} from 0 on"
-        )
+        raise ValueError(f"{place}, which is not {expected} from 0 on")
     return float(text) / divisor
 
 
-def _annotation(
-    line: int, row: dict[str, str], start: float | None, end: float | None, person: str, unit: Unit
-) -> Annotation:
+def _annotation(line: int, row: dict[str, str], times: list[float], person: str, unit: Unit) -> Annotation:
     person = re.sub(r"^(\d+)[.,]0+$", r"\1", person).removeprefix("No focal subject")  # BORIS's word for all
     if not row["file"]:
         raise ValueError(f"line {line} names no file; each row needs its own")
-    if start is None and end is None and not row["label"]:
+    if not times and not row["label"]:
         return Annotation(line, row["file"], None, None, "", person, unit)
-    if start is None or end is None or not row["label"]:
-        absent = next(role for role in ("start", "end", "label") if not row[role])
-        raise ValueError(f"line {line} has no {absent}")
+    if absent := [role for role in ("start", "end", "label") if not row[role]]:
+        raise ValueError(f"line {line} has no {absent[0]}")
+    start, end = times
     if end <= start:
         raise ValueError(
             f"line {line}: end {row['end']} is not after start {row['start']}; "

@@ -5,6 +5,7 @@ A stamp is believed if it rises. One that is blank, repeated or out of line says
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -36,6 +37,10 @@ _FEWEST_BATCHES, _LONGEST_BATCH, _MOST_FRAMES_A_ROW = 3, 300, 5
 _TIME_UNITS = (1.0, 1e-3, 1e-6, 1e-7, 1e-9)
 # The frames a second of cameras, by which an unstated unit is known.
 _SLOWEST, _USUAL_RATE, _FASTEST = 2, 30, 250
+# A number whose marks could divide thousands, and any number with a mark.
+GROUPED, _MARKED = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+"), re.compile(r"\d*([.,]\d+)+")
+# Spaces and apostrophes only ever group digits, stand before a unit, or keep a spreadsheet's cell as text.
+_SPACERS = re.compile(r"^'|(?<=\d)[ '\u2019](?=\d{3}(?!\d)|s$)")
 # Hours, minutes, seconds and their fraction, within any form of date.
 _TIME_OF_DAY = re.compile(r"(?<![\d.])(\d{1,2})([:.])(\d\d)\2(\d\d)(?:[.:](\d+))?(?!\d)")
 
@@ -165,8 +170,30 @@ def choose_time_unit(period: float, usual: float | None = None) -> float | None:
 
 def parse_times(stamps: Sequence[object]) -> np.ndarray | None:
     """Numbers, clock times or dates as numbers, and NaN for the rest; or None if half are NaN."""
+    if all(isinstance(stamp, str) for stamp in stamps):
+        stamps = cells = without_thousands(list(map(str, stamps)))
+        marked = [cell for cell in cells if not cell.isdecimal()]
+        if all(map(GROUPED.fullmatch, filter(None, marked))) and any(len(cell) == 3 for cell in cells):
+            stamps = [re.sub("[.,]", "", cell) for cell in cells]  # after 960 comes 1,000
     times = np.array([_parse_time(stamp) for stamp in stamps])
     return times if 2 * np.isfinite(times).sum() > len(times) else None
+
+
+def without_thousands(cells: Sequence[str]) -> list[str]:
+    """A column's times without marks between thousands, as far as the column shows which those are.
+
+    Example:
+        >>> without_thousands(["2.5", "1,300", "1 400"])
+        ['2.5', '1300', '1400']
+    """
+    cells = [_SPACERS.sub("", unicodedata.normalize("NFKC", cell)) for cell in cells]
+    for cell in filter(_MARKED.fullmatch, cells):
+        first, *later = re.findall("[.,]", cell)
+        if later or not GROUPED.fullmatch(cell):
+            mark = first if later else ".,".replace(first, "")
+            grouped = re.compile(rf"[1-9]\d{{0,2}}([{mark}]\d{{3}})+([^{mark}\d]\d+)?s?")
+            return [cell.replace(mark, "") if grouped.fullmatch(cell) else cell for cell in cells]
+    return cells
 
 
 def _parse_time(stamp: object) -> float:

@@ -86,6 +86,21 @@ def test_one_unreadable_time_spoils_no_other():
     assert parse_times(["a.jpg", "b.jpg", "3"]) is None
 
 
+@pytest.mark.parametrize(
+    ("stamps", "times"),
+    [
+        (["960", "1 000", "1\u202f040"], [960, 1000, 1040]),
+        (["960", "1,000", "1,040"], [960, 1000, 1040]),
+        (["999.960", "1.000.000"], [999_960, 1e6]),
+        (["999,96", "1.000", "1.000,04"], [999.96, 1000, 1000.04]),
+        (["1,000", "1,040"], [1, 1.04]),
+        (["0", "1.1", "1.133"], [0, 1.1, 1.133]),
+    ],
+)
+def test_stamps_as_spreadsheets_write_them(stamps, times):
+    assert parse_times(stamps).tolist() == times
+
+
 ROWS = np.arange(300)
 BURSTS = {
     "pairs": ROWS // 2 / 15 + ROWS % 2 * 0.002,
