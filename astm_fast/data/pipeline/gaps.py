@@ -10,14 +10,17 @@ import numpy as np
 from astm_fast.data.array_ops import Array, arange, cast, namespace, surely, take_frames
 from astm_fast.layouts import Layout
 
-# With fewer sightings of a joint than this, a jump cannot be told from a movement.
+# All these numbers are judgements. Stored runs depend on them: see `REPAIR_VERSION` before a change.
+# With fewer detections of a joint than this, a jump cannot be told from a movement.
 _LEAST_FOR_JUMPS = 5
-# A sighting is a stray if its distance from the median of three is more than so many times that of the
+# A detection is an outlier if its distance from the median of three is more than so many times that of the
 # closest two, plus so many bones.
-_STRAY_IN_STEPS, _STRAY_IN_BONES = 2, 0.4
+_OUTLIER_IN_STEPS, _OUTLIER_IN_BONES = 2, 0.4
+# The joints that tell where the body goes are seen at least this share as often as the best-seen one.
+_STEADY_SHARE = 0.75
 # Each round carries a movement one bone further into a limb that is lost.
 _ROUNDS = 2
-# After more frames than this without anybody, a recorder was stopped or a clock was set.
+# After more frames than this without anybody (10 s at 30 fps), a recorder was stopped or a clock was set.
 _LONGEST_GAP = 300
 
 
@@ -35,7 +38,7 @@ def close_pauses(x: Array) -> Array:
     in_view = seen_in(x).any(3).any(1)[:, None, :, None]
     if surely(in_view):
         return x
-    frames = _Sightings(xp.where(in_view, 0.0, np.nan)[None])
+    frames = _Detections(xp.where(in_view, 0.0, np.nan)[None])
     if frames.complete:
         return x
     pause = frames.frame(frames.latest + 1) - frames.frame(frames.latest) - 1
@@ -48,14 +51,14 @@ def mend(x: Array, layout: Layout, dims: int, jumps: bool) -> Array:
 
     The median comes last. Across a gap it would cut the peaks off a real movement.
     """
-    sightings = _Sightings(x)
-    if not sightings.complete:
-        anchors = _without_strays(x, sightings, layout, dims) if jumps else x
-        x = namespace(x).where(sightings.seen, x, _interpolate(anchors, sightings, layout, dims))
-    return _remove_jumps(x, sightings) if jumps else x
+    detections = _Detections(x)
+    if not detections.complete:
+        anchors = _without_outliers(x, detections, layout, dims) if jumps else x
+        x = namespace(x).where(detections.seen, x, _interpolate(anchors, detections, layout, dims))
+    return _remove_jumps(x, detections) if jumps else x
 
 
-class _Sightings:
+class _Detections:
     """The frames in which each joint of each person is seen. Arrays broadcast to (N, M, T, V)."""
 
     def __init__(self, x: Array) -> None:
@@ -71,12 +74,12 @@ class _Sightings:
             anywhere = self.seen.any(3)[..., None]
             self.first = xp.amin(xp.where(anywhere, self.t, self.last), axis=2, keepdims=True)
             self.last = xp.amax(xp.where(anywhere, self.t, 0), axis=2, keepdims=True)
-            # The number, from 0, of the last sighting up to each frame; -1 before the first.
+            # The number, from 0, of the last detection up to each frame; -1 before the first.
             self.latest = xp.cumsum(self.seen, 2) - 1
             self._frames = xp.argsort(xp.where(self.seen, self.t, self.t + length), 2)
 
     def frame(self, number: Array) -> Array:
-        """The frame of each joint's sighting `number`, or of its first or last if there is no such one."""
+        """The frame of each joint's detection `number`, or of its first or last if there is no such one."""
         return take_frames(self._frames, namespace(number).minimum(number, self.count - 1).clip(min=0))
 
 
@@ -89,50 +92,50 @@ def _lengths(vectors: Array) -> Array:
     return namespace(vectors).sqrt((vectors * vectors).sum(0))
 
 
-def _remove_jumps(x: Array, sightings: _Sightings) -> Array:
+def _remove_jumps(x: Array, detections: _Detections) -> Array:
     """The median of each three frames in a row, of a clip whose gaps are filled."""
-    xp, t = namespace(x), sightings.t
-    middle = xp.maximum(xp.minimum(t, sightings.last - 1), sightings.first + 1)
+    xp, t = namespace(x), detections.t
+    middle = xp.maximum(xp.minimum(t, detections.last - 1), detections.first + 1)
     median = _median(*(take_frames(x, xp.minimum(middle + step, t[:, :, -1:])) for step in (-1, 0, 1)))
-    replaced = seen_in(x) & (sightings.count >= _LEAST_FOR_JUMPS)
+    replaced = seen_in(x) & (detections.count >= _LEAST_FOR_JUMPS)
     return median if surely(replaced) else xp.where(replaced, median, x)
 
 
-def _without_strays(x: Array, sightings: _Sightings, layout: Layout, dims: int) -> Array:
-    """`x` with a neighbouring sighting in place of each clear jump, which would spread over a gap."""
+def _without_outliers(x: Array, detections: _Detections, layout: Layout, dims: int) -> Array:
+    """`x` with a neighbouring detection in place of each clear jump, which would spread over a gap."""
     xp = namespace(x)
-    middle = xp.minimum(sightings.latest, sightings.count - 2).clip(min=1)
-    a, b, c = (take_frames(x, sightings.frame(middle + step)) for step in (-1, 0, 1))
+    middle = xp.minimum(detections.latest, detections.count - 2).clip(min=1)
+    a, b, c = (take_frames(x, detections.frame(middle + step)) for step in (-1, 0, 1))
     median = _median(a, b, c)
     bones = _lengths(x[:dims] - x[:dims][..., list(layout.parents)])
     bone = xp.where(bones > 0, bones, 0).sum((2, 3)) / cast((bones > 0).sum((2, 3)).clip(min=1), x)
     step = xp.minimum(_lengths((a - c)[:dims]), _lengths((a - b)[:dims]))
     step = xp.minimum(step, _lengths((b - c)[:dims]))
 
-    def strays_from(expected: Array, step: Array) -> Array:
-        limit = _STRAY_IN_STEPS * step + _STRAY_IN_BONES * bone[:, :, None, None]
-        return (_lengths((x - expected)[:dims]) > limit) & (sightings.count >= _LEAST_FOR_JUMPS)
+    def is_far_from(expected: Array, step: Array) -> Array:
+        limit = _OUTLIER_IN_STEPS * step + _OUTLIER_IN_BONES * bone[:, :, None, None]
+        return (_lengths((x - expected)[:dims]) > limit) & (detections.count >= _LEAST_FOR_JUMPS)
 
-    anchors = xp.where(strays_from(median, step), median, x)
-    # Across a long gap a joint moves far, so the two frames on a sighting's other side tell better.
+    anchors = xp.where(is_far_from(median, step), median, x)
+    # Across a long gap a joint moves far, so the two frames on a detection's other side tell better.
     for side in (-1, 1):
-        frames = (xp.maximum(sightings.t + side * k, sightings.first) for k in (-1, 1, 2))
-        beyond, near, far = (take_frames(x, xp.minimum(it, sightings.last)) for it in frames)
-        stray = ~seen_in(beyond) & strays_from(near, _lengths((near - far)[:dims]))
-        anchors = xp.where(stray, near, anchors)
+        frames = (xp.maximum(detections.t + side * k, detections.first) for k in (-1, 1, 2))
+        beyond, near, far = (take_frames(x, xp.minimum(t, detections.last)) for t in frames)
+        outlier = ~seen_in(beyond) & is_far_from(near, _lengths((near - far)[:dims]))
+        anchors = xp.where(outlier, near, anchors)
     return anchors
 
 
-def _interpolate(x: Array, sightings: _Sightings, layout: Layout, dims: int) -> Array:
-    """Each joint moves linearly between its sightings, as seen from the joints that it is joined to."""
-    xp, t = namespace(x), sightings.t
-    linear = _between_sightings(sightings, x)
+def _interpolate(x: Array, detections: _Detections, layout: Layout, dims: int) -> Array:
+    """Each joint moves linearly between its detections, as seen from the joints that it is joined to."""
+    xp, t = namespace(x), detections.t
+    linear = _between_detections(detections, x)
     straight = linear(x)
-    ever = sightings.count > 0
+    ever = detections.count > 0
     start = xp.where(ever, straight[:dims], 0)
 
     # A lost joint first goes where the body goes: legs that leave the picture do not stay behind.
-    steady = ever & (4 * sightings.count >= 3 * xp.amax(sightings.count, axis=3, keepdims=True))
+    steady = ever & (detections.count >= _STEADY_SHARE * xp.amax(detections.count, axis=3, keepdims=True))
     body = (xp.where(steady, start, 0).sum(4) / cast(steady.sum(3).clip(min=1), x))[..., None]
     filled = carried = start + (body - linear(body))
 
@@ -143,14 +146,14 @@ def _interpolate(x: Array, sightings: _Sightings, layout: Layout, dims: int) -> 
         filled = xp.where(neighbours > 0, start + (guide - linear(guide)), carried)
 
     filled = xp.concatenate([filled, straight[dims:]]) if len(x) > dims else filled
-    return keep(filled, ever & (t >= sightings.first) & (t <= sightings.last))
+    return keep(filled, ever & (t >= detections.first) & (t <= detections.last))
 
 
-def _between_sightings(sightings: _Sightings, like: Array) -> Callable[[Array], Array]:
-    """A function that interpolates any values linearly between the frames of each joint's sightings."""
-    t = sightings.t
-    before = sightings.frame(sightings.latest)
-    after = namespace(like).where(sightings.seen, t, sightings.frame(sightings.latest + 1))
+def _between_detections(detections: _Detections, like: Array) -> Callable[[Array], Array]:
+    """A function that interpolates any values linearly between the frames of each joint's detections."""
+    t = detections.t
+    before = detections.frame(detections.latest)
+    after = namespace(like).where(detections.seen, t, detections.frame(detections.latest + 1))
     weight = cast(t - before, like) / cast((after - before).clip(min=1), like)
 
     def linear(values: Array) -> Array:

@@ -15,8 +15,11 @@ from astm_fast.data.pipeline.picture import (
 )
 from astm_fast.layouts import LAYOUTS, Layout, is_mediapipe
 
+# Both numbers are judgements.
 # The clips' mean direction of the spine, a unit vector each, must reach this along an axis for it to be up.
 _UPRIGHT = 0.5
+# Fractions of a picture have over this share of their points above 0. Estimators guess at joints outside it.
+_INSIDE_SHARE = 0.9
 
 
 def find_up(bodies: Sequence[np.ndarray], layout: Layout) -> int | None:
@@ -50,8 +53,7 @@ def find_picture(bodies: Sequence[np.ndarray], layout: Layout) -> dict[str, Any]
     places = places[~np.isnan(places[:, 0])]
     if not len(places):
         return {}
-    # Estimators guess at joints outside the picture, most often at legs below it.
-    in_fractions = (places >= 0).all(axis=1).mean() > 0.9 and np.median(places.max(axis=1)) <= 1
+    in_fractions = (places >= 0).all(axis=1).mean() > _INSIDE_SHARE and np.median(places.max(axis=1)) <= 1
     if not in_fractions and np.median(np.abs(places)) < PIXELS_FROM:
         return {}
 

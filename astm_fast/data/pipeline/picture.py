@@ -9,7 +9,9 @@ from astm_fast.data.array_ops import Array, cast, namespace
 from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.layouts import Layout
 
+# The shapes of the usual cameras' pictures, upright and on their side.
 ASPECTS = (9 / 16, 3 / 4, 1, 4 / 3, 16 / 9)
+# The numbers below are judgements. Stored runs depend on them: see `REPAIR_VERSION` before a change.
 # Fractions of a picture stay below this, even for joints outside it. Pixels do not.
 PIXELS_FROM = 10
 # Another aspect must leave at most this share of the misfit, and remove at least this much of it.
@@ -43,7 +45,7 @@ def misfit(lengths: Array, usual: Array) -> Array:
     """
     xp = namespace(lengths)
     compared = (lengths > 0) & (usual > 0)
-    found, expected = (_shares(xp.where(compared, it, 0)) for it in (lengths, usual))
+    found, expected = (_shares(xp.where(compared, bones, 0)) for bones in (lengths, usual))
     return xp.sqrt(((found - expected) ** 2 / xp.where(compared, expected, 1)).sum(-1))
 
 

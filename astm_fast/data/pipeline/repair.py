@@ -20,14 +20,17 @@ from astm_fast.data.array_ops import (
     take_people,
 )
 from astm_fast.data.missing import is_sentinel, rate_confidence
-from astm_fast.data.people import are_fragments
+from astm_fast.data.people import are_fragments, order_people, travel
 from astm_fast.data.pipeline.gaps import close_pauses, keep, mend, seen_in
 from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.data.pipeline.picture import match_picture
 from astm_fast.layouts import Layout
 
+# Both numbers are judgements. Stored runs depend on them: see `REPAIR_VERSION` before a change.
 # A mean over so many frames calms an estimator's jitter, and keeps a gesture.
 _SMOOTHED_FRAMES = 5
+# A person with less than this share of the most complete one's joints is ranked last.
+_PARTIAL_SHARE = 0.5
 
 
 class Repaired(NamedTuple):
@@ -107,15 +110,17 @@ def _drop_fragments(x: Array) -> Array:
     frames, joints = _presence(x)
     points = seen_in(x).sum((2, 3))
     best_seen = points == xp.amax(points, axis=1, keepdims=True)
-    usual_frames, usual_joints = (xp.amax(it * best_seen, axis=1, keepdims=True) for it in (frames, joints))
+    usual_frames, usual_joints = (
+        xp.amax(count * best_seen, axis=1, keepdims=True) for count in (frames, joints)
+    )
     whole = best_seen | ~are_fragments(frames, joints, usual_frames, usual_joints)
     return keep(x, whole[:, :, None, None])
 
 
 def _are_partial(x: Array) -> Array:
-    """Who (N, M) shows under half as many joints in a frame as the most complete person."""
+    """Who (N, M) shows far fewer joints in a frame than the most complete person."""
     _, joints = _presence(x)
-    return 2 * joints < namespace(x).amax(joints, axis=1, keepdims=True)
+    return joints < _PARTIAL_SHARE * namespace(x).amax(joints, axis=1, keepdims=True)
 
 
 def _drop_loops(x: Array) -> Array:
@@ -186,13 +191,6 @@ def _earlier(x: Array, frames: int) -> Array:
     return take_frames(x, (arange(x.shape[3], x) - frames).clip(min=0)[None, None, :, None])
 
 
-def _travel(coordinates: Array) -> Array:
-    """The length of all the paths of each person's joints (N, M). Format 1 and the papers rank by it."""
-    xp, steps = namespace(coordinates), coordinates - _earlier(coordinates, 1)
-    distances = xp.sqrt((steps * steps).sum(0))
-    return xp.where(distances > 0, distances, 0).sum((2, 3))
-
-
 def squared_ranges(coordinates: Array) -> Array:
     """The squared diagonal (N, M, V) of the box that each joint moves in. Jitter does not add up in it."""
     xp = namespace(coordinates)
@@ -209,12 +207,5 @@ def _rank_people(coordinates: Array, full: bool, partial: Array | None) -> tuple
     seen = seen_in(coordinates).sum((2, 3))
     if coordinates.shape[2] == 1:
         return xp.zeros_like(seen), (seen > 0).sum(1)
-    movement = squared_ranges(coordinates).sum(2) if full else _travel(coordinates)
-    merit = xp.where(movement > 0, movement, -1 / cast(1 + seen, coordinates))
-    if partial is not None:  # below -1, where no whole body is
-        merit = xp.where(partial, -1 - 1 / cast(1 + seen, coordinates), merit)
-    # A stable sort, which ONNX does not promise, spelt out.
-    person = arange(coordinates.shape[2], coordinates)
-    mine, theirs = merit[:, :, None], merit[:, None, :]
-    place = ((theirs > mine) | ((theirs == mine) & (person < person[:, None]))).sum(2)
-    return xp.argsort(place, 1), (seen > 0).sum(1)
+    movement = squared_ranges(coordinates).sum(2) if full else travel(coordinates)
+    return order_people(movement, seen, partial), (seen > 0).sum(1)

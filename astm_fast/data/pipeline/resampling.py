@@ -3,14 +3,11 @@
 import torch
 from torch import Tensor
 
+from astm_fast.bindings.streams import HIP, MIRROR, PARENT, Streams
 from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.data.pipeline.variation import hide, stretch_and_shake
 from astm_fast.layouts import Layout
 from astm_fast.ops.high_order_features import (
-    HIP,
-    MIRROR,
-    PARENT,
-    Streams,
     Variation,
     high_order_features_reference,
     joint_table,
@@ -20,6 +17,7 @@ from astm_fast.ops.high_order_features import (
 
 # The columns of a table of windows, one row a clip, as in `Window` in csrc/high_order_features.h.
 OFFSET, STRIDE, PEOPLE, FRAMES, START, LENGTH, MIRRORED = range(7)
+# Model input is measured in so many mean bones, about half a body's height. A convention, as in the kernel.
 BONES_PER_UNIT = 4
 
 
