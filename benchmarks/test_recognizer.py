@@ -23,7 +23,9 @@ STREAMS = "joint+joint_motion"
 
 def recognizer_of(model, frames, streams):
     classes, preprocessing = list(map(str, range(CLASSES))), Preprocessing(frames, model.num_person)
-    return Recognizer(Checkpoint(model.layout, preprocessing, classes, 48, [Member(streams, model, streams)]))
+    return Recognizer(
+        Checkpoint(model.layout, preprocessing, classes, 48, [Member(streams, streams, model=model)])
+    )
 
 
 def recording(frames, joints=20):

@@ -35,7 +35,7 @@ Scored = Annotated[bool | None, Option(help="Whether a third channel is a confid
 
 
 def predict(
-    run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
+    run: Annotated[Path, Argument(help="A run's folder, a checkpoint, or an .astm export.")],
     files: Annotated[
         list[Path] | None,
         Argument(help="Clips, videos or folders of them; or - to read a frame a line, as JSON, live."),
@@ -99,7 +99,7 @@ def predict(
 
     import_models(imports)
     recognizer = Recognizer.load(run, device, precision)
-    timeline = timeline or recognizer.checkpoint.framing is not None
+    timeline = timeline or recognizer.task.per_frame
     if (live or timeline) and crops > 1:
         raise ValueError("--crops is for whole clips; windows overlap already")
     if not (live or timeline) and (window, hop, together) != (None, None, None):

@@ -65,12 +65,14 @@ class Evaluator:
         with naming(data or run):
             self.store = _in_form(store, self.checkpoint)
         name = str(run if data is None else data)
-        if self.checkpoint.framing and not self.store.annotations:
+        if self.checkpoint.task.per_frame and not self.store.annotations:
             raise ValueError(f"{run} finds actions in recordings, but {name} has no annotations.csv")
         if split == "val" and tests_on_val(self.store) and not (data is None and listed["val"]):
             split = "test"  # both name the data's own validation clips
         self._seen = seen_by(self.run).before(split)
-        selector = Selector(self.run, listed, self._seen, self.store, name, not self.checkpoint.framing)
+        selector = Selector(
+            self.run, listed, self._seen, self.store, name, not self.checkpoint.task.per_frame
+        )
         self.indices = selector.select(split, its_own=data is None, by_protocol=protocol is not None)
         if not len(self.indices):
             raise ValueError(f"{name} has no {split} clips; --split all scores every clip")

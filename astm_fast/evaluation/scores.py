@@ -15,6 +15,7 @@ from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.options import Crop
 from astm_fast.data.store import ClipStore
 from astm_fast.distributed import from_each_process, own_share
+from astm_fast.engines.pytorch import TorchEngine
 from astm_fast.evaluation.metrics import (
     accuracy,
     calibration_error,
@@ -22,7 +23,6 @@ from astm_fast.evaluation.metrics import (
     confusion_matrix,
     wilson_interval,
 )
-from astm_fast.inference.scoring import BATCH_SIZE, Scorer
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def score_clips(
         raise ValueError(f"crops must be at least 1, not {crops}")
     ids = [store.ids[i] for i in indices]
     labels = _labels_in(checkpoint.classes, store, indices)
-    scorer = Scorer(checkpoint, device, precision)
+    engine = TorchEngine(checkpoint, device, precision)
     key = torch.tensor([seed, 0])
 
     @functools.cache
@@ -110,10 +110,10 @@ def score_clips(
         return Batcher(store, checkpoint.preprocessing, streams, None, corruption, device, crop)
 
     def score_batch(batch: Tensor) -> np.ndarray:
-        scores = scorer(lambda streams, crop: batcher(streams, crop)(batch, key), crops)
+        scores = engine.score_inputs(lambda streams, crop: batcher(streams, crop)(batch, key), crops)
         return np.stack([scores.logits, *scores.member_logits], axis=1)
 
-    rows = map_batches(score_batch, indices, max(BATCH_SIZE[device.type] // crops, 1))
+    rows = map_batches(score_batch, indices, engine.batch_size)
     fused, *member_logits = rows.swapaxes(0, 1).copy()
     members = {member.name: logits for member, logits in zip(checkpoint.members, member_logits, strict=True)}
     for name, logits in members.items():

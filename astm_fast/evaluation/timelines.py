@@ -8,9 +8,9 @@ import torch
 
 from astm_fast.checkpoint import Checkpoint
 from astm_fast.data.store import ClipStore
+from astm_fast.engines.pytorch import TorchEngine
 from astm_fast.evaluation.scores import class_numbers
 from astm_fast.evaluation.segment_metrics import Timelines, score_timelines
-from astm_fast.inference.classifier import ClipClassifier
 from astm_fast.inference.segments import Segment
 from astm_fast.inference.timeline import find_actions
 
@@ -34,14 +34,14 @@ def score_recordings(
     duplicates: int = 0,
     precision: str = "fp32",
 ) -> TimelineScores:
-    """Find the actions in the recordings of `store` at `indices`. The people of each are one scene."""
+    """Find the actions in the recordings of `store` at `indices`, as `Recognizer.timeline` does."""
     assert store.annotations is not None
-    model = ClipClassifier(checkpoint, device, precision)
+    engine, classes = TorchEngine(checkpoint, device, precision), checkpoint.task.actions
     labels = {action.label for i in indices for action in store.annotations[i].actions}
-    taught = {label: model.classes[number] for label, number in class_numbers(model.classes, labels).items()}
+    taught = {label: classes[number] for label, number in class_numbers(classes, labels).items()}
     timelines = []
     for i in indices:
         true = [Segment(start, end, taught[label]) for start, end, label in store.annotations[i].actions]
-        found = find_actions(model, store[i], together=True)
+        found = find_actions(engine, store[i])
         timelines.append(Timelines(store.ids[i], true, found, 0, int(store.frames[i])))
     return TimelineScores(timelines, duplicates)

@@ -14,9 +14,8 @@ def difference(recognizer: Recognizer, run: Runner, batch: np.ndarray) -> float:
     clips = [recognizer.read(Clip(points, scored=recognizer.preprocessing.scored)) for points in batch]
     if recognizer.checkpoint.framing:
         windows = [repair_clip(clip, recognizer.layout, recognizer.preprocessing) for clip in clips]
-        expected = steps_to_frames(recognizer.checkpoint, batch.shape[2]) @ recognizer.step_probabilities(
-            windows
-        )
+        by_step = recognizer.engine.probabilities(windows).probabilities.swapaxes(1, 2)
+        expected = steps_to_frames(recognizer.checkpoint, batch.shape[2]) @ by_step
     else:
         expected = np.array([prediction.probabilities for _, prediction in recognizer.classify(clips)])
     return float(np.abs(run(np.ascontiguousarray(batch)) - expected).max())

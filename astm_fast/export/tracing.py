@@ -5,8 +5,8 @@ import torch
 from astm_fast.data.limits import check_shape
 from astm_fast.export.graph import Pipeline
 from astm_fast.export.windows import fixed_frames
-from astm_fast.inference.prediction import at_least_one
 from astm_fast.inference.recognizer import Recognizer
+from astm_fast.runs.prediction import at_least_one
 
 # Any length will do to trace a graph that takes them all.
 _EXAMPLE_FRAMES = 23

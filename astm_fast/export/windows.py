@@ -6,14 +6,13 @@ import numpy as np
 
 from astm_fast.checkpoint import Checkpoint
 from astm_fast.inference.recognizer import Recognizer
-from astm_fast.inference.sliding import Sliding, plan_sliding
-from astm_fast.inference.votes import spreading
+from astm_fast.runs.windows import SlidingWindows, spreading
 
 
-def window_plan(run: Checkpoint, frames: int) -> Sliding:
+def window_plan(run: Checkpoint, frames: int) -> SlidingWindows:
     """For windows of so many frames, which last as long as the run's own."""
     assert run.framing is not None
-    return plan_sliding(replace(run, frame_rate=run.framing.window), fps=frames)
+    return replace(run, frame_rate=run.framing.window).task.sliding(frames)
 
 
 def steps_to_frames(run: Checkpoint, frames: int) -> np.ndarray:

@@ -1,52 +1,39 @@
 """Finding one person's actions as frames come in. A timeline and a live stream both do it this way."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from astm_fast.inference.segments import Event, Segmenter
-from astm_fast.inference.sliding import Sliding
-from astm_fast.inference.votes import Vote
-
-
-class Window(NamedTuple):
-    """Frames from `start` up to `end`. With its `weight`, every stride has the same say in a frame."""
-
-    start: int
-    end: int
-    weight: float = 1.0
+from astm_fast.runs.windows import SlidingWindows, Vote, Window
 
 
 class ActionFinder:
-    """For one stay in view, from frame `first` on. It keeps only the votes of frames that are not settled.
+    """For one track, from frame `first` on. It keeps only the votes of frames that are not settled.
 
     The caller asks which windows are `due`, has them voted on, `add`s the votes, and then calls `settle`.
     """
 
-    def __init__(self, classes: Sequence[str], sliding: Sliding, first: int) -> None:
+    def __init__(self, classes: Sequence[str], sliding: SlidingWindows, first: int) -> None:
         self.first = first
         self._segmenter = Segmenter(classes, sliding.rules, first)
         self._sliding = sliding
         self._last_ends: list[int | None] = [None] * len(sliding.strides)
         self._votes = np.zeros((0, len(classes) + 1))
 
-    def follow(self, sliding: Sliding) -> None:
+    def follow(self, sliding: SlidingWindows) -> None:
         """Go on at another frame rate."""
         self._sliding = sliding
         self._segmenter.rules = sliding.rules
 
     def due(self, end: int, final: bool = False) -> list[Window]:
         """The new windows among the frames before `end`. If it is `final`, they reach up to it."""
-        windows = []
-        for i, (length, hop, wait) in enumerate(self._sliding.strides):
-            last = self._last_ends[i]
-            ends = list(range(self.first + wait if last is None else last + hop, end + 1, hop))
-            if final and end != (ends[-1] if ends else last):
-                ends.append(end)
-            if ends:
+        sliding, windows = self._sliding, []
+        until = end if final else end - sliding.lookahead
+        for i, stride in enumerate(sliding.strides):
+            if ends := stride.ends(self.first, self._last_ends[i], until, final):
                 self._last_ends[i] = ends[-1]
-            windows += [Window(max(it - length, self.first), it, hop / length) for it in ends]
+                windows += [sliding.ending_at(its_end, self.first, end, stride) for its_end in ends]
         if windows:
             self._make_room(end)
         return windows
@@ -60,7 +47,8 @@ class ActionFinder:
         """Decide the frames whose delay is over or, if it is `final`, all."""
         if (voted := self._last_ends[0]) is None:
             return []
-        count = (voted if final else voted - self._sliding.delay) - self._segmenter.frames
+        waiting = 0 if final else self._sliding.delay - self._sliding.lookahead
+        count = voted - waiting - self._segmenter.frames
         events = []
         if count > 0:
             votes, self._votes = self._votes[:count], self._votes[count:]

@@ -2,49 +2,71 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
-import torch
 
-from astm_fast.checkpoint import load_checkpoint
-from astm_fast.data import Clip
+from astm_fast.data.clip import Clip
+from astm_fast.data.pipeline.preprocessing import RepairedClip, repair_clip
 from astm_fast.data.readers.errors import naming
-from astm_fast.inference.classifier import ClipClassifier
-from astm_fast.inference.prediction import Prediction, at_least_one
+from astm_fast.engines.choice import engine_for, load_run
 from astm_fast.inference.segments import Segment
-from astm_fast.inference.sliding import pace_of
+from astm_fast.inference.sources import SourceReader
 from astm_fast.inference.stream import Stream
-from astm_fast.inference.timeline import find_actions, in_file_terms, main_action
+from astm_fast.inference.timeline import find_actions, in_file_terms
 from astm_fast.layouts import LayoutLike
-from astm_fast.nn import Graphs
+from astm_fast.runs import RunSpec
+from astm_fast.runs.prediction import Prediction, at_least_one
 
-# A recording is taken for several actions beyond these multiples of the typical and of a long training clip.
+# A clip is taken for several actions beyond these multiples of the typical and of a long training clip.
+# Both are judgements, and decide only a warning.
 _TIMES_TYPICAL, _TIMES_LONG = 4, 1.5
 
 
-class Recognizer(ClipClassifier):
+class Recognizer:
     """A frozen copy of a run's model or ensemble, with its preprocessing. Threads may share one.
 
-    A source is a `Clip`, a clip's path, or raw points `(T, V, C)` or `(M, T, V, C)` of any length. Where the
-    source itself does not say so, `layout` names its skeleton (by default the model's, if the number of
-    joints fits), and `scored` says whether the third of three channels is a confidence.
+    A source is a `Clip`, the path of a keypoint file or a video, or raw points `(T, V, C)` or `(M, T, V, C)`
+    of any length. Where the source itself does not say so, `layout` names its skeleton (by default the
+    model's, if the number of joints fits), and `scored` says whether the third of three channels is a
+    confidence.
+
+    Args:
+        run: a checkpoint, which runs in PyTorch, or an export, which needs none. `load` takes their paths.
+        device: "cpu", "cuda", "cuda:N" or "auto". An export runs on the CPU.
+        precision: "fp32", or "bf16" for a checkpoint's products in bfloat16.
+
+    Attributes:
+        classes: the actions, in the order of every prediction's probabilities.
+        checkpoint: the run's description and, if it came from a checkpoint, its frozen models.
+        read: gives any source as a `Clip` on the model's joints, with the model's channels.
+
+    Example:
+        >>> recognizer = Recognizer.load("model.astm")  # doctest: +SKIP
+        >>> recognizer.predict("clip.csv")  # doctest: +SKIP
+        Prediction('wave', confidence=0.931)
     """
 
+    def __init__(self, run: RunSpec, device: Any = "cpu", precision: str = "fp32") -> None:
+        self.engine = engine_for(run, device, precision)
+        self.checkpoint = self.engine.spec
+        self.task, self.read = self.checkpoint.task, SourceReader(self.checkpoint)
+        self.classes, self.typical_frames = self.task.actions, run.typical_frames
+        self.layout, self.preprocessing = run.layout, run.preprocessing
+
     @classmethod
-    def load(
-        cls, run: str | os.PathLike[str], device: str | torch.device = "cpu", precision: str = "fp32"
-    ) -> "Recognizer":
-        """Open a run's folder or a checkpoint file. With the `precision` "bf16", products are in bfloat16."""
-        return cls(load_checkpoint(run), device, precision)
+    def load(cls, run: str | os.PathLike[str], device: Any = "cpu", precision: str = "fp32") -> "Recognizer":
+        """Open a run's folder, a checkpoint file or an `.astm` export."""
+        return cls(load_run(run), device, precision)
 
     def predict(
         self, source: Any, *, crops: int = 1, layout: LayoutLike | None = None, scored: bool | None = None
     ) -> Prediction:
         """Classify one clip, averaging the logits of `crops` temporal crops."""
-        clip = self.read(source, layout=layout, scored=scored)
-        return self._with_warnings(clip, self._classify([clip], at_least_one("crops", crops))[0])
+        ((clip, prediction),) = self.classify([self.read(source, layout=layout, scored=scored)], crops)
+        return self._with_warnings(clip, prediction)
 
     def predict_batch(
         self,
@@ -66,31 +88,30 @@ class Recognizer(ClipClassifier):
 
         return [self._with_warnings(clip, prediction) for clip, prediction in self.classify(clips(), crops)]
 
+    def classify(self, clips: Iterable[Clip], crops: int = 1) -> Iterator[tuple[Clip, Prediction]]:
+        """Clips that came from `read`, each with its prediction, worked out in batches as they are needed."""
+        remaining, crops = iter(clips), at_least_one("crops", crops)
+        while batch := list(islice(remaining, self.engine.batch_size)):
+            yield from zip(batch, self.task.classify(self.engine.probabilities, batch, crops), strict=True)
+
     def embed(
         self, source: Any, *, layout: LayoutLike | None = None, scored: bool | None = None
     ) -> np.ndarray:
         """The pooled feature (width,) that the classifier reads; an ensemble's members side by side."""
-        clips = [self._repair(self.read(source, layout=layout, scored=scored))]
-        embeddings = []
-        for member, model in zip(self.checkpoint.members, self._scorer.models, strict=True):
-            _, own = model(self._model_input(clips, member.streams))
-            embeddings.append(own)
-        return torch.cat(embeddings, 1)[0].float().cpu().numpy()
+        return np.concatenate(self.engine.score([self._repaired(source, layout, scored)]).embeddings, 1)[0]
 
     def graphs(
         self, source: Any, member: int = 0, *, layout: LayoutLike | None = None, scored: bool | None = None
-    ) -> list[Graphs]:
-        """Each block's graphs for the clip's main person: `static` (K, V, V), the others (K, s, V, V).
+    ) -> list[Any]:
+        """Each block's `Graphs` for the clip's main person: `static` (K, V, V), the others (K, s, V, V).
 
-        The list is empty for a model that has none of our spatial modules.
+        The list is empty for a model that has none of our spatial modules. An export has no graphs to give.
         """
-        clip = self._repair(self.read(source, layout=layout, scored=scored))
-        x = self._model_input([clip], self.checkpoint.members[member].streams)
-        return self._scorer.models[member].graphs(x)
+        return self.engine.graphs(self._repaired(source, layout, scored), member)
 
     def stream(self, window: int | None = None, hop: int | None = None, **options: Any) -> Stream:
         """Follow people frame by frame. See `Stream` for the options."""
-        return Stream(self, window, hop, **options)
+        return Stream(self.engine, window, hop, **options)
 
     def timeline(
         self,
@@ -109,14 +130,13 @@ class Recognizer(ClipClassifier):
         `fps` replaces the recording's time stamps. With neither, it is taken to have the run's frame rate.
         """
         clip = self.read(source, layout=layout, scored=scored, fps=fps)
-        together = self.preprocessing.num_person > 1 if together is None else together
-        actions = find_actions(self, clip, together, window, hop)
+        actions = find_actions(self.engine, clip, together, window, hop)
         return [in_file_terms(action, clip, self.checkpoint.frame_rate) for action in actions]
 
     def warn_if_long(self, clip: Clip, prediction: Prediction) -> None:
         """Point to `timeline` if one label is unlikely to do for the whole clip."""
         limit = max(_TIMES_TYPICAL * self.typical_frames, _TIMES_LONG * self.checkpoint.long_frames)
-        if prediction.frames > limit * pace_of(self.checkpoint, clip.fps):
+        if prediction.frames > limit * self.task.pace(clip.fps):
             warnings.warn(
                 f"{clip.name or 'the clip'} has {prediction.frames:,} frames, and the training clips "
                 f"typically {self.typical_frames}, so one label may not do; --timeline, or "
@@ -135,9 +155,5 @@ class Recognizer(ClipClassifier):
             )
         return prediction
 
-    def _classify(self, clips: Sequence[Clip], crops: int) -> list[Prediction]:
-        if self.checkpoint.framing is None:
-            return super()._classify(clips, crops)
-        if crops > 1:
-            raise ValueError("crops are for a model of cut clips; this one gives a class for each frame")
-        return [main_action(self, clip) for clip in clips]
+    def _repaired(self, source: Any, layout: LayoutLike | None, scored: bool | None) -> RepairedClip:
+        return repair_clip(self.read(source, layout=layout, scored=scored), self.layout, self.preprocessing)

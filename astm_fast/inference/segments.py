@@ -3,9 +3,11 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
+
+from astm_fast.runs.windows import Rules
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,6 @@ class Event:
     frame: int = 0
     start_seconds: float | None = None
     end_seconds: float | None = None
-
-
-class Rules(NamedTuple):
-    """When an action starts and ends; see `Segmenter`."""
-
-    shortest: int = 1
-    bridge: int = 0
-    confidence: float = 0.0
 
 
 @dataclass

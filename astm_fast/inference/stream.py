@@ -9,18 +9,14 @@ import numpy as np
 
 from astm_fast.data.missing import LEAST_CONFIDENCE
 from astm_fast.data.readers.errors import naming
-from astm_fast.inference.classifier import ClipClassifier
+from astm_fast.engines.engine import Engine
 from astm_fast.inference.clock import Clock, check_seconds
-from astm_fast.inference.finder import ActionFinder, Window
-from astm_fast.inference.prediction import Prediction
+from astm_fast.inference.finder import ActionFinder
 from astm_fast.inference.segments import Event
-from astm_fast.inference.sliding import LEAST_SEEN, Sliding, plan_sliding
 from astm_fast.inference.tracks import Tracks
-from astm_fast.inference.votes import Vote, vote
 from astm_fast.layouts import LayoutLike
-
-# Whose window it is, its start and its end.
-_Key = tuple[Hashable, int, int]
+from astm_fast.runs.prediction import Prediction
+from astm_fast.runs.windows import LEAST_SEEN, SlidingWindows, Vote, Window
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +49,8 @@ class Stream:
     """Classifies each person's last `window` frames, once every `hop` frames. One thread feeds a stream.
 
     Each new window's probabilities are blended with the earlier ones, which keep the share `smoothing`.
-    With `together`, everyone in view forms one clip and gets that clip's answer, as interactions need.
+    With `together`, everyone in view forms one clip and gets that clip's answer, as interactions need; that
+    is the default for a model with several slots.
     Someone who does nothing that the model knows gets no answer or, with `unknown`, one that is not `known`.
     A frame is settled, for the events, once `delay` more have been seen. `fps` is the camera's frame rate.
     `layout` and `scored` are as for `Recognizer.predict`.
@@ -65,7 +62,7 @@ class Stream:
 
     def __init__(
         self,
-        recognizer: ClipClassifier,
+        engine: Engine,
         window: int | None = None,
         hop: int | None = None,
         *,
@@ -79,16 +76,14 @@ class Stream:
     ) -> None:
         if not 0 <= smoothing < 1:
             raise ValueError(f"smoothing must be at least 0 and below 1, not {smoothing!r}")
-        checkpoint = recognizer.checkpoint
-        learnt_scenes = checkpoint.framing is not None and checkpoint.preprocessing.num_person > 1
-        self.recognizer, self.smoothing, self.unknown = recognizer, smoothing, unknown
-        self.together = learnt_scenes if together is None else together
+        self._engine, self._task = engine, engine.spec.task
+        self.smoothing, self.unknown, self.together = smoothing, unknown, self._task.together(together)
         self.events: list[Event] = []
         self.actions: dict[Hashable, Event] = {}
         self._chosen = (window, hop, delay)
         self._sliding = self._plan(fps)
-        self._clock = Clock(fps or checkpoint.frame_rate)
-        self._tracks = Tracks(recognizer, self._history(), layout, scored)
+        self._clock = Clock(fps or self._task.frame_rate)
+        self._tracks = Tracks(engine.spec, self._history(), layout, scored)
         self._subjects: dict[Hashable, _Subject] = {}
 
     @property
@@ -125,27 +120,27 @@ class Stream:
         for person, pose in people.items():
             self._note(self._subject(person), pose)
 
-        gone = [it for it in self._subjects.values() if self.frames - it.end > self._sliding.absence]
-        self._advance(leaving=gone)
+        leaving = [gone for gone in self._subjects.values() if self.frames - gone.end > self._sliding.absence]
+        self._advance(leaving)
         self.events[:0] = before_pause
         self._tracks.forget(self.window)
         followed = set(map(self._key, self._tracks.people))
-        self._subjects = {key: it for key, it in self._subjects.items() if key in followed}
+        self._subjects = {key: subject for key, subject in self._subjects.items() if key in followed}
 
         latest = {person: self._subjects[self._key(person)].latest for person in people}
-        return {person: it for person, it in latest.items() if it and (it.known or self.unknown)}
+        return {person: said for person, said in latest.items() if said and (said.known or self.unknown)}
 
     def close(self) -> list[Event]:
         """The last events, when no more frames will come. Every action that has started ends."""
         self._advance(leaving=list(self._subjects.values()))
         return self.events
 
-    def _plan(self, fps: float | None) -> Sliding:
-        return plan_sliding(self.recognizer.checkpoint, fps, *self._chosen, live=True)
+    def _plan(self, fps: float | None) -> SlidingWindows:
+        return self._task.sliding(fps, *self._chosen, live=True)
 
     def _history(self) -> int:
         """The last windows of someone who has left are cut only after their absence."""
-        return self._sliding.longest + self._sliding.absence + 1
+        return self._sliding.longest + 2 * self._sliding.margin + self._sliding.absence + 1
 
     def _keep_time(self, seconds: float) -> None:
         before = self._clock.fps
@@ -175,14 +170,14 @@ class Stream:
         else:
             is_due = now - subject.latest.end >= self.hop
         if is_due:
-            subject.awaited = Window(max(now - self.window, subject.first), now)
+            subject.awaited = self._sliding.ending_at(now, subject.first, now)
         if (pose[:, -1] >= LEAST_CONFIDENCE).any():
-            subject.finder = subject.finder or ActionFinder(self.recognizer.classes, self._sliding, now - 1)
+            subject.finder = subject.finder or ActionFinder(self._task.actions, self._sliding, now - 1)
             subject.end = now
 
     def _advance(self, leaving: list[_Subject]) -> None:
         """Run the model on all windows that are due, in one batch, and pass the votes on."""
-        ending = {it.person for it in leaving}
+        ending = {subject.person for subject in leaving}
         for subject in self._subjects.values():
             subject.wanted = (
                 subject.finder.due(subject.end, subject.person in ending) if subject.finder else []
@@ -191,31 +186,32 @@ class Stream:
         self.events = []
         for person, subject in self._subjects.items():
             if window := subject.awaited:
-                self._predict(subject, window, votes.get((person, window.start, window.end)))
+                self._predict(subject, window, votes.get((person, window)))
             if subject.finder:
                 for window in subject.wanted:
-                    subject.finder.add(window, votes.get((person, window.start, window.end)))
+                    subject.finder.add(window, votes.get((person, window)))
                 for event in subject.finder.settle(final=person in ending):
                     self._report(event, person)
             if person in ending:
                 subject.finder = None
 
-    def _votes(self) -> dict[_Key, Vote | None]:
-        keys = dict.fromkeys(
-            (person, window.start, window.end)
+    def _votes(self) -> dict[tuple[Hashable, Window], Vote | None]:
+        wanted = dict.fromkeys(
+            (person, window)
             for person, subject in self._subjects.items()
             for window in (subject.awaited, *subject.wanted)
             if window
         )
-        if not keys:
+        if not wanted:
             return {}
-        in_view = cache(self._tracks.in_view)
-        windows: dict[_Key, np.ndarray] = {}
-        for person, start, end in keys:
+        in_view, excerpts = cache(self._tracks.in_view), {}
+        for person, window in wanted:
             people = self._tracks.people if self.together else [person]
-            if np.any([in_view(start, end)[it] for it in people], axis=0).mean() >= LEAST_SEEN:
-                windows[person, start, end] = self._tracks.window(people, start, end)
-        return dict(zip(windows, vote(self.recognizer, list(windows.values()), self._sliding), strict=True))
+            seen, context = in_view(window.start, window.end), window.context
+            if np.any([seen[someone] for someone in people], axis=0).mean() >= LEAST_SEEN:
+                excerpts[person, window] = window, self._tracks.window(people, context.start, context.stop)
+        votes = self._task.vote(self._engine.probabilities, list(excerpts.values()), self._sliding)
+        return dict(zip(excerpts, votes, strict=True))
 
     def _predict(self, subject: _Subject, window: Window, newest: Vote | None) -> None:
         subject.awaited = None

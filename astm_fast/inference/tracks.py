@@ -16,8 +16,8 @@ from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.json_files import Frame
 from astm_fast.data.readers.raw_clip import RawClip
 from astm_fast.data.reading import apply_reading
-from astm_fast.inference.classifier import ClipClassifier
 from astm_fast.layouts import LayoutLike
+from astm_fast.runs import RunSpec
 
 
 @dataclass
@@ -37,14 +37,12 @@ class Tracks:
     Poses keep a confidence even if the model takes none: only a whole window tells which are low.
     """
 
-    def __init__(
-        self, model: ClipClassifier, length: int, layout: LayoutLike | None, scored: bool | None
-    ) -> None:
+    def __init__(self, model: RunSpec, length: int, layout: LayoutLike | None, scored: bool | None) -> None:
         self.frames, self.length = 0, length
         self._layout, self._preprocessing = model.layout, model.preprocessing
         self._pose = (model.layout.num_joints, model.preprocessing.dims + 1)
         in_picture = model.preprocessing.dims == 2
-        self._hints = Hints.of(layout, scored, model.layout, in_picture, model.reading)
+        self._hints = Hints.of(layout, scored, model.layout, in_picture, Reading.from_dict(model.reading))
         self._decided: tuple[object, Reading] | None = None
         self._tracker = Tracker(model.preprocessing.dims)
         self._tracks: dict[Hashable, _Track] = {}

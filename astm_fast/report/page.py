@@ -89,7 +89,7 @@ def _of_recordings(evaluator: Evaluator) -> dict[str, Any]:
     recordings = evaluator.store, evaluator.indices
     return {
         "summary": scores.summary(),
-        "colours": class_colours(checkpoint.classes[: checkpoint.background]),
+        "colours": class_colours(checkpoint.task.actions),
         "timelines": lay_out_timelines(scores.timelines, *recordings, checkpoint.typical_frames),
     }
 

@@ -10,10 +10,11 @@ from typing import Any
 import safetensors.numpy
 import yaml
 
-from astm_fast.checkpoint import CHECKPOINT_FILE, Checkpoint
 from astm_fast.data.datasets import SYNTHETIC
 from astm_fast.data.loading.options import ReadOptions
 from astm_fast.data.seen import SeenClips
+from astm_fast.runs.spec import RunSpec
+from astm_fast.runs.storage import CHECKPOINT_FILE
 
 RECORD_FILE, SETTINGS_FILE, SPLITS_FILE = "run.json", "settings.yaml", "splits.json"
 SCORES_FILE, SEEN_FILE = "scores.json", "seen.safetensors"
@@ -90,10 +91,10 @@ class RunFolder:
             raise ValueError(f"{self.path}: {cause}; name the data too")
         return source
 
-    def require_own(self, checkpoint: Checkpoint) -> None:
+    def require_own(self, checkpoint: RunSpec) -> None:
         """Refuse another run's checkpoint, which has seen other clips than this folder lists."""
         listed = {name for clips in self.splits().values() for name, _ in clips.values()}
-        knows_them = checkpoint.framing or listed <= set(checkpoint.classes)
+        knows_them = checkpoint.task.per_frame or listed <= set(checkpoint.classes)
         if checkpoint.run_id != self.record().get("id") or not knows_them:
             raise ValueError(
                 f"{self.checkpoint} comes from another run than the rest of its folder; put the run's own "

@@ -2,7 +2,7 @@
 
 from astm_fast.checkpoint import Checkpoint, Member, load_checkpoint, save_checkpoint
 from astm_fast.evaluation import Evaluator, compare, evaluate
-from astm_fast.training.calibration import calibrate
+from astm_fast.training.clips import calibrate
 from astm_fast.training.metrics import confusion_matrix
 from astm_fast.training.runs import Run
 from astm_fast.training.session import train

@@ -1,24 +1,26 @@
 """Building one untrained member from the settings and the data."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from astm_fast.bindings.streams import stream_channels
 from astm_fast.checkpoint import Member
-from astm_fast.models.frame_head import add_frame_head
 from astm_fast.models.registry import DataShape, ModelSpec, as_stored, get_model_spec
-from astm_fast.ops.high_order_features import stream_channels
 from astm_fast.training.settings import Settings
 
 _EXAMPLE_CLIPS = 3
 
+# Swaps the head of a new model for another.
+SetHead = Callable[[nn.Module], None]
 
-def build_member(name: str, streams: str, settings: Settings, data: DataShape, seed: int) -> Member:
-    """The model of `settings` on `streams`, with weights drawn from `seed`.
 
-    Where the settings have a `window`, it gives a class for each frame.
-    """
+def build_member(
+    name: str, streams: str, settings: Settings, data: DataShape, seed: int, set_head: SetHead | None
+) -> Member:
+    """The model of `settings` on `streams`, with weights drawn from `seed`, those of its head too."""
     chosen = get_model_spec(settings.model)
     spec = get_model_spec(chosen.member_model)
     given = settings.model_arguments()
@@ -45,9 +47,9 @@ def build_member(name: str, streams: str, settings: Settings, data: DataShape, s
                 _EXAMPLE_CLIPS, channels, data.frames, data.layout.num_joints, data.num_person
             )
             _check_model(spec, model, arguments, example, data)
-        if settings.window:
-            add_frame_head(model, data.frames)
-    return Member(name, model, streams, architecture=spec.name, arguments=arguments)
+        if set_head:
+            set_head(model)
+    return Member(name, streams, architecture=spec.name, arguments=arguments, model=model)
 
 
 @torch.no_grad()

@@ -1,22 +1,19 @@
 """The last step of training: the temperature of the probabilities, and what tells known clips from others."""
 
 import math
-import os
 from dataclasses import replace
 
 import numpy as np
 import torch
 
 from astm_fast import distributed
-from astm_fast.checkpoint import Checkpoint, Member, load_checkpoint, save_checkpoint
-from astm_fast.data.datasets import Data
+from astm_fast.checkpoint import Checkpoint, Member
 from astm_fast.data.pipeline.repaired_store import repaired
-from astm_fast.evaluation.evaluator import Evaluator
+from astm_fast.engines.member_model import MemberModel
 from astm_fast.evaluation.metrics import cross_entropy
+from astm_fast.evaluation.scores import Scores
 from astm_fast.familiarity import Posture, Prototypes
-from astm_fast.inference.member_model import MemberModel
 from astm_fast.training.experiment import Experiment
-from astm_fast.training.runs import Run
 
 # However large the data, about this many augmented clips are drawn, and enough of each class for its mean.
 _DRAWS, _LEAST_A_CLASS, _MOST_A_CLIP = 2048, 16, 8
@@ -27,44 +24,18 @@ _PRIOR_SPREAD = 0.15
 _UNKNOWN_LOSS_SPREAD = 1.0
 
 
-def calibrate(
-    run: str | os.PathLike[str], data: Data | None = None, *, device: str | torch.device | None = None
-) -> Checkpoint:
-    """Calibrate a finished run anew, and rewrite its checkpoint. `data` is where its clips have moved to."""
-    run = Run(run)
-    listed = run.splits()
-    with run.locked():
-        saved = load_checkpoint(run, resuming=True)
-        if saved.framing:
-            raise ValueError(f"{run} gives a class for each frame, and has nothing to calibrate")
-        if saved.progress:
-            raise ValueError(f"{run} has not finished training; `train --resume` calibrates it at its end")
-        evaluator = Evaluator(run, data, "all", device)
-        store = evaluator.store
-        position = {clip: i for i, clip in enumerate(store.ids)}
-        if gone := [clip for split in ("train", "val") for clip in listed[split] if clip not in position]:
-            raise ValueError(f"{data or run}: it lacks clips that the run learnt from, such as {gone[0]!r}")
-        splits = {
-            name: np.array([position[clip] for clip in listed[name]], np.int64) for name in ("train", "val")
-        }
-        experiment = Experiment(
-            run.settings(), store, splits, evaluator.checkpoint.preprocessing, evaluator.device
-        )
-        checkpoint = calibrated(evaluator.checkpoint, experiment)
-        save_checkpoint(checkpoint, run.checkpoint)
-    return checkpoint
-
-
-def calibrated(checkpoint: Checkpoint, experiment: Experiment) -> Checkpoint:
-    """`checkpoint`, calibrated on the training and validation clips. Every process must call it."""
+def calibrated(checkpoint: Checkpoint, experiment: Experiment, val: Scores | None) -> Checkpoint:
+    """`checkpoint`, calibrated on the training clips and the uncalibrated `val`. Every process calls it."""
     store, train = experiment.store, experiment.splits["train"]
     clips_a_class = len(train) / len(np.unique(store.labels[train]))
     rounds, slack = _draws(train, store.labels[train]), _scarcity(clips_a_class)
     posture = distributed.on_main(lambda: _fit_posture(experiment, rounds[0]))
     prototypes = distributed.on_main(
-        lambda: [_fit_prototypes(it, experiment, rounds, slack) for it in checkpoint.members]
+        lambda: [_fit_prototypes(member, experiment, rounds, slack) for member in checkpoint.members]
     )
-    members = [replace(it, prototypes=own) for it, own in zip(checkpoint.members, prototypes, strict=True)]
+    members = [
+        replace(member, prototypes=own) for member, own in zip(checkpoint.members, prototypes, strict=True)
+    ]
 
     temperature, spread = (
         expected_temperature(experiment.settings.label_smoothing, clips_a_class),
@@ -72,8 +43,7 @@ def calibrated(checkpoint: Checkpoint, experiment: Experiment) -> Checkpoint:
     )
     if experiment.settings.loss == "custom":
         temperature, spread = 1.0, _UNKNOWN_LOSS_SPREAD
-    if len(experiment.splits["val"]):
-        val = experiment.score(replace(checkpoint, temperature=1.0), "val")
+    if val:
         # A copy of a training clip is right with ease, and would make the model too sure.
         fresh = ~val.duplicate
         temperature = fit_temperature(val.logits[fresh], val.labels[fresh], temperature, spread)
@@ -135,7 +105,7 @@ def _fit_prototypes(
     member: Member, experiment: Experiment, rounds: list[np.ndarray], slack: float
 ) -> Prototypes:
     model = MemberModel(member.model, len(experiment.store.classes), experiment.device)
-    batcher = experiment.batcher(member.streams, augmented=True)
+    batcher, _ = experiment.items("train", member.streams, augmented=True)
     embeddings = []
     for number, clips in enumerate(rounds):
         for batch in torch.from_numpy(clips).split(_BATCH_SIZE):

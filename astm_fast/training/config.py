@@ -20,7 +20,6 @@ from astm_fast.training.settings import ModelOptions, Settings
 _TYPES = get_type_hints(Settings)
 # YAML takes this for text unless it has both a point and a sign.
 _EXPONENT_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")
-_PAPERS_FRAMES = 64
 
 
 def resolve_settings(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> Settings:
@@ -36,7 +35,6 @@ def resolve_settings(given: Mapping[str, Any], inherited: Mapping[str, Any] | No
         defaults["streams"] = model.streams
     if "preset" in defaults and defaults["preset"] not in model.presets:
         del defaults["preset"]
-        defaults["frames"] = _PAPERS_FRAMES  # which the preset would have brought
     if chosen.get("optimizer", defaults["optimizer"]) != defaults["optimizer"]:
         defaults |= OPTIMIZERS[chosen["optimizer"]]
     if chosen.get("loss") == "custom":

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from astm_fast.bindings.streams import parse_streams
 from astm_fast.checkpoint import Member
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.layouts import Layout
 from astm_fast.models.registry import DataShape, get_model_spec
-from astm_fast.ops.high_order_features import parse_streams
-from astm_fast.training.building import build_member
+from astm_fast.training.building import SetHead, build_member
 from astm_fast.training.recipes import ALL_ROUND
 from astm_fast.training.settings import Settings
 
@@ -39,7 +39,11 @@ def member_streams(settings: Settings) -> dict[str, str]:
 
 
 def build_members(
-    settings: Settings, layout: Layout, preprocessing: Preprocessing, classes: int
+    settings: Settings,
+    layout: Layout,
+    preprocessing: Preprocessing,
+    classes: int,
+    set_head: SetHead | None = None,
 ) -> list[Member]:
     """`ensemble` untrained members for each comma-separated entry of `streams`."""
     names = member_streams(settings)
@@ -55,7 +59,7 @@ def build_members(
     data = DataShape(layout, classes, pre.num_person, pre.frames, pre.dims, pre.scored)
     members = []
     for (name, streams), weight in zip(names.items(), weights, strict=True):
-        member = build_member(name, streams, settings, data, member_seed(settings.seed, name))
+        member = build_member(name, streams, settings, data, member_seed(settings.seed, name), set_head)
         members.append(replace(member, weight=weight))
     return members
 

@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from astm_fast.checkpoint import Checkpoint, Member
-from astm_fast.layouts import Layout
+from astm_fast.layouts import Layout, get_layout
+from astm_fast.layouts.names import joint_key
+from astm_fast.models import Model, STGCNpp
 from astm_fast.models.registry import DATA_ARGUMENTS, get_model_spec
 from astm_fast.training.settings import ModelOptions
 
@@ -36,30 +38,62 @@ def inherited_settings(source: Checkpoint, preset: str | None) -> dict[str, Any]
 def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
     """Copy `source`'s weights into `target`'s members. Returns the parts that start afresh.
 
-    Those are the head if the classes differ, whatever is made from a skeleton that differs, and whatever has
-    another shape because the data has other joints, people or channels. Errors call the source `where`.
+    Those are the head if the classes differ, the weights of joints that `source` lacks, and whatever has
+    another shape because the data has other people or channels. Errors call the source `where`.
     """
-    donors = {member.streams: member for member in reversed(source.members)}
-    namesakes = {(member.name, member.streams): member for member in source.members}
+    by_streams = {member.streams: member for member in reversed(source.members)}
+    by_name = {(member.name, member.streams): member for member in source.members}
     same_classes = list(source.classes) == list(target.classes)
+    joints = _same_joints(source.layout, target.layout)
     fresh = set()
     for member in target.members:
-        donor = namesakes.get((member.name, member.streams), donors.get(member.streams))
+        donor = by_name.get((member.name, member.streams), by_streams.get(member.streams))
         if donor is None:
-            raise ValueError(f"{where} has no member on {member.streams!r}, only on {', '.join(donors)}")
+            raise ValueError(f"{where} has no member on {member.streams!r}, only on {', '.join(by_streams)}")
         _require_same_model(member, donor, where)
         head = set() if same_classes else _head_keys(member)
-        of_the_skeleton = _skeleton_keys(member, source.layout, target.layout)
+        of_the_joints = _joint_keys(member, source.layout, target.layout)
         state, given = member.model.state_dict(), donor.model.state_dict()
         for key, tensor in state.items():
             if key in head:
                 fresh.add("the head")
-            elif key in given and given[key].shape == tensor.shape and key not in of_the_skeleton:
+            elif key not in of_the_joints and key in given and given[key].shape == tensor.shape:
                 state[key] = given[key]
-            else:
+            elif key not in of_the_joints or not _copy_joints(key, member, donor, joints):
                 fresh.add(_part_of(member, key))
+            elif new := [name for joint, name in enumerate(target.layout.joints) if joint not in joints]:
+                fresh.add(f"the weights of {', '.join(new)}")
         member.model.load_state_dict(state)
     return fresh
+
+
+def _same_joints(old: Layout, new: Layout) -> dict[int, int]:
+    """For each joint of `new` that `old` has too, its index there. Without names, only the tree can tell."""
+    if not (old.named and new.named):
+        return {joint: joint for joint in range(new.num_joints) if old.parents == new.parents}
+    index = {joint_key(name): joint for joint, name in enumerate(old.joints)}
+    return {joint: index[key] for joint, key in enumerate(map(joint_key, new.joints)) if key in index}
+
+
+@torch.no_grad()
+def _copy_joints(key: str, member: Member, donor: Member, joints: dict[int, int]) -> bool:
+    """Give each of the `joints` its own part of a tensor, if we know where those parts lie. Says whether."""
+    new, old = member.model, donor.model
+    if not (joints and get_model_spec(member.architecture).built_in and isinstance(new, Model)):
+        return False
+    assert isinstance(old, Model)
+    ours, theirs = torch.tensor(list(joints.items())).unbind(1)
+    tensor, given = new.state_dict()[key], old.state_dict()[key]
+    if "input_norm" not in key:  # a graph (..., V, V)
+        tensor[..., ours[:, None], ours] = given[..., theirs[:, None], theirs]
+        return True
+    # A norm's channels go by person, joint and channel. ST-GCN++'s serves all people alike.
+    people = [1 if isinstance(model, STGCNpp) else model.num_person for model in (new, old)]
+    tensor, given = tensor.view(people[0], new.num_point, -1), given.view(people[1], old.num_point, -1)
+    if tensor.shape[::2] != given.shape[::2]:
+        return False
+    tensor[:, ours] = given[:, theirs]
+    return True
 
 
 def _own_arguments(member: Member) -> dict[str, Any]:
@@ -83,31 +117,34 @@ def _require_same_model(member: Member, donor: Member, where: str) -> None:
 
 def _head_keys(member: Member) -> set[str]:
     """The weights that belong to the classes: those that have another shape if there is one class more."""
-    if "num_class" not in member.arguments:
+    if not (classes := member.arguments.get("num_class")):
         return set()
-    state = _initial_state(member, num_class=member.arguments["num_class"] + 1)
-    keys = set()
-    for key, tensor in member.model.state_dict().items():
-        if key not in state:
-            keys.add(key)
-        elif is_lazy(state[key]):  # it has no shape yet, so go by the trained one's rows
-            if tensor.shape[:1] == (member.arguments["num_class"],):
-                keys.add(key)
-        elif state[key].shape != tensor.shape:
-            keys.add(key)
-    return keys
+    return _reshaped(member, classes, _initial_state(member, num_class=classes + 1))
 
 
-def _skeleton_keys(member: Member, old: Layout, new: Layout) -> set[str]:
-    """The tensors that a model makes from its `graph`, where their shapes cannot tell."""
-    if "graph" not in member.arguments or old == new or old.num_joints != new.num_joints:
-        return set()
-    before, after = _initial_state(member, graph=old), _initial_state(member, graph=new)
+def _reshaped(member: Member, count: int, other: dict[str, Tensor]) -> set[str]:
+    """The member's tensors that differ in shape from the `other`. A lazy one goes by having `count` rows."""
     return {
         key
-        for key, tensor in after.items()
-        if key in before and not is_lazy(tensor) and not torch.equal(tensor, before[key])
+        for key, tensor in member.model.state_dict().items()
+        if key not in other
+        or (tensor.shape[:1] == (count,) if is_lazy(other[key]) else other[key].shape != tensor.shape)
     }
+
+
+def _joint_keys(member: Member, old: Layout, new: Layout) -> set[str]:
+    """The tensors that cannot go from `old` to `new` as they are: those by joint, or from the graph."""
+    if old == new:
+        return set()
+    longer = {"graph": get_layout([*new.parents, 0]), "num_point": new.num_joints + 1}
+    longer = {key: value for key, value in longer.items() if key in member.arguments}
+    in_place = _same_joints(old, new) == dict(enumerate(range(max(old.num_joints, new.num_joints))))
+    keys = set() if in_place else _reshaped(member, new.num_joints, _initial_state(member, **longer))
+    if "graph" in member.arguments and old.num_joints == new.num_joints:
+        before, after = _initial_state(member, graph=old), _initial_state(member, graph=new)
+        made = (key for key, tensor in after.items() if key in before and not is_lazy(tensor))
+        keys |= {key for key in made if not torch.equal(after[key], before[key])}
+    return keys
 
 
 def _initial_state(member: Member, **changes: Any) -> dict[str, Tensor]:

@@ -40,7 +40,7 @@ TRIO = f"{ALL_ROUND},bone9+bone_motion,joint+motion9+pose"
 # Each lists what it changes in the defaults of `Settings`.
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    # `plan` also gives it more epochs.
+    # Its plan also gives it more epochs.
     "best": {"streams": TRIO},
     # ASTM-Net's paper.
     "paper1": _PAPERS | {"epochs": 80, "warmup": 10 / 80, "drops": (40 / 80, 60 / 80), "weight_decay": 4e-4},

@@ -1,6 +1,7 @@
-"""What a run on uncut recordings chooses for itself, as `plan` does for clips, and its loss."""
+"""Training on uncut recordings: what a run decides for them, and its windows, loss, rules and scores."""
 
 import math
+import warnings
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -10,23 +11,34 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from astm_fast.checkpoint import Framing
+from astm_fast import distributed
+from astm_fast.checkpoint import Checkpoint
+from astm_fast.data.actions import BACKGROUND
 from astm_fast.data.clip import Clip
 from astm_fast.data.pipeline.augmentation import Augmentation
+from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.preprocessing import Preprocessing
-from astm_fast.data.pipeline.windows import WindowBatcher
+from astm_fast.data.pipeline.windows import OVERLAP, WindowBatcher
 from astm_fast.data.store import ClipStore
+from astm_fast.evaluation.timelines import score_recordings
+from astm_fast.models.frame_head import add_frame_head
 from astm_fast.models.registry import get_model_spec
-from astm_fast.training.plan import Plan, with_augmentation
+from astm_fast.runs import Framing
+from astm_fast.training.experiment import Experiment
+from astm_fast.training.monitor import Monitor
+from astm_fast.training.plan import BATCH_SIZE, Plan, decide_augmentation
 from astm_fast.training.recipes import ALL_ROUND
 from astm_fast.training.sampling import epoch_size
 from astm_fast.training.settings import Settings
+from astm_fast.training.step import Loss
 
+# These numbers were chosen on held-out training subjects of UTKinect, but for those on large data.
 # A window holds this many actions of the median length, so that each is seen with what surrounds it.
 _ACTIONS_A_WINDOW, _SHORTEST_WINDOW = 3, 24
 # It holds at most this many of the briefest class, or resizing would lose them.
 _BRIEF_A_WINDOW = 10
-_FRAMES, _STEPS, _BATCH_SIZE = 32, 16, 16
+# The model takes at least so many frames, and enough that its blocks leave so many steps.
+_FRAMES, _STEPS = 32, 16
 # Narrow, because a timeline runs the model on every stretch of a recording.
 _WIDTHS, _DROP_OUT = (32, 32, 64), 0.1
 # Few actions are soon learnt, so a second member gains more than a longer run.
@@ -34,11 +46,102 @@ _PAIR = f"{ALL_ROUND},joint+motion9+pose"
 # From this many training actions on, the data can feed a wider model.
 _MANY_ACTIONS, _WIDE_PRESET = 2_000, "shallow"
 # A model sees this many windows times the root of the number of actions, and the data at least so often.
-_SIGHTINGS, _LEAST_EPOCHS = 1_500, 4
+_WINDOWS_SEEN, _LEAST_EPOCHS = 1_500, 4
 # Most false actions are doubtful ones.
 _CONFIDENCE = 0.6
 # The actions that the camera and the sides are judged by: so many of each class, up to so many frames.
 _SAMPLED_ACTIONS, _SAMPLED_FRAMES = 40, 300
+
+
+class RecordingExperiment(Experiment):
+    noun, unit = "recordings", "window"
+
+    @staticmethod
+    def why_unsuitable(asked: Settings, classes: int) -> str | None:
+        if not classes:
+            return "no training recording has a labelled action"
+        fitted = asked.fusion_weights == "fitted"
+        return "fusion weights cannot be fitted on uncut recordings; give them as numbers" if fitted else None
+
+    @staticmethod
+    def make_plan(
+        plan: Plan, store: ClipStore, train: np.ndarray, device: torch.device
+    ) -> tuple[Plan, Preprocessing]:
+        asked, lengths, clips = plan.asked, action_lengths(store, train), cut_actions(store, train)
+        everything = np.arange(len(clips))
+        of_clips = Preprocessing.for_store(clips, everything, **asked.part(Preprocessing))
+        model = get_model_spec(asked.model)
+        if plan.size_is_open and model.built_in:
+            if len(lengths) >= _MANY_ACTIONS and _WIDE_PRESET in model.presets:
+                plan.decide("preset", _WIDE_PRESET)
+            else:
+                plan.decide("widths", _WIDTHS)
+                if "drop_out" not in asked.model_arguments():
+                    plan.decide("drop_out", _DROP_OUT)
+        plan.decide("streams", _PAIR if "widths" in plan.decided and asked.ensemble == 1 else ALL_ROUND, None)
+        suitable = min(
+            _ACTIONS_A_WINDOW * float(np.median(lengths)), _BRIEF_A_WINDOW * _briefest_class(store, train)
+        )
+        plan.decide("window", window := asked.window or max(round(suitable), _SHORTEST_WINDOW))
+        plan.decide("frames", min(_frames_for(plan.settings), window))
+        plan.decide("batch_size", BATCH_SIZE)
+        plan.decided["crop"] = 1.0  # every frame of a window gets a class
+        preprocessing = replace(of_clips, **plan.settings.part(Preprocessing), trim=False)
+        if plan.is_open("epochs"):
+            crops = Augmentation(min_crop=asked.min_crop)
+            spans = WindowBatcher(
+                store, train, window, store.frame_rate(train), preprocessing, "joint", crops
+            )
+            epochs = round(_WINDOWS_SEEN * math.sqrt(len(lengths)) / epoch_size(spans.idle))
+            plan.decide("epochs", max(epochs, _LEAST_EPOCHS))
+        decide_augmentation(plan, clips, everything, of_clips)
+        return plan, preprocessing
+
+    @property
+    def classes(self) -> list[str]:
+        return [*self.store.classes, BACKGROUND]
+
+    @property
+    def window(self) -> int:
+        assert self.settings.window, "`make_plan` decides it"
+        return self.settings.window
+
+    def items(self, split: str, streams: str, augmented: bool) -> tuple[Batcher, np.ndarray]:
+        where = self.store, self.splits[split], self.window, self.frame_rate
+        batcher = WindowBatcher(
+            *where, self.preprocessing, streams, self.augmentation(augmented), self.device
+        )
+        return batcher, np.arange(0, len(batcher.labels), 1 if augmented else OVERLAP)
+
+    def action_lengths(self) -> np.ndarray:
+        return action_lengths(self.store, self.splits["train"])
+
+    def set_head(self, model: nn.Module) -> None:
+        add_frame_head(model, self.preprocessing.frames)
+
+    def described(self, checkpoint: Checkpoint) -> Checkpoint:
+        return replace(checkpoint, framing=choose_framing(self.store, self.splits["train"], self.window))
+
+    def training_loss(self) -> Loss:
+        if self.loss is not None:
+            return self.loss
+        return FrameLoss(
+            len(self.store.classes), self.settings.background_weight, self.settings.label_smoothing
+        )
+
+    def summary(self, checkpoint: Checkpoint, split: str, copies: np.ndarray) -> dict[str, Any]:
+        recordings = self.store, self.splits[split], self.device
+        return distributed.on_main(
+            lambda: score_recordings(checkpoint, *recordings, int(copies.sum())).summary()
+        )
+
+    def _remark_on_test(self, monitor: Monitor, repeated: int) -> None:
+        if not len(self.splits["test"]):
+            monitor.say(
+                "No recording can be spared for a test, and none is split, so the run gets no test score"
+            )
+        if repeated:
+            warnings.warn(f"{repeated} test recordings are identical to a training recording", stacklevel=2)
 
 
 class FrameLoss(nn.Module):
@@ -66,7 +169,7 @@ def action_lengths(store: ClipStore, recordings: np.ndarray) -> np.ndarray:
     assert store.annotations is not None
     pace = store.pace(store.frame_rate(recordings))
     return np.array(
-        [(it.end - it.start) * pace[i] for i in recordings for it in store.annotations[i].actions]
+        [(end - start) * pace[i] for i in recordings for start, end, _ in store.annotations[i].actions]
     )
 
 
@@ -85,40 +188,6 @@ def cut_actions(store: ClipStore, recordings: np.ndarray) -> ClipStore:
     if not (seen := [clip for clip in clips if np.isfinite(clip.points).any()]):
         raise ValueError("nobody is seen during any action of the training recordings")
     return ClipStore.from_clips(seen)
-
-
-def plan_recordings(settings: Settings, store: ClipStore, train: np.ndarray) -> tuple[Plan, Preprocessing]:
-    """Fill in what `settings` leave open, for the recordings of `store` at the indices `train`."""
-    lengths, clips = action_lengths(store, train), cut_actions(store, train)
-    everything = np.arange(len(clips))
-    of_clips = Preprocessing.for_store(clips, everything, **settings.part(Preprocessing))
-
-    chosen: dict[str, Any] = {}
-    spec = get_model_spec(settings.model)
-    if settings.preset is None and "widths" not in settings.model_arguments() and spec.built_in:
-        wide = len(lengths) >= _MANY_ACTIONS and _WIDE_PRESET in spec.presets
-        chosen |= {"preset": _WIDE_PRESET} if wide else {"widths": _WIDTHS}
-    if "widths" in chosen and "drop_out" not in settings.model_arguments():
-        chosen["drop_out"] = _DROP_OUT
-    # As with clips, whoever names a model's size means one model.
-    streams = _PAIR if "widths" in chosen and settings.ensemble == 1 else ALL_ROUND
-    suitable = min(
-        _ACTIONS_A_WINDOW * float(np.median(lengths)), _BRIEF_A_WINDOW * _briefest_class(store, train)
-    )
-    window = settings.window or max(round(suitable), _SHORTEST_WINDOW)
-    frames = min(_frames_for(replace(settings, **chosen)), window)
-    usual = {"window": window, "frames": frames, "batch_size": _BATCH_SIZE}
-    chosen |= {key: value for key, value in usual.items() if getattr(settings, key) is None}
-    settings = replace(settings, **chosen, streams=settings.streams or streams, crop=1.0)
-    preprocessing = replace(of_clips, **settings.part(Preprocessing), trim=False)
-
-    if settings.epochs is None:
-        crops = Augmentation(min_crop=settings.min_crop)
-        spans = WindowBatcher(store, train, window, store.frame_rate(train), preprocessing, "joint", crops)
-        epochs = round(_SIGHTINGS * math.sqrt(len(lengths)) / epoch_size(spans.idle))
-        chosen["epochs"] = max(epochs, _LEAST_EPOCHS)
-    plan = Plan(replace(settings, **chosen), tuple(f"{key} {value}" for key, value in chosen.items()))
-    return with_augmentation(plan, clips, everything, of_clips), preprocessing
 
 
 def _frames_for(settings: Settings) -> int:

@@ -16,11 +16,11 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
-from astm_fast.checkpoint import CHECKPOINT_FILE, is_foreign
 from astm_fast.data.seen import SeenClips
 from astm_fast.data.store import ClipStore
 from astm_fast.files import write_atomically
 from astm_fast.runs.folder import RECORD_FILE, SCORES_FILE, SEEN_FILE, SETTINGS_FILE, SPLITS_FILE, RunFolder
+from astm_fast.runs.storage import CHECKPOINT_FILE, is_foreign
 from astm_fast.training.config import read_config
 from astm_fast.training.recipes import from_format_1
 from astm_fast.training.settings import MACHINE_KEYS, Settings

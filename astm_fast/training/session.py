@@ -20,15 +20,16 @@ from astm_fast.data.datasets import Data
 from astm_fast.devices import choose_device
 from astm_fast.models import Model, count_flops
 from astm_fast.models.registry import get_model_spec
+from astm_fast.training.assembly import assemble, new_settings
 from astm_fast.training.config import checked, merged, read_config
 from astm_fast.training.custom import custom_parts, require_custom_parts
-from astm_fast.training.experiment import Experiment, set_up_experiment
-from astm_fast.training.finishing import finish
+from astm_fast.training.experiment import Experiment
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.optimizers import OptimizerFactory
-from astm_fast.training.resuming import resumed_experiment, resumed_settings, saved_checkpoint
+from astm_fast.training.results import finish
+from astm_fast.training.resume import resumed_experiment, resumed_settings, saved_checkpoint
 from astm_fast.training.runs import Run
-from astm_fast.training.starting import new_settings, starting_point
+from astm_fast.training.setup import set_up_experiment
 from astm_fast.training.state import TrainingState
 from astm_fast.training.step import Loss
 from astm_fast.training.trainer import Trainer
@@ -95,7 +96,7 @@ def train(
         if resume:
             saved = _shared_checkpoint(lambda: saved_checkpoint(run))
             experiment = resumed_experiment(run, data, experiment, saved)
-        checkpoint = _shared_checkpoint(lambda: starting_point(run, data, experiment, resume, saved, monitor))
+        checkpoint = _shared_checkpoint(lambda: assemble(run, data, experiment, resume, saved, monitor))
         assert checkpoint is not None
         try:
             _train_members(run, experiment, checkpoint, monitor)
@@ -148,9 +149,7 @@ def _train_members(run: Run, experiment: Experiment, checkpoint: Checkpoint, mon
 
     state = TrainingState.from_progress(checkpoint.progress)
     for member in checkpoint.members[state.member :]:
-        monitor.say(
-            _describe(member, experiment.preprocessing.frames, "window" if checkpoint.framing else "clip")
-        )
+        monitor.say(_describe(member, experiment.preprocessing.frames, experiment.unit))
         if state.step:
             monitor.say(f"Resuming after step {state.step}")
         Trainer(member, experiment, state, monitor, save).run()

@@ -33,10 +33,10 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(ModelOptions, Augmentation):
-    """All that decides a run, as one flat list of keys. docs/training.md describes each.
+    """What is asked of a run, as one flat list of keys. docs/training.md describes each.
 
     Where `preset`, `streams`, `frames`, `epochs`, `batch_size`, `validation`, `mirror`, `noise` or
-    `hide_joints` is None, `training.plan` chooses it from the data. `window` and `background_weight` concern
+    `hide_joints` is None, a `Plan` decides it from the data. `window` and `background_weight` concern
     uncut recordings.
     """
 

@@ -13,8 +13,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from astm_fast import distributed
 from astm_fast.checkpoint import Member
+from astm_fast.engines.engine import BATCH_SIZE
 from astm_fast.evaluation.scores import map_batches
-from astm_fast.inference.scoring import BATCH_SIZE
 from astm_fast.nn import synchronize_norms
 from astm_fast.training.ensembles import member_seed, member_streams
 from astm_fast.training.experiment import Experiment
@@ -58,7 +58,7 @@ class Trainer:
         self.schedule = Schedule(settings, self.loader.steps_per_epoch)
         if settings.sync_norms:
             synchronize_norms(self.model)
-        loss = experiment.frame_loss() if experiment.loss is None else experiment.loss
+        loss = experiment.training_loss()
         if isinstance(loss, nn.Module):  # it may hold class weights
             loss = copy.deepcopy(loss).to(experiment.device)
         self.step = TrainingStep(

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from astm_fast.data import Clip, NobodyError
 from astm_fast.data.pipeline.model_input import preprocess
+from astm_fast.data.pipeline.preprocessing import RepairedClip, repair_clip
 from astm_fast.inference import Recognizer
 from astm_fast.inference.segments import Rules, decode
-from astm_fast.inference.timeline import main_action
 from tests.inference.tiny import CLASSES, body, checkpoint, recording, sure
 
 RECORDING = recording()
@@ -44,19 +44,28 @@ def test_windows_of_three_lengths_vote_with_a_model_of_clips(of_clips, window, h
     )
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @settings(max_examples=4, derandomize=True, deadline=None, database=None)
 @given(st.integers(8, 24), st.integers(5, 8))
-def test_overlapping_windows_are_blended_with_a_model_of_frames(of_frames, window, hop):
-    of_frames = Recognizer(replace(of_frames.checkpoint, temperature=20.0))  # sure answers would tie
-    run, votes = of_frames.checkpoint, np.zeros((len(LONG), len(CLASSES)))
+def test_overlapping_windows_are_blended_with_a_model_of_frames(of_frames, version, window, hop):
+    """Version 1 repairs each window alone. Version 2 repairs as training does, across the windows' edges."""
+    preprocessing = replace(of_frames.preprocessing, repair="gaps", repair_version=version)
+    run = replace(
+        of_frames.checkpoint, temperature=20.0, preprocessing=preprocessing
+    )  # sure answers would tie
+    of_frames, votes = Recognizer(run), np.zeros((len(LONG), len(CLASSES)))
+    points = LONG.copy()
+    points[3:-3:7] = np.nan
+    whole = repair_clip(Clip(points[None], run.layout), run.layout, preprocessing).points
     for start in starts_of(len(LONG), window, hop):
-        clip = Clip(LONG[None, start : start + window], run.layout)
+        frames = slice(start, start + window)
+        clip = Clip(points[None, frames], run.layout) if version == 1 else RepairedClip(whole[:, frames], ())
         x = preprocess([clip], run.layout, run.preprocessing, run.members[0].streams)
         by_step = run.fuse([run.members[0].model(x)]).softmax(1)
         by_frame = torch.nn.functional.interpolate(by_step, window, mode="linear", align_corners=True)
         smooth = torch.nn.functional.avg_pool1d(by_frame, 3, 1, 1, count_include_pad=False)[0].T.numpy()
         votes[start : start + window] += np.hanning(window + 2)[1:-1, None] * smooth
-    assert_decodes_to(of_frames.timeline(LONG, window, hop), votes, of_frames, 2, 1)
+    assert_decodes_to(of_frames.timeline(points, window, hop), votes, of_frames, 2, 1)
 
 
 def test_the_background_is_no_class(of_frames):
@@ -71,7 +80,7 @@ def test_the_background_is_no_class(of_frames):
 def test_a_model_of_frames_refuses_a_clip_that_is_doubtful_throughout(of_frames):
     points = np.concatenate([body(), np.full((20, 20, 1), 0.01, np.float32)], axis=-1)
     with pytest.raises(NobodyError, match="confidence"):
-        main_action(of_frames, Clip(points[None], of_frames.layout, scored=True))
+        list(of_frames.classify([Clip(points[None], of_frames.layout, scored=True)]))
 
 
 def test_a_model_that_is_sure_of_nothing_finds_nothing(of_clips):

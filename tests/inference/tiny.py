@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from astm_fast.checkpoint import Checkpoint, Framing, Member
+from astm_fast.checkpoint import Checkpoint
 from astm_fast.data.actions import BACKGROUND
 from astm_fast.data.pipeline.model_input import preprocess_reference
 from astm_fast.data.pipeline.preprocessing import Preprocessing
@@ -13,6 +13,7 @@ from astm_fast.inference import Recognizer
 from astm_fast.layouts import get_layout
 from astm_fast.models.frame_head import add_frame_head
 from astm_fast.models.registry import get_model_spec
+from astm_fast.runs import Framing
 from astm_fast.training.ensembles import build_members
 from astm_fast.training.settings import Settings
 from benchmarks.workloads import calibrate, randomise
@@ -44,9 +45,7 @@ def checkpoint(models=("astmnet",), streams=None, layout="kinect20", shallow=(),
             calibrate(randomise(it.model, len(members)), x)
             with torch.no_grad():  # otherwise one class wins on every clip
                 it.model.head.bias -= it.model.eval()(x).mean(0)
-            members.append(
-                Member(f"{name} {it.name}", it.model.eval(), it.streams, it.weight, it.architecture)
-            )
+            members.append(replace(it, name=f"{name} {it.name}", model=it.model.eval()))
     return Checkpoint(layout, preprocessing, CLASSES, 12, members)
 
 

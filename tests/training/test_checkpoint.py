@@ -8,11 +8,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from astm_fast import Recognizer, create_model
-from astm_fast.checkpoint import Framing
 from astm_fast.data.clip import Clip
 from astm_fast.data.pipeline.model_input import preprocess
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.layouts import get_layout
+from astm_fast.runs import Framing
 from astm_fast.training import Checkpoint, Member, load_checkpoint, save_checkpoint
 
 # Written by format version 1, with random parameters. Never write it again: it stands for users' files.
@@ -36,7 +36,7 @@ def test_a_version_3_checkpoint_opens_whole_and_predicts_as_it_did(tmp_path):
     for path in (VERSION_3, save_checkpoint(load_checkpoint(VERSION_3), tmp_path)):
         checkpoint = load_checkpoint(path)
         assert (checkpoint.framing, checkpoint.frame_rate) == (Framing(48, 26, 15, 9, 0.6), 30)
-        assert (checkpoint.background, checkpoint.reading) == (8, {"estimator": "puppet"})
+        assert (len(checkpoint.task.actions), checkpoint.reading) == (8, {"estimator": "puppet"})
         x = preprocess(
             [Clip(points, checkpoint.layout)], checkpoint.layout, checkpoint.preprocessing, "joint+pose"
         )
@@ -47,7 +47,7 @@ def test_a_version_3_checkpoint_opens_whole_and_predicts_as_it_did(tmp_path):
 @pytest.mark.parametrize("path", [VERSION_1, VERSION_2])
 def test_earlier_versions_open_as_runs_on_cut_clips(path):
     checkpoint = load_checkpoint(path)
-    assert (checkpoint.framing, checkpoint.background, checkpoint.frame_rate) == (None, None, None)
+    assert (checkpoint.task.actions, checkpoint.frame_rate) == (checkpoint.classes, None)
     assert checkpoint.reading == {} and checkpoint.preprocessing.trim
 
 
@@ -100,7 +100,7 @@ def test_a_graph_that_is_no_layout_is_stored_as_an_array(tmp_path):
     adjacency = np.random.default_rng(0).random((3, 4, 4))
     model = create_model("astmnet", num_class=2, num_person=1, graph=adjacency, widths=(8,)).eval()
     saved = Checkpoint(
-        get_layout([0, 0, 1, 1]), Preprocessing(), ["a", "b"], 9, [Member("joint", model, "joint")]
+        get_layout([0, 0, 1, 1]), Preprocessing(), ["a", "b"], 9, [Member("joint", "joint", model=model)]
     )
     loaded = load_checkpoint(save_checkpoint(saved, tmp_path / "run")).members[0].model
     np.testing.assert_array_equal(loaded.adjacency, adjacency)
@@ -118,13 +118,15 @@ def edited(tmp_path, edit):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda whole, _: whole.update(format_version=4), "format version is 4; upgrade"),
+        (lambda whole, _: whole.update(format_version=99), "format version is 99; upgrade"),
         (lambda whole, _: whole.pop("classes"), "lacks 'classes'"),
         (lambda whole, _: whole.update(members=[]), "no member"),
         (lambda whole, _: whole["classes"].pop(), "2 class names"),
         (lambda _, config: config.update(widths=[8, 4]), "size mismatch"),
         (lambda _, config: config.update(widths=[40_000] * 9), "larger model than it holds"),
-        (lambda _, config: config.update(num_class=10**9), "larger model than it holds"),
+        (lambda _, config: config.update(num_class=10**9), "3 class names do not fit"),
+        (lambda _, config: config.update(num_person=10**9), "larger model than it holds"),
+        (lambda whole, _: whole["preprocessing"].update(repair_version=99), "version 99; upgrade"),
     ],
 )
 def test_a_wrong_description_is_refused(edit, message, tmp_path):

@@ -183,7 +183,7 @@ def test_fine_tuning_on_another_skeleton_of_as_many_joints_keeps_the_new_graph(r
     first = train(tmp_path / "first", **PLAIN, epochs=1)
     chain = replace(clips(), layout=get_layout([0, *range(19)]))
     tuned = astm_fast.train(chain, tmp_path / "tuned", init=first, epochs=1, device="cpu")
-    assert "; new: adjacency\n" in capsys.readouterr().out
+    assert "; new: adjacency, mix, tied\n" in capsys.readouterr().out
     np.testing.assert_allclose(
         load_checkpoint(tuned).members[0].model.adjacency, chain.layout.adjacency().sum(0)
     )

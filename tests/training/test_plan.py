@@ -8,21 +8,27 @@ import pytest
 import torch
 
 import astm_fast
+from astm_fast.backends import cpu, cpu_bf16
 from astm_fast.data import Clip
-from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import get_layout
-from astm_fast.training import TrainingStep, plan
+from astm_fast.training import TrainingStep
+from astm_fast.training.clips import _CLIPS_SEEN, ClipExperiment
 from astm_fast.training.config import resolve_settings
 from astm_fast.training.ensembles import member_streams
+from astm_fast.training.plan import Plan, decide_validation
 from tests.data.feature_paths import random_clip
 from tests.training.tiny import assert_same_weights, clips
+
+
+def plan_for(settings, store, count=1, device="cpu"):
+    return ClipExperiment.make_plan(Plan(settings), store, np.zeros(count, int), torch.device(device))[0]
 
 
 def planned(count, device="cpu", length=40, **given):
     store = ClipStore.from_clips([random_clip(1, length)])
     settings = resolve_settings({"mirror": 0} | given)
-    return plan.make_plan(settings, store, np.zeros(count, int), Preprocessing(), torch.device(device))
+    return plan_for(settings, store, count, device)
 
 
 def size(settings):
@@ -44,10 +50,10 @@ def test_more_clips_take_more_steps_and_fewer_epochs():
 def test_fingers_beside_a_body_get_little_noise(name, expected):
     layout = get_layout(name)
     points = np.random.default_rng(0).random((1, 9, layout.num_joints, 3), np.float32)
-    data = ClipStore.from_clips([Clip(points, layout)]), np.zeros(1, int), Preprocessing()
-    chosen = plan.make_plan(resolve_settings({"mirror": 0}), *data, torch.device("cpu")).settings
+    store = ClipStore.from_clips([Clip(points, layout)])
+    chosen = plan_for(resolve_settings({"mirror": 0}), store).settings
     assert (chosen.noise, chosen.hide_joints) == expected
-    given = plan.make_plan(resolve_settings({"mirror": 0, "noise": 0.3}), *data, torch.device("cpu")).settings
+    given = plan_for(resolve_settings({"mirror": 0, "noise": 0.3}), store).settings
     assert given.noise == 0.3
 
 
@@ -56,13 +62,16 @@ def test_the_best_recipe_trains_small_data_longer_and_large_data_in_an_ensemble(
     assert len(member_streams(planned(40_000, recipe="best").settings)) == 3
 
 
-def test_only_the_default_model_takes_bfloat16_on_a_cpu_that_has_it(monkeypatch):
-    monkeypatch.setattr(plan, "has_bfloat16", lambda: True)
+def test_only_the_default_model_takes_bfloat16_on_a_cpu_that_has_it(monkeypatch, tmp_path):
+    monkeypatch.setattr(cpu, "has_bfloat16", lambda: True)
+    monkeypatch.setattr(cpu_bf16, "_CPU_INFO", tmp_path / "cpuinfo")
+    (tmp_path / "cpuinfo").write_text("vendor_id : AuthenticAMD")
     assert planned(100).settings.precision == "bf16"
     assert planned(100, precision="fp32").settings.precision == "fp32"
     for given in ({"preset": "paper"}, {"model": "ctrgcn"}, {"recipe": "paper1"}, {"device": "cuda"}):
         assert planned(100, **given).settings.precision == "auto"
-    monkeypatch.setattr(plan, "has_bfloat16", lambda: False)
+    (tmp_path / "cpuinfo").write_text("vendor_id : GenuineIntel")
+    assert planned(100, precision="bf16").settings.precision == "bf16"
     assert planned(100).settings.precision == "auto"
 
 
@@ -88,7 +97,8 @@ def test_small_data_gets_three_models_unless_a_model_is_named():
 
 def test_what_is_given_stands_and_is_not_announced():
     assert [planned(100, preset=name).settings.frames for name in ("small", "light", "paper")] == [32, 64, 64]
-    settings, choices = planned(100, widths=[8], streams="bone", frames=5, epochs=3, batch_size=7)
+    plan = planned(100, widths=[8], streams="bone", frames=5, epochs=3, batch_size=7)
+    settings, choices = plan.settings, tuple(plan.choices)
     assert (*size(settings), settings.epochs, choices) == (None, 5, 7, 3, ())
     settings, choices = planned(100, recipe="paper1")
     assert (*size(settings), settings.epochs, choices) == ("paper", 64, 32, 80, ("frames 64",))
@@ -105,11 +115,13 @@ def test_what_is_given_stands_and_is_not_announced():
     ],
 )
 def test_only_large_data_spares_clips_for_validation(given, count, tests_on_val, share):
-    assert plan.validation_share(resolve_settings(given), count, tests_on_val) == share
+    plan = Plan(resolve_settings(given))
+    decide_validation(plan, count, tests_on_val)
+    assert plan.settings.validation == share and plan.asked.validation == given.get("validation")
 
 
 def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(plan, "_SIGHTINGS", 52 * math.sqrt(32))
+    monkeypatch.setitem(_CLIPS_SEEN, "default", 52 * math.sqrt(32))
     options = {"widths": [8], "device": "cpu"}
     whole = astm_fast.train(clips(), tmp_path / "whole", **options)
     output = capsys.readouterr().out
@@ -121,6 +133,9 @@ def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, mon
     assert len(re.findall(r"epoch +\d+/52 ", output)) == 26 and len(whole.history()) == 52
     settings = whole.settings()
     assert (settings.epochs, settings.frames, settings.validation) == (52, 16, 0)
+    assert {"epochs", "frames"} <= set(whole.record()["decided"]) and "widths" not in whole.record()[
+        "decided"
+    ]
 
     take_step = TrainingStep.__call__
 
@@ -132,5 +147,5 @@ def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TrainingStep, "__call__", stop_midway)
         astm_fast.train(clips(), tmp_path / "broken", quiet=True, **options)
-    monkeypatch.setattr(plan, "_SIGHTINGS", 1)  # as if a later release chose otherwise
+    monkeypatch.setitem(_CLIPS_SEEN, "default", 1)  # as if a later release chose otherwise
     assert_same_weights(astm_fast.train(clips(), tmp_path / "broken", resume=True, quiet=True), whole)

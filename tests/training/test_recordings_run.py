@@ -5,14 +5,15 @@ import pytest
 import torch
 
 import astm_fast
-from astm_fast.checkpoint import Framing
 from astm_fast.data import Clip, ClipStore
 from astm_fast.data.actions import BACKGROUND
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.windows import WindowBatcher
 from astm_fast.data.synthetic import synthetic_recordings
+from astm_fast.runs import Framing
 from astm_fast.training import load_checkpoint
-from astm_fast.training.recordings import choose_framing, plan_recordings
+from astm_fast.training.plan import Plan
+from astm_fast.training.recordings import RecordingExperiment, choose_framing
 from astm_fast.training.sampling import BatchLoader
 from astm_fast.training.settings import Settings
 from astm_fast.training.trainer import Trainer
@@ -25,7 +26,7 @@ def test_a_run_learns_each_frames_class(tmp_path):
     run = astm_fast.train(synthetic_recordings(train=5, test=1), tmp_path, quiet=True, **settings)
     checkpoint = load_checkpoint(run)
     assert (checkpoint.framing.window, checkpoint.frame_rate) == (64, 30)
-    assert checkpoint.classes[checkpoint.background] == BACKGROUND and 40 <= checkpoint.typical_frames < 80
+    assert checkpoint.classes[-1] == BACKGROUND and 40 <= checkpoint.typical_frames < 80
     assert {name: len(listed) for name, listed in run.splits().items()} == {"train": 4, "val": 1, "test": 1}
     assert run.history()[-1]["val_top1"] > 0.7  # the background alone is 0.4
     assert run.scores()["test"]["f1"]["0.5"] > 0.6
@@ -86,7 +87,7 @@ def test_the_window_and_the_rules_spare_a_rare_brief_class_and_quick_repeats():
     store = ClipStore.from_clips(
         [Clip(points, recordings().layout)], actions=[[*walks, (2200, 2208, "fall")]]
     )
-    plan, _ = plan_recordings(Settings(mirror=0, epochs=1), store, np.arange(1))
+    plan, _ = RecordingExperiment.make_plan(Plan(Settings(mirror=0, epochs=1)), store, np.arange(1), "cpu")
     assert plan.settings.window == 80
     assert choose_framing(store, np.arange(1), 80) == Framing(80, 4, 2, 3, 0.6)
 

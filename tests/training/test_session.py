@@ -101,7 +101,7 @@ def test_fitted_weights_favour_the_member_that_is_right():
     rng = np.random.default_rng(0)
     labels = rng.integers(4, size=200)
     good, noise = 2 * np.eye(4)[labels] + rng.normal(size=(200, 4)), 2 * rng.normal(size=(200, 4))
-    members = fit_weights([Member(name, None, name) for name in "ab"], [noise, good], labels)
+    members = fit_weights([Member(name, name, model=None) for name in "ab"], [noise, good], labels)
     assert 0 < members[0].weight < 0.15 < 0.85 < members[1].weight
 
 

@@ -1,4 +1,4 @@
-"""How a run begins: its settings, its members before their next step, and its folder's description."""
+"""A run before its next step: its settings, its checkpoint, and its folder's description."""
 
 import platform
 from contextlib import suppress
@@ -13,7 +13,6 @@ from astm_fast.checkpoint import (
     load_checkpoint,
 )
 from astm_fast.data.datasets import SYNTHETIC, Data, data_path
-from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.seen import SeenClips
 from astm_fast.data.splits import require_separate_groups
 from astm_fast.evaluation.selection import named_copies
@@ -23,7 +22,6 @@ from astm_fast.training.ensembles import build_members
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.finetuning import inherited_settings, start_from
 from astm_fast.training.monitor import Monitor
-from astm_fast.training.recordings import action_lengths, choose_framing
 from astm_fast.training.runs import Run, list_splits
 from astm_fast.training.settings import Settings
 from astm_fast.training.state import TrainingState
@@ -39,7 +37,7 @@ def new_settings(run: Run, given: dict[str, Any]) -> Settings:
     return resolve_settings(given, inherited)
 
 
-def starting_point(
+def assemble(
     run: Run, data: Data, experiment: Experiment, resume: bool, saved: Checkpoint | None, monitor: Monitor
 ) -> Checkpoint:
     """Every member, as far as `saved` has trained it. Its `progress` is None if the run has finished.
@@ -53,12 +51,12 @@ def starting_point(
         monitor.say(f"{run} has already finished")
         return saved
 
-    members = build_members(settings, store.layout, experiment.preprocessing, len(experiment.classes))
-    if store.annotations:
-        frames = action_lengths(store, experiment.splits["train"])
-    else:
-        frames = repaired(store, experiment.preprocessing).frames[experiment.splits["train"]]
-    typical_frames, long_frames = (round(float(it)) for it in np.quantile(frames, [0.5, 0.99]))
+    members = build_members(
+        settings, store.layout, experiment.preprocessing, len(experiment.classes), experiment.set_head
+    )
+    typical_frames, long_frames = (
+        round(float(n)) for n in np.quantile(experiment.action_lengths(), [0.5, 0.99])
+    )
     checkpoint = Checkpoint(
         store.layout,
         experiment.preprocessing,
@@ -69,10 +67,8 @@ def starting_point(
         long_frames=long_frames,
         frame_rate=experiment.frame_rate,
         reading=store.origin.get("reading", {}),
-        framing=choose_framing(store, experiment.splits["train"], settings.window)
-        if settings.window
-        else None,
     )
+    checkpoint = experiment.described(checkpoint)
 
     experiment.introduce(monitor)
     if settings.init and not (saved and len(saved.members) == len(members)):
@@ -104,4 +100,5 @@ def _record(data: Data, experiment: Experiment) -> dict[str, Any]:
             versions[package] = metadata.version(package)
     source = data_path(data)
     where = {"data": source, "synthetic": source == SYNTHETIC, "split_by": experiment.store.split_by}
-    return where | experiment.machine() | {"platform": platform.platform(), "versions": versions}
+    machine = experiment.machine() | {"platform": platform.platform(), "versions": versions}
+    return where | machine | {"decided": sorted(experiment.plan.decided)}

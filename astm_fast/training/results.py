@@ -1,4 +1,4 @@
-"""How a run ends: fusion weights, calibration, the final checkpoint, and the scores."""
+"""What trained members result in: the calibrated checkpoint, and its scores."""
 
 import warnings
 from dataclasses import replace
@@ -12,10 +12,7 @@ from astm_fast.checkpoint import (
     save_checkpoint,
 )
 from astm_fast.evaluation.selection import named_copies, without_sources
-from astm_fast.evaluation.timelines import score_recordings
 from astm_fast.runs.folder import seen_by
-from astm_fast.training.calibration import calibrated
-from astm_fast.training.ensembles import fit_weights
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.runs import Run
 
@@ -23,12 +20,7 @@ from astm_fast.training.runs import Run
 def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
     """Fit the fusion, calibrate, drop the optimiser's state, and only then look at the test clips."""
     if checkpoint.progress:
-        if experiment.settings.fusion_weights == "fitted":
-            val = experiment.score(checkpoint, "val")
-            checkpoint.members = fit_weights(checkpoint.members, list(val.members.values()), val.labels)
-        checkpoint = replace(checkpoint, progress=None)
-        if not checkpoint.framing:
-            checkpoint = calibrated(checkpoint, experiment)
+        checkpoint = replace(experiment.calibrated(checkpoint), progress=None)
         distributed.on_main(lambda: save_checkpoint(checkpoint, run.checkpoint))
     test = distributed.on_main(lambda: _test_clips(run, experiment))
     experiment = replace(experiment, splits=experiment.splits | {"test": test})
@@ -54,9 +46,4 @@ def _summary(run: Run, experiment: Experiment, checkpoint: Checkpoint, split: st
     copies = distributed.on_main(
         lambda: seen_by(run).before(split).copies(experiment.store, experiment.splits[split])
     )
-    if checkpoint.framing:
-        recordings = experiment.store, experiment.splits[split], experiment.device
-        return distributed.on_main(
-            lambda: score_recordings(checkpoint, *recordings, int(copies.sum())).summary()
-        )
-    return replace(experiment.score(checkpoint, split), duplicate=copies).summary()
+    return experiment.summary(checkpoint, split, copies)

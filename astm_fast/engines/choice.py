@@ -1,0 +1,39 @@
+"""Which engine runs what: the native one an export, and PyTorch a checkpoint."""
+
+import importlib
+import os
+from typing import Any
+
+from astm_fast.engines.engine import Engine
+from astm_fast.engines.exported import NativeEngine
+from astm_fast.runs import RunSpec
+from astm_fast.runs.exported import ExportedRun, is_export, load_export
+
+
+def load_run(run: str | os.PathLike[str]) -> RunSpec:
+    """An export, or the checkpoint in a file or a run's folder."""
+    return load_export(run) if is_export(run) else _with_pytorch("checkpoint", run).load_checkpoint(run)
+
+
+def engine_for(run: RunSpec, device: Any = "cpu", precision: str = "fp32") -> Engine:
+    """The engine for what `load_run` gave."""
+    if not isinstance(run, ExportedRun):
+        return _with_pytorch("engines.pytorch", "this run").TorchEngine(run, device, precision)
+    if str(device) not in ("cpu", "auto") or precision != "fp32":
+        raise ValueError(
+            f"an export runs on the CPU in fp32; for {device} and {precision}, load the run itself"
+        )
+    return NativeEngine(run)
+
+
+def _with_pytorch(module: str, run: object) -> Any:
+    """The one place where inference reaches for PyTorch. The runtime has neither it nor these modules."""
+    try:
+        return importlib.import_module(f"astm_fast.{module}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", f"astm_fast.{module}"):
+            raise
+        raise ValueError(
+            f"{run}: without PyTorch only an export can be opened; where the run was trained, write one with "
+            "`astm-fast export RUN --out model.astm`"
+        ) from None

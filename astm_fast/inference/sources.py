@@ -1,0 +1,53 @@
+"""From whatever a caller has, an array, a file, a video or a `Clip`, to points that a run can take."""
+
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from astm_fast.data.clip import TOO_DOUBTFUL, Clip, NobodyError
+from astm_fast.data.detect import Reading
+from astm_fast.data.readers.errors import naming
+from astm_fast.data.reading import as_clip
+from astm_fast.data.rows import at_rate
+from astm_fast.layouts import LayoutLike
+from astm_fast.runs import RunSpec
+from astm_fast.runs.tasks import check_fps
+from astm_fast.video import PoseOptions, is_video, read_video
+
+
+class SourceReader:
+    """Reads sources as the training files of the run `spec` were read, where they leave something open."""
+
+    def __init__(self, spec: RunSpec) -> None:
+        self._spec, self._reading = spec, Reading.from_dict(spec.reading)
+
+    def __call__(
+        self,
+        source: Any,
+        *,
+        layout: LayoutLike | None = None,
+        scored: bool | None = None,
+        fps: float | None = None,
+    ) -> Clip:
+        """The source as the model takes it: on the model's joints, with the model's channels."""
+        joints, wanted = self._spec.layout, self._spec.preprocessing
+        check_fps(fps)
+        if isinstance(source, str | os.PathLike) and is_video(source) and not os.path.isdir(source):
+            source = read_video(source, PoseOptions(trained_with=self._spec.reading.get("estimator")))
+        defaults: Any = {"default_layout": joints, "default_scored": wanted.dims == 2}
+        clip = as_clip(source, layout, scored=scored, fps=fps, reading=self._reading, **defaults)
+        fits = clip.layout is joints and (clip.dims, clip.scored) == (wanted.dims, wanted.scored)
+        if fits and not isinstance(source, Clip):  # `as_clip` has checked all that it made itself
+            return clip
+        if fps and isinstance(source, Clip):
+            clip = replace(clip, **at_rate(fps, clip.frame_numbers, clip.points.shape[1]))
+        with naming(source if isinstance(source, str | os.PathLike) else clip.name or "the clip"):
+            if clip.points.ndim != 4 or (clip.layout and clip.layout.num_joints != clip.points.shape[2]):
+                raise ValueError(f"expected points (M, T, V, C) that fit its layout, not {clip.points.shape}")
+            doubtful = clip.scored and np.isfinite(clip.points).any() and not clip.believed().any()
+            clip = clip.to_form(joints, wanted.dims, wanted.scored)
+            if not (np.abs(clip.points[..., : clip.dims]) > 0).any():
+                raise NobodyError(f"nobody is in it: {TOO_DOUBTFUL}") if doubtful else NobodyError
+        return clip

@@ -1,0 +1,306 @@
+"""All that differs between using a run that learnt from cut clips and one that learnt from recordings."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from astm_fast.data.clip import TOO_DOUBTFUL, Clip, NobodyError
+from astm_fast.data.limits import MAX_FRAMES, check_shape
+from astm_fast.data.pipeline.preprocessing import Preprocessing, RepairedClip, repair_clip
+from astm_fast.data.pipeline.repair import repair
+from astm_fast.data.readers.errors import naming
+from astm_fast.familiarity import Posture
+from astm_fast.layouts import Layout
+from astm_fast.runs.prediction import Prediction, at_least_one
+from astm_fast.runs.windows import Rules, SlidingWindows, Stride, Vote, Window, spreading, taper
+
+# The numbers below were chosen on UTKinect's training subjects, some of whom were held out for it.
+# A model of cut clips has no background class. Its evidence for an action, the probability times the
+# familiarity, must beat this. Raised to the power, a few sure windows outvote many that fit badly.
+_LEAST_EVIDENCE, _POWER = 0.65, 4
+# So many windows end within one typical action: live, and in a timeline from a model of cut clips.
+_LIVE_HOPS, _TIMELINE_HOPS = 8, 4
+# A live stream waits for this share of a typical action, with a model of cut clips and of frames.
+_CLIP_DELAY, _FRAME_DELAY = 1 / 3, 1 / 4
+# From a model of cut clips, an action lasts at least this share of a window.
+_SHORTEST = 1 / 4
+
+# Windows that a whole clip gives the model at once, so that its length costs no memory.
+_WINDOWS_AT_ONCE = 16
+
+
+class Scores(NamedTuple):
+    """Of N clips: `probabilities` (N, classes) or (N, classes, steps), and `familiarity` (N,)."""
+
+    probabilities: np.ndarray
+    familiarity: np.ndarray
+
+
+class NotFiniteError(ValueError):
+    def __init__(self, row: int) -> None:
+        super().__init__("the model's scores are not finite")
+        self.row = row
+
+
+# Runs the models on repaired clips, and averages over so many temporal crops.
+Scorer = Callable[[Sequence[RepairedClip], int], Scores]
+# Each window with the points (M, T, V, C) of its context, in the model's form.
+Excerpts = Sequence[tuple[Window, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a run that gives a class for each frame finds actions. Lengths are frames at its frame rate.
+
+    Attributes:
+        window: what the model sees at once.
+        shortest: a shorter action is dropped.
+        bridge: two actions of one class are joined across a gap of up to this.
+        smoothing: the probabilities are averaged over this many frames.
+        confidence: an action starts only once the mean probability of its frames so far reaches this.
+    """
+
+    window: int
+    shortest: int = 1
+    bridge: int = 0
+    smoothing: int = 1
+    confidence: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.confidence < 1:
+            raise ValueError(f"confidence must be at least 0 and below 1, not {self.confidence!r}")
+        for name, least in {"window": 1, "shortest": 1, "bridge": 0, "smoothing": 1}.items():
+            frames = getattr(self, name)
+            if not isinstance(frames, int) or not least <= frames <= MAX_FRAMES:
+                raise ValueError(f"{name} must be from {least} to {MAX_FRAMES:,} frames, not {frames!r}")
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """How a run's scores become answers. `actions` are its classes without the background.
+
+    Attributes:
+        per_frame: whether the models give a class for each frame, and so a timeline is the natural answer.
+    """
+
+    per_frame: ClassVar[bool]
+
+    actions: list[str]
+    layout: Layout
+    preprocessing: Preprocessing
+    typical_frames: int
+    frame_rate: float | None
+
+    @abstractmethod
+    def classify(self, score: Scorer, clips: Sequence[Clip], crops: int) -> list[Prediction]:
+        """One answer for each whole clip."""
+
+    @abstractmethod
+    def vote(self, score: Scorer, excerpts: Excerpts, sliding: SlidingWindows) -> list[Vote | None]:
+        """What each window says about its frames. One with nobody in it has no vote."""
+
+    @abstractmethod
+    def _sliding(
+        self, pace: float, window: int | None, hop: int | None, delay: int | None, live: bool
+    ) -> SlidingWindows: ...
+
+    def together(self, asked: bool | None = None) -> bool:
+        """Whether the people in view are labelled as one scene: by default, if the model takes several."""
+        return self.preprocessing.num_person > 1 if asked is None else asked
+
+    def pace(self, fps: float | None) -> float:
+        """The frames at `fps` that one of the run's own lasts; 1 if either rate is unknown."""
+        return fps / self.frame_rate if fps and self.frame_rate else 1.0
+
+    def sliding(
+        self,
+        fps: float | None = None,
+        window: int | None = None,
+        hop: int | None = None,
+        delay: int | None = None,
+        *,
+        live: bool = False,
+    ) -> SlidingWindows:
+        """For a recording of `fps` frames a second. What is not given lasts as long as at the run's own rate.
+
+        The feature kernel resizes every window to the model's frames, so nothing else is resampled.
+        """
+        check_fps(fps)
+        window, hop, delay = (
+            None if frames is None else at_least_one(name, frames)
+            for name, frames in {"window": window, "hop": hop, "delay": delay}.items()
+        )
+        sliding = self._sliding(self.pace(fps), window, hop, delay, live)
+        with naming("window"):
+            check_shape((1, sliding.longest, self.layout.num_joints, self.preprocessing.dims + 1))
+        return sliding
+
+    def _repair_windows(self, windows: Sequence[np.ndarray], margin: int = 0) -> dict[int, RepairedClip]:
+        """Those with somebody in them, by index. Windows of one shape go together, which is much quicker."""
+        alike, slots, repaired = defaultdict(list), self.preprocessing.num_person, {}
+        for i, window in enumerate(windows):
+            alike[window.shape].append(i)
+        for indices in alike.values():
+            batch = repair(np.stack([windows[i] for i in indices]), self.layout, self.preprocessing)
+            for i, points, frames, order, people in zip(indices, *batch, strict=True):
+                if people:
+                    left_out = tuple(sorted(order[slots:people].tolist()))
+                    repaired[i] = RepairedClip(points[:people, margin : frames - margin], left_out)
+        return repaired
+
+
+@dataclass(frozen=True)
+class ClipTask(Task):
+    """A class for each clip. `posture` is what the taught bodies have in common, if the run is calibrated."""
+
+    per_frame = False
+
+    posture: Posture | None
+
+    def classify(self, score: Scorer, clips: Sequence[Clip], crops: int) -> list[Prediction]:
+        repaired = [repair_clip(clip, self.layout, self.preprocessing) for clip in clips]
+        try:
+            return self._predict(score, repaired, crops)
+        except NotFiniteError as error:
+            raise ValueError(f"{clips[error.row].name or 'the clip'}: {error}") from None
+
+    def vote(self, score: Scorer, excerpts: Excerpts, sliding: SlidingWindows) -> list[Vote | None]:
+        repaired = self._repair_windows([points for _, points in excerpts])
+        votes: list[Vote | None] = [None] * len(excerpts)
+        for i, prediction in zip(repaired, self._predict(score, list(repaired.values())), strict=True):
+            evidence = np.full(len(self.actions) + 1, _LEAST_EVIDENCE)
+            evidence[:-1] = prediction.probabilities * prediction.familiarity if prediction.known else 0
+            votes[i] = Vote(taper(excerpts[i][0].length) * evidence**_POWER, prediction)
+        return votes
+
+    def _predict(self, score: Scorer, clips: Sequence[RepairedClip], crops: int = 1) -> list[Prediction]:
+        predictions = []
+        for (points, left_out), probabilities, familiarity in zip(clips, *score(clips, crops), strict=True):
+            body = points[0, :, :, : self.preprocessing.dims]
+            reason = self.posture.reason(body, self.layout) if self.posture else None
+            familiarity = 0.0 if reason else float(familiarity)
+            predictions.append(
+                Prediction(
+                    self.actions,
+                    probabilities,
+                    left_out,
+                    familiarity=familiarity,
+                    oddity=reason,
+                    frames=len(body),
+                )
+            )
+        return predictions
+
+    def _sliding(
+        self, pace: float, window: int | None, hop: int | None, delay: int | None, live: bool
+    ) -> SlidingWindows:
+        """The model is sure only of a window that fits the action, so three lengths are tried.
+
+        Its training clips were each repaired alone, so the windows have no margin.
+        """
+        window = window or _frames(self.typical_frames * pace)
+        hop = hop or max(window // (_LIVE_HOPS if live else _TIMELINE_HOPS), 1)
+        strides = [Stride(window, hop, window)]
+        for length in (_frames(window / 2), 2 * window):
+            strides.append(Stride(length, _frames(length * max(hop / window, 1 / _TIMELINE_HOPS)), length))
+        shortest, prompt = _frames(window * _SHORTEST), _frames(window * _CLIP_DELAY)
+        delay, bridge = _live_waits(delay, shortest - 1, prompt) if live else (2 * window, shortest - 1)
+        return SlidingWindows(tuple(strides), delay, absence=window // 2, rules=Rules(shortest, bridge))
+
+
+@dataclass(frozen=True)
+class FrameTask(Task):
+    """A class for each frame. After the `actions`, the models have one more class for the background."""
+
+    per_frame = True
+
+    framing: Framing
+
+    def classify(self, score: Scorer, clips: Sequence[Clip], crops: int) -> list[Prediction]:
+        if crops > 1:
+            raise ValueError("crops are for a model of cut clips; this one gives a class for each frame")
+        return [self._mean_over_frames(score, clip) for clip in clips]
+
+    def vote(self, score: Scorer, excerpts: Excerpts, sliding: SlidingWindows) -> list[Vote | None]:
+        repaired = self._repair_windows([_centred(*excerpt, sliding) for excerpt in excerpts], sliding.margin)
+        votes: list[Vote | None] = [None] * len(excerpts)
+        to_frames = spreading(self.preprocessing.frames, sliding.window, sliding.smoothing)
+        for i, by_step in zip(repaired, score(list(repaired.values()), 1).probabilities, strict=True):
+            length = excerpts[i][0].length
+            own = slice(start := (sliding.window - length) // 2, start + length)
+            probabilities = to_frames[own] @ by_step.T
+            newest = self._prediction(probabilities[-sliding.hop :].sum(axis=0), length)
+            votes[i] = Vote(probabilities * taper(sliding.window)[own], newest)
+        return votes
+
+    def _mean_over_frames(self, score: Scorer, clip: Clip) -> Prediction:
+        seen = np.flatnonzero(clip.believed().any(axis=(0, 2)))
+        if not len(seen):
+            raise NobodyError(f"{clip.name or 'the clip'}: nobody is in it: {TOO_DOUBTFUL}")
+        first, last, sliding = int(seen[0]), int(seen[-1]) + 1, self.sliding(clip.fps)
+        ends, total = sliding.strides[0].ends(first, None, last, final=True), np.zeros(len(self.actions) + 1)
+        for start in range(0, len(ends), _WINDOWS_AT_ONCE):
+            windows = [sliding.ending_at(end, first, last) for end in ends[start : start + _WINDOWS_AT_ONCE]]
+            votes = self.vote(
+                score, [(window, clip.points[:, window.context]) for window in windows], sliding
+            )
+            total += sum(vote.scores.sum(axis=0) for vote in votes if vote)
+        return self._prediction(total, last - first)
+
+    def _prediction(self, scores: np.ndarray, frames: int) -> Prediction:
+        """From scores (actions + 1,) with the background last. It is `known` if an action is the likelier."""
+        actions = scores[:-1].astype(np.float64) + 1e-30
+        familiarity = min(float(actions.sum() / scores.sum()), 1.0)
+        probabilities = (actions / actions.sum()).astype(np.float32)
+        return Prediction(self.actions, probabilities, (), familiarity=familiarity, frames=frames)
+
+    def _sliding(
+        self, pace: float, window: int | None, hop: int | None, delay: int | None, live: bool
+    ) -> SlidingWindows:
+        """One window labels all of its frames, so two that overlap do, unless an answer is awaited."""
+        framing = self.framing
+        window = window or _frames(framing.window * pace)
+        action = min(self.typical_frames * pace, window)
+        hop = hop or _frames(action / _LIVE_HOPS if live else window / 2)
+        absence, bridge = int(action // 2), round(framing.bridge * pace)
+        # Training fills a gap from the frames on both its sides, also where a window begins or ends in it.
+        margin = absence + 1 if self.preprocessing.repair_version > 1 else 0
+        prompt = _frames(action * _FRAME_DELAY)
+        delay, bridge = _live_waits(delay, bridge, prompt) if live else (window + margin, bridge)
+        # The model has learnt from windows that are partly empty, so a stream need not wait for a full one.
+        wait = min(window, max(delay, _frames(window / _LIVE_HOPS)))
+        rules = Rules(_frames(framing.shortest * pace), bridge, framing.confidence)
+        smoothing = _frames(framing.smoothing * pace)
+        return SlidingWindows((Stride(window, hop, wait),), delay, absence, rules, smoothing, margin)
+
+
+def check_fps(fps: object) -> None:
+    if fps is not None and not (isinstance(fps, Real) and 0 < float(fps) < math.inf):
+        raise ValueError(f"fps must be a number above 0, not {fps!r}")
+
+
+def _centred(window: Window, points: np.ndarray, sliding: SlidingWindows) -> np.ndarray:
+    """A whole window with its margins. Stretching too few frames would slow them, so empty ones pad it."""
+    frames = sliding.window + 2 * sliding.margin
+    if points.shape[1] == frames:
+        return points
+    padded = np.full((len(points), frames, *points.shape[2:]), np.nan, np.float32)
+    start = (frames - window.length) // 2 - window.before
+    padded[:, start : start + points.shape[1]] = points
+    return padded
+
+
+def _live_waits(delay: int | None, bridge: int, usual_delay: int) -> tuple[int, int]:
+    """The delay and the bridge. Bridging holds up every end, so it takes a longer delay than the usual."""
+    delay = delay or usual_delay
+    return delay, min(bridge, max(delay - usual_delay, 0))
+
+
+def _frames(count: float) -> int:
+    return max(round(count), 1)
