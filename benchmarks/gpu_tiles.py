@@ -4,14 +4,17 @@
 
 An entry is timed on all the calls of a real step that use it, in a CUDA graph, after its results have been
 compared with the present entry's. Candidates with any fault that `gpu_compile` knows
-are left out. All are compiled first, on every core.
+are left out. Later entries compile on every core while earlier ones are timed, and the table is written after
+each entry, so a sweep that is cut off keeps what it has found.
 """
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import multiprocessing
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -136,12 +139,17 @@ def _by_key(calls: list[Call]) -> dict[str, list[Call]]:
     return dict(sorted(groups.items(), key=lambda item: -sum(tensor.nbytes for tensor in _tensors(item[1]))))
 
 
-def main() -> None:
+def _write_table(path: Path) -> None:
+    rows = (f"  {json.dumps(key)}: {list(tile)}" for key, tile in sorted(table().items()))
+    path.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--output", type=Path, required=True)
     parser.add_argument("--keys", default="", help="a regular expression for the entries to sweep")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    options, start = parser.parse_args(), time.monotonic()
+    options, start = parser.parse_args(arguments), time.monotonic()
     owners: dict[str, str] = {}
     for name in options.workloads:
         for key, calls in _by_key(record(WORKLOADS[name], "meta")).items():
@@ -149,30 +157,26 @@ def main() -> None:
                 tiles = [table().get(key, Tile()), *candidates(key)]
                 _jobs.extend((key, tile, distinct(calls), WORKLOADS[name].dtype) for tile in tiles)
 
-    usable: dict[str, dict[str, Tile]] = {key: {} for key in owners}
-    with multiprocessing.get_context("fork").Pool(CORES) as workers:  # before this process touches CUDA
-        target = capability()
+    # The workers are forked before this process touches CUDA, and give way to it while it times.
+    with multiprocessing.get_context("fork").Pool(CORES, os.nice, (10,)) as workers:
+        target, timer = capability(), Timer()
         compiled = workers.imap(_compile, [(index, target) for index in range(len(_jobs))], 2)
-        for (key, tile, _, _), (identity, found) in zip(_jobs, compiled, strict=True):
-            if not found:
-                usable[key].setdefault(identity, tile)
-    print(
-        f"{torch.cuda.get_device_name()}: {len(_jobs)} candidates compiled, {time.monotonic() - start:.0f} s"
-    )
-
-    timer = Timer()
-    for name in options.workloads:
-        for key, calls in _by_key(record(WORKLOADS[name], "cuda")).items():
-            if owners.get(key) == name and (times := _sweep(key, list(usable[key].values()), calls, timer)):
+        calls_by_key = functools.lru_cache(1)(lambda name: _by_key(record(WORKLOADS[name], "cuda")))
+        for key, jobs in itertools.groupby(_jobs, key=lambda job: job[0]):
+            usable: dict[str, Tile] = {}
+            for (_, tile, _, _), (identity, found) in zip(jobs, compiled, strict=False):
+                if not found:
+                    usable.setdefault(identity, tile)
+            calls = calls_by_key(owners[key])[key]
+            if times := _sweep(key, list(usable.values()), calls, timer):
                 ranked = sorted(times, key=times.__getitem__)
                 table()[key] = ranked[0]
+                _write_table(options.output)
                 print(
-                    f"{key}, {len(calls)} calls, us:",
-                    *(f"{tuple(t)} {times[t]:.1f};" for t in ranked),
+                    f"{time.monotonic() - start:.0f} s: {key}, {len(calls)} calls, us:",
+                    *(f"{tuple(tile)} {times[tile]:.1f};" for tile in ranked),
                     flush=True,
                 )
-                rows = (f"  {json.dumps(entry)}: {list(tile)}" for entry, tile in sorted(table().items()))
-                options.output.write_text("{\n" + ",\n".join(rows) + "\n}\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
