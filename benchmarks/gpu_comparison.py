@@ -33,8 +33,8 @@ COLUMNS = (
     *("shape", "case", "dtype", "contender", "cuda_graph", "ms", "peak_mb", "logit_error", "gradient_error"),
     *("status", "device", "versions"),
 )
-ROUNDS = 5
-ALLOWED_ERROR = 2  # times that of the eager baseline at the same precision
+ROUNDS = 5  # of timing, whose median counts; a judgement
+ALLOWED_ERROR = 2  # times that of the eager baseline at the same precision; a judgement
 
 
 class Bench:

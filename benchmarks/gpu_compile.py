@@ -32,7 +32,7 @@ from astm_fast.ops.temporal_conv import conv_norm
 from benchmarks.gpu_calls import WORKLOADS, Call, Workload, compile_calls, default_run, record, record_calls
 
 CORES = len(os.sched_getaffinity(0))
-SHARED_LIMIT = 99 * 1024
+SHARED_LIMIT = 99 * 1024  # what a program may have on sm_86, sm_89 and sm_120
 TARGETS = (80, 89, 90, 100, 120)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -134,9 +134,8 @@ def _dilated_convolution(dtype: torch.dtype) -> list[Call]:
     """The public op allows one, and no model has it."""
 
     def step() -> None:
-        x, weight = (
-            torch.empty(it, device="meta", requires_grad=True) for it in ((64, 64, 25, 64), (64, 64, 5))
-        )
+        x = torch.empty(64, 64, 25, 64, device="meta", requires_grad=True)
+        weight = torch.empty(64, 64, 5, device="meta", requires_grad=True)
         context = Context("triton", dtype)
         materialize(
             conv_norm(x.to(dtype), weight, None, None, 2, context, dilation=2), context

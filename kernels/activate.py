@@ -23,14 +23,15 @@ from astm_fast.kernels.rows import (
 )
 from astm_fast.kernels.tiles import Tile
 
-_ELEMENTS = 2048  # of one step of a program
-_BACKWARD_STEPS = 4
+# Untimed judgements: the elements of one step of a program, the most channels among them, and the steps over
+# which a backward program adds up its part of the norm's sums.
+_ELEMENTS, _MOST_COLUMNS, _BACKWARD_STEPS = 2048, 128, 4
 
 
 def _cut(x: Tensor, steps: int = 1) -> tuple[int, int, tuple[int, int], dict[str, int]]:
     """The row tiles and programs for `x`, its run-time sizes, and its constant ones."""
     rows, channels = count_rows(x), x.shape[3]
-    columns = fit(channels, 128, least=4)
+    columns = fit(channels, _MOST_COLUMNS, least=4)
     tiles = cdiv(rows, _ELEMENTS // columns * steps)
     sizes = {"C": channels, "ROWS": _ELEMENTS // columns, "COLUMNS": columns}
     return tiles, tiles * cdiv(channels, columns), (rows, x.shape[1] * x.shape[2]), sizes

@@ -19,6 +19,8 @@ from astm_fast.kernels.partial_sums import add_parts
 from astm_fast.kernels.rows import begin, body_weight, load_floats, only_if, row_weights, segment_span
 from astm_fast.kernels.tiles import Tile
 
+_UNDO_TILE = Tile(rows=8, columns=256, stages=1)  # of `_undo_difference`; an untimed judgement
+
 
 @triton.jit(do_not_specialize=["frames", "segments"])
 def _adaptive_graph_backward(
@@ -187,7 +189,7 @@ def adaptive_graph_backward(
     launch(_adaptive_graph_backward, programs, tile, *args, PART=part, **constants)
     add_parts(parts, (dsimilarity, dbase, dalpha))
     if motion:
-        tile, count = Tile(rows=8, columns=256, stages=1), body_count * frames
+        tile, count = _UNDO_TILE, body_count * frames
         programs = cdiv(count, tile.rows) * cdiv(joints * width, tile.columns)
         sizes = {"FRAME": joints * width, "PIECES": pieces, "ROWS": tile.rows, "COLUMNS": tile.columns}
         launch(_undo_difference, programs, tile, out, de, bodies, count, frames, **sizes)

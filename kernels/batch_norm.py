@@ -11,6 +11,7 @@ from astm_fast.kernels.launch import cdiv, launch, scratch
 from astm_fast.kernels.rows import INV_COUNT, MEAN, RSTD, SCALE, SHIFT, begin, load_floats, store_part
 from astm_fast.kernels.tiles import Tile
 
+# Untimed judgements: merging takes many parts of a few channels, and running statistics are a single row.
 MERGE = Tile(rows=1024, columns=4, warps=8, stages=1)
 _RUNNING = Tile(rows=1, columns=128, warps=4, stages=1)
 

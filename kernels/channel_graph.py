@@ -21,6 +21,7 @@ from astm_fast.kernels.tiles import Tile, tile_for
 
 # The most joints in a tile.
 JOINTS = 32
+_RELATION_ELEMENTS = 1024  # of a program of `_relations`; an untimed judgement
 
 
 class Graphs(NamedTuple):
@@ -68,7 +69,8 @@ def make_graphs(
     e: Tensor, base: Tensor, expand: Tensor, embedding_bias: Tensor, bias: Tensor, bodies: Tensor | None
 ) -> Graphs:
     (body_count, _, joints, _), (subsets, _, depth) = e.shape, expand.shape
-    relations, rows = scratch(e, body_count, subsets, joints, joints, fit(depth)), 1024 // fit(depth)
+    relations = scratch(e, body_count, subsets, joints, joints, fit(depth))
+    rows = _RELATION_ELEMENTS // fit(depth)
     programs = body_count * cdiv(subsets * joints * joints, rows)
     sizes = {"V": joints, "K": subsets, "R": depth, "ROWS": rows, "DEPTH": fit(depth)}
     launch(_relations, programs, Tile(), e, embedding_bias, relations, bodies, **sizes)

@@ -14,7 +14,7 @@ from astm_fast.kernels.rows import Source, begin, body_weight, finished, segment
 from astm_fast.kernels.temporal_conv import transposed_conv
 from astm_fast.kernels.tiles import tile_for
 
-# The graphs of as many subsets are stacked as fit in this many rows.
+# The graphs of as many subsets are stacked as fit in this many rows; an untimed judgement.
 _STACKED_ROWS = 128
 
 

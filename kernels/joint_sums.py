@@ -12,7 +12,7 @@ from astm_fast.kernels.partial_sums import add_parts
 from astm_fast.kernels.rows import Source, begin, body_weight, load_source, only_if
 from astm_fast.kernels.tiles import Tile
 
-_TILE = Tile(rows=16, columns=128)
+_TILE = Tile(rows=16, columns=128)  # an untimed judgement
 
 
 @triton.jit(do_not_specialize=["frames"])

@@ -25,6 +25,9 @@ from astm_fast.kernels.rows import (
     begin,
 )
 
+# Rows are parts, and columns are values. A few parts take the wide tile. All three are untimed judgements.
+_FEW_PARTS, _WIDE_TILE, _TALL_TILE = 48, (16, 256), (128, 32)
+
 
 class NormParts(NamedTuple):
     """The `parts` that `store_sums` wrote, and the norms whose sums they make."""
@@ -134,7 +137,7 @@ def add_parts(
     """
     count, width = (0, 0) if parts is None else (len(parts), parts.shape[1:].numel())
     norm_count, _, channels = (0, 0, 0) if norm.parts is None else norm.parts.shape
-    rows, columns = (16, 256) if count <= 48 else (128, 32)
+    rows, columns = _WIDE_TILE if count <= _FEW_PARTS else _TALL_TILE
     sizes = tuple(total.numel() for total in totals if total is not None)
     outputs = (None, None) if parts is None else (tuple(totals), sizes)
     launch(

@@ -29,7 +29,7 @@ from astm_fast.kernels.tiles import Tile, tile_for
 from astm_fast.kernels.weight_gradient import Taps, weight_gradient
 
 # A program of the element-wise kernel slides over `depth` frames, with `rows * columns` values in each.
-_SLIDE = Tile(rows=8, columns=64, depth=8, stages=1)
+_SLIDE = Tile(rows=8, columns=64, depth=8, stages=1)  # an untimed judgement
 
 
 @triton.jit

@@ -1,4 +1,7 @@
-"""The shipped tile table. Nothing is tuned at run time; `python -m benchmarks.gpu_tiles` retunes it."""
+"""The shipped tile table. Nothing is tuned at run time; `python -m benchmarks.gpu_tiles` retunes it.
+
+No tile has been timed on a GPU. The entries are judgements that pass the compiler's checks.
+"""
 
 import functools
 import json
@@ -10,6 +13,7 @@ import torch
 from torch import Tensor
 
 # Below this many elements in a kernel's activation, large tiles would leave most of a GPU idle.
+# A judgement: it makes 128 tiles of 128 x 64, about one for each multiprocessor of an H100.
 FEW_ELEMENTS = 2**20
 
 

@@ -11,7 +11,7 @@ from astm_fast.kernels.launch import cdiv, launch, starts
 from astm_fast.kernels.rows import begin
 from astm_fast.kernels.tiles import Tile
 
-_ELEMENTS = 1024  # of a program
+_ELEMENTS = 1024  # of a program; an untimed judgement
 _AT_ONCE = 128  # two pointers each, and a kernel's arguments have 4 KB
 
 

@@ -21,6 +21,7 @@ from astm_fast.kernels.plans import Plan
 
 Runner = Callable[[list[Tensor]], Any]
 
+# The numbers below are judgements, tried in Triton's interpreter and in a simulator, but not on a GPU.
 # A result that is all zeros or not finite proves little: some are zero until the first update, and float16
 # overflows until its loss scale has settled. Such binaries are checked again, up to this many times.
 _ATTEMPTS = 32
@@ -28,6 +29,8 @@ _ATTEMPTS = 32
 _LEAST_ALLOWANCE = 1e-2
 # A norm's terms scale sums that are checked closely, and one nearly constant channel can outweigh all others.
 _PER_COUNT_ALLOWANCE = 0.25
+# A kernel may err by this many times PyTorch's own error, plus this many steps of its dtype's precision.
+_TIMES_PYTORCH, _ROUNDING_STEPS = 3, 4
 
 _trusted: set[Hashable] = set()
 _attempts: collections.Counter[frozenset[Hashable]] = collections.Counter()
@@ -114,8 +117,8 @@ def _check(plan: Plan, args: Sequence[Any]) -> bool:
         if not (pytorch_error < torch.inf and (size > 0 or piece.per_count)):
             conclusive = False
             continue
-        allowance = _PER_COUNT_ALLOWANCE if piece.per_count else max(4 * eps, _LEAST_ALLOWANCE)
-        if not error <= 3 * pytorch_error + allowance * size:
+        allowance = _PER_COUNT_ALLOWANCE if piece.per_count else max(_ROUNDING_STEPS * eps, _LEAST_ALLOWANCE)
+        if not error <= _TIMES_PYTORCH * pytorch_error + allowance * size:
             scale = size or 1.0
             raise CheckError(
                 f"off by {error / scale:.1e}, where PyTorch is off by {pytorch_error / scale:.1e}"

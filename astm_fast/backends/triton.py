@@ -21,7 +21,7 @@ RELEASE = tuple(int(part) for part in triton.__version__.split(".")[:2])
 # The compute capabilities and Triton releases with which every GPU test has passed on real hardware, the
 # hundred identical steps at full size included. The first-use check is skipped there.
 _PROVEN: set[tuple[int, tuple[int, ...]]] = set()
-_KEPT_PLANS = 4096
+_KEPT_PLANS = 4096  # a judgement: room for many shapes of batch, and a bound where every batch has a new one
 
 plans: dict[Hashable, first_use.Runner] = {}
 
