@@ -194,7 +194,7 @@ def _are_ranks(ids: list[str], frames: np.ndarray, poses: np.ndarray) -> bool:
         return False
     points = np.full((len(distinct), frames[rows].max() + 1, poses.shape[1], 2), np.nan, np.float32)
     points[[rank_of[ids[row]] for row in rows], frames[rows]] = poses[rows, :, :2]
-    present = (~np.isnan(points[..., 0])).any(axis=2)
+    present = np.asarray((~np.isnan(points[..., 0])).any(axis=2))
     if (present[1:] & ~present[:-1]).any():  # a tracker's ids outlast those before them
         return False
     return bool(count_swaps(points) > _RARE_SWAPS * present[1].sum())

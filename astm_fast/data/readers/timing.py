@@ -80,7 +80,6 @@ def index_times(times: np.ndarray) -> np.ndarray:
     short = np.where(steps <= _LONGEST_BATCH, steps, 1)
     if (short > 1).sum() >= _FEWEST_BATCHES and short.mean() > _MOST_FRAMES_A_ROW:
         return np.arange(len(times))
-    check_count(steps.sum(), MAX_FRAMES, "frames")
     return steps.cumsum().astype(np.int64) - 1
 
 

@@ -77,6 +77,11 @@ def test_frames_keep_their_seconds_after_long_absences(tmp_path):
     assert clip.fps == 30
 
 
+def test_pauses_that_add_up_to_too_many_frames_are_refused_in_a_file(tmp_path):
+    with pytest.raises(ValueError, match="frames; the limit is"):
+        stamped(tmp_path, ROWS / 30 + 3000 * (ROWS // 21), numbered=False)
+
+
 def test_times_that_do_not_rise_are_no_clock():
     assert index_times(np.array([20.0, 21, 19, 29, 20, 21, 18])).tolist() == list(range(7))
 
