@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.3.0.dev0"
 
 if TYPE_CHECKING:
     from astm_fast.backends import use_backend
@@ -35,6 +35,7 @@ _PACKAGES = (
     "nn",
     "ops",
     "report",
+    "runs",
     "testing",
     "training",
 )
