@@ -22,8 +22,8 @@ from astm_fast.layouts import (
     select_joints,
 )
 
-# Joints that belong together are nearer than this share of the mean distance between any two. It lies midway
-# between clips of five public data sets on their own layouts (up to 0.65), and in Human3.6M's order (0.95).
+# Joints that belong together are nearer than this share of the mean distance between any two. Clips of six
+# public data sets reach 0.65 on their own layouts. Put in Human3.6M's order, they start at 0.95 on COCO's.
 _NEAR = 0.8
 # The poses and the pairs of joints that are measured, only to bound the time.
 _MOST_POSES, _MOST_PAIRS = 200, 500

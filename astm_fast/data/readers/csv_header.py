@@ -217,7 +217,7 @@ def _find_joints(names: list[str], column: dict[str, int]) -> _Joints:
                 joints[joint], affixes[joint] = columns, (before, after)
             break
     for joint, columns in list(joints.items()):
-        stem = plain(match[1]) if (match := _DERIVED.fullmatch(names[columns["x"]])) else None
+        stem = plain(found[1]) if (found := _DERIVED.fullmatch(names[columns["x"]])) else None
         if stem and column.keys() & {f"{stem}x", f"{stem}tx"} and f"{stem}lx" not in column:
             del joints[joint]
     joints = {name: columns for name, columns in joints.items() if not _SECOND_VIEW.search(name)} or joints

@@ -137,7 +137,8 @@ def _flatten(joint: dict[str, Any]) -> dict[str, Any]:
 
 def stack_poses(frames: Sequence[Sequence[Pose]], names: Sequence[object]) -> tuple[RawClip, Rows]:
     """Each frame's people as rows on the same joints. The frames' `names` serve in messages."""
-    listed: list[Sequence[Pose | None]] = [people or [None] for people in frames]
+    nobody: Sequence[Pose | None] = [None]
+    listed = [people or nobody for people in frames]
     poses = [pose for people in listed for pose in people]
     entries = np.repeat(np.arange(len(frames)), list(map(len, listed)))
     rows = Rows(entries, ids=[pose.person_id if pose else "" for pose in poses])
