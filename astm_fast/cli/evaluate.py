@@ -71,10 +71,14 @@ def evaluate(
 
 
 def print_scores(summary: dict[str, Any], title: str) -> None:
-    if "recordings" in summary:
-        _print_timeline_scores(summary, title)
-    else:
-        _print_clip_scores(summary, title)
+    noun = "recording" if "recordings" in summary else "clip"
+    (_print_timeline_scores if noun == "recording" else _print_clip_scores)(summary, title)
+    if summary["duplicates"]:
+        typer.echo(f"{summary['duplicates']} of these {noun}s are copies of a training {noun}.")
+    if untested := summary.get("untested"):
+        typer.echo(
+            f"The score says nothing about classes that are in no scored {noun}: {', '.join(untested)}"
+        )
 
 
 def _print_timeline_scores(summary: dict[str, Any], title: str) -> None:
@@ -84,8 +88,6 @@ def _print_timeline_scores(summary: dict[str, Any], title: str) -> None:
     for iou in summary["f1"]:
         f1, precision, recall, mean = (summary[key][iou] for key in ("f1", "precision", "recall", "map"))
         typer.echo(f"{iou:>4} {f1:6.3f} {precision:10.3f} {recall:7.3f} {mean:6.3f}")
-    if summary["duplicates"]:
-        typer.echo(f"{summary['duplicates']} of these recordings are copies of a training recording.")
 
 
 def _print_clip_scores(summary: dict[str, Any], title: str) -> None:
@@ -101,5 +103,3 @@ def _print_clip_scores(summary: dict[str, Any], title: str) -> None:
         scores = f"{row['top1']:7.1%} {row['top5']:7.1%} {row['mean_class']:11.1%}"
         interval = "{:.1%} to {:.1%}".format(*row["interval"])
         typer.echo(f"{name:<{width}} {row['clips']:7} {scores} {interval:>22}")
-    if summary["duplicates"]:
-        typer.echo(f"{summary['duplicates']} of these clips are copies of a training clip.")

@@ -93,7 +93,8 @@ def _lines(summary: dict[str, Any]) -> Iterator[str]:
         "Missing": _missing(summary),
         "Duplicates": f"{sum(map(len, twins)) - len(twins):,} {noun} repeat another"
         + _some([" = ".join(names[:2]) for names in twins], 1),
-        "Leaks": f"{len(summary['test_duplicates']):,} test {noun} are identical to a training {noun[:-1]}",
+        "Leaks": f"{len(summary['test_duplicates']):,} test {noun} are identical to a training {noun[:-1]}"
+        + (f". {summary['split_caveat']}" if summary["split_caveat"] else ""),
         "Not clips": f"{len(summary['strays']):,} files{_some(summary['strays'])}",
     }
     yield from (f"{name:<12}{fact}" for name, fact in facts.items())
@@ -114,7 +115,7 @@ def _clip_lines(summary: dict[str, Any]) -> Iterator[str]:
         "Layout": _skeleton(summary),
         "Vertical": summary["up"] or "unknown",
         "Frames": f"{summary['frames']:,}, numbered {first:,} to {last:,}{_rate(summary)}",
-        "People": f"{summary['people']}{_some([f'id {it}' for it in summary['person_ids']], 10)}",
+        "People": f"{summary['people']}{_some([f'id {person}' for person in summary['person_ids']], 10)}",
         "Missing": _missing(summary),
     }
     yield from (f"{name:<12}{fact}" for name, fact in facts.items())

@@ -1,7 +1,6 @@
 """Which clips train and which test: by the data's own lists, by a protocol, or by a seeded draw."""
 
 import hashlib
-import os
 import re
 import warnings
 from dataclasses import replace
@@ -10,8 +9,8 @@ from itertools import combinations
 import numpy as np
 
 from astm_fast.data.protocols import PROTOCOLS, find_protocols
-from astm_fast.data.readers import READERS
 from astm_fast.data.store import ClipStore, Indices
+from astm_fast.data.takes import find_takes
 
 TEST_SHARE = 0.2
 _SPLITS = ("train", "val", "test")
@@ -34,6 +33,16 @@ def split_store(
 def tests_on_val(store: ClipStore) -> bool:
     """Whether the test split is what the data calls its validation split, for want of another."""
     return bool(store.origin.get(_TESTS_ON_VAL))
+
+
+def split_caveat(store: ClipStore) -> str | None:
+    """What to tell the user of a drawn split: points can show that clips are one take, but not whose."""
+    if store.split_by != "random":
+        return None
+    return (
+        "The split is drawn without knowing who is shown. If anyone appears more than once, the test score "
+        "does not speak for new people; --group keeps each person on one side."
+    )
 
 
 def require_separate_groups(store: ClipStore, name: object) -> None:
@@ -85,28 +94,36 @@ def hold_out(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Divide `indices` into (kept, held), holding about `share` of each class.
 
-    Identical clips stay on one side, and so does one clip saved in several formats. With a `group` pattern
-    (by default the store's), so do all clips whose ids match it with the same text. Every class keeps a clip,
+    Clips that seem to show one take stay on one side (see `find_takes`). With a `group` pattern (by default
+    the store's), those do whose ids match it with the same text. Every class keeps a clip,
     so `held` can be empty. The draw depends only on `seed` and the ids, not on their order or on NumPy's
     generators. An uncut recording stays whole, with all its people, and each of its actions counts as a clip.
     """
     clips = np.asarray(indices, np.int64)
+    if not share:
+        return clips, clips[:0]
     group = group or store.group
+    keys = dict(zip(clips, _groups(store, clips, group) if group else find_takes(store, clips), strict=True))
     indices, labels = store.occurrences(clips)
-    keys = _groups(store, indices, group) if group else _recordings(store, indices)
     members: dict[object, list[int]] = {}
-    for position, key in enumerate(keys):
-        members.setdefault(key, []).append(position)
-
-    def lot(key: object) -> bytes:
-        name = key if group else min(store.ids[indices[position]] for position in members[key])
-        return hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
-
+    for position, index in enumerate(indices):
+        members.setdefault(keys[index], []).append(position)
     sizes = np.bincount(labels)
     wanted = np.round(sizes * share)
+
+    def lot(key: object) -> tuple[bool, int, bytes]:
+        """Takes with a rare class come first, to have it tested, and one that is most of a class last."""
+        own = members[key]
+        name = key if group else min(store.ids[indices[position]] for position in own)
+        draw = hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
+        if group:
+            return False, 0, draw
+        of_classes = sizes[list(set(labels[own].tolist()))]
+        return 2 * len(own) > of_classes.sum(), of_classes.min(), draw
+
     counts = np.zeros_like(sizes)
     held = np.zeros(len(indices), bool)
-    for key in sorted(members, key=lot) if share > 0 else ():
+    for key in sorted(members, key=lot):
         classes, more = np.unique(labels[members[key]], return_counts=True)
         before = counts[classes]
         # Take a group if at least half of it is still wanted, or if it is the first of its classes.
@@ -124,20 +141,6 @@ def parse_split(name: str) -> tuple[str | None, str]:
     return (match[2], (match[1] + match[3]).strip("_- ")) if match else (None, name)
 
 
-def _recordings(store: ClipStore, indices: np.ndarray) -> list[int]:
-    """A key for each clip. `a.csv` and `a.npy` share one, though rounding makes their digests differ."""
-    digests = store.digests[indices].tolist()
-    by_stem: dict[str, int] = {}
-    keys: dict[int, int] = {}
-    for index, digest in zip(indices, digests, strict=True):
-        stem, suffix = os.path.splitext(store.ids[index])
-        if store.annotations:
-            keys[digest] = by_stem.setdefault(store.annotations[index].file, keys.get(digest, digest))
-        elif suffix.lower() in READERS:  # an id keeps its extension only beside a namesake
-            keys[digest] = by_stem.setdefault(stem, keys.get(digest, digest))
-    return [keys.get(digest, digest) for digest in digests]
-
-
 def _groups(store: ClipStore, indices: np.ndarray, group: str) -> list[str]:
     try:
         pattern = re.compile(group)
@@ -150,7 +153,7 @@ def _groups(store: ClipStore, indices: np.ndarray, group: str) -> list[str]:
 def _match_all(
     store: ClipStore, indices: np.ndarray, pattern: re.Pattern[str], what: str
 ) -> list[re.Match[str]]:
-    names = [it.file for it in store.annotations] if store.annotations else store.ids
+    names = [recording.file for recording in store.annotations] if store.annotations else store.ids
     matches = {store.ids[i]: pattern.search(names[i]) for i in indices}
     if odd := [name for name, match in matches.items() if not match]:
         raise ValueError(f"{what} does not fit the names of {len(odd)} clips, such as {odd[0]!r}")

@@ -10,6 +10,7 @@ import numpy as np
 from astm_fast.data.detect import Hints
 from astm_fast.data.loading.sampling import read_alone, stored_reading
 from astm_fast.data.pipeline.measures import find_up
+from astm_fast.data.splits import split_caveat
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import Layout, draw_tree
 
@@ -48,6 +49,7 @@ def summarise(store: ClipStore) -> dict[str, Any]:
         "recordings": store.annotations is not None,
         "splits": {name: len(clips) for name, clips in store.splits.items()},
         "split_by": store.split_by,
+        "split_caveat": split_caveat(store),
         "classes": {
             name: {split: counts[split][i] for split in counts} for i, name in enumerate(store.classes)
         },

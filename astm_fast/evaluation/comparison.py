@@ -79,7 +79,7 @@ def compare(
         if metric not in suitable:
             raise ValueError(f"{metric} does not suit this data; expected one of {', '.join(suitable)}")
         scores = (evaluator.summary(corrupt)[metric] for evaluator in (first, second))
-        pairs.append([it["0.5"] if isinstance(it, dict) else it for it in scores])
+        pairs.append([score["0.5"] if isinstance(score, dict) else score for score in scores])
     scores_a, scores_b = map(list, zip(*pairs, strict=True))
     return {"metric": metric, "seeds": seeds, "a": scores_a, "b": scores_b} | paired_test(scores_a, scores_b)
 

@@ -18,7 +18,7 @@ from astm_fast.data.store import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.devices import choose_device
 from astm_fast.evaluation.scores import Scores, score_clips
-from astm_fast.evaluation.selection import Selector
+from astm_fast.evaluation.selection import has_listed_names, select
 from astm_fast.evaluation.timelines import TimelineScores, score_recordings
 from astm_fast.layouts import LayoutLike
 from astm_fast.runs.folder import RunFolder, seen_by
@@ -70,10 +70,18 @@ class Evaluator:
         if split == "val" and tests_on_val(self.store) and not (data is None and listed["val"]):
             split = "test"  # both name the data's own validation clips
         self._seen = seen_by(self.run).before(split)
-        selector = Selector(
-            self.run, listed, self._seen, self.store, name, not self.checkpoint.task.per_frame
-        )
-        self.indices = selector.select(split, its_own=data is None, by_protocol=protocol is not None)
+        self.indices = np.arange(len(self.store))
+        if split != "all":
+            own = protocol is None and (data is None or has_listed_names(self.store, listed, self._seen))
+            self.indices = select(
+                self.store,
+                name,
+                split,
+                listed,
+                self._seen,
+                own=own,
+                of_cut_clips=not self.checkpoint.task.per_frame,
+            )
         if not len(self.indices):
             raise ValueError(f"{name} has no {split} clips; --split all scores every clip")
 

@@ -51,6 +51,7 @@ class Scores:
         f1 = [scores["f1"] for scores in by_class if scores["f1"] is not None]
         return self._accuracy(self.logits) | {
             "duplicates": int(self.duplicate.sum()),
+            "untested": [name for label, name in enumerate(self.classes) if label not in self.labels],
             "macro_f1": sum(f1) / len(f1),
             "calibration_error": round(calibration_error(self.logits, self.labels), 3),
             "per_class": dict(zip(self.classes, by_class, strict=True)),

@@ -1,5 +1,6 @@
 """The scores of a run on uncut recordings: its timelines against the annotated ones."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,9 +22,12 @@ class TimelineScores:
 
     timelines: list[Timelines]
     duplicates: int = 0
+    classes: Sequence[str] = ()
 
     def summary(self) -> dict[str, Any]:
-        return score_timelines(self.timelines) | {"duplicates": self.duplicates}
+        occurring = {action.label for recording in self.timelines for action in recording.true}
+        untested = [name for name in self.classes if name not in occurring]
+        return score_timelines(self.timelines) | {"duplicates": self.duplicates, "untested": untested}
 
 
 def score_recordings(
@@ -44,4 +48,4 @@ def score_recordings(
         true = [Segment(start, end, taught[label]) for start, end, label in store.annotations[i].actions]
         found = find_actions(engine, store[i])
         timelines.append(Timelines(store.ids[i], true, found, 0, int(store.frames[i])))
-    return TimelineScores(timelines, duplicates)
+    return TimelineScores(timelines, duplicates, classes)

@@ -16,6 +16,7 @@ from astm_fast.checkpoint import Checkpoint
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.preprocessing import Preprocessing
+from astm_fast.data.splits import split_caveat
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import draw_tree
 from astm_fast.runs.folder import seen_by
@@ -136,6 +137,8 @@ class Experiment(ABC):
         points = f"{store.dims}D with a confidence" if store.scored else f"{store.dims}D"
         kind = f"{len(store.classes)} classes; layout {store.layout.name}, {points}"
         monitor.say(f"{noun.title()}: {sizes} (split: {store.split_by}); {kind}")
+        if caveat := split_caveat(store):
+            monitor.say(caveat)
         if left_out := store.origin.get("reading", {}).get("left_out"):
             hint = "" if self.settings.joints else "; --joints all keeps it"
             monitor.say(f"Left out: {left_out}{hint}")

@@ -44,10 +44,11 @@ def test_prepare_then_inspect(tmp_path):
     assert all(part in text for part in ("[b]sit", "left_hand 44%", "1 test clips are identical"))
 
 
-def test_inspect_finds_the_vertical(tmp_path):
+def test_inspect_finds_the_vertical_and_doubts_a_drawn_split(tmp_path):
     for i, label in enumerate("ab"):
         write(tmp_path / label / "clip.npy", synthetic_clips(train=1, test=0)[6 + i].points[..., [0, 2, 1]])
-    assert "Vertical    z" in run("inspect", tmp_path).output
+    text = run("inspect", tmp_path).output
+    assert "Vertical    z" in text and "does not speak for new people" in text
 
 
 def test_a_bad_file_is_one_line_and_a_failure(tmp_path):

@@ -30,7 +30,7 @@ def test_the_drawn_split_is_stratified_and_seeded():
     assert np.bincount(store.labels[store.splits["test"]]).tolist() == [10, 4, 1]
     assert sorted(np.concatenate(list(store.splits.values()))) == list(range(73))
     assert (
-        sides(load_clips(store_of(NAMES[::-1]))) == sides(store) != sides(load_clips(store_of(NAMES), seed=1))
+        sides(load_clips(store_of(NAMES[::-1]))) == sides(store) != sides(load_clips(store_of(NAMES), seed=2))
     )
 
 

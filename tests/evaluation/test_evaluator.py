@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from astm_fast.cli.evaluate import print_scores
 from astm_fast.data.pipeline.model_input import preprocess
 from astm_fast.data.store import ClipStore
 from astm_fast.evaluation.metrics import paired_test
@@ -159,3 +160,13 @@ def test_clips_that_may_have_trained_are_not_scored_as_a_test(tmp_path):
     assert evaluate(alone, data, split="all")["clips"] == 48
     with pytest.warns(UserWarning, match="other points under the run's clip names"):
         assert evaluate(run, write_folder(tmp_path / "namesakes", clips(1)))["clips"] == 8
+
+
+def test_classes_without_a_test_clip_are_named_in_the_score(ensemble, capsys):
+    assert ensemble.scores()["test"]["untested"] == []
+    summary = scores(
+        ensemble, ClipStore.from_clips(map(clips(1).__getitem__, range(33, 39)), splits={"test": range(6)})
+    ).summary()
+    assert summary["untested"] == ["bow", "wave"]
+    print_scores(summary, "test")
+    assert "in no scored clip: bow, wave" in capsys.readouterr().out

@@ -2,14 +2,16 @@
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from astm_fast.data import ClipStore, load_clips
+from astm_fast.data import Clip, ClipStore, load_clips
 from astm_fast.data.seen import SeenClips
 from astm_fast.training import Evaluator, evaluate
 from tests.training.tiny import clips, train, write_folder
@@ -165,3 +167,39 @@ def test_a_test_folder_that_only_copies_the_training_folder_is_refused(tmp_path)
         write_folder(tmp_path / "data" / split)
     with pytest.raises(ValueError, match="every test clip is a copy"):
         train(tmp_path / "run", tmp_path / "data")
+
+
+def held_poses(seed, noise, sway=0.0, frames=30):
+    """Takes of two poses in pixels, which differ only in the estimator's noise. They are named by number."""
+    rng, path = np.random.default_rng(seed), sway * np.sin(np.arange(frames) / 5)[:, None, None]
+    points = (
+        400 * clips()[i % 2].points[:, :1, :, :2] + path + rng.normal(0, noise, (1, frames, 20, 2))
+        for i in range(40)
+    )
+    return ClipStore.from_clips(
+        Clip(own.astype(np.float32), clips().layout, name=f"{'ab'[i % 2]}/{i}", label="ab"[i % 2])
+        for i, own in enumerate(points)
+    )
+
+
+@pytest.mark.parametrize(("noise", "sway", "frames"), [(0.01, 0, 30), (1, 0, 30), (0.5, 10, 30), (1, 0, 1)])
+def test_takes_of_a_held_pose_are_no_copies_but_their_exports_are(noise, sway, frames):
+    takes, everything = held_poses(0, noise, sway, frames), np.arange(40)
+    seen = SeenClips.of(takes, everything, NONE)
+    assert not seen.copies(held_poses(1, noise, sway, frames), everything).any()
+    fractions = ClipStore.from_clips(replace(clip, points=clip.points / (640, 480)) for clip in takes)
+    assert seen.copies(fractions, everything).all()
+
+
+def test_held_poses_that_are_named_like_training_clips_are_all_scored(tmp_path):
+    for seed, folder in enumerate(["data/train", "data/test", "new/test"]):
+        write_folder(tmp_path / folder, held_poses(seed, 0.5))
+    run = train(tmp_path / "run", tmp_path / "data", epochs=1, layout="kinect20")
+    for summary in (run.scores()["test"], evaluate(run), evaluate(run, tmp_path / "new")):
+        assert (summary["clips"], summary["duplicates"]) == (40, 0)
+
+
+def test_a_run_that_stored_no_jitter_still_knows_its_clips():
+    stored = SeenClips(**safetensors.numpy.load_file(Path(__file__).with_name("seen_v1.safetensors")))
+    seen = stored + SeenClips.of(clips(), ALL[4:6], NONE)
+    assert np.flatnonzero(seen.copies(exported(lambda points: points.round(3)), ALL)).tolist() == [*range(6)]

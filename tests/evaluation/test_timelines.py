@@ -13,8 +13,8 @@ from astm_fast.inference import Recognizer
 from astm_fast.report import write_report
 from astm_fast.training import Evaluator, evaluate
 from tests.cli.test_inference_commands import run_command
-from tests.inference.tiny import checkpoint, frame_checkpoint, recording, sure
-from tests.training.tiny import SMALL_WINDOWS, recordings, train, write_folder
+from tests.inference.tiny import CLASSES, checkpoint, frame_checkpoint, recording, sure
+from tests.training.tiny import SMALL_WINDOWS, clips, recordings, train, write_folder
 
 
 def write_recordings(folder, actions):
@@ -57,13 +57,13 @@ def test_what_cannot_be_scored_is_refused(tmp_path):
 def run_on_cuts(out, cuts):
     """`cuts` has, for some of the `recordings`: a name for its clips, and the frames added to their ends."""
     store = recordings()
-    clips = [
+    cut = [
         Clip(1000 * store.excerpt(i, start, end + more), store.layout, name=f"{name}_{start}", label=label)
         for i, (name, more) in cuts.items()
         for start, end, label in store.annotations[i].actions
     ]
-    clips = ClipStore.from_clips(clips, splits={"train": np.arange(len(clips)), "test": []})
-    return train(out, clips, streams="joint", epochs=1, validation=0)
+    data = ClipStore.from_clips([*cut, clips()[0]], splits={"train": range(len(cut)), "test": [len(cut)]})
+    return train(out, data, streams="joint", epochs=1, validation=0)
 
 
 @pytest.mark.parametrize("split_by", ["data", "random"])
@@ -109,3 +109,9 @@ def test_a_clip_is_named_after_its_recording(clip, files, sources):
         _named_sources(files, {"train": {clip: ["wave", "0"]}, "test": {"tuesday_1": ["wave", "0"]}})
         == sources
     )
+
+
+def test_classes_without_a_true_action_are_named_in_the_score(tmp_path):
+    run = save_checkpoint(frame_checkpoint(), tmp_path / "run")
+    data = write_recordings(tmp_path / "data", lambda _: [(0, 9, CLASSES[0])])
+    assert evaluate(run, data, split="all")["untested"] == CLASSES[1:-1]

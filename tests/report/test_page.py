@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import astm_fast
 from astm_fast.data import Clip, ClipStore
 from astm_fast.evaluation.segment_metrics import Timelines
 from astm_fast.inference import Segment
 from astm_fast.report import write_report
 from astm_fast.report.timelines import lay_out_timelines
 from astm_fast.training import evaluate
-from tests.training.tiny import SMALL_WINDOWS, clips, recordings, train, write_folder
+from tests.training.tiny import SMALL_WINDOWS, TINY, clips, recordings, train, write_folder
 
 NAMES = ["<b>", "=1+1", "$x$", "走る", "</svg><script>alert(1)</script>", "a --> b & c", "{{ 7 * 7 }}", '"q"']
 
@@ -81,3 +82,14 @@ def test_of_a_long_recording_the_worst_stretches_are_drawn():
     *_, before, last = drawn["recordings"][0]["stretches"]
     missed = [[(it["left"], it["width"]) for it in own["true"] if not it["right"]] for own in (before, last)]
     assert missed == [[(18 / 24, 6 / 24)], [(0, 4 / 24)]]
+
+
+def test_training_and_the_page_say_what_the_score_does_not_cover(tmp_path, capsys):
+    lone = replace(clips(1)[0], label="<lone>")
+    store = ClipStore.from_clips(
+        [*(replace(clip, name=str(i)) for i, clip in enumerate(clips())), lone], splits={}
+    )
+    run = astm_fast.train(store, tmp_path, **TINY | {"epochs": 1, "model": "stgcn"})
+    page = write_report(run, store).read_text(encoding="utf-8")
+    assert "does not speak for new people" in " ".join("".join(capsys.readouterr()).split())
+    assert "in no scored clip: &lt;lone&gt;." in page
