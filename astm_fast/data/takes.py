@@ -30,7 +30,8 @@ def find_takes(store: ClipStore, indices: np.ndarray) -> list[int]:
     files = [store.annotations[i].file if store.annotations else store.ids[i] for i in indices]
     stems, labels = [_EXTENSION.sub("", file) for file in files], store.labels[indices].tolist()
     takes = _Takes(labels)
-    conversions, neighbours, alike = [], [], []
+    conversions, alike = [], []
+    neighbours: list[tuple[int, int]] = []
     for block in _blocks(stems, labels):
         poses = _sampled_poses(store, indices[block])
         conversions += block[_nearest_pairs(_in_usual_distances(poses))].tolist()

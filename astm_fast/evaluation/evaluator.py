@@ -139,7 +139,7 @@ class Evaluator:
         """With the run's options, and the stored layout in place of a file that may be gone."""
         options = self.run.read_options()
         layout = self.checkpoint.layout.to_dict() if options.layout else None
-        return open_data(data, replace(options, **{"layout": layout} | given))
+        return open_data(data, replace(replace(options, layout=layout), **given))
 
 
 def _with_members(checkpoint: Checkpoint, names: Sequence[str] | None) -> Checkpoint:

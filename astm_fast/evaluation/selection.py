@@ -6,6 +6,7 @@ Points decide what is a copy. A clip that was cut or resampled has other points,
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Callable
 from itertools import combinations
 from posixpath import basename, dirname
 from typing import Any
@@ -129,6 +130,7 @@ def _named_as_seen(store: ClipStore, listed: Listed, serial: bool) -> np.ndarray
     seen = _seen_clips(listed)
     digests = {_in_split(clip): digest for clip, (_, digest) in seen.items()}
     tested = listed.get("test", {}).items()
+    name_of: Callable[[str], str]
     if store.split_by not in ("data", *_DRAWN):  # a protocol's file names identify recordings
         name_of, names = basename, set(map(basename, seen))
     elif any(digests.get(_in_split(clip), digest) != digest for clip, (_, digest) in tested):
