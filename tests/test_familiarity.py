@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from astm_fast.familiarity import KNOWN, REASONS, Posture, Prototypes
 from astm_fast.layouts import get_layout
+from astm_fast.runs.familiarity import KNOWN, REASONS, Posture, Prototypes
 from tests.training.tiny import clips
 
 LAYOUT = get_layout("kinect20")

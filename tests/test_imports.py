@@ -17,7 +17,7 @@ KERNELS = Path(astm_fast.kernels.__path__[0])
 # Each may import only those before it.
 LAYERS = [
     *("files", "devices", "distributed", "layouts", "bindings", "kernels", "backends", "ops", "nn", "models"),
-    *("testing", "data", "video", "familiarity", "runs", "checkpoint", "engines", "inference", "evaluation"),
+    *("testing", "data", "video", "runs", "checkpoint", "engines", "inference", "evaluation"),
     *("export", "training", "report", "cli", "__main__"),
 ]
 # Within data/, making batches and reading files know nothing of each other.

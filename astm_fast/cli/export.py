@@ -11,26 +11,35 @@ from astm_fast.cli.model_options import Imports, import_models
 
 def export(
     run: Annotated[Path, Argument(help="A run's folder, or a checkpoint.")],
-    out: Annotated[Path, Option("--out", metavar="FILE", help="A .onnx file, or .pt2 for torch.export.")],
+    out: Annotated[
+        Path, Option("--out", metavar="FILE", help="A .astm or .onnx file, or .pt2 for torch.export.")
+    ],
     frames: Annotated[
         int | None,
-        Option(help="Fix the length. By default it is free for clips, and the run's own for windows."),
+        Option(help="Fix a graph's length. By default it is free for clips, and the run's own for windows."),
     ] = None,
-    people: Annotated[int | None, Option(help="People in a clip; by default the model's slots.")] = None,
+    people: Annotated[
+        int | None, Option(help="People in a graph's clip; by default the model's slots.")
+    ] = None,
+    network_only: Annotated[
+        bool,
+        Option(
+            "--network-only", help="Write a graph of the models alone, with fixed shapes, for accelerators."
+        ),
+    ] = False,
     imports: Imports = None,
 ) -> None:
-    """Write a run as one graph, from raw points to probabilities, and check it."""
-    from astm_fast.export import export as write
-    from astm_fast.export import input_shape
+    """Write a run as one file for the runtime, or as a graph for other runtimes, and check it."""
+    from astm_fast.export.writing import write_export
     from astm_fast.inference import Recognizer
+    from astm_fast.runs.exported import is_export
 
     import_models(imports)
     recognizer = Recognizer.load(run)
-    typer.echo("Tracing the graph; a large model or ensemble takes minutes.", err=True)
-    error = write(recognizer, out, frames, people)
-    shape = input_shape(recognizer, frames, people)
-    per_frame = [shape[2]] if recognizer.checkpoint.framing else []
-    answers = ["batch", *per_frame, len(recognizer.checkpoint.classes)]
-    given, returned = (", ".join(map(str, sizes)) for sizes in (shape, answers))
-    typer.echo(f"{out}: points ({given}) -> probabilities ({returned})")
-    typer.echo(f"Checked on generated clips: its probabilities are within {error:.1g} of the run's.")
+    if not is_export(out):
+        typer.echo("Tracing the graph; a large model or ensemble takes minutes.", err=True)
+    exported = write_export(recognizer, out, frames, people, network_only)
+    typer.echo(f"{out}: {exported.signature or f'{len(exported.content) / 1e6:.1f} MB'}")
+    if out.suffix.lower() == ".onnx":
+        typer.echo(f"{out}.json: its class names and other metadata")
+    typer.echo(f"Checked on generated clips: its answers are within {exported.difference:.1g} of the run's.")

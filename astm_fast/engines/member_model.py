@@ -55,7 +55,7 @@ class MemberModel:
                 logits = self.module(x.clone())  # other members read `x` too, and this one may work in place
         finally:
             _classifier_inputs.reset(token)
-        by_clip = [features for features in inputs if features.shape[:-1] == (len(x),)]
+        by_clip = [features for features in inputs if features.shape[:-1] == x.shape[:1]]
         return logits, by_clip[-1] if by_clip else logits
 
     def graphs(self, x: Tensor) -> list[Graphs]:
@@ -86,5 +86,5 @@ def _may_be_classifier(layer: nn.Module, num_class: int) -> bool:
 
 
 def _note_input(layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-    if not torch.compiler.is_compiling() and (inputs := _classifier_inputs.get()) is not None:
+    if not torch.compiler.is_dynamo_compiling() and (inputs := _classifier_inputs.get()) is not None:
         inputs.extend(arguments[:1])

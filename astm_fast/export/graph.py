@@ -1,13 +1,17 @@
-"""The module that is traced: a whole run in plain PyTorch."""
+"""A whole run as one module in plain PyTorch, from raw points to answers."""
 
 import torch
 from torch import Tensor, nn
 
-from astm_fast.data.missing import is_sentinel, rate_confidence
-from astm_fast.data.pipeline.model_input import preprocess_reference
+from astm_fast.data.pipeline.model_input import repair_batch
+from astm_fast.data.pipeline.resampling import FRAMES, resample
+from astm_fast.export.marks import read_points
+from astm_fast.export.network import Networks
 from astm_fast.export.windows import steps_to_frames
 from astm_fast.inference.recognizer import Recognizer
-from astm_fast.ops.high_order_features import parse_streams, stream_channels
+from astm_fast.ops.high_order_features import high_order_features_reference
+
+OUTPUTS = ("probabilities", "familiarity", "embedding")
 
 
 class Pipeline(nn.Module):
@@ -15,43 +19,54 @@ class Pipeline(nn.Module):
 
     With a class for each frame, the points are windows, and the probabilities (N, T, actions + 1).
     A graph cannot raise, so a clip with nobody in it gets NaN.
+
+    Args:
+        recognizer: the run, which must have come from a checkpoint.
+        all_outputs: give the tuple of probabilities, familiarity and embedding instead.
+
+    Example:
+        >>> Pipeline(Recognizer.load("runs/demo"))(torch.rand(1, 1, 50, 20, 3)).shape  # doctest: +SKIP
+        torch.Size([1, 8])
     """
 
-    def __init__(self, recognizer: Recognizer) -> None:
+    def __init__(self, recognizer: Recognizer, all_outputs: bool = False) -> None:
         super().__init__()
-        self.checkpoint = recognizer.checkpoint
-        self.members = nn.ModuleList(member.model for member in self.checkpoint.members)
+        self.run, self.all_outputs = recognizer.checkpoint, all_outputs
+        self.networks = Networks(recognizer)
         self.eval()
 
-    def forward(self, points: Tensor) -> Tensor:
-        run, missing = self.checkpoint, self._missing(points)
-        points = torch.where(missing[..., None], torch.nan, points)
-        # The members share one preprocessing, which makes each stream once.
-        wanted = [parse_streams(member.streams) for member in run.members]
-        names, kind = sorted(set().union(*wanted)), (run.preprocessing.dims, run.preprocessing.scored)
-        x = preprocess_reference(points, run.layout, run.preprocessing, names)
-        streams = dict(zip(names, x.split([stream_channels(name, *kind) for name in names], 1), strict=True))
-        logits = [
-            model(torch.cat([streams[name] for name in own], 1))
-            for model, own in zip(self.members, wanted, strict=True)
-        ]
-        if run.preprocessing.scored and run.preprocessing.repair != "off":
-            missing = missing | ~rate_confidence(points[..., -1])[1]
-        nobody, probabilities = missing.flatten(1).all(1, keepdim=True), run.fuse(logits).softmax(1)
-        if run.framing:
+    def forward(self, points: Tensor) -> Tensor | tuple[Tensor, ...]:
+        run, layout, preprocessing = self.run, self.run.layout, self.run.preprocessing
+        repaired, windows = repair_batch(read_points(points, run), layout, preprocessing)
+        x = resample(repaired, windows, None, layout, preprocessing)
+        x = high_order_features_reference(x, layout, self.networks.streams, scored=preprocessing.scored)
+        logits, embeddings = self.networks.by_member(x)
+        probabilities = logits.softmax(1)
+        if run.task.per_frame:
             to_frames = probabilities.new_tensor(steps_to_frames(run, points.shape[2]))
-            return torch.where(nobody[..., None], torch.nan, to_frames @ probabilities.transpose(1, 2))
-        return torch.where(nobody, torch.nan, probabilities)
+            probabilities = to_frames @ probabilities.transpose(1, 2)
 
-    def _missing(self, points: Tensor) -> Tensor:
-        """The rules by which `as_clip` finds missing joints, (N, M, T, V), without branches on the data."""
-        layout, preprocessing = self.checkpoint.layout, self.checkpoint.preprocessing
-        coordinates = points[..., : preprocessing.dims]
-        zero = (coordinates == 0).all(-1)
-        # Points that are already centred have a torso joint that is always 0, and others that are negative.
-        torso = [(j, j) in (layout.hip, layout.centre, layout.neck) for j in range(layout.num_joints)]
-        always = (zero | coordinates[..., 0].isnan()).all(2, keepdim=True)
-        surrounded = (coordinates < 0).flatten(3).any(3, keepdim=True)
-        origin = torch.tensor(torso, device=points.device) & always & surrounded
-        missing = (zero & ~origin) | is_sentinel(coordinates.unbind(-1)) | ~points.isfinite().all(-1)
-        return missing | (points[..., -1] <= 0) if preprocessing.scored else missing
+        bodies = repaired[:, 0, :, :, : preprocessing.dims]
+        outputs = [probabilities]
+        if self.all_outputs:
+            familiarity = (
+                1 - probabilities[..., -1]
+                if run.task.per_frame
+                else self._familiarity(embeddings, bodies, windows[:, FRAMES])
+            )
+            outputs += [familiarity, torch.cat(embeddings, 1)]
+        nobody = bodies[..., 0].isnan().flatten(1).all(1)
+        outputs = [torch.where(nobody.reshape(-1, *[1] * (y.ndim - 1)), torch.nan, y) for y in outputs]
+        return tuple(outputs) if self.all_outputs else outputs[0]
+
+    def _familiarity(self, embeddings: list[Tensor], bodies: Tensor, frames: Tensor) -> Tensor:
+        run = self.run
+        familiarity = run.mean(
+            [
+                member.prototypes.familiarity(own) if member.prototypes else torch.ones_like(own[:, 0])
+                for member, own in zip(run.members, embeddings, strict=True)
+            ]
+        )
+        if run.posture is None:
+            return familiarity
+        return torch.where(run.posture.reasons(bodies, frames, run.layout) == 0, familiarity, 0)

@@ -1,79 +1,158 @@
-"""Tracing, checking and writing one file."""
+"""Making, checking and writing one exported file."""
 
-import importlib.util
 import json
 import os
-from collections.abc import Callable
+import tempfile
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from astm_fast import __version__
-from astm_fast.export.checking import difference, probe_clips
-from astm_fast.export.formats import Runner, as_onnx, as_pt2, quiet
-from astm_fast.export.tracing import example_shape, export_program, free_axes
+from astm_fast.data import Clip
+from astm_fast.data.pipeline.preprocessing import RepairedClip, repair_clip
+from astm_fast.engines.recorder import record_model
+from astm_fast.export.checking import Answers, answers, largest_difference, probe_clips
+from astm_fast.export.graph_files import as_onnx, as_pt2
+from astm_fast.export.network import Networks, checkpoint_of
+from astm_fast.export.tracing import EXAMPLE_FRAMES, network_graph, whole_graph
 from astm_fast.export.windows import fixed_frames, window_plan
 from astm_fast.files import write_atomically
 from astm_fast.inference.recognizer import Recognizer
+from astm_fast.runs.exported import Recording, encode_export
+from astm_fast.runs.storage import EXPORT_SUFFIX
 
-# The most by which an exported probability may differ from the Recognizer's.
-TOLERANCE = 1e-3
-_ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+# The most by which an export's answers may differ from the run's. Both are judgements, far above rounding:
+# a graph runs on another runtime's operators, and an .astm file on the run's own kernels.
+TOLERANCES = {EXPORT_SUFFIX: 1e-4, ".onnx": 1e-3, ".pt2": 1e-3}
+_GRAPH_WRITERS = {".onnx": as_onnx, ".pt2": as_pt2}
+
+
+class Exported(NamedTuple):
+    """A file's `content`, how far its answers are from the run's, and a graph's inputs and outputs."""
+
+    content: bytes
+    difference: float
+    signature: str = ""
+    metadata: dict[str, Any] | None = None
 
 
 def export(
-    recognizer: Recognizer, path: str | os.PathLike[str], frames: int | None = None, people: int | None = None
+    recognizer: Recognizer,
+    path: str | os.PathLike[str],
+    frames: int | None = None,
+    people: int | None = None,
+    *,
+    network_only: bool = False,
 ) -> float:
-    """Write a `.onnx` or `.pt2` file, once it has given the Recognizer's answers on generated clips.
+    """Write an `.astm`, `.onnx` or `.pt2` file, once it has given the run's answers on generated clips.
 
     Args:
-        frames: fixes T in the graph's points (N, M, T, V, C). By default it takes clips of any length, or
+        recognizer: the run, which must have come from a checkpoint.
+        path: its suffix chooses the format. An ONNX file's metadata also goes to `path` + ".json".
+        frames: fixes T in a graph's points (N, M, T, V, C). By default it takes clips of any length, or
             the windows of a run that gives a class for each frame.
         people: M, by default the model's slots.
+        network_only: write a graph of the models alone, with fixed shapes, from model input to logits.
 
     Returns:
-        The largest difference between their probabilities.
+        The largest difference between the file's answers and the run's.
+
+    Example:
+        >>> export(Recognizer.load("runs/demo"), "model.onnx") < 1e-3  # doctest: +SKIP
+        True
     """
-    recognizer = Recognizer(recognizer.checkpoint, "cpu")  # in float32, as the graph is
-    frames = fixed_frames(recognizer, frames)
-    path, shape = Path(path), example_shape(recognizer, frames, people)
-    writers: dict[str, Callable[..., tuple[bytes, Runner]]] = {
-        ".onnx": partial(as_onnx, free_axes=free_axes(frames)),
-        ".pt2": as_pt2,
-    }
-    if path.suffix.lower() not in writers:
-        raise ValueError(f"{path}: the name must end in .onnx, or in .pt2 for torch.export")
-    if path.suffix.lower() == ".pt2" and torch.__version__ < "2.9":
-        raise ValueError(
-            f"{path}: PyTorch 2.8 cannot save a graph with NaN in it; upgrade it, or write .onnx"
-        )
-    absent = [name for name in _ONNX_PACKAGES if importlib.util.find_spec(name) is None]
-    if absent and path.suffix.lower() == ".onnx":
-        raise ValueError(f"ONNX export needs {', '.join(absent)}: pip install {' '.join(absent)}")
+    return write_export(recognizer, Path(path), frames, people, network_only).difference
+
+
+def write_export(
+    recognizer: Recognizer, path: Path, frames: int | None, people: int | None, network_only: bool
+) -> Exported:
+    """`export`, with all that the command reports."""
+    suffix, sized = path.suffix.lower(), frames is not None or people is not None
+    if suffix not in TOLERANCES:
+        raise ValueError(f"{path}: the name must end in .onnx, in .astm, or in .pt2 for torch.export")
+    if suffix == EXPORT_SUFFIX and (sized or network_only):
+        raise ValueError(f"{path}: --frames, --people and --network-only are for .onnx and .pt2 files")
+    if network_only and sized:
+        raise ValueError("--network-only has the model's own shapes, so it takes no --frames or --people")
+    recognizer = Recognizer(checkpoint_of(recognizer), "cpu")  # in float32, as the file is
     path.parent.mkdir(parents=True, exist_ok=True)
-    description: dict[str, Any] = {
-        "classes": list(recognizer.checkpoint.classes),
-        "layout": recognizer.layout.to_dict(),
-        "channels": [*"xyz"[: recognizer.preprocessing.dims], "confidence"][: shape[3]],
-        "frame_rate": recognizer.checkpoint.frame_rate,
+
+    if suffix == EXPORT_SUFFIX:
+        exported = _recorded(recognizer)
+    elif network_only:
+        exported = _network(recognizer, suffix)
+    else:
+        exported = _whole_graph(recognizer, suffix, frames, people)
+    if not exported.difference <= TOLERANCES[suffix]:
+        raise ValueError(
+            f"{path} was not written: its answers are up to {exported.difference:.2g} from the run's"
+        )
+    write_atomically(path, exported.content)
+    if suffix == ".onnx":  # a browser cannot read the metadata within the file
+        write_atomically(Path(f"{path}.json"), json.dumps(exported.metadata, ensure_ascii=False).encode())
+    return exported
+
+
+def _recorded(recognizer: Recognizer) -> Exported:
+    run = checkpoint_of(recognizer)
+    recordings = [Recording(*record_model(member.model, run.preprocessing.frames)) for member in run.members]
+    content = encode_export(run, recordings)
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, f"model{EXPORT_SUFFIX}")).write_bytes(content)
+        loaded = Recognizer.load(file)
+        probes = probe_clips(run, run.preprocessing.num_person, fixed_frames(run, None) or EXAMPLE_FRAMES)
+        return Exported(
+            content, largest_difference(partial(answers, loaded), partial(answers, recognizer), [probes])
+        )
+
+
+def _whole_graph(recognizer: Recognizer, suffix: str, frames: int | None, people: int | None) -> Exported:
+    run, graph = recognizer.checkpoint, whole_graph(recognizer, frames, people, all_outputs=suffix == ".onnx")
+    _, people, frames, _, _ = graph.shape
+    channels = [*"xyz"[: run.preprocessing.dims], "confidence"][: run.preprocessing.channels]
+    metadata = _metadata(recognizer) | {"channels": channels}
+    if run.task.per_frame:
+        metadata["rules"] = window_plan(run, frames).rules._asdict()
+    content, runner = _GRAPH_WRITERS[suffix](graph, metadata)
+
+    probes = probe_clips(run, people, frames)
+    batches = [probes[:1, ..., : len(channels)], probes[1:]]
+    if 2 in graph.free:
+        batches += [probes[:2, :, :1], np.concatenate([probes, probes[:, :, ::-1], 0 * probes], axis=2)]
+    difference = largest_difference(runner, partial(answers, recognizer), batches)
+    return Exported(content, difference, graph.signature(runner(probes)), metadata)
+
+
+def _network(recognizer: Recognizer, suffix: str) -> Exported:
+    run, networks = recognizer.checkpoint, Networks(recognizer)
+    graph, streams = network_graph(networks), "+".join(networks.streams)
+    metadata = _metadata(recognizer) | {"streams": streams}
+    content, runner = _GRAPH_WRITERS[suffix](graph, metadata)
+
+    def repaired(points: np.ndarray) -> list[RepairedClip]:
+        return [repair_clip(recognizer.read(Clip(points, scored=True)), run.layout, run.preprocessing)]
+
+    def found(points: np.ndarray) -> Answers:
+        return runner(recognizer.engine.model_input(repaired(points), streams).numpy())
+
+    def expected(points: np.ndarray) -> Answers:
+        scores = recognizer.engine.score(repaired(points))
+        return {"logits": scores.logits, "embedding": np.concatenate(scores.embeddings, 1)}
+
+    probes = probe_clips(run, run.preprocessing.num_person, EXAMPLE_FRAMES)
+    return Exported(
+        content, largest_difference(found, expected, probes), graph.signature(found(probes[0])), metadata
+    )
+
+
+def _metadata(recognizer: Recognizer) -> dict[str, Any]:
+    run = recognizer.checkpoint
+    return {
+        "classes": list(run.classes),
+        "layout": run.layout.to_dict(),
+        "frame_rate": run.frame_rate,
         "astm_fast": __version__,
     }
-    if recognizer.checkpoint.framing and frames:
-        description["rules"] = window_plan(recognizer.checkpoint, frames).rules._asdict()
-    metadata = {key: json.dumps(value, ensure_ascii=False) for key, value in description.items()}
-    with quiet():
-        program = export_program(recognizer, frames, people)
-        content, run = writers[path.suffix.lower()](program, metadata)
-
-    probes = probe_clips(shape, recognizer.preprocessing.scored)
-    batches = [probes[:1], probes[1:]]
-    if frames is None:
-        batches += [probes[:2, :, :1], np.concatenate([probes, probes[:, :, ::-1], 0 * probes], axis=2)]
-    error = float(np.max([difference(recognizer, run, batch) for batch in batches]))
-    if not error <= TOLERANCE:
-        raise ValueError(f"{path} was not written: its probabilities are up to {error:.2g} from the run's")
-    write_atomically(path, content)
-    return error

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from astm_fast.familiarity import KNOWN
+from astm_fast.runs.familiarity import KNOWN
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -9,8 +9,8 @@ import numpy as np
 
 from astm_fast import __version__
 from astm_fast.data.pipeline.preprocessing import Preprocessing
-from astm_fast.familiarity import Posture, Prototypes
 from astm_fast.layouts import Layout
+from astm_fast.runs.familiarity import Posture, Prototypes
 from astm_fast.runs.tasks import ClipTask, FrameTask, Framing, Task
 
 # Of the description, which checkpoints and exports share.

@@ -15,8 +15,8 @@ from astm_fast.data.limits import MAX_FRAMES, check_shape
 from astm_fast.data.pipeline.preprocessing import Preprocessing, RepairedClip, repair_clip
 from astm_fast.data.pipeline.repair import repair
 from astm_fast.data.readers.errors import naming
-from astm_fast.familiarity import Posture
 from astm_fast.layouts import Layout
+from astm_fast.runs.familiarity import Posture
 from astm_fast.runs.prediction import Prediction, at_least_one
 from astm_fast.runs.windows import Rules, SlidingWindows, Stride, Vote, Window, spreading, taper
 

@@ -12,7 +12,7 @@ from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.engines.member_model import MemberModel
 from astm_fast.evaluation.metrics import cross_entropy
 from astm_fast.evaluation.scores import Scores
-from astm_fast.familiarity import Posture, Prototypes
+from astm_fast.runs.familiarity import Posture, Prototypes
 from astm_fast.training.experiment import Experiment
 
 # However large the data, about this many augmented clips are drawn, and enough of each class for its mean.

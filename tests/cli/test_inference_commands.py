@@ -147,7 +147,7 @@ def test_options_that_cannot_apply_are_refused(run, options):
 def test_export():
     run = save_checkpoint(checkpoint(["stgcn"], "joint", shallow=["stgcn"]), "run")
     result = run_command("export", run, "--out", "out/m.pt2", "--frames", 5, "--people", 2)
-    assert "points (batch, 2, 5, 20, 3) -> probabilities (batch, 5)" in result.stdout
+    assert "points (batch, 2, 5, 20, channels) -> probabilities (batch, 5)" in result.stdout
 
 
 def test_report(tmp_path):

@@ -11,6 +11,9 @@ REPAIRS = ("full", "gaps", "off")
 # are. Version 1 repairs each window of a recording alone; version 2 reads the frames around it too.
 REPAIR_VERSION = 2
 
+# A graph has no float64, and rounds some ties otherwise, so it looks up the crops of clips this short.
+_LISTED_LENGTHS = 2048
+
 # Crop number k of n.
 Crop = tuple[int, int]
 
@@ -83,9 +86,9 @@ class PreprocessingOptions:
             length = max(round(int(frames) * share), 1)
         else:
             torch = namespace(frames)
-            # As a tensor, since an exporter would round a Python number to float32.
-            exact_share = torch.tensor(share, dtype=torch.float64, device=frames.device)
-            length = (frames.double() * exact_share).round().long().clamp(min=1)
+            listed = torch.tensor([round(n * share) for n in range(_LISTED_LENGTHS)], device=frames.device)
+            looked_up = listed.gather(0, frames.clamp(max=_LISTED_LENGTHS - 1))
+            length = looked_up.where(frames < _LISTED_LENGTHS, (frames * share).round().long()).clamp(min=1)
         spare = frames - length
         start = spare // 2 if count == 1 else spare * number // (count - 1)
         return start, length

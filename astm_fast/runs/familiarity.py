@@ -6,7 +6,7 @@ A checkpoint stores both tests. They hold means over classes, and nothing of any
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import InitVar, asdict, dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,7 @@ class Prototypes:
     each divided by the cosine that its typical training clip has with it.
 
     Example:
-        >>> Prototypes.fit(embeddings, labels).familiarity(new_embeddings) >= KNOWN
+        >>> Prototypes.fit(embeddings, labels).familiarity(new_embeddings) >= KNOWN  # doctest: +SKIP
     """
 
     centre: np.ndarray
@@ -110,8 +110,8 @@ class Posture:
     Without a vertical, no body is tilted. The two defaults pass every body.
 
     Example:
-        >>> posture = Posture.fit(bodies, labels, layout, up=1)
-        >>> posture.reason(bodies[0] * [1, -1, 1], layout)
+        >>> posture = Posture.fit(bodies, labels, layout, up=1)  # doctest: +SKIP
+        >>> posture.reason(bodies[0] * [1, -1, 1], layout)  # doctest: +SKIP
         'upside down'
     """
 
@@ -120,11 +120,6 @@ class Posture:
     most_scatter: float
     most_tilt: float = 180.0
     least_movement: float = 0.0
-    least_uprightness: InitVar[float] = -1.0
-
-    def __post_init__(self, least_uprightness: float) -> None:
-        angle = math.degrees(math.acos(max(least_uprightness, -1)))
-        object.__setattr__(self, "most_tilt", min(self.most_tilt, round(angle, 3)))
 
     @classmethod
     def fit(
@@ -163,6 +158,9 @@ class Posture:
         fields = {**fields, "heights": tuple(fields["heights"])}
         if len(fields["heights"]) != layout.num_joints or fields["up"] not in (None, 0, 1, 2):
             raise ValueError("its posture does not fit its layout")
+        if "least_uprightness" in fields:  # formats 2 and 3 also limit a cosine of the whole pose's tilt
+            angle = math.degrees(math.acos(max(fields.pop("least_uprightness"), -1)))
+            fields["most_tilt"] = min(fields.get("most_tilt", 180.0), round(angle, 3))
         return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
@@ -185,8 +183,6 @@ class Posture:
         tilted = xp.where(tilt > _INVERTED, REASONS.index(UPSIDE_DOWN), REASONS.index(LYING))
         found = xp.where(tilt > self.most_tilt, tilted, found)
         return xp.where(clips.scatter(layout) > self.most_scatter, REASONS.index(SCATTERED), found)
-
-    oddity = reason
 
 
 class _Bodies:
