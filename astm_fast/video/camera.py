@@ -4,7 +4,8 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -40,9 +41,9 @@ class Camera:
         self.source = int(source) if str(source).isdecimal() else str(source)
         self._is_file = isinstance(self.source, str) and os.path.isfile(self.source)
         self.fps = _USUAL_FPS
-        self._newest: tuple[int, np.ndarray] | None = None
-        self._ended = False
-        self._changed = threading.Condition()
+        # The newest picture with its frame number, if it was not taken yet, and then None at the end.
+        self._newest: SimpleQueue[tuple[int, np.ndarray] | None] = SimpleQueue()
+        self._closed = threading.Event()
 
     def __enter__(self) -> "Camera":
         cv2 = require("cv2")
@@ -59,7 +60,7 @@ class Camera:
             reader = threading.Thread(target=self._read, args=(capture,), daemon=True)
             reader.start()
             stack.callback(reader.join)
-            stack.callback(self._end)
+            stack.callback(self._closed.set)
             self._stack = stack.pop_all()
         return self
 
@@ -68,38 +69,27 @@ class Camera:
 
     def __iter__(self) -> Iterator[np.ndarray]:
         done = 0
-        while newest := self._take():
-            frame, picture = newest
+        for frame, picture in iter(self._newest.get, None):
             poses = self._estimator.find(self._instance, np.ascontiguousarray(picture[..., ::-1]))
             for missed in range(frame - done, -1, -1):
                 yield poses if missed <= LONGEST_GAP_SECONDS * self.fps else poses[:0]
             done = max(done, frame + 1)
+        self._newest.put(None)
         if not self._is_file:
             raise ValueError(f"camera {self.source} gives no {'more ' if done else ''}pictures")
-
-    def _take(self) -> tuple[int, np.ndarray] | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._newest or self._ended)
-            newest, self._newest = self._newest, None
-        return newest
 
     def _read(self, capture: Any) -> None:
         """A camera's frames are numbered by the clock, since one in dim light gives fewer than it states."""
         start, count = None, 0
         try:
-            while not self._ended and (read := capture.read())[0]:
+            while not self._closed.is_set() and (read := capture.read())[0]:
                 start = start or time.monotonic()
                 due = (time.monotonic() - start) * self.fps
                 if self._is_file:
                     time.sleep(max(count - due, 0) / self.fps)
-                with self._changed:
-                    self._newest = (count if self._is_file else round(due)), read[1]
-                    self._changed.notify()
+                with suppress(Empty):
+                    self._newest.get_nowait()
+                self._newest.put((count if self._is_file else round(due), read[1]))
                 count += 1
         finally:
-            self._end()
-
-    def _end(self) -> None:
-        with self._changed:
-            self._ended = True
-            self._changed.notify()
+            self._newest.put(None)

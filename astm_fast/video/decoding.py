@@ -74,12 +74,20 @@ class Video:
             stream.thread_count = 1  # the other cores have videos of their own
             if start is not None:
                 stream.container.seek(start, stream=stream)
-            upright = _Upright(float(stream.sample_aspect_ratio or 1))
+            first, graphs = None, {}  # a video's size and pixel format may change on the way
             for stamp, frame in _frames(stream):
                 if end is not None and stamp >= end:
                     return
-                if start is None or stamp >= start:
-                    yield float(stamp * stream.time_base), None if frame is None else upright(frame)
+                if start is not None and not stamp >= start:
+                    continue
+                picture = None
+                if frame is not None:
+                    first = first or frame
+                    if (form := (frame.width, frame.height, frame.format.name)) not in graphs:
+                        graphs = {form: _filter_graph(frame, first, float(stream.sample_aspect_ratio or 1))}
+                    graphs[form].push(frame)
+                    picture = np.ascontiguousarray(graphs[form].pull().to_ndarray())
+                yield float(stamp * stream.time_base), picture
 
 
 @contextmanager
@@ -142,36 +150,19 @@ def _stamp(frame_or_packet: Any) -> float:
     return np.nan if frame_or_packet.pts is None else frame_or_packet.pts
 
 
-class _Upright:
-    """Turns frames into pictures. All get the size of the first, should the video's change."""
-
-    def __init__(self, pixel_aspect: float) -> None:
-        self.pixel_aspect = pixel_aspect
-        self._filters: list[str] = []
-        self._form: tuple[int, int, str] | None = None
-        self._graph: Any = None
-
-    def __call__(self, frame: Any) -> np.ndarray:
-        if not self._filters:
-            width = max(round(frame.width * self.pixel_aspect), 1)
-            # It is quicker to turn a picture before it has three bytes a pixel.
-            self._filters = [f"scale={width}:{frame.height}", *_turns(frame), "format=rgb24"]
-            if len(self._filters) > 2:
-                self._filters.insert(1, "format=yuv420p")
-        if (form := (frame.width, frame.height, frame.format.name)) != self._form:
-            self._form, self._graph = form, self._build(frame)
-        self._graph.push(frame)
-        return np.ascontiguousarray(self._graph.pull().to_ndarray())
-
-    def _build(self, frame: Any) -> Any:
-        graph = require("av.filter").Graph()
-        graph.threads = 1
-        source = graph.add_buffer(
-            width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
-        )
-        filters = [graph.add(*text.split("=")) for text in self._filters]
-        graph.link_nodes(source, *filters, graph.add("buffersink")).configure()
-        return graph
+def _filter_graph(frame: Any, first: Any, pixel_aspect: float) -> Any:
+    """From frames like `frame` to upright RGB pictures of the size of the video's `first`."""
+    filters = [f"scale={max(round(first.width * pixel_aspect), 1)}:{first.height}"]
+    if turns := _turns(first):
+        filters += ["format=yuv420p", *turns]  # it is quicker to turn before a pixel has three bytes
+    graph = require("av.filter").Graph()
+    graph.threads = 1
+    source = graph.add_buffer(
+        width=frame.width, height=frame.height, format=frame.format, time_base=frame.time_base
+    )
+    nodes = [graph.add(*text.split("=")) for text in [*filters, "format=rgb24", "buffersink"]]
+    graph.link_nodes(source, *nodes).configure()
+    return graph
 
 
 def _turns(frame: Any) -> list[str]:

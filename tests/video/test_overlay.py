@@ -68,7 +68,9 @@ def test_a_label_is_drawn_in_a_font_that_has_its_characters(tmp_path, monkeypatc
         assert not np.array_equal(drawn(tmp_path, "\U0001d504"), drawn(tmp_path, "\U0001d505"))
 
 
-@pytest.mark.parametrize("labels", [("挥手", "跌倒"), ("あるく", "すわる"), ("걷기", "앉기"), ("चलन", "बठन")])
+@pytest.mark.parametrize(
+    "labels", [("挥手", "跌倒"), ("あるく", "すわる"), ("걷기", "앉기"), ("चलन", "बठन"), ("ि", "ी")]
+)
 def test_labels_that_no_font_has_are_told_apart_with_a_warning(tmp_path, monkeypatch, labels):
     monkeypatch.setattr(painting, "_FONT_FOLDERS", [])
     with pytest.warns(UserWarning, match="no installed font has the characters of") as warned:

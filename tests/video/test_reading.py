@@ -142,3 +142,11 @@ def test_damage_counts_in_every_piece(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "PIECE_FRAMES", 10)
     with pytest.raises(VideoError, match="8 of its 40 frames are damaged"):
         read(spoil(walk(tmp_path / "a.mp4", 40), range(2, 10)))
+
+
+def test_a_video_whose_size_changes_keeps_its_first_size(tmp_path):
+    small = film(tmp_path / "small.ts", [draw([figure(24)])] * 4)
+    large = film(tmp_path / "large.ts", [draw([figure(24)]).repeat(2, 0).repeat(2, 1)] * 4)
+    (tmp_path / "a.mts").write_bytes(small.read_bytes() + large.read_bytes())
+    shapes = [picture.shape for _, picture in decoding.Video.probe(tmp_path / "a.mts").pictures()]
+    assert shapes == [(64, 96, 3)] * 8
