@@ -48,6 +48,6 @@ def _find_actions(epochs: int) -> None:
     true = store.annotations[-1].actions
     typer.echo(f"Found in a seventh, which has {len(true)} actions:")
     for found in recognizer.timeline(store[len(store) - 1]):
-        nearest = max(true, key=lambda it: min(it.end, found.end) - max(it.start, found.start))
+        nearest = max(true, key=lambda action: min(action.end, found.end) - max(action.start, found.start))
         line = action_text(asdict(found) | {"person": None})
         typer.echo(f"  {line:<58} true: {nearest.label}, {nearest.start} to {nearest.end}")

@@ -130,7 +130,7 @@ def predict(
     if as_json:
         print_json(rows)
     elif as_csv:
-        print_csv(rows, ["file", *(it.name for it in fields(Segment))] if timeline else ())
+        print_csv(rows, ["file", *(field.name for field in fields(Segment))] if timeline else ())
     else:
         print_text(rows)
     if faults:

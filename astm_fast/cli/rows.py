@@ -58,7 +58,7 @@ def action_text(row: Row) -> str:
 
 
 def _prediction_text(row: Row) -> str:
-    answer = ", ".join(f"{it['label']} {it['probability']:.1%}" for it in row["top"])
+    answer = ", ".join(f"{guess['label']} {guess['probability']:.1%}" for guess in row["top"])
     if not row["known"]:
         why = f" ({row['oddity']})" if row["oddity"] else ""
         answer = f"unknown{why}; the likeliest: {answer}"
@@ -69,8 +69,8 @@ def _prediction_text(row: Row) -> str:
 
 def _flat(row: Row) -> Row:
     flat = {key: row[key] for key in ("file", "label", "confidence")}
-    for rank, it in enumerate(row["top"][1:], 2):
-        flat |= {f"label_{rank}": it["label"], f"confidence_{rank}": it["probability"]}
+    for rank, guess in enumerate(row["top"][1:], 2):
+        flat |= {f"label_{rank}": guess["label"], f"confidence_{rank}": guess["probability"]}
     flat["left_out"] = " ".join(map(str, row["left_out"]))
     flat |= {key: row[key] for key in ("known", "familiarity", "oddity")}
     return flat | {"likeliest": row["top"][0]["label"]}

@@ -117,7 +117,7 @@ class ClipStore:
     def duplicates(self, a: Indices | str, b: Indices | str) -> np.ndarray:
         """Those clips of `b` that are identical to a clip of `a`. Each is indices or a split's name."""
         first, second = (
-            np.asarray(self.splits[it] if isinstance(it, str) else it, np.int64) for it in (a, b)
+            np.asarray(self.splits[split] if isinstance(split, str) else split, np.int64) for split in (a, b)
         )
         return second[np.isin(self.digests[second], self.digests[first])]
 
@@ -130,7 +130,9 @@ class ClipStore:
         if not self.annotations:
             return indices, self.labels[indices]
         number = {name: i for i, name in enumerate(self.classes)}
-        own = [[number[it.label] for it in self.annotations[i].actions] or [len(number)] for i in indices]
+        own = [
+            [number[action.label] for action in self.annotations[i].actions] or [len(number)] for i in indices
+        ]
         labels = np.array([label for labels in own for label in labels], np.int64)
         return np.repeat(indices, [len(labels) for labels in own]), labels
 
@@ -181,7 +183,7 @@ class ClipStore:
         if actions is None:
             index = writer.index([label or "" for label in writer.labels], classes, splits)
         else:
-            labels = sorted({action.label for it in annotations for action in it.actions})
+            labels = sorted({action.label for own in annotations for action in own.actions})
             index = writer.recordings_index(annotations, classes or labels, splits)
         return cls._from_index(index, np.frombuffer(buffer.getbuffer(), "<f4").reshape(index["shape"]), None)
 
@@ -244,13 +246,13 @@ class ClipStore:
             and self.dims in (2, 3)
         ):
             raise ValueError("its index does not fit its points")
-        if self.rates and (len(self.rates) != len(self) or any(it and not it > 0 for it in self.rates)):
+        if self.rates and (len(self.rates) != len(self) or any(rate and not rate > 0 for rate in self.rates)):
             raise ValueError("its frame rates do not fit its clips")
         classes = set(self.classes)
-        for name, frames, it in zip(
+        for name, frames, own in zip(
             self.ids, self.frames, self.annotations or (), strict=bool(self.annotations)
         ):
-            for action in it.actions:
+            for action in own.actions:
                 if not (0 <= action.start < action.end <= frames and action.label in classes):
                     raise ValueError(f"{name}: {action} does not fit its {frames} frames, or the classes")
 

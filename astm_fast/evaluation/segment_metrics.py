@@ -29,9 +29,9 @@ def score_timelines(recordings: Sequence[Timelines]) -> dict[str, Any]:
     `f1`, `precision`, `recall` and `map` have a value for each of `IOUS`, under its text. `classes` gives
     each class's counts and scores at the last of them. The mean precision is over classes that truly occur.
     """
-    actions = Counter(action.label for it in recordings for action in it.true)
-    found = Counter(action.label for it in recordings for action in it.found)
-    frames = sum(it.end - it.start for it in recordings)
+    actions = Counter(action.label for recording in recordings for action in recording.true)
+    found = Counter(action.label for recording in recordings for action in recording.found)
+    frames = sum(recording.end - recording.start for recording in recordings)
     scores: dict[str, Any] = {
         "recordings": len(recordings),
         "actions": actions.total(),
@@ -42,7 +42,7 @@ def score_timelines(recordings: Sequence[Timelines]) -> dict[str, Any]:
     for iou in IOUS:
         verdicts = _verdicts_by_class(recordings, iou)
         classes = {label: _class_scores(verdicts[label], actions[label]) for label in sorted(actions | found)}
-        right = sum(it["right"] for it in classes.values())
+        right = sum(own["right"] for own in classes.values())
         precisions = [classes[label]["average_precision"] for label in actions]
         scores["f1"][str(iou)] = _share(2 * right, actions.total() + found.total())
         scores["precision"][str(iou)] = _share(right, found.total())
@@ -56,8 +56,10 @@ def match(true: Sequence[Segment], found: Sequence[Segment], iou: float) -> list
 
     The surest goes first, and takes the action of its class that it overlaps best and that is not yet taken.
     """
-    starts, ends = (np.array([getattr(it, edge) for it in true], np.int64) for edge in ("start", "end"))
-    labels = np.array([it.label for it in true], object)
+    starts, ends = (
+        np.array([getattr(action, edge) for action in true], np.int64) for edge in ("start", "end")
+    )
+    labels = np.array([action.label for action in true], object)
     free = np.ones(len(true), bool)
     matches: list[int | None] = [None] * len(found)
     for i in sorted(range(len(found)), key=lambda i: -found[i].confidence):
@@ -82,7 +84,9 @@ def _verdicts_by_class(recordings: Sequence[Timelines], iou: float) -> dict[str,
 def _class_scores(verdicts: list[tuple[float, bool]], actions: int) -> dict[str, Any]:
     """The average precision is the area under the interpolated precision-recall curve, as in ActivityNet."""
     # Among equally sure answers the wrong ones come first, so that the order of the recordings cannot matter.
-    right = np.array([right for _, right in sorted(verdicts, key=lambda it: (-it[0], it[1]))], bool)
+    right = np.array(
+        [right for _, right in sorted(verdicts, key=lambda verdict: (-verdict[0], verdict[1]))], bool
+    )
     precision = right.cumsum() / np.arange(1, len(right) + 1)
     interpolated = np.maximum.accumulate(precision[::-1])[::-1]
     return {
@@ -100,7 +104,10 @@ def _right_frames(recording: Timelines) -> int:
     classes = list({action.label for action in (*true, *found)})
 
     def by_frame(actions: Sequence[Segment]) -> np.ndarray:
-        inside = [Action(max(it.start - start, 0), max(it.end - start, 0), it.label) for it in actions]
+        inside = [
+            Action(max(action.start - start, 0), max(action.end - start, 0), action.label)
+            for action in actions
+        ]
         return frame_classes(inside, end - start, classes)
 
     return int((by_frame(true) == by_frame(found)).sum())

@@ -142,4 +142,8 @@ def decode(probabilities: np.ndarray, classes: Sequence[str], rules: Rules) -> l
     """The actions in a whole recording's probabilities (T, classes + 1), with the background last."""
     segmenter = Segmenter(classes, rules)
     events = segmenter.push(probabilities) + segmenter.close()
-    return [Segment(it.start, it.end, it.label, it.confidence) for it in events if it.end is not None]
+    return [
+        Segment(event.start, event.end, event.label, event.confidence)
+        for event in events
+        if event.end is not None
+    ]

@@ -135,19 +135,21 @@ class Loadable(Network):
         """
         if f"{self._names.input_norm}.weight" in state_dict:
             own, label = self.state_dict().keys(), "the state_dict"
-            theirs = {name: it for name, it in state_dict.items() if name not in own}
+            theirs = {name: tensor for name, tensor in state_dict.items() if name not in own}
             head = self._names.head_in(theirs) is not None
             state = self._translated(_tensors_of(theirs, label), head, label)
-            mixed_in = {name: it for name, it in state_dict.items() if name in own}
+            mixed_in = {name: tensor for name, tensor in state_dict.items() if name in own}
             state_dict = mixed_in | {
-                key: it for key, it in state.items() if head or not key.startswith("head.")
+                key: tensor for key, tensor in state.items() if head or not key.startswith("head.")
             }
         return super().load_state_dict(state_dict, strict, assign)
 
     def _translated(self, theirs: State, head: bool, label: str) -> State:
         """Our state with the values of `theirs`. If all of them fit, the model is made ready to load it."""
         their_head = self._names.head_in(theirs) or self._names.heads[0]
-        left = {name: it for name, it in theirs.items() if head or not name.startswith(f"{their_head}.")}
+        left = {
+            name: tensor for name, tensor in theirs.items() if head or not name.startswith(f"{their_head}.")
+        }
         state = self._state_to_fill(theirs)
         head_entries = renamed(state, "head", their_head) if head else ()
         for name, ours in itertools.chain(self._entries(state), head_entries):

@@ -106,7 +106,7 @@ class ModelSpec:
 
         The constructor's defaults are kept too, so that editing one cannot change a trained model.
         """
-        defaults = {name: it.default for name, it in self._parameters.items() if is_plain_data(it.default)}
+        defaults = {name: own.default for name, own in self._parameters.items() if is_plain_data(own.default)}
         return {key: value for key, value in (defaults | dict(arguments)).items() if key != "graph"}
 
     def fewest_weights(self, arguments: Mapping[str, Any], layout: Layout) -> float:

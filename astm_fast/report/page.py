@@ -133,7 +133,10 @@ def _inline(figure: Figure) -> Markup:
 
 
 def _worst_first(per_class: dict[str, dict[str, Any]]) -> list[tuple[str, dict[str, Any]]]:
-    return sorted(((name, it) for name, it in per_class.items() if it["clips"]), key=lambda row: row[1]["f1"])
+    return sorted(
+        ((name, scores) for name, scores in per_class.items() if scores["clips"]),
+        key=lambda row: row[1]["f1"],
+    )
 
 
 def _confusion(confusion: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
@@ -212,7 +215,9 @@ def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any] | None:
     clip = _clip(evaluator, row)
     blocks = Recognizer(evaluator.checkpoint).graphs(clip)
     # A model of the user's may pool the joints, and a graph over those pools cannot be drawn on the skeleton.
-    drawable = [i for i, it in enumerate(blocks) if it.static.shape[-1] == evaluator.store.layout.num_joints]
+    drawable = [
+        i for i, block in enumerate(blocks) if block.static.shape[-1] == evaluator.store.layout.num_joints
+    ]
     if not drawable:
         return None
     block = max(drawable, key=lambda i: _adaptive_spread(blocks[i]))

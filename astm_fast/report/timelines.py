@@ -36,7 +36,7 @@ class _Stretch(NamedTuple):
 
     @property
     def mistakes(self) -> int:
-        return sum(not it.right for it in (*self.true, *self.found))
+        return sum(not bar.right for bar in (*self.true, *self.found))
 
 
 def class_colours(classes: Sequence[str]) -> dict[str, str]:
@@ -52,12 +52,12 @@ def lay_out_timelines(
     timelines: Sequence[Timelines], store: ClipStore, indices: np.ndarray, typical_frames: int
 ) -> dict[str, Any]:
     """The recordings at `indices` in stretches of one scale; of too many, those with the most mistakes."""
-    longest = max(it.end for it in timelines)
+    longest = max(timeline.end for timeline in timelines)
     width = math.ceil(longest / max(round(longest / (_ACTIONS_A_STRETCH * typical_frames)), 1))
-    stretches = [stretch for i, it in enumerate(timelines) for stretch in _cut(i, it, width)]
-    worst = sorted(stretches, key=lambda it: -it.mistakes)[:_SHOWN_STRETCHES]
+    stretches = [stretch for i, timeline in enumerate(timelines) for stretch in _cut(i, timeline, width)]
+    worst = sorted(stretches, key=lambda stretch: -stretch.mistakes)[:_SHOWN_STRETCHES]
     recordings: dict[int, dict[str, Any]] = {}
-    for stretch in sorted(worst, key=lambda it: (it.recording, it.start)):
+    for stretch in sorted(worst, key=lambda stretch: (stretch.recording, stretch.start)):
         if stretch.recording not in recordings:
             clip = store[indices[stretch.recording]]
             recordings[stretch.recording] = {"name": clip.name, "timed": bool(clip.fps), "stretches": []}
@@ -73,9 +73,9 @@ def _cut(recording: int, timelines: Timelines, width: int) -> list[_Stretch]:
     starts = range(0, timelines.end, width)
     stretches = [_Stretch(recording, start, min(start + width, timelines.end), [], []) for start in starts]
     for side, actions in (("true", true), ("found", found)):
-        for it in actions:
-            for stretch in stretches[it.action.start // width : (it.action.end - 1) // width + 1]:
-                getattr(stretch, side).append(it)
+        for bar in actions:
+            for stretch in stretches[bar.action.start // width : (bar.action.end - 1) // width + 1]:
+                getattr(stretch, side).append(bar)
     return stretches
 
 
@@ -94,7 +94,7 @@ def _placed(stretch: _Stretch, clip: Clip, width: int) -> dict[str, Any]:
                 "width": (min(action.end, stretch.end) - max(action.start, stretch.start)) / width,
                 "when": f"{when(action.start)} to {when(action.end)}",
             }
-            for action, right in sorted(actions, key=lambda it: it.action.start - it.action.end)
+            for action, right in sorted(actions, key=lambda bar: bar.action.start - bar.action.end)
         ]
 
     return {

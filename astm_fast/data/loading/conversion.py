@@ -105,7 +105,7 @@ def is_ignored(clip_id: str, ignored: frozenset[str]) -> bool:
 def _usual_form(entries: list[Entry], hints: Hints) -> Clip | None:
     """A clip of the commonest form in a sample, so that the odd clips are blamed, even if one comes first."""
     sample = [_read_entry(entry, hints).outcome for entry in entries[:: max(len(entries) // 5, 1)][:9]]
-    clips = [it.clip for it in sample if not isinstance(it, ValueError)]
+    clips = [outcome.clip for outcome in sample if not isinstance(outcome, ValueError)]
     forms = Counter(map(describe, clips))
     return max(clips, key=lambda clip: forms[describe(clip)], default=None)
 

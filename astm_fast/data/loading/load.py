@@ -120,7 +120,9 @@ def prepare(
 
 def _check_destination(source: Path, out: Path, overwrite: bool) -> None:
     ours = {name + end for name in (INDEX_FILE, POINTS_FILE) for end in ("", _PARTIAL)}
-    names = {it.name for it in out.iterdir() if not it.name.startswith(".")} if out.is_dir() else set()
+    names = (
+        {entry.name for entry in out.iterdir() if not entry.name.startswith(".")} if out.is_dir() else set()
+    )
     if out.is_file() or (names - ours and not (is_store(out) and POINTS_FILE in names)):
         raise ValueError(f"{out}: it exists and is not a clip store; choose another --out")
     if is_store(out) and not overwrite:
@@ -212,7 +214,11 @@ def _warn_of_omissions(store: ClipStore) -> None:
         rest = [f"and {len(notes) - _SHOWN_OMISSIONS} more"] if len(notes) > _SHOWN_OMISSIONS else []
         warnings.warn("\n  ".join(notes[:_SHOWN_OMISSIONS] + rest), stacklevel=3)
     strays = store.origin.get("strays", ())
-    if odd := [it for it in strays if "/" in it and it.lower().endswith(_DATA_SUFFIXES) and not is_note(it)]:
+    if odd := [
+        stray
+        for stray in strays
+        if "/" in stray and stray.lower().endswith(_DATA_SUFFIXES) and not is_note(stray)
+    ]:
         warnings.warn(
             f"{len(odd)} files are in no known format and are left out, such as {odd[0]}", stacklevel=3
         )

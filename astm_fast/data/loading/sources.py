@@ -98,7 +98,7 @@ def is_one_clip(path: Path) -> bool:
     """Whether `path` is a clip's file or one video's frames, as opposed to a data set."""
     if not path.is_dir():
         return not is_archive(path) and not _ANNOTATIONS_FILE.fullmatch(path.name)
-    has_folders = any(it.is_dir() and not it.name.startswith(".") for it in path.iterdir())
+    has_folders = any(entry.is_dir() and not entry.name.startswith(".") for entry in path.iterdir())
     return not has_folders and list_clips(path) == [path]
 
 
@@ -116,7 +116,7 @@ def layout_file_near(path: Path) -> Path | None:
 def is_note(path: str) -> bool:
     """Whether a file's name says that it describes the data, whatever its format."""
     name = path.rpartition("/")[2]
-    return any(it.fullmatch(name) for it in (_LAYOUT_FILE, _ANNOTATIONS_FILE, _NOTE_FILE))
+    return any(pattern.fullmatch(name) for pattern in (_LAYOUT_FILE, _ANNOTATIONS_FILE, _NOTE_FILE))
 
 
 def _stamp(name: str, stat: os.stat_result) -> str:
@@ -132,13 +132,13 @@ def _walk(root: Path) -> tuple[list[Entry], list[str], list[str]]:
     def visit(folder: str, prefix: str, above: frozenset[str]) -> None:
         with os.scandir(folder) as listing:
             items = sorted(
-                (it for it in listing if not it.name.startswith((".", "~$", "__MACOSX"))), key=_name
+                (entry for entry in listing if not entry.name.startswith((".", "~$", "__MACOSX"))), key=_name
             )
         names, real = [item.name for item in items], os.path.realpath(folder)
         is_output = POINTS_FILE in names or _RUN_FILES.issubset(names)
         if real in above or (prefix and is_output):
             return
-        files = {it.name: it for it in items if not it.is_dir() and not is_note(it.name)}
+        files = {entry.name: entry for entry in items if not entry.is_dir() and not is_note(entry.name)}
         videos = _videos_among(files)
         frames = {name for names in videos.values() for name in names}
         for item in items:
@@ -200,11 +200,13 @@ def _name(item: os.DirEntry[str]) -> str:
 
 
 def _classify(source: Source, found: list[Entry]) -> None:
-    layouts = sorted((it for it in source.strays if _LAYOUT_FILE.fullmatch(it.rpartition("/")[2])), key=len)
+    layouts = sorted(
+        (stray for stray in source.strays if _LAYOUT_FILE.fullmatch(stray.rpartition("/")[2])), key=len
+    )
     if layouts:
         source.layout_file = source.path / layouts[0]
         source.strays.remove(layouts[0])
-    for name in [it for it in source.strays if _ANNOTATIONS_FILE.fullmatch(it.rpartition("/")[2])]:
+    for name in [stray for stray in source.strays if _ANNOTATIONS_FILE.fullmatch(stray.rpartition("/")[2])]:
         source.annotations.append(source.path / name)
         source.strays.remove(name)
     if not (archives := _archives(source, found)):
@@ -215,10 +217,11 @@ def _classify(source: Source, found: list[Entry]) -> None:
         names = ", ".join(archive.name for archive in archives[:5])
         raise ValueError(f"{source.path}: it holds several data sets ({names}); give one of them")
     if not source.clips and not source.archives:
-        kinds = Counter(os.path.splitext(it)[1] for it in source.strays if not is_note(it))
+        kinds = Counter(os.path.splitext(stray)[1] for stray in source.strays if not is_note(stray))
         usual = max(kinds, key=kinds.__getitem__, default="")
         hint = next(
-            (f", only files such as {it}" for it in source.strays if usual and it.endswith(usual)), ""
+            (f", only files such as {stray}" for stray in source.strays if usual and stray.endswith(usual)),
+            "",
         )
         raise ValueError(f"{source.path}: it holds no clips{hint}; {unread_format(usual)}")
 
@@ -229,7 +232,9 @@ def _archives(source: Source, found: list[Entry]) -> list[Path]:
         return []
     arrays = [Path(entry.path) for entry in found]
     pickles = [
-        source.path / it for it in source.strays if "/" not in it and it.lower().endswith(PICKLE_SUFFIXES)
+        source.path / stray
+        for stray in source.strays
+        if "/" not in stray and stray.lower().endswith(PICKLE_SUFFIXES)
     ]
     return list(filter(agcn_labels, arrays)) or list(filter(is_archive, arrays + pickles))
 
@@ -238,7 +243,8 @@ def _place(root: Path, found: list[Entry]) -> list[Entry]:
     """Read `[wrapper/][split/]class/.../clip` from the paths."""
     folders = {entry.id.rpartition("/")[0] for entry in found}
     parts = {
-        it: [name for name in it.split("/") if name and not _NTU_FOLDER.fullmatch(name)] for it in folders
+        folder: [name for name in folder.split("/") if name and not _NTU_FOLDER.fullmatch(name)]
+        for folder in folders
     }
     nested = [names for names in parts.values() if names]
     while (
@@ -275,7 +281,7 @@ def _place(root: Path, found: list[Entry]) -> list[Entry]:
 def _splits(folders: set[str]) -> dict[str, str | None]:
     """The split of each folder, if they are splits: `train` alone, or `data_train` with `data_test`."""
     parsed = {folder: parse_split(folder) for folder in folders}
-    splits, rests = ({it[i] for it in parsed.values()} for i in (0, 1))
+    splits, rests = ({parts[i] for parts in parsed.values()} for i in (0, 1))
     if None in splits or len(rests) != 1 or (len(splits) == 1 and rests != {""}):
         return {}
     return {folder: split for folder, (split, _) in parsed.items()}
@@ -288,7 +294,7 @@ def _unlike_splits(paths: list[list[str]]) -> dict[str, str | None]:
         for names in paths
     }
     roles = {
-        top: next((role for role, it in _SPLIT_WORDS.items() if it & set(own)), None)
+        top: next((role for role, known in _SPLIT_WORDS.items() if known & set(own)), None)
         for top, own in words.items()
     }
     train = next((top for top, role in roles.items() if role == "train"), None)

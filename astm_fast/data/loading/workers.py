@@ -26,7 +26,9 @@ def map_files(
 ) -> Generator[T, None, None]:
     if workers is None:
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        workers = min(cores, _MAX_WORKERS) if sum(it.size for it in entries) > _SMALL_SOURCE_BYTES else 1
+        workers = (
+            min(cores, _MAX_WORKERS) if sum(entry.size for entry in entries) > _SMALL_SOURCE_BYTES else 1
+        )
     if workers == 1:
         yield from map(read, entries)
         return
