@@ -1,4 +1,4 @@
-"""The steps of a program that no kernel takes. The layers leave them to PyTorch, and a program to NumPy."""
+"""Steps that no kernel takes. The layers leave them to PyTorch, and a recorded program to NumPy."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -16,7 +16,7 @@ import numpy as np
 from astm_fast.bindings import extensions
 from astm_fast.bindings.array_steps import ARRAY_STEPS
 from astm_fast.bindings.forward import KERNELS
-from astm_fast.bindings.guard import FLOAT_BYTES, LINE_FLOATS, Guard, Shape, aligned_zeros
+from astm_fast.bindings.guard import FLOAT_BYTES, LINE_FLOATS, Guard, Shape, array_address
 
 # Cache lines between two slots. With an odd number of lines for each, they fall into different cache sets.
 _GAP = 6
@@ -72,27 +72,31 @@ class Program:
 
         One copy shares each call among `threads`. Several have a thread each, and never wait for one another.
         """
-        if workspaces.dtype != np.float32 or workspaces.shape[1] != self.size:
-            raise ValueError(f"expected workspaces of {self.size} floats, not {workspaces.shape}")
+        array_address("the workspaces", workspaces, "float32", (len(workspaces), self.size))
         if (kernels, threads) not in self._linked:
-            self._linked[kernels, threads] = self._link(kernels, threads)
-        for stage in self._linked[kernels, threads]:
-            stage(workspaces)
+            self._linked[kernels, threads] = self._first_run(workspaces[:1], kernels, threads)
+            workspaces = workspaces[1:]
+        if len(workspaces):
+            for stage in self._linked[kernels, threads]:
+                stage(workspaces)
 
-    def _link(self, kernels: ModuleType, threads: int) -> list[_Stage]:
+    def _first_run(self, workspace: np.ndarray, kernels: ModuleType, threads: int) -> list[_Stage]:
+        """Run the steps one by one, and give the stages that repeat them."""
         stages: list[_Stage] = []
         for compiled, steps in itertools.groupby(self.steps, lambda step: step.kernel in KERNELS):
             if compiled:
-                stages.append(self._compiled_stage(list(steps), kernels, threads))
+                stages.append(self._run_kernels(list(steps), workspace, kernels, threads))
             else:
-                stages += [functools.partial(self._run_in_numpy, step) for step in steps]
+                stages.append(functools.partial(self._run_in_numpy, list(steps)))
+                stages[-1](workspace)
         return stages
 
-    def _compiled_stage(self, steps: list[Step], kernels: ModuleType, threads: int) -> _Stage:
-        """The extension learns the calls by making them once, here on zeros."""
+    def _run_kernels(
+        self, steps: list[Step], workspace: np.ndarray, kernels: ModuleType, threads: int
+    ) -> _Stage:
+        """The extension keeps these calls as it makes them, so the stage repeats them all in one."""
         native: Any = extensions.load("_cpu")
-        calls, zeros = native.Program(), aligned_zeros(self.size)
-        base = zeros.ctypes.data
+        calls, base = native.Program(), workspace.ctypes.data
         guard = _WorkspaceGuard(self._constants, self._starts, base, threads)
         try:
             native.record_into(calls)
@@ -104,14 +108,15 @@ class Program:
         calls.relocate({base + offset: offset for offset in offsets})
         return lambda workspaces: calls.run(workspaces.ctypes.data, len(workspaces), workspaces.strides[0])
 
-    def _run_in_numpy(self, step: Step, workspaces: np.ndarray) -> None:
+    def _run_in_numpy(self, steps: list[Step], workspaces: np.ndarray) -> None:
         def array(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(array, value))
             return self.view(workspaces, value) if isinstance(value, Slot) else value
 
-        inputs = {name: array(value) for name, value in step.inputs.items()}
-        ARRAY_STEPS[step.kernel].run(_call(inputs), *array(step.outputs))
+        for kernel, inputs, outputs in steps:
+            arrays = {name: array(value) for name, value in inputs.items()}
+            ARRAY_STEPS[kernel].run(_call(arrays), *array(outputs))
 
 
 def _call(inputs: dict[str, Any]) -> SimpleNamespace:
