@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 # In float32, the order of a sum and a GPU's approximate `exp` alone can cost several times PyTorch's error.
+# The allowance for that is a judgement.
 _LEAST_ALLOWANCE = 2e-5
 
 

@@ -86,7 +86,8 @@ def release_memory() -> None:
 def fill_result(kernel: Callable[..., None], arguments: Arguments, out: Tensor, norm: Norm) -> Tensor | None:
     """Run a forward kernel whose last argument is for the moments of `out`. Gives them, if `norm` trains."""
     if not norm.training:
-        return kernel(*arguments)
+        kernel(*arguments)
+        return None
     threads = arguments[0][-1]  # each has a part of its own
     moments = empty((threads, 3, out.shape[3]), torch.float32, CPU)
     kernel(*arguments[:-1], moments.data_ptr())

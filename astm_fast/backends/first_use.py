@@ -24,6 +24,7 @@ Runner = Callable[[list[Tensor]], Any]
 # The numbers below are judgements, tried in Triton's interpreter and in a simulator, but not on a GPU.
 # A result that is all zeros or not finite proves little: some are zero until the first update, and float16
 # overflows until its loss scale has settled. Such binaries are checked again, up to this many times.
+# This number and the two allowances below are judgements.
 _ATTEMPTS = 32
 # Rounding that flips one ReLU can move a float32 result by much more than it moves any value.
 _LEAST_ALLOWANCE = 1e-2

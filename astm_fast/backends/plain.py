@@ -24,6 +24,7 @@ from astm_fast.kernels.interface import (
 Results = Sequence[Tensor | None]
 
 # Bodies are taken a few at a time, so that a batch that fills the GPU can still be checked.
+# The size is a judgement, and changes no result.
 _ELEMENTS_AT_ONCE = 2**20
 
 

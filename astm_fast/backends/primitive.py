@@ -5,7 +5,8 @@ A primitive is a `NamedTuple` of its inputs, in the types of `kernels/interface.
 - `run(backend)` allocates the outputs, has `backend.fill(self, *outputs)` write them, and returns them.
 - `reference()` returns those outputs in plain PyTorch. It may be given a few of the bodies, and `bodies` is
   then a tensor. GPU kernels are compared with it at their first use, and replaced by it if they fail.
-- `on_cpu(kernels, *outputs)` checks each tensor, and hands its address to the C++ kernel.
+- `on_cpu(kernels, *outputs)` checks each tensor, and hands its address to the C++ kernel. A forward
+  primitive leaves the checks to `bindings/forward.py`, whose `KERNELS` can be replayed and exported.
 
 Its Triton launcher takes those fields that it names, and then the outputs.
 """

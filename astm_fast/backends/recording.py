@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from astm_fast.backends import cpu, load_backend
 from astm_fast.bindings.forward import KERNELS
@@ -37,21 +38,20 @@ class _Tracer:
         self.backend = backend
         self.steps: list[Step] = []
         self.constants: list[weakref.ref[Tensor]] = []
-        self._slots: dict[int, tuple[Tensor, Slot]] = {}  # while a tensor is held, its `id` is its own
+        self._slots = WeakIdKeyDictionary()  # so that activations are freed as in any other call
 
     def new_slot(self, tensor: Tensor) -> Slot:
-        slot = Slot(tensor.shape)
-        self._slots[id(tensor)] = tensor, slot
+        slot = self._slots[tensor] = Slot(tensor.shape)
         return slot
 
     def stand_in(self, tensor: Tensor) -> Slot | Tensor:
-        return self._slots[id(tensor)][1] if id(tensor) in self._slots else tensor.detach()
+        return self._slots[tensor] if tensor in self._slots else tensor.detach()
 
     def add(self, kernel: str, fields: dict[str, Any], outputs: Sequence[Tensor]) -> None:
         inputs = {name: map_tensors(value, self.stand_in) for name, value in fields.items()}
         if slots_in(inputs.values()):  # a call that reads no slot makes a constant
             read = tensors_of(list(fields.values()))
-            self.constants += [weakref.ref(tensor) for tensor in read if id(tensor) not in self._slots]
+            self.constants += [weakref.ref(tensor) for tensor in read if tensor not in self._slots]
             self.steps.append(Step(kernel, inputs, tuple(map(self.new_slot, outputs))))
 
 

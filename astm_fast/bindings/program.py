@@ -18,7 +18,7 @@ from astm_fast.bindings.array_steps import ARRAY_STEPS
 from astm_fast.bindings.forward import KERNELS
 from astm_fast.bindings.guard import FLOAT_BYTES, LINE_FLOATS, Guard, Shape, array_address
 
-# Cache lines between two slots. With an odd number of lines for each, they fall into different cache sets.
+# Cache lines between two slots, by judgement. Each takes an odd number, so they fall into different sets.
 _GAP = 6
 
 

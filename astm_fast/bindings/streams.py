@@ -18,7 +18,7 @@ STREAMS = {
     "pose": (1, 0),
     "reach": (0, 1 + NUM_TIPS),
 }
-MAX_STREAMS = 16
+MAX_STREAMS = 16  # the kernel takes them in 64 bits, four each
 
 # The rows of `joint_columns`, as in `Relative` in csrc/high_order_features.h. A landmark takes two.
 PARENT, MIRROR, CENTRE, PART, NECK, HIP, TIPS = 0, 1, 2, 4, 6, 8, 10

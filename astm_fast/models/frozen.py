@@ -19,7 +19,7 @@ from astm_fast.ops.hooks import has_global_hooks
 
 M = TypeVar("M", bound=nn.Module)
 
-# The clip lengths for which the feature of an absent person is kept.
+# The clip lengths for which the feature of an absent person is kept: a judgement, to bound the memory.
 _KEPT_LENGTHS = 64
 
 

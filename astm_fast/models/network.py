@@ -16,7 +16,7 @@ from astm_fast.nn.spatial import collecting_graphs
 from astm_fast.ops.context import Context, check_shapes, start_context
 
 # In inference on a CPU, bodies go through the network in groups of about this many rows (frames x joints)
-# for each thread.
+# for each thread. It is a judgement: two bodies of 64 frames and 25 joints.
 _CACHED_ROWS = 3200
 
 # From the last block's bodies, `(B, T, V, width)`, to a feature of each, `(B, ...)`.

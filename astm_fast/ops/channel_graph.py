@@ -29,6 +29,7 @@ from astm_fast.ops.context import Context, check_shapes, start_context
 from astm_fast.ops.temporal_conv import TemporalConvBackward, project, worth_recomputing
 from astm_fast.ops.weights import as_dense, one_matrix
 
+# A judgement: twice the depth of CTR-GCN's widest block.
 MAX_TRITON_DEPTH = 64
 
 

@@ -26,7 +26,7 @@ from astm_fast.ops.context import Context, check_shapes, start_context
 from astm_fast.ops.joint_sums import JointSums
 from astm_fast.ops.weights import as_dense, by_subset
 
-MAX_TRITON_JOINTS = 64
+MAX_TRITON_JOINTS = 64  # a judgement; larger skeletons take the reference
 
 
 def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:

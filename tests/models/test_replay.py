@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -212,6 +213,19 @@ def test_a_result_of_pytorch_is_not_taken_for_a_constant():
     assert len(recording.trace(lambda x: activate(activate(x), x), [x]).steps) == 2
     assert recording.trace(lambda x: activate(activate(x), x + 1), [x]) is None
     assert recording.trace(lambda x: activate(activate(x) + 1), [x]) is None
+
+
+def test_a_trace_keeps_no_activation_alive():
+    affine, results = torch.ones(5, 8), []
+
+    def function(x):
+        for _ in range(3):
+            x = recording.run(Activate(x, Activation(affine), True, None))
+            results.append(weakref.ref(x))
+        assert [result() is None for result in results] == [True, True, False]
+        return x
+
+    assert len(recording.trace(function, [torch.zeros(1, 4, 5, 8)]).steps) == 3
 
 
 def test_a_subclass_may_count_its_calls_and_keeps_its_constants(monkeypatch):

@@ -11,13 +11,12 @@ import astm_fast
 from astm_fast.backends import cpu
 from astm_fast.backends.comparison import failure_of
 from astm_fast.bindings import extensions
+from astm_fast.bindings.streams import STREAMS, stream_channels
 from astm_fast.layouts import Layout, get_layout
 from astm_fast.ops.high_order_features import (
-    STREAMS,
     check_features,
     high_order_features,
     high_order_features_reference,
-    stream_channels,
 )
 from tests.data.feature_paths import on_each_kernel, on_each_path
 
