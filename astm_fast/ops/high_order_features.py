@@ -35,8 +35,6 @@ from astm_fast.bindings.streams import (
     joint_columns,
     parse_streams,
 )
-from astm_fast.bindings.streams import HIP as HIP
-from astm_fast.bindings.streams import MIRROR as MIRROR
 from astm_fast.bindings.streams import stream_channels as stream_channels
 from astm_fast.layouts import Layout, get_layout
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 import astm_fast
+from astm_fast.bindings.streams import STREAMS
 from astm_fast.data import Clip, ClipStore, save_clip
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.layouts import LAYOUTS, named_parts
-from astm_fast.ops.high_order_features import STREAMS
 from astm_fast.training import load_checkpoint
 from tests.training.tiny import TINY
 
