@@ -3,14 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from astm_fast.video.camera import Camera
 from astm_fast.video.decoding import VideoError, is_video
 from astm_fast.video.estimation import estimate_videos, keypoint_file, read_video
 from astm_fast.video.estimators import PoseEstimator, PoseOptions, register_estimator
-from astm_fast.video.overlay import write_overlay
 
 if TYPE_CHECKING:
+    from astm_fast.video.camera import Camera
     from astm_fast.video.folders import keypoints_of, list_videos, write_keypoints
+    from astm_fast.video.overlay import write_overlay
 
 __all__ = ["Camera", "PoseEstimator", "PoseOptions", "VideoError", "estimate_videos", "is_video"]
 __all__ += ["keypoint_file", "keypoints_of", "list_videos", "read_video", "register_estimator"]
@@ -18,7 +18,8 @@ __all__ += ["write_keypoints", "write_overlay"]
 
 
 def __getattr__(name: str) -> Any:
-    """Folders load on first use, so that a prediction does not wait for the machinery of data sets."""
+    """The camera, overlays and folders load on first use, so that a prediction does not wait for them."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.folders"), name)
+    home = {"Camera": "camera", "write_overlay": "overlay"}.get(name, "folders")
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
