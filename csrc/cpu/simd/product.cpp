@@ -91,19 +91,22 @@ template <int Lanes, int Width, bool Ragged, int Rows>
   if (pass.prefetch) ahead = pass.prefetch->claim(kPace * depth * pass.extent.terms, ahead);
   V sums[Rows][Width] = {};
   for (Index term = 0; term < pass.extent.terms; ++term, a += pass.a.term, b += pass.b.term) {
+    const Element *a_k = a, *b_k = b;
 #pragma GCC unroll kUnrolled
     for (Index k = 0; k < depth; ++k, ahead += kPace) {
       __builtin_prefetch(ahead, 0, 2);
       Elements values[Width];
 #pragma GCC unroll 8
-      for (int j = 0; j < kWhole; ++j) values[j] = load<Elements>(b + k * pass.b.step + offsets[j]);
-      if constexpr (Ragged) values[kWhole] = load_some(b + k * pass.b.step + offsets[kWhole], some);
+      for (int j = 0; j < kWhole; ++j) values[j] = load<Elements>(b_k + offsets[j]);
+      if constexpr (Ragged) values[kWhole] = load_some(b_k + offsets[kWhole], some);
 #pragma GCC unroll 12
       for (int i = 0; i < Rows; ++i) {
-        const Elements factor = a[k * pass.a.step + i * pass.a.row] - Elements{};
+        const Elements factor = a_k[i * pass.a.row] - Elements{};
 #pragma GCC unroll 8
-        for (int j = 0; j < Width; ++j) sums[i][j] = multiply_add(factor, values[j], sums[i][j]);
+        for (int j = 0; j < Width; ++j) sums[i][j] = in_register(multiply_add(factor, values[j], sums[i][j]));
       }
+      a_k = in_register(a_k + pass.a.step);
+      b_k = in_register(b_k + pass.b.step);
     }
   }
   if (kBfloat16 && pass.c.rounded) {

@@ -58,6 +58,25 @@ inline V splat(float value) {
   return value - V{};
 }
 
+// The same value, which must be in a register at this point. No instruction comes of it. Without this, Clang
+// merges the steps of an unrolled loop: it moves later loads up, and gives each a pointer of its own. That
+// spills a tile which fills the registers. GCC keeps the steps apart by itself.
+template <class T>
+[[gnu::always_inline]] inline T in_register(T value) {
+#ifdef __clang__
+  if constexpr (sizeof(T) == sizeof(void*)) {
+    asm("" : "+r"(value));
+  } else {
+#if defined(__x86_64__)
+    asm volatile("" : "+v"(value));
+#elif defined(__aarch64__)
+    asm volatile("" : "+w"(value));
+#endif
+  }
+#endif
+  return value;
+}
+
 template <class V>
 inline void add_to(float* to, V value) {
   store(to, load<V>(to) + value);
