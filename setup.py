@@ -26,6 +26,7 @@ from setuptools.command.build_ext import build_ext
 CSRC = Path(__file__).resolve().parent / "csrc"
 SANITIZE = os.environ.get("ASTM_FAST_SANITIZE") == "1"
 
+MACOS = sys.platform == "darwin"
 MACHINE = platform.machine().lower().replace("amd64", "x86_64").replace("aarch64", "arm64")
 
 
@@ -47,14 +48,6 @@ VARIANTS = {
     "baseline_bf16": Variant(f"{BFLOAT16} -O1"),  # only for tests, so it is built in haste
     "avx512_bf16": Variant(f"{BFLOAT16} {AVX512} -mavx512bf16", "x86_64"),
 }
-
-# The flags that compile and link OpenMP code. On macOS, Python's and OpenMP's symbols come from the process,
-# where torch has loaded libomp; a module for a process without torch must add a libomp to LDFLAGS.
-OPENMP_COMPILE, OPENMP_LINK = (
-    ("-Xpreprocessor -fopenmp", "-undefined dynamic_lookup")
-    if sys.platform == "darwin"
-    else ("-fopenmp",) * 2
-)
 
 NVCC_TARGETS = (
     "-gencode arch=compute_75,code=compute_75 -gencode arch=compute_80,code=sm_80 "
@@ -112,16 +105,19 @@ def compiler_error(flags: str) -> str | None:
     return (done.stderr.strip().partition("\n")[0] or "it gives no reason") if done.returncode else None
 
 
-def check_compiler() -> None:
-    """Raises NotBuilt unless the compiler has what every variant needs."""
-    if error := compiler_error("-std=c++17"):
-        raise NotBuilt(f"`{cxx()}` cannot build C++17 ({error})")
-    if error := compiler_error(f"{OPENMP_COMPILE} {OPENMP_LINK}"):
-        raise NotBuilt(
-            f"`{cxx()}` has no OpenMP ({error}). Clang needs the library libomp: `apt install libomp-dev` "
-            "(libomp-14-dev for clang-14), `dnf install libomp-devel` or `conda install llvm-openmp`. "
-            "Then install astm-fast again"
-        )
+def openmp_library() -> str:
+    """The link flags that supply the threads: PyTorch's own library if possible, so that both share them."""
+    if MACOS:
+        # Python's and OpenMP's symbols come from the process, where torch has loaded libomp.
+        # A module for a process without torch must add a libomp to LDFLAGS.
+        return "-undefined dynamic_lookup"
+    for flags in ("-Wl,--no-as-needed -l:libgomp.so.1", "-fopenmp"):
+        if not (error := compiler_error(flags)):
+            return f"{flags} -pthread"
+    raise NotBuilt(
+        f"`{cxx()}` finds no OpenMP library ({error}). Install GCC's libgomp or Clang's libomp, as with "
+        "`apt install libgomp1` or `apt install libomp-dev`, and then install astm-fast again"
+    )
 
 
 def why_left_out(variant: Variant) -> str | None:
@@ -134,7 +130,8 @@ def why_left_out(variant: Variant) -> str | None:
 
 def cpu_recipe(variants: list[str]) -> tuple[list[Unit], str]:
     """cpu/*.cpp once, cpu/simd/*.cpp once for each of these variants, and the link command."""
-    common = " ".join([host_compile(), OPENMP_COMPILE, *(f"-DASTM_HAS_{name.upper()}" for name in variants)])
+    openmp = "-Xpreprocessor -fopenmp" if MACOS else "-fopenmp"
+    common = " ".join([host_compile(), openmp, *(f"-DASTM_HAS_{name.upper()}" for name in variants)])
     units = [(source, source.stem, common) for source in sorted(CSRC.glob("cpu/*.cpp"))]
     units += [
         (source, f"{name}/{source.stem}", f"{common} -DASTM_ISA={name} {VARIANTS[name].flags}")
@@ -143,7 +140,7 @@ def cpu_recipe(variants: list[str]) -> tuple[list[Unit], str]:
         if not (name.endswith("_bf16") and source.stem == "high_order_features")  # which has no product
     ]
     sanitizers = "-fsanitize=address,undefined" if SANITIZE else ""
-    return units, " ".join([cxx(), "-shared", OPENMP_LINK, sanitizers, os.environ.get("LDFLAGS", "")])
+    return units, " ".join([cxx(), "-shared", openmp_library(), sanitizers, os.environ.get("LDFLAGS", "")])
 
 
 def cuda_recipe() -> tuple[list[Unit], str]:
@@ -193,7 +190,8 @@ class NinjaBuild(build_ext):
                 self.build_extension(extension)
 
     def build_cpu(self, target: Path) -> Path:
-        check_compiler()
+        if error := compiler_error("-std=c++17"):
+            raise NotBuilt(f"`{cxx()}` cannot build C++17 ({error})")
         reasons = {name: why_left_out(variant) for name, variant in VARIANTS.items()}
         built = run_ninja(self.folder / "_cpu", *cpu_recipe([name for name in reasons if not reasons[name]]))
         target.with_name("_cpu.json").write_text(json.dumps(reasons), encoding="utf-8")

@@ -8,6 +8,14 @@
 #include <new>
 #include <vector>
 
+// What GCC makes of `#pragma omp parallel`, and every OpenMP library offers. Clang's own translation needs
+// libomp, whose threads would compete with those of the libgomp that PyTorch brings on Linux.
+extern "C" {
+void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+int omp_get_thread_num();
+int omp_get_num_threads();
+}
+
 namespace astm {
 namespace {
 
@@ -66,14 +74,17 @@ void* Scratch::bytes(std::size_t count) {
 void run_parts(Index parts, void (*function)(const void*, Index), const void* context) {
   if (parts == 1) return function(context, 0);
   std::atomic<bool> failed{false};
-#pragma omp parallel for num_threads(parts) schedule(static)
-  for (Index part = 0; part < parts; ++part) {
-    try {
-      function(context, part);
-    } catch (const std::bad_alloc&) {
-      failed = true;
+  auto share = [&] {
+    // The team may have fewer threads than were asked for.
+    for (Index part = omp_get_thread_num(); part < parts; part += omp_get_num_threads()) {
+      try {
+        function(context, part);
+      } catch (const std::bad_alloc&) {
+        failed = true;
+      }
     }
-  }
+  };
+  GOMP_parallel([](void* data) { (*static_cast<decltype(share)*>(data))(); }, &share, parts, 0);
   if (failed) throw std::bad_alloc();
 }
 

@@ -38,10 +38,10 @@ def build(tmp_path, monkeypatch):
     return run
 
 
-def compiler_without(flag, folder):
+def compiler_without(folder, *flags):
     script = folder / "limited-c++"
-    refusal = f'case " $* " in *" {flag} "*) echo "no {flag}" >&2; exit 1;; esac'
-    script.write_text(f'#!/bin/sh\n{refusal}\nexec c++ "$@"\n')
+    refusals = [f'case " $* " in *" {flag} "*) echo "no {flag}" >&2; exit 1;; esac' for flag in flags]
+    script.write_text("\n".join(["#!/bin/sh", *refusals, 'exec c++ "$@"']))
     script.chmod(0o755)
     return script
 
@@ -56,16 +56,17 @@ def test_without_a_compiler_the_build_succeeds_and_keeps_the_reason(build):
 
 
 @needs_compiler
+@pytest.mark.skipif(sys.platform != "linux", reason="on macOS, OpenMP comes from the process")
 def test_a_compiler_without_openmp_is_told_how_to_get_it(build, tmp_path):
-    build(compiler_without("-fopenmp", tmp_path))
-    assert "has no OpenMP (no -fopenmp)" in why_not_built()
+    build(compiler_without(tmp_path, "-l:libgomp.so.1", "-fopenmp"))
+    assert "finds no OpenMP library (no -fopenmp)" in why_not_built()
     assert "apt install libomp-dev" in why_not_built()
 
 
 @needs_compiler
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86-64 has variants with flags of their own")
 def test_an_old_compiler_leaves_out_only_the_variant_that_it_cannot_build(build, tmp_path):
-    folder = build(compiler_without("-mavx512bf16", tmp_path))
+    folder = build(compiler_without(tmp_path, "-mavx512bf16"))
     reasons = json.loads((folder / "_cpu.json").read_text())
     built = {"baseline", "avx2", "avx512", "baseline_bf16"}
     assert {name for name in reasons if not reasons[name]} == built
@@ -80,3 +81,10 @@ def test_each_variant_that_cannot_run_has_its_reason(tmp_path, monkeypatch):
     assert unavailable_variants() == {}
     (tmp_path / "_cpu.json").write_text(json.dumps({"baseline": None, "avx2": None, "avx512": "too old"}))
     assert unavailable_variants() == {"avx2": "this processor lacks it", "avx512": "not built: too old"}
+
+
+def test_only_the_runtime_starts_threads():
+    """Clang would turn a parallel pragma into calls of libomp, which the module does not link."""
+    sources = [file for file in (ROOT / "csrc").rglob("*") if file.is_file()]
+    lines = {line.strip() for file in sources for line in file.read_text(encoding="utf-8").splitlines()}
+    assert {line for line in lines if line.startswith("#pragma omp")} == {"#pragma omp simd"}

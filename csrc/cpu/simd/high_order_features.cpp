@@ -1,6 +1,8 @@
 // The feature kernel on a CPU: a team is one thread, and the cells of a row are its SIMD lanes.
 #include "high_order_features.h"
 
+#include "cpu/runtime.h"
+
 namespace astm::features::ASTM_ISA {
 namespace {
 
@@ -45,8 +47,7 @@ struct Thread {
 }  // namespace
 
 void launch(const Params& params, int, uintptr_t) {
-#pragma omp parallel for num_threads(params.teams) schedule(static) if (params.teams > 1)
-  for (int rank = 0; rank < params.teams; ++rank) run(params, Thread{}, rank);
+  parallel(params.teams, [&](Index rank) { run(params, Thread{}, rank); });
 }
 
 }  // namespace astm::features::ASTM_ISA
