@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from astm_fast.backends import extensions
+from astm_fast.bindings import extensions
 
 
 def unavailable_variants() -> dict[str, str]:

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from astm_fast.backends import extensions
 from astm_fast.backends.cpu_variants import unavailable_variants
+from astm_fast.bindings import extensions
 
 ROOT = Path(__file__).parents[2]
 needs_compiler = pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
