@@ -72,7 +72,7 @@ class Features {
   }
 
  private:
-  static constexpr Index kRowLength = 128;
+  static constexpr Index kRowLength = 128;  // the depth of one product over several frames; a judgement
 
   In metric(Index subset) const { return {similarity_.metric + subset * depth_ * depth_, depth_}; }
 

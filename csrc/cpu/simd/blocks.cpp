@@ -118,7 +118,7 @@ Panels spread_weight(const Weight& weight, bool forward, Index threads, float* t
 }
 
 // The multiplications for each value that is spread or gathered, from which the scheme is the faster way.
-// Backward has two products for the same sums.
+// Backward has two products for the same sums. The three are judgements, for which no timings were kept.
 constexpr Index kForwardFrom = 112, kBackwardFrom = 64, kWideVectorsFrom = 128;
 
 bool is_wide(const Weight& weight, Index least) {
@@ -132,7 +132,7 @@ bool is_wide(const Weight& weight, Index least) {
 // Whether no channel's weights, in or out, are far smaller than another's. Sums of channels would drown such
 // a one in rounding, and a pruned one would not stay 0.
 bool is_even(const Weight& weight) {
-  constexpr float kMostRatio = 64;  // of the channels' norms
+  constexpr float kMostRatio = 64;  // of the channels' norms; a judgement, which gives up 6 of 24 bits
   const Index c_in = weight.c_in, c_out = weight.c_out;
   Scratch scratch;
   float *of_input = take(scratch, c_in + c_out), *of_output = of_input + c_in;
@@ -161,6 +161,7 @@ bool is_even(const Weight& weight) {
 constexpr Index kFlagSize = 16;
 
 bool is_worth_splitting(const Batch& batch, const Weight& weight, Index least) {
+  // Judgements: a block has a quarter of the rows, and a weight that came unpacked must first be spread.
   constexpr Index kRowsOfBody = 96, kRowsToRepayPacking = 512;
   const Index rows = batch.frames * batch.joints, rows_of_thread = batch.bodies * rows / batch.threads;
   // Wider vectors speed up the products, but not the sums, which wait for the cache.

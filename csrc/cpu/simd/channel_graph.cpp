@@ -17,7 +17,7 @@ struct Sizes {
   Index features = depth + 2;  // of a pair: tanh(p - q), then `base`, then the 1 that meets `graph_bias`
   Index padded = whole_vectors(channels);
 
-  // The channels whose graphs are held at once.
+  // The channels whose graphs are held at once. The limits are a judgement, to keep them in L2.
   Index held() const {
     constexpr Index kFloats = 1 << (kLanes > 8 ? 17 : 16), kMost = 64;
     const Index fitting = min(max(kFloats / (pairs * subsets) / kLanes, 1) * kLanes, kMost);

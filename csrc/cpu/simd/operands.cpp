@@ -146,7 +146,8 @@ void pack_panels(const Weight& weight, bool forward, bool with_sums, Index threa
   const Index depth = forward ? weight.c_in : weight.c_out, size = depth * kPanel;
   const Index panels = ceil_div(forward ? weight.c_out : weight.c_in, kPanel);
   const Index read = with_sums ? 3 : 1, written = with_sums ? 5 : 1;  // the taps of a group
-  if (weight.taps * panels * size < 8192) threads = 1;
+  constexpr Index kWorthThreads = 8192;  // a judgement: fewer floats are packed before a thread wakes
+  if (weight.taps * panels * size < kWorthThreads) threads = 1;
   parallel(threads, [&](Index part) {
     Scratch scratch;
     float* const unrounded = kBfloat16 ? take(scratch, written * size) : nullptr;

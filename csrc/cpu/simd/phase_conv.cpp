@@ -147,9 +147,9 @@ void convolve_runs(const Window& window, const Tile& tile, const Frames& x, cons
 
 }  // namespace
 
-// Below this width the sums cost more than they save. In bfloat16 they would cost too much precision.
+// In bfloat16 the sums would cost too much precision.
 Index phase_factors_size(const Weight& weight) {
-  if (kBfloat16 || weight.taps != kTaps || min(weight.c_in, weight.c_out) < 32) return 0;
+  if (kBfloat16 || weight.taps != kTaps || min(weight.c_in, weight.c_out) < kWinogradChannels) return 0;
   return kFactors * ceil_div(weight.c_out, kPanel) * weight.c_in * kPanel;
 }
 
@@ -179,7 +179,7 @@ bool suits_phases(const Batch& batch, const Window& window, const Weight& weight
 
 void phase_conv(const Batch& batch, const Window& window, const float* x, const Activation& before,
                 const Weight& weight, const Activation& after, float* out, float* moments) {
-  constexpr Index kRows = 96;  // of a product
+  constexpr Index kRows = 96;  // of a product; a judgement, between filling tiles and staying in L2
   const Index limit = ceil_div(kRows * window.stride, 2 * batch.joints);
   const Panels factors{weight.packed + Panels::size(weight), weight.c_in,
                        phase_factors_size(weight) / kFactors};

@@ -11,6 +11,7 @@ constexpr int kMostRows = kBfloat16 && kLanes > 8 ? 12 : 8;
 constexpr int tallest(int width) { return min(width == 1 ? kMostRows : 8, (kRegisters - width - 1) / width); }
 
 // The deepest pass whose column of b stays in L1 or, with AVX-512, in L2.
+// This and the next two are judgements from the reasons given, for which no timings were kept.
 constexpr Index kDeepest = 320;
 
 // The floats to prefetch for each step of a register tile. Bursts between tiles would stall the multipliers.
@@ -81,7 +82,8 @@ struct Heights {
 // A `Ragged` tile's last vector has only `some` columns.
 template <int Lanes, int Width, bool Ragged, int Rows>
 [[gnu::always_inline]] inline void register_tile(const Pass& pass, const Element* a, const Element* b,
-                                                 const Index* offsets, Index some, float* c) {
+                                                 const Index* offsets, [[maybe_unused]] Index some,
+                                                 float* c) {
   using V = Vector<Lanes>;
   using Elements = ElementsLike<V>;
   constexpr int kWhole = Width - Ragged;

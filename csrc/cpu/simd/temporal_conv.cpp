@@ -50,10 +50,10 @@ Window whole_window(const Batch& batch, const Weight& weight, Index stride, Inde
   return {input, output, weight.taps, dilation, stride};
 }
 
-// Below this width, adding frames up costs more than the multiplications that it saves.
 bool is_long(const Window& window) {
   const bool dense = window.stride == 1 && window.dilation == 1;
-  return dense && window.taps % 3 == 0 && min(window.input.columns, window.output.columns) >= 32;
+  return dense && window.taps % 3 == 0 &&
+         min(window.input.columns, window.output.columns) >= kWinogradChannels;
 }
 
 // `convolve` for a split weight.

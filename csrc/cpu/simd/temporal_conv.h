@@ -7,6 +7,9 @@
 
 namespace astm::ASTM_ISA {
 
+// With fewer channels, the sums of Winograd's schemes cost more than they save. A judgement.
+constexpr Index kWinogradChannels = 32;
+
 // Output frame o reads the input frames `o * stride + shift(tap)` that exist.
 struct Window {
   Slice input, output;

@@ -36,9 +36,10 @@ inline void clear_skipped(const Batch& batch, float* tensor, Index size) {
 }
 
 // The most frames in a tile: a few tensors' tiles fit L2, and a weight serves many rows once it is there.
+// The sizes are a judgement from that rule.
 inline Index tile_frames(Index joints, Index channels) {
-  constexpr Index kFloats = 16384, kFewestRows = kLanes > 8 ? 384 : 192;
-  return ceil_div(max(kFloats / max(channels, 32), kFewestRows), max(joints, 1));
+  constexpr Index kFloats = 16384, kFewestRows = kLanes > 8 ? 384 : 192, kMostRows = 512;
+  return ceil_div(max(min(kFloats / max(channels, 1), kMostRows), kFewestRows), max(joints, 1));
 }
 
 struct Tile {
@@ -131,7 +132,8 @@ class Partials {
 
   // The first `count` totals.
   void write(float* out, Index count) const {
-    const Index threads = count > 4096 ? parts_ : 1;
+    constexpr Index kWorthThreads = 4096;  // a judgement: fewer are added up before a thread wakes
+    const Index threads = count > kWorthThreads ? parts_ : 1;
     parallel(threads, [&](Index thread) {
       const Span mine = share(count, threads, thread);
       each_vector(mine.size(), [&](auto sum, Index i) {

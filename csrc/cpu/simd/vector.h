@@ -146,7 +146,7 @@ template <int Lanes = kLanes, class F>
   if constexpr (Lanes > 1) each_vector<narrower(Lanes)>(columns, f, column);
 }
 
-constexpr Index kStripRows = 16;
+constexpr Index kStripRows = 16;  // a judgement, between the two aims below
 
 // Calls `f(V{}, column, first_row, end_row)` for a few rows at a time: enough to keep a column's constants
 // and sums in registers, and few enough to walk through memory almost in order.
