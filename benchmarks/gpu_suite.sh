@@ -83,9 +83,9 @@ compile() {
   step compile 120 "$python" -m benchmarks.gpu_compile "${target[@]}" --dtypes bfloat16 --workloads "$@"
 }
 
-# The GPU's kernels need no extension, but those of the CPU and of the batches do.
+# build [PREFIX]: the extensions. The Triton kernels need none, but the CPU's kernels and the batches do.
 build() {
-  step build 180 nice "$python" setup.py build_ext --inplace
+  step build 180 "$@" "$python" setup.py build_ext --inplace
 }
 
 # accuracy NAME: the full-size step against float32.
@@ -119,7 +119,7 @@ train() {
 step machine 30 "$python" -m astm_fast info
 case $piece in
   first)
-    [[ $device == cuda ]] && build &
+    [[ $device == cuda ]] && build nice &
     compile train infer ctrgcn stgcnpp --default-run
     accuracy accuracy
     repeats repeats
