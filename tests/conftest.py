@@ -1,6 +1,7 @@
 """Fixtures that name a back end, and that catch unwritten outputs and stray writes."""
 
 import contextlib
+import functools
 import importlib.util
 import math
 import os
@@ -42,10 +43,28 @@ def on_cpu(isa):
         yield Kernels("cpu", "cpu", torch.float32, 2)
 
 
+@functools.cache
+def mend_triton_interpreter():
+    """Triton 3.6's interpreter calls `int` on a 1-element array, which NumPy 2.5 refuses. 3.9's works."""
+    if load_backend("triton").RELEASE >= (3, 9):
+        return
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_with_index(tensor, *scope):
+        patch_tensor(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch_with_index
+
+
 @contextlib.contextmanager
 def on_triton(dtype):
     if importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
+    if not GPU:
+        mend_triton_interpreter()
     with astm_fast.use_backend("triton"):
         yield Kernels("triton", "cuda" if GPU else "cpu", getattr(torch, dtype), 2 if GPU else 1)
 
