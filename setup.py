@@ -3,7 +3,7 @@
 ASTM_FAST_NO_CUDA=1 skips the CUDA module, ASTM_FAST_SANITIZE=1 builds with ASan and UBSan.
 CXX, CXXFLAGS, LDFLAGS, CUDA_HOME and MAX_JOBS have their usual meanings.
 
-Importing this file builds nothing, so another package can use `NinjaBuild` for a `_cpu` of its own.
+Importing this file builds nothing: runtime/setup.py uses `NinjaBuild` for a `_cpu` of its own.
 """
 
 import json
@@ -27,7 +27,9 @@ CSRC = Path(__file__).resolve().parent / "csrc"
 SANITIZE = os.environ.get("ASTM_FAST_SANITIZE") == "1"
 
 MACOS = sys.platform == "darwin"
-MACHINE = platform.machine().lower().replace("amd64", "x86_64").replace("aarch64", "arm64")
+# A cross build names its target in Python's own variable, as in _PYTHON_HOST_PLATFORM=linux-aarch64.
+_TARGET = os.environ.get("_PYTHON_HOST_PLATFORM", platform.machine()).rpartition("-")[2]
+MACHINE = _TARGET.lower().replace("amd64", "x86_64").replace("aarch64", "arm64")
 
 
 class Variant(NamedTuple):
@@ -106,32 +108,23 @@ def compiler_error(flags: str) -> str | None:
 
 
 def openmp_library() -> str:
-    """The link flags that supply the threads: PyTorch's own library if possible, so that both share them."""
-    if MACOS:
-        # Python's and OpenMP's symbols come from the process, where torch has loaded libomp.
-        # A module for a process without torch must add a libomp to LDFLAGS.
-        return "-undefined dynamic_lookup"
-    for flags in ("-Wl,--no-as-needed -l:libgomp.so.1", "-fopenmp"):
+    """The link flags that supply the threads: the library that PyTorch uses if possible, to share them."""
+    for flags in ["-lomp"] if MACOS else ["-Wl,--no-as-needed -l:libgomp.so.1", "-fopenmp"]:
         if not (error := compiler_error(flags)):
             return f"{flags} -pthread"
     raise NotBuilt(
         f"`{cxx()}` finds no OpenMP library ({error}). Install GCC's libgomp or Clang's libomp, as with "
-        "`apt install libgomp1` or `apt install libomp-dev`, and then install astm-fast again"
+        "`apt install libgomp1`, `apt install libomp-dev` or `brew install libomp`, and then install again"
     )
 
 
-def why_left_out(variant: Variant) -> str | None:
-    """Why this variant cannot be built here, or None if it can."""
-    if variant.machine != MACHINE:
-        return f"it is for {variant.machine} processors"
-    error = compiler_error(variant.flags)
-    return error and f"it needs a newer compiler than `{cxx()}` ({error})"
+def cpu_recipe(variants: list[str], threads: str | None) -> tuple[list[Unit], str]:
+    """cpu/*.cpp once, cpu/simd/*.cpp once for each of these variants, and the link command.
 
-
-def cpu_recipe(variants: list[str]) -> tuple[list[Unit], str]:
-    """cpu/*.cpp once, cpu/simd/*.cpp once for each of these variants, and the link command."""
-    openmp = "-Xpreprocessor -fopenmp" if MACOS else "-fopenmp"
-    common = " ".join([host_compile(), openmp, *(f"-DASTM_HAS_{name.upper()}" for name in variants)])
+    `threads` are the link flags that supply OpenMP. With None, the kernels run on the calling thread.
+    """
+    has = [*variants, *["threads"] * (threads is not None)]
+    common = " ".join([host_compile(), "-fopenmp-simd", *(f"-DASTM_HAS_{name.upper()}" for name in has)])
     units = [(source, source.stem, common) for source in sorted(CSRC.glob("cpu/*.cpp"))]
     units += [
         (source, f"{name}/{source.stem}", f"{common} -DASTM_ISA={name} {VARIANTS[name].flags}")
@@ -140,7 +133,9 @@ def cpu_recipe(variants: list[str]) -> tuple[list[Unit], str]:
         if not (name.endswith("_bf16") and source.stem == "high_order_features")  # which has no product
     ]
     sanitizers = "-fsanitize=address,undefined" if SANITIZE else ""
-    return units, " ".join([cxx(), "-shared", openmp_library(), sanitizers, os.environ.get("LDFLAGS", "")])
+    python = "-undefined dynamic_lookup" if MACOS else ""  # its symbols come from the process
+    link = [cxx(), "-shared", python, threads or "", sanitizers, os.environ.get("LDFLAGS", "")]
+    return units, " ".join(link)
 
 
 def cuda_recipe() -> tuple[list[Unit], str]:
@@ -176,10 +171,11 @@ class NinjaBuild(build_ext):
     Run by hand, `build_ext` stops at a compiler error in `_cpu`.
     """
 
+    objects = CSRC.parent / "build"  # not `build_temp`, which an editable install throws away
+
     def run(self) -> None:
-        # Not `build_temp`, which an editable install throws away.
         variant = f"{sysconfig.get_platform()}-{sys.implementation.cache_tag}{'-sanitized' * SANITIZE}"
-        self.folder = CSRC.parent / "build" / f"temp.{variant}"
+        self.folder = self.objects / f"temp.{variant}"
         self.folder.mkdir(parents=True, exist_ok=True)
         with open(self.folder / "lock", "w") as lock:
             if os.name == "posix":
@@ -189,11 +185,23 @@ class NinjaBuild(build_ext):
             for extension in self.extensions:
                 self.build_extension(extension)
 
+    def why_left_out(self, name: str) -> str | None:
+        """Why this variant is not built here, or None if it is."""
+        if VARIANTS[name].machine != MACHINE:
+            return f"it is for {VARIANTS[name].machine} processors"
+        error = compiler_error(VARIANTS[name].flags)
+        return error and f"it needs a newer compiler than `{cxx()}` ({error})"
+
+    def thread_flags(self) -> str | None:
+        """On macOS, OpenMP's symbols come from the process, where torch has loaded its own libomp."""
+        return "" if MACOS else openmp_library()
+
     def build_cpu(self, target: Path) -> Path:
         if error := compiler_error("-std=c++17"):
             raise NotBuilt(f"`{cxx()}` cannot build C++17 ({error})")
-        reasons = {name: why_left_out(variant) for name, variant in VARIANTS.items()}
-        built = run_ninja(self.folder / "_cpu", *cpu_recipe([name for name in reasons if not reasons[name]]))
+        reasons = {name: self.why_left_out(name) for name in VARIANTS}
+        recipe = cpu_recipe([name for name in reasons if not reasons[name]], self.thread_flags())
+        built = run_ninja(self.folder / "_cpu", *recipe)
         target.with_name("_cpu.json").write_text(json.dumps(reasons), encoding="utf-8")
         return built
 

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0.dev0"
+NEEDS_FULL_PACKAGE = "needs the full package, astm-fast; this is astm-fast-runtime, which only runs exports"
 
 if TYPE_CHECKING:
     from astm_fast.backends import use_backend
@@ -42,8 +43,13 @@ _PACKAGES = (
 
 
 def __getattr__(name: str) -> Any:
-    if name in _PACKAGES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _PACKAGES and name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = f"{__name__}.{_HOMES.get(name, name)}"
+    try:
+        module = importlib.import_module(home)
+    except ModuleNotFoundError as error:
+        if error.name != home:
+            raise
+        raise ModuleNotFoundError(f"{__name__}.{name} {NEEDS_FULL_PACKAGE}", name=home) from None
+    return getattr(module, name) if name in _HOMES else module

@@ -64,7 +64,7 @@ def imported_by(file, modules):
             continue
         for path in paths:
             package, _, name = path.partition(".")
-            if package != "astm_fast" or name in ("__version__", "_cpu", "_cuda"):
+            if package != "astm_fast" or name in ("__version__", "NEEDS_FULL_PACKAGE", "_cpu", "_cuda"):
                 continue
             module = name if name in modules else name.rpartition(".")[0]
             assert module in modules, f"{file} takes {path} from the top level, which imports everything"

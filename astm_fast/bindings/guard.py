@@ -86,7 +86,8 @@ def aligned_zeros(floats: int) -> np.ndarray:
 def packed_floats(shape: Shape, bfloat16: bool = False) -> int:
     """The room for a packed weight of this shape, on any instruction set."""
     native: Any = extensions.load("_cpu")
-    return (native.baseline_bf16 if bfloat16 else native.baseline).packed_size((0, 0, 0, *shape))
+    kernels = native.baseline_bf16 if bfloat16 else getattr(native, native.isas[0])
+    return kernels.packed_size((0, 0, 0, *shape))
 
 
 def padded(values: Sequence[int], size: int) -> Struct:

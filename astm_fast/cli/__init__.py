@@ -1,10 +1,11 @@
 """The `astm-fast` command line.
 
 Each command is the function of the same name in a module of this package. A command imports the library
-inside its body, so that `--help` does not wait for torch.
+inside its body, so that `--help` does not wait for torch. The runtime has the modules of only some commands.
 """
 
 import importlib
+import importlib.util
 import io
 import sys
 import warnings
@@ -13,7 +14,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from astm_fast import __version__
+from astm_fast import NEEDS_FULL_PACKAGE, __version__
 
 # In the order that `--help` lists them.
 COMMANDS: tuple[str, ...] = (
@@ -31,14 +32,34 @@ COMMANDS: tuple[str, ...] = (
     "info",
     "check",
 )
+_NAMES = [name.replace("_", "-") for name in COMMANDS]
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     typer.echo(f"Warning: {message}", err=True)
 
 
-class _PlainErrors(TyperGroup):
-    """Reports bad input and warnings as plain lines on stderr, with no traceback or source line."""
+def _module_of(command: str) -> str:
+    return f"{__name__}.{command.replace('-', '_')}"
+
+
+class _Commands(TyperGroup):
+    """Loads a command when it is asked for. Bad input and warnings become plain lines on stderr."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return [name for name in _NAMES if importlib.util.find_spec(_module_of(name))]
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if cmd_name not in _NAMES:
+            # Typer suggests the nearest of these.
+            self.commands = {name: self.get_command(ctx, name) for name in self.list_commands(ctx)}
+            return None
+        module = _module_of(cmd_name)
+        if not importlib.util.find_spec(module):
+            raise ValueError(f"`astm-fast {cmd_name}` {NEEDS_FULL_PACKAGE}")
+        alone = typer.Typer(add_completion=False, rich_markup_mode=None)
+        alone.command()(getattr(importlib.import_module(module), module.rpartition(".")[2]))
+        return typer.main.get_command(alone)
 
     def invoke(self, ctx: Any) -> Any:
         if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit its encoding
@@ -55,7 +76,7 @@ class _PlainErrors(TyperGroup):
 
 
 app = typer.Typer(
-    cls=_PlainErrors,
+    cls=_Commands,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
@@ -77,10 +98,6 @@ def _options(
     ] = False,
 ) -> None:
     """Train and run skeleton-based action recognition."""
-
-
-for _name in COMMANDS:
-    app.command()(getattr(importlib.import_module(f"{__name__}.{_name}"), _name))
 
 
 def main() -> None:

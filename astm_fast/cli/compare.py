@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.evaluate import AsJson, Corrupt, Device, Split
-from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.evaluate import AsJson, Corrupt, Split
+from astm_fast.cli.model_options import Device, Imports, import_models
 
 
 def compare(

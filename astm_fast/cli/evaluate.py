@@ -8,15 +8,13 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import FpsOption, LayoutOption, ProtocolOption, ScoredOption, SkipBadOption
-from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.model_options import Device, Imports, Precision, import_models
 
 Split = Annotated[str, Option(help="test, val, train or all.")]
 Corrupt = Annotated[
     str | None,
     Option(metavar="rnd|cfo|ni|legs", help="Drop joints, hide the hands, add noise, or hide the legs."),
 ]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[str, Option(metavar="fp32|bf16", help="bf16 is quicker where the processor has it.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON, with accuracies as fractions.")]
 
 

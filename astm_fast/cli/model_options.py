@@ -1,4 +1,4 @@
-"""`--import`, which every command that builds a model has."""
+"""What the commands that load a model share: `--device`, `--precision` and `--import`."""
 
 import importlib
 import sys
@@ -7,6 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Precision = Annotated[str, Option(metavar="fp32|bf16", help="bf16 is quicker where the processor has it.")]
 Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", help="A module or .py file that registers your models; repeatable."),

@@ -10,9 +10,8 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import FpsOption
-from astm_fast.cli.evaluate import Device, Precision
 from astm_fast.cli.live import from_standard_input, print_live
-from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.model_options import Device, Imports, Precision, import_models
 from astm_fast.cli.predict_video import (
     CameraOption,
     OverlayOption,

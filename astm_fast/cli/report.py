@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument
 
-from astm_fast.cli.evaluate import Device
-from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.model_options import Device, Imports, import_models
 
 
 def report(

@@ -8,11 +8,14 @@ from astm_fast.engines.engine import Engine
 from astm_fast.engines.exported import NativeEngine
 from astm_fast.runs import RunSpec
 from astm_fast.runs.exported import ExportedRun, is_export, load_export
+from astm_fast.runs.storage import existing_file
 
 
 def load_run(run: str | os.PathLike[str]) -> RunSpec:
     """An export, or the checkpoint in a file or a run's folder."""
-    return load_export(run) if is_export(run) else _with_pytorch("checkpoint", run).load_checkpoint(run)
+    if is_export(run):
+        return load_export(run)
+    return _with_pytorch("checkpoint", existing_file(run)).load_checkpoint(run)
 
 
 def engine_for(run: RunSpec, device: Any = "cpu", precision: str = "fp32") -> Engine:
@@ -34,6 +37,6 @@ def _with_pytorch(module: str, run: object) -> Any:
         if error.name not in ("torch", f"astm_fast.{module}"):
             raise
         raise ValueError(
-            f"{run}: without PyTorch only an export can be opened; where the run was trained, write one with "
-            "`astm-fast export RUN --out model.astm`"
+            f"{run} is no .astm export, and a checkpoint needs the full package with PyTorch. Export it "
+            "where it was trained: `astm-fast export RUN --out model.astm`"
         ) from None

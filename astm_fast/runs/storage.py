@@ -38,14 +38,19 @@ def run_file(run: str | os.PathLike[str]) -> Path:
     return path / CHECKPOINT_FILE if path.is_dir() else path
 
 
-@contextmanager
-def opened(run: str | os.PathLike[str], framework: str = "np") -> Iterator[tuple[Any, dict[str, Any]]]:
-    """The open file and its description. Whatever is found wrong within becomes an error that names it."""
-    path = run_file(run)
-    if not path.is_file():
+def existing_file(run: str | os.PathLike[str]) -> Path:
+    """`run_file`, which must be there."""
+    if not (path := run_file(run)).is_file():
         raise ValueError(
             f"{run}: no checkpoint here; expected a run's folder, a .safetensors file or an .astm file"
         )
+    return path
+
+
+@contextmanager
+def opened(run: str | os.PathLike[str], framework: str = "np") -> Iterator[tuple[Any, dict[str, Any]]]:
+    """The open file and its description. Whatever is found wrong within becomes an error that names it."""
+    path = existing_file(run)
     problem = f"{path}: cannot open this {'export' if path.suffix.lower() == EXPORT_SUFFIX else 'checkpoint'}"
     try:
         with safe_open(path, framework) as file:

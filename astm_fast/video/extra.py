@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-INSTALL = 'pip install "astm-fast[video]", or pip install ".[video]" in a clone'
+INSTALL = 'in a clone, pip install ".[video]", or for the runtime pip install "./runtime[video]"'
 
 
 def require(module: str) -> Any:

@@ -14,7 +14,9 @@ void bind_high_order_features(pybind11::module_& module) {
   const auto bind = [&](const char* isa, features::Launcher* launch) {
     if (pybind11::hasattr(module, isa)) features::bind(module.attr(isa), launch);
   };
+#ifdef ASTM_HAS_BASELINE
   bind("baseline", features::baseline::launch);
+#endif
 #ifdef ASTM_HAS_AVX2
   bind("avx2", features::avx2::launch);
 #endif

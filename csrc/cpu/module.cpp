@@ -66,8 +66,12 @@ void bind_program(py::module_& module) {
 
 void bind_isas(py::module_& module) {
   module.attr("isas") = py::list();
+#ifdef ASTM_HAS_BASELINE
   bind_isa(module, "baseline", kernels_baseline);
+#endif
+#ifdef ASTM_HAS_BASELINE_BF16
   bind_kernels(module, "baseline_bf16", kernels_baseline_bf16);
+#endif
 #ifdef ASTM_HAS_NEON
   bind_isa(module, "neon", kernels_neon);
 #endif

@@ -71,6 +71,11 @@ void* Scratch::bytes(std::size_t count) {
   return buffer;
 }
 
+#ifndef ASTM_HAS_THREADS
+void run_parts(Index parts, void (*function)(const void*, Index), const void* context) {
+  for (Index part = 0; part < parts; ++part) function(context, part);
+}
+#else
 void run_parts(Index parts, void (*function)(const void*, Index), const void* context) {
   if (parts == 1) return function(context, 0);
   std::atomic<bool> failed{false};
@@ -87,5 +92,6 @@ void run_parts(Index parts, void (*function)(const void*, Index), const void* co
   GOMP_parallel([](void* data) { (*static_cast<decltype(share)*>(data))(); }, &share, parts, 0);
   if (failed) throw std::bad_alloc();
 }
+#endif
 
 }  // namespace astm
