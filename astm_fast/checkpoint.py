@@ -6,7 +6,7 @@ import json
 import os
 import warnings
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -122,7 +122,7 @@ def decode_checkpoint(description: dict[str, Any], tensors: dict[str, Tensor]) -
     members = [_build(member, spec, under(tensors, f"members.{i}.")) for i, member in enumerate(spec.members)]
     counters = description["progress"]
     progress = Progress(counters, under(tensors, "progress.")) if counters else None
-    return Checkpoint(**vars(spec) | {"members": members, "progress": progress})
+    return Checkpoint(**vars(replace(spec, members=members)), progress=progress)
 
 
 def _has_own_graph(member: Member, layout: Layout) -> bool:
@@ -158,4 +158,4 @@ def _build(member: MemberSpec, run: RunSpec, state: dict[str, Tensor]) -> Member
         if run.task.per_frame:
             add_frame_head(model, run.preprocessing.frames)
     model.load_state_dict(state)
-    return Member(**vars(member) | {"architecture": kind.name}, model=model.eval())
+    return Member(**vars(replace(member, architecture=kind.name)), model=model.eval())
