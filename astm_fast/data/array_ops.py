@@ -55,14 +55,20 @@ def take_frames(values: Array, frames: Array) -> Array:
     """`values` (..., N, M, T, V) at `frames` (N, M, count, V), where an axis of size 1 is broadcast."""
     clips, people, length, joints = values.shape[-4:]
     if not isinstance(values, np.ndarray):
-        joints = max(joints, frames.shape[-1])
-        shape = (*values.shape[:-2], -1, joints)
-        return values.expand(shape).gather(-2, frames.expand(shape))
+        shape = (*values.shape[:-2], -1, max(joints, frames.shape[-1]))
+        # Each operation slows an export, even one that changes nothing.
+        return (values if joints == shape[-1] else values.expand(shape)).gather(-2, frames.expand(shape))
     if frames.size == frames.shape[2]:
         return values.take(frames.ravel(), axis=-2)
     # One flat index is several times quicker than `take_along_axis`.
     starts = np.arange(clips * people).reshape(clips, people, 1, 1) * (length * joints) + np.arange(joints)
     return values.reshape(*values.shape[:-4], -1).take(starts + frames * joints, axis=-1)
+
+
+def earlier(values: Array, frames: int) -> Array:
+    """`values` (..., T, V) as they were so many frames before. The first frame stands in for earlier ones."""
+    t = (arange(values.shape[-2], values) - frames).clip(min=0)
+    return values.take(t, axis=-2) if isinstance(values, np.ndarray) else values.index_select(-2, t)
 
 
 def take_people(values: Array, people: Array) -> Array:

@@ -9,7 +9,7 @@ from itertools import compress
 
 import numpy as np
 
-from astm_fast.data.array_ops import Array, arange, cast, namespace, take_frames
+from astm_fast.data.array_ops import Array, arange, cast, earlier, namespace
 from astm_fast.data.assignment import cheapest_pairs
 from astm_fast.data.limits import check_shape
 
@@ -46,8 +46,7 @@ def rank_people(points: np.ndarray, dims: int) -> np.ndarray:
 
 def travel(coordinates: Array) -> Array:
     """The length of all the paths of each person's joints (N, M), from coordinates (dims, N, M, T, V)."""
-    xp, before = namespace(coordinates), (arange(coordinates.shape[3], coordinates) - 1).clip(min=0)
-    steps = coordinates - take_frames(coordinates, before[None, None, :, None])
+    xp, steps = namespace(coordinates), coordinates - earlier(coordinates, 1)
     distances = xp.sqrt((steps * steps).sum(0))
     return xp.where(distances > 0, distances, 0).sum((2, 3))
 

@@ -114,9 +114,9 @@ def _tracing() -> Iterator[None]:
 
     Those are the stack trace of each node, and the garbage collector's walks over a growing graph.
     """
-    logger, config = logging.getLogger("torch.onnx"), vars(torch.fx.config)
-    level, collecting, no_traces = logger.level, gc.isenabled(), config.get("do_not_emit_stack_traces")
-    logger.setLevel(logging.ERROR)
+    config, muted = vars(torch.fx.config), logging.root.manager.disable
+    collecting, no_traces = gc.isenabled(), config.get("do_not_emit_stack_traces")
+    logging.disable(max(muted, logging.WARNING))
     config["do_not_emit_stack_traces"] = True
     gc.disable()
     try:
@@ -124,7 +124,7 @@ def _tracing() -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     finally:
-        logger.setLevel(level)
+        logging.disable(muted)
         config["do_not_emit_stack_traces"] = no_traces
         if collecting:
             gc.enable()

@@ -13,6 +13,7 @@ from astm_fast.data.array_ops import (
     Array,
     arange,
     cast,
+    earlier,
     namespace,
     permute,
     surely,
@@ -167,7 +168,7 @@ def _trim(x: Array, repeats: bool) -> tuple[Array, Array]:
     t = arange(length, x)
     may_start = may_end = seen_in(x).any(3).any(1)
     if repeats:
-        changed = ~_same_frames(x, _earlier(x, 1))
+        changed = ~_same_frames(x, earlier(x, 1))
         may_end = may_end & (changed | (t == 0))
         may_start = may_start & xp.concatenate([changed, may_start[:, -1:]], axis=1)[:, 1:]
     first = xp.amin(xp.where(may_start, t, length - 1), axis=1, keepdims=True)
@@ -187,14 +188,11 @@ def _moves_at_both_ends(x: np.ndarray) -> bool:
     return bool((abs(steps) > 0).any(axis=(1, 3)).all())
 
 
-def _earlier(x: Array, frames: int) -> Array:
-    return take_frames(x, (arange(x.shape[3], x) - frames).clip(min=0)[None, None, :, None])
-
-
 def squared_ranges(coordinates: Array) -> Array:
     """The squared diagonal (N, M, V) of the box that each joint moves in. Jitter does not add up in it."""
     xp = namespace(coordinates)
-    smoothed = sum(_earlier(coordinates, frames) for frames in range(_SMOOTHED_FRAMES)) / _SMOOTHED_FRAMES
+    before = (earlier(coordinates, frames) for frames in range(1, _SMOOTHED_FRAMES))
+    smoothed = sum(before, coordinates) / _SMOOTHED_FRAMES
     seen = smoothed == smoothed
     highest = xp.amax(xp.where(seen, smoothed, -math.inf), axis=3)
     lowest = xp.amin(xp.where(seen, smoothed, math.inf), axis=3)
