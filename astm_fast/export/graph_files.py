@@ -44,6 +44,8 @@ def as_onnx(graph: Graph, metadata: dict[str, Any]) -> tuple[bytes, Runner]:
         )
         assert exported is not None
         model = _simplified(exported.model_proto)
+    if not graph.free:
+        _spell_out_broadcasts(model)
     # The exporter notes where each node came from, with paths on this machine.
     for part in (model.graph, *model.graph.node, *model.graph.input, *model.graph.value_info):
         del part.metadata_props[:]
@@ -75,6 +77,24 @@ def _simplified(model: Any) -> Any:
     onnxscript.optimizer.fold_constants(simple)
     onnxscript.optimizer.remove_unused_nodes(simple)
     return simple
+
+
+def _spell_out_broadcasts(model: Any) -> None:
+    """Repeat each stack of constant matrices over its product's batch, which OpenCV 4 broadcasts wrongly."""
+    import onnx
+    import onnxscript.optimizer
+
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    shapes = {value.name: value.type.tensor_type.shape for value in (*inferred.value_info, *inferred.output)}
+    stacks = {tensor.name: tensor for tensor in model.graph.initializer if len(tensor.dims) > 2}
+    for node in model.graph.node:
+        if node.op_type == "MatMul" and node.input[1] in stacks:
+            stack = onnx.numpy_helper.to_array(stacks[node.input[1]])
+            batch = [size.dim_value for size in shapes[node.output[0]].dim[:-2]]
+            node.input[1] = f"{node.output[0]}_matrices"
+            repeated = np.broadcast_to(stack, (*batch, *stack.shape[-2:]))
+            model.graph.initializer.append(onnx.numpy_helper.from_array(repeated, node.input[1]))
+    onnxscript.optimizer.remove_unused_nodes(model)
 
 
 def _session_options() -> Any:

@@ -45,7 +45,10 @@ class FrameHead(PoolingHead):
 
     def spread(self, logits: Tensor) -> Tensor:
         """From `(N, num_class, steps)` to `(N, num_class, frames)`."""
-        return F.interpolate(logits, self.frames, mode="linear", align_corners=True)
+        # As a picture of one column, because only that becomes an ONNX operator that accelerators have.
+        return F.interpolate(
+            logits[..., None], (self.frames, 1), mode="bilinear", align_corners=True
+        ).squeeze(3)
 
 
 def add_frame_head(model: nn.Module, frames: int) -> None:

@@ -264,7 +264,11 @@ def test_the_network_alone_has_fixed_shapes_and_suits_nnapi(tmp_path):
     logits, embedding = session.run(["logits", "embedding"], {"input": x.numpy()})
     np.testing.assert_allclose(softmax(logits[0]), recognizer.predict(body()).probabilities, atol=1e-4)
     np.testing.assert_allclose(embedding[0], recognizer.embed(body()), atol=1e-4)
-    partitions = check_nnapi_partitions(onnx.shape_inference.infer_shapes(onnx.load(path)), True)
+    model = onnx.shape_inference.infer_shapes(onnx.load(path))
+    stacks = {tensor.name: tensor.dims for tensor in model.graph.initializer if len(tensor.dims) > 2}
+    products = [stacks.get(node.input[1]) for node in model.graph.node if node.op_type == "MatMul"]
+    assert {tuple(dims[:-2]) for dims in products if dims} == {(2, 8, 3)}  # OpenCV 4 must broadcast none
+    partitions = check_nnapi_partitions(model, True)
     assert (partitions.num_partitions, partitions.unsupported_ops) == (1, set())
 
 
