@@ -18,6 +18,8 @@ _SAME_SCENE = 0.5
 _FRAMES, _BLOCK = 8, 2000
 # Names that agree up to their last number, as `ana_1` and `ana_2` do, are a series.
 _LAST_NUMBER = re.compile(r"\d+[^\d/]*$")
+# Before it may stand a cut's start and end, as in `ana_120_185` or `ana-00.04.5-00.06.1-seg2`.
+_LAST_TIME = re.compile(r"(?<=[\W_])\d[\d.:]*[^\d/]*$")
 _EXTENSION = re.compile(r"\.\d?[a-z]+\d?[a-z]*$", re.IGNORECASE)
 
 
@@ -44,7 +46,7 @@ def find_takes(store: ClipStore, indices: np.ndarray) -> list[int]:
     # A recording's cuts can lie in several class folders.
     names = (stem.replace(f"{store.classes[label]}/", "") for stem, label in zip(stems, labels, strict=True))
     in_series = set()
-    for clips in _sharing(_LAST_NUMBER.sub("", name) for name in names):
+    for clips in _series(names):
         if takes.is_minority(clips):  # `clip_1` to `clip_50` only count a class's files
             takes.join(clips)
             in_series.update(clips)
@@ -80,6 +82,16 @@ class _Takes:
         for take in set(map(self.of, clips)):
             counts.update(self._counts[take])
         return all(count == 1 or 2 * count < self._sizes[label] for label, count in counts.items())
+
+
+def _series(names: Iterable[str]) -> list[list[int]]:
+    """The positions of each series. Where most names would be alone in theirs, a start or end goes too."""
+    stems = [_LAST_NUMBER.sub("", name) for name in names]
+    series = [_sharing(stems)]
+    for _ in ("end", "start"):
+        stems = [_LAST_TIME.sub("", stem) for stem in stems]
+        series.append(_sharing(stems))
+    return next((found for found in series if 2 * sum(map(len, found)) > len(stems)), series[0])
 
 
 def _sharing(keys: Iterable[Hashable]) -> list[list[int]]:

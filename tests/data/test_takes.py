@@ -63,6 +63,16 @@ def test_repetitions_that_were_cut_from_one_video_stay_together(name, cuts, seed
     assert_apart(points, take_of, seed, same_class=name == "{number}")
 
 
+@pytest.mark.parametrize("cut", ["_{0}0_{1}0", "_{0}.5s-{1}.5s", "-00.{0:02}.500-00.{1:02}.500-seg{0}"])
+def test_cuts_that_are_named_by_their_start_and_end_stay_together(cut):
+    points, take_of = {}, {}
+    for video in range(6):
+        for start, label in enumerate(["sit", "stand", "wave"] * 2):
+            clip = f"{label}/take_{video}{cut.format(start, start + 1)}"
+            points[clip], take_of[clip] = metres(seed=len(points)), video
+    assert_apart(points, take_of, seed=0)
+
+
 @pytest.mark.parametrize("kind", ["moving", "held", "damaged"])
 def test_independent_clips_are_takes_of_their_own(kind):
     rng, points = np.random.default_rng(0), {}
