@@ -85,6 +85,8 @@ def stated_time_unit(name: str, stamp: object) -> float | None:
     """The seconds in a unit of a time, from its key's name or from its form, as in `01:30.5`."""
     if isinstance(stamp, str) and re.search(r"\d:\d\d|\d\.\d\d\.\d\d", stamp):
         return 1.0
+    if re.search(r"(?i)[\W_]s\W*$", name):  # `Time (s)`, which is `times` without its punctuation
+        return 1.0
     return next((unit for pattern, unit in _TIME_UNITS.items() if re.fullmatch(pattern, plain(name))), None)
 
 

@@ -64,17 +64,21 @@ def index_times(times: np.ndarray) -> np.ndarray:
     A dropped frame leaves a gap, and times never reorder or merge frames: [0, 1, 1, 3, 6] gives
     [0, 1, 2, 3, 6].
     """
-    period = usual_period(times)
-    if period is None:
+    steady = _steady_periods(times)
+    if not len(steady):
         return np.arange(len(times))
-    rows = _believed(times)
+    # Rounded stamps step by two lengths, such as 31 and 47 ms on Windows, and only their mean is right.
+    rows, period = _believed(times), steady.mean()
     counts, gaps = np.diff(rows), np.diff(times[rows])
     periods = gaps / counts
     # The frames of a burst are those that the wait before it seems to lack.
     waits = np.flatnonzero(~_are_bursts(periods))
     held_up = np.diff(waits, append=len(gaps)) - 1
     dropped = np.round(gaps[waits] / period) - counts[waits] - held_up
-    is_gap = (np.round(periods[waits] / period) > 1) & (dropped > 0) & (dropped < _LONGEST_PAUSE)
+    # Jitter lengthens steps as much as it shortens others, so only a step beyond its reach lacks a frame.
+    jitter = period - np.quantile(steady, _STRAY_STEPS)
+    is_long = periods[waits] - period > max(period / 2, 2 * jitter)
+    is_gap = is_long & (dropped > 0) & (dropped < _LONGEST_PAUSE)
     steps = np.ones(len(times))
     steps[rows[waits[is_gap] + 1]] += dropped[is_gap]
     short = np.where(steps <= _LONGEST_BATCH, steps, 1)
@@ -85,13 +89,19 @@ def index_times(times: np.ndarray) -> np.ndarray:
 
 def usual_period(times: np.ndarray) -> float | None:
     """The step between `times` where no frame was dropped, in their unit, or None if they do not show it."""
+    periods = _steady_periods(times)
+    return float(periods.mean()) if len(periods) else None
+
+
+def _steady_periods(times: np.ndarray) -> np.ndarray:
+    """The steps of a frame that are neither in a burst nor over a dropped frame."""
     rows = _believed(times)
     if len(rows) <= _FEWEST_STEPS:
-        return None
+        return times[:0]
     periods = np.diff(times[rows]) / np.diff(rows)
     periods = np.sort(periods[(periods > 0) & ~_are_bursts(periods)])
     # Jitter makes the smallest step too small, so the lower quartile stands for the short ones.
-    return float(np.median(periods[periods < _JITTER * periods[(len(periods) - 1) // 4]]))
+    return np.asarray(periods[periods < _JITTER * periods[(len(periods) - 1) // 4]])
 
 
 def frame_rate(seconds: np.ndarray, frames: np.ndarray | None = None) -> float | None:

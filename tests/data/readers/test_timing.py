@@ -63,6 +63,26 @@ def test_jitter_is_no_gap_but_a_dropped_frame_is(seed, unit, dropped):
     assert index_times(times).tolist() == (frames - frames[0]).tolist()
 
 
+@pytest.mark.parametrize("fps", [15, 24, 25, 30])
+def test_the_ticks_of_the_windows_clock_are_no_dropped_frames(fps):
+    frames = np.r_[:500, 800:1000]
+    assert index_times(np.floor(frames / fps * 64) / 64).tolist() == frames.tolist()
+
+
+@pytest.mark.parametrize(("jitter", "added"), [(0.003, 0), (0.005, 0), (0.008, 5)])
+def test_stamps_that_come_late_at_random_add_hardly_any_frames(jitter, added):
+    seconds = np.arange(500) / 30 + np.random.default_rng(0).normal(0, jitter, 500)
+    assert index_times(seconds)[-1] <= 499 + added
+
+
+@pytest.mark.parametrize("key", ["Time (s)", "time_s", "time [s]"])
+@pytest.mark.parametrize("fps", [0.2, 1, 400])
+def test_a_column_in_seconds_is_believed_at_any_rate(tmp_path, key, fps):
+    header = [key, *(f"{joint}_{axis}" for joint in COCO for axis in "xy")]
+    rows = ([t / fps, *POINTS[t].ravel()] for t in range(31))
+    assert read_clip(write(tmp_path / "a.csv", table(header, rows))).fps == fps
+
+
 def test_a_clock_that_was_set_leaves_no_gap():
     assert index_times(np.array([0, 1, 2, 9e9, 9e9 + 1, 4, 5])).tolist() == list(range(7))
 
