@@ -5,6 +5,7 @@ It holds all that `astm_fast.inference` imports, and each command whose imports 
 """
 
 import ast
+import re
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -88,8 +89,10 @@ def _is_for_types(node: ast.AST) -> bool:
 
 
 def _imports(node: ast.AST) -> Iterator[str]:
-    """The modules that the import statements within `node` lead to, but for those under TYPE_CHECKING."""
-    if isinstance(node, ast.Import):
+    """What `node` imports, unless only for types. A string "astm_fast.module:name" counts as an import."""
+    if isinstance(node, ast.Constant) and re.fullmatch(r"astm_fast[\w.]*:\w+", str(node.value)):
+        yield from _one_name(*str(node.value).split(":"))
+    elif isinstance(node, ast.Import):
         for alias in node.names:
             yield from _whole(alias.name)
     elif isinstance(node, ast.ImportFrom):

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from astm_fast.data.readers.errors import naming
-from astm_fast.data.readers.json_files import Frame, parse_frame
+from astm_fast.data.readers.json_files import parse_frame
 from astm_fast.data.readers.keys import stated_time_unit, with_role
+from astm_fast.data.readers.raw_clip import Frame
 from astm_fast.data.readers.timing import choose_time_unit, index_times, parse_times, usual_period
 from astm_fast.inference.stream import LivePrediction, Stream
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from astm_fast import video
 from astm_fast.data.clip import TOO_DOUBTFUL, Clip, NobodyError
 from astm_fast.data.detect import Reading
 from astm_fast.data.readers.errors import naming
@@ -14,7 +15,6 @@ from astm_fast.data.rows import at_rate
 from astm_fast.layouts import LayoutLike
 from astm_fast.runs import RunSpec
 from astm_fast.runs.tasks import check_fps
-from astm_fast.video import PoseOptions, is_video, read_video
 
 
 class SourceReader:
@@ -34,8 +34,9 @@ class SourceReader:
         """The source as the model takes it: on the model's joints, with the model's channels."""
         joints, wanted = self._spec.layout, self._spec.preprocessing
         check_fps(fps)
-        if isinstance(source, str | os.PathLike) and is_video(source) and not os.path.isdir(source):
-            source = read_video(source, PoseOptions(trained_with=self._spec.reading.get("estimator")))
+        if isinstance(source, str | os.PathLike) and video.is_video(source) and not os.path.isdir(source):
+            poses = video.PoseOptions(trained_with=self._spec.reading.get("estimator"))
+            source = video.read_video(source, poses)
         defaults: Any = {"default_layout": joints, "default_scored": wanted.dims == 2}
         clip = as_clip(source, layout, scored=scored, fps=fps, reading=self._reading, **defaults)
         fits = clip.layout is joints and (clip.dims, clip.scored) == (wanted.dims, wanted.scored)

@@ -13,8 +13,7 @@ from astm_fast.data.detect import Hints, Reading, decide
 from astm_fast.data.detect.confidence import find_unrated
 from astm_fast.data.people import Tracker
 from astm_fast.data.readers.arrays import as_numbers
-from astm_fast.data.readers.json_files import Frame
-from astm_fast.data.readers.raw_clip import RawClip
+from astm_fast.data.readers.raw_clip import Frame, RawClip
 from astm_fast.data.reading import apply_reading
 from astm_fast.layouts import LayoutLike
 from astm_fast.runs import RunSpec

@@ -1,8 +1,9 @@
 """The built-in layouts, and layouts from a user's file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -69,25 +70,44 @@ _JOINTS_AND_PARENTS = {
     "hand21": (" ".join(extra.HAND_JOINTS), " ".join(map(str, extra.HAND_PARENTS))),
 }
 
-LAYOUTS = {
-    name: Layout.from_dict({"name": name, "joints": joints, "parents": parents, "up": "y"})
-    for name, (joints, parents) in _JOINTS_AND_PARENTS.items()
-}
-
 _FEET = [extra.Part(_limbs(_FOOT, side).split(), (0, 1, 2), f"{side}_ankle") for side in ("left", "right")]
 _BODY_AND_PARTS = {
     "hands42": (None, extra.HANDS),
-    "wholebody133": (LAYOUTS["coco17"], (*_FEET, extra.FACE68, *extra.HANDS)),
-    "halpe136": (LAYOUTS["halpe26"], (extra.FACE68, *extra.HANDS)),
-    "openpose67": (LAYOUTS["body25"], extra.HANDS),
-    "openpose95": (LAYOUTS["body25"], (extra.FACE70,)),
-    "openpose137": (LAYOUTS["body25"], (extra.FACE70, *extra.HANDS)),
-    "holistic75": (LAYOUTS["mediapipe33"], extra.HANDS),
-    "holistic501": (LAYOUTS["mediapipe33"], (extra.FACE468,)),
-    "holistic543": (LAYOUTS["mediapipe33"], (extra.FACE468, *extra.HANDS)),
-    "holistic553": (LAYOUTS["mediapipe33"], (extra.FACE478, *extra.HANDS)),
+    "wholebody133": ("coco17", (*_FEET, extra.FACE68, *extra.HANDS)),
+    "halpe136": ("halpe26", (extra.FACE68, *extra.HANDS)),
+    "openpose67": ("body25", extra.HANDS),
+    "openpose95": ("body25", (extra.FACE70,)),
+    "openpose137": ("body25", (extra.FACE70, *extra.HANDS)),
+    "holistic75": ("mediapipe33", extra.HANDS),
+    "holistic501": ("mediapipe33", (extra.FACE468,)),
+    "holistic543": ("mediapipe33", (extra.FACE468, *extra.HANDS)),
+    "holistic553": ("mediapipe33", (extra.FACE478, *extra.HANDS)),
 }
-LAYOUTS |= {name: extra.attach(name, body, *parts) for name, (body, parts) in _BODY_AND_PARTS.items()}
+
+
+@cache
+def _built_in(name: str) -> Layout:
+    if name in _BODY_AND_PARTS:
+        body, parts = _BODY_AND_PARTS[name]
+        return extra.attach(name, _built_in(body) if body else None, *parts)
+    joints, parents = _JOINTS_AND_PARENTS[name]
+    return Layout.from_dict({"name": name, "joints": joints, "parents": parents, "up": "y"})
+
+
+class _BuiltIn(Mapping[str, Layout]):
+    """Makes each layout on first use. Those with a face would take a tenth of the runtime's start."""
+
+    def __getitem__(self, name: str) -> Layout:
+        return _built_in(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*_JOINTS_AND_PARENTS, *_BODY_AND_PARTS])
+
+    def __len__(self) -> int:
+        return len(_JOINTS_AND_PARENTS) + len(_BODY_AND_PARTS)
+
+
+LAYOUTS = _BuiltIn()
 
 
 def layouts_with(joints: int) -> list[Layout]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,10 @@ from astm_fast.data.clip import TOO_DOUBTFUL, Clip, NobodyError
 from astm_fast.data.pipeline.measures import find_picture, find_up
 from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.data.pipeline.repair import count_people, repair
-from astm_fast.data.store import ClipStore
 from astm_fast.layouts import Layout
+
+if TYPE_CHECKING:
+    from astm_fast.data.store import ClipStore
 
 # So many training clips are enough to measure the camera by.
 _SAMPLE = 300
@@ -22,7 +24,7 @@ class Preprocessing(PreprocessingOptions):
     """The options of a model's input, as they are fitted to its training clips and stored with it."""
 
     @classmethod
-    def for_store(cls, store: ClipStore, train: np.ndarray, **settings: Any) -> "Preprocessing":
+    def for_store(cls, store: "ClipStore", train: np.ndarray, **settings: Any) -> "Preprocessing":
         """Suit the clips of `store` whose indices are `train`. `settings` override any field."""
         kind = cls(**{"dims": int(store.dims), "scored": bool(store.scored), **settings})
         people = store.people[train].copy()

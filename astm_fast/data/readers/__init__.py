@@ -1,22 +1,23 @@
 """A reader for each format. Each returns a `RawClip` of what its file states, and guesses nothing."""
 
-from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 
 from astm_fast.data.clip import HOW_TO_CONVERT
 from astm_fast.data.limits import check_file
-from astm_fast.data.readers import arrays, csv_files, frame_folders, json_files, ntu, text_files
+from astm_fast.data.readers import frame_folders
 from astm_fast.data.readers.raw_clip import RawClip
 
-READERS: dict[str, Callable[[Path], RawClip]] = {
-    ".npy": arrays.read_npy,
-    ".npz": arrays.read_npz,
-    ".csv": csv_files.read_csv,
-    ".tsv": csv_files.read_csv,
-    ".txt": text_files.read_text,
-    ".json": json_files.read_json,
-    ".jsonl": json_files.read_json_lines,
-    ".skeleton": ntu.read_skeleton,
+# Each is imported on first use, so that a prediction waits only for the reader of its own file.
+READERS = {
+    ".npy": "astm_fast.data.readers.arrays:read_npy",
+    ".npz": "astm_fast.data.readers.arrays:read_npz",
+    ".csv": "astm_fast.data.readers.csv_files:read_csv",
+    ".tsv": "astm_fast.data.readers.csv_files:read_csv",
+    ".txt": "astm_fast.data.readers.text_files:read_text",
+    ".json": "astm_fast.data.readers.json_files:read_json",
+    ".jsonl": "astm_fast.data.readers.json_files:read_json_lines",
+    ".skeleton": "astm_fast.data.readers.ntu:read_skeleton",
 }
 _EXPORTS = {
     ".h5": "DeepLabCut writes a CSV file with save_as_csv=True, and SLEAP with Export Analysis CSV",
@@ -43,4 +44,4 @@ def _read_file(path: Path) -> RawClip:
     if path.suffix.lower() not in READERS:
         raise ValueError(f"not a clip: {unread_format(path.suffix)}")
     check_file(path)
-    return READERS[path.suffix.lower()](path)
+    return resolve_name(READERS[path.suffix.lower()])(path)

@@ -2,12 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from astm_fast.data.readers.frame_folders import refuse_several_videos
 from astm_fast.data.readers.json_people import find_people, is_detection
 from astm_fast.data.readers.json_poses import Pose, as_list, stack_poses
 from astm_fast.data.readers.keys import as_id, is_usual, plain, stated_time_unit, with_role
-from astm_fast.data.readers.raw_clip import RawClip
+from astm_fast.data.readers.raw_clip import Frame, RawClip
 from astm_fast.layouts import LAYOUTS
 
 # The keys, as `plain` gives them, under which a file keeps its list of frames.
@@ -32,21 +32,6 @@ _SMALL_CROWD = 12
 # MMPose's skeletons that are built-in layouts under other names of the joints.
 _FOUND_BY_COUNT = ("coco_wholebody", "halpe", "halpe26", "coco_wholebody_hand", "onehand10k")
 _NUMBERED_KEY = re.compile(r"(?i)(?:frame|image|img)?[ _-]?\d+(?:\.(?:jpe?g|png))?")
-
-
-class Frame(NamedTuple):
-    """Poses (people, V, C) as one frame holds them. `scored` is None for bare lists of numbers."""
-
-    poses: np.ndarray
-    scored: bool | None = None
-    joints: Sequence[str] | None = None
-    joint_numbers: Sequence[int] | None = None
-    ids: list[str] | None = None
-
-    def to_raw(self) -> RawClip:
-        """As a clip of one frame, with the people in their order."""
-        points = self.poses[:, None]
-        return RawClip(points, self.scored, self.joints, joint_numbers=self.joint_numbers, partial=True)
 
 
 def read_json(path: Path) -> RawClip:

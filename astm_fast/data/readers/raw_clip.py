@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,6 +89,21 @@ class RawClip:
     single_frame: bool = False
     source_fps: float | None = None
     facts: dict[str, Any] = field(default_factory=dict)
+
+
+class Frame(NamedTuple):
+    """Poses (people, V, C) as one frame holds them. `scored` is None for bare lists of numbers."""
+
+    poses: np.ndarray
+    scored: bool | None = None
+    joints: Sequence[str] | None = None
+    joint_numbers: Sequence[int] | None = None
+    ids: list[str] | None = None
+
+    def to_raw(self) -> RawClip:
+        """As a clip of one frame, with the people in their order."""
+        points = self.poses[:, None]
+        return RawClip(points, self.scored, self.joints, joint_numbers=self.joint_numbers, partial=True)
 
 
 def scatter_joints(points: np.ndarray, places: Sequence[int] | np.ndarray, count: int) -> np.ndarray:
