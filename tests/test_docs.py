@@ -77,7 +77,7 @@ def demo(trained):
     np.save("clip.npy", clips()[0].points[0])
 
 
-OWN_TESTS = (*TUTORIALS, NEEDS_A_GPU, "training.md", "prediction.md", "export.md")
+OWN_TESTS = (*TUTORIALS, NEEDS_A_GPU, "training.md", "prediction.md", "export.md", "runtime.md")
 
 
 @pytest.mark.parametrize("page", [it for it in PAGES if it not in OWN_TESTS and blocks(it, "python")])
@@ -94,6 +94,12 @@ def test_training(monkeypatch):
 def test_prediction(demo):
     camera = [(pose, [7]) for pose in np.concatenate([clips()[0].points[0]] * 2)]
     assert run_page("prediction.md", camera=camera)["stream"].frames == len(camera)
+
+
+def test_runtime(demo, capsys):
+    command("export run --out model.astm")
+    run_page("runtime.md")
+    assert capsys.readouterr().out.strip() == Recognizer.load("run").predict("clip.npy").label
 
 
 def test_export(tmp_path):
