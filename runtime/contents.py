@@ -64,10 +64,11 @@ def needed_by(*entry_points: str) -> set[str]:
         if library == "astm_fast" and module not in found:
             found.add(module)
             package = module.rpartition(".")[0] or module
-            chains += ([*chain, other] for other in (package, *_imports(_parsed(module))))
+            chains += ([*chain, other] for other in (package, *_all_imports(_parsed(module))))
     return found
 
 
+@cache
 def source_file(module: str) -> Path | None:
     path = ROOT.joinpath(*module.split("."))
     return next((file for file in (path / "__init__.py", path.with_suffix(".py")) if _exists(file)), None)
@@ -82,6 +83,11 @@ def _exists(file: Path) -> bool:
 def _parsed(module: str) -> ast.Module:
     file = source_file(module)
     return ast.parse(file.read_bytes() if file else "")  # a compiled module imports nothing
+
+
+@cache
+def _all_imports(tree: ast.Module) -> list[str]:
+    return list(dict.fromkeys(_imports(tree)))
 
 
 def _is_for_types(node: ast.AST) -> bool:
