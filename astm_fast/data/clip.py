@@ -48,6 +48,7 @@ class Clip:
         picture: its width and height in pixels.
         estimator: the pose estimator that found the points.
         joints: the file's names for the joints, if they fit no layout.
+        inserted_frames: the empty frames that stand where the time stamps of unnumbered rows skip some.
     """
 
     points: np.ndarray
@@ -63,6 +64,7 @@ class Clip:
     picture: tuple[int, int] | None = None
     estimator: str | None = None
     joints: tuple[str, ...] | None = None
+    inserted_frames: int = 0
 
     @property
     def dims(self) -> int:

@@ -58,6 +58,8 @@ def lay_out(poses: np.ndarray, dims: int, raw: RawClip, time_unit: float | None)
         indices, first_rows = np.unique(frames, return_index=True)
         between = np.interp(np.arange(length), indices, numbers[first_rows])
         facts["frame_numbers"] = np.floor(between).astype(np.int64)
+    elif rows.stamps:
+        facts["inserted_frames"] = length - len(np.unique(frames))
     return facts | _timing(raw, frames, facts.get("frame_numbers"), rows.time_unit or time_unit)
 
 

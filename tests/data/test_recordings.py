@@ -241,6 +241,12 @@ def test_uneven_times_move_neither_annotations_nor_the_stored_seconds(times, fol
     np.testing.assert_allclose(store[0].seconds(np.arange(300)), times, atol=0.04)
 
 
+def test_frames_are_refused_where_they_could_mean_rows_or_the_videos(folder):
+    write_table(folder / "a.csv", [(t / 10,) for t in (*range(20), *range(50, 70))], "seconds")
+    with pytest.raises(ValueError, match=r"line 2: .* skip 30 frames"):
+        load(folder, "file,start_frame,end_frame,label\na,25,30,wave", files=())
+
+
 def test_a_subject_is_a_person_if_a_recording_has_several(folder):
     np.save(folder / "a.npy", points(60, people=2))
     text = "Subject,Behavior,Start (s),Stop (s),Media file name\n1,wave,1.5,2.5,a.mp4\n"

@@ -155,6 +155,12 @@ def _action(clip: Clip, row: Row, notes: list[str]) -> Action:
     annotation, frames = row.annotation, clip.points.shape[1]
     times = np.array([annotation.start, annotation.end], np.float64)
     if annotation.unit != "seconds":
+        if clip.inserted_frames:
+            raise ValueError(
+                f"{row}: its recording has no frame numbers, and its stamps skip {clip.inserted_frames:,} "
+                "frames, so a frame could mean its row or its place in the video; give the recording a "
+                "frame column, or annotate in start_seconds and end_seconds"
+            )
         first, last = clip.frame_number(0), clip.frame_number(frames)
         start, end = clip.frame_index(times)
         extent = f"frames {first} to {last - 1}"
