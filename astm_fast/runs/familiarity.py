@@ -134,7 +134,7 @@ class Posture:
             up: the vertical axis, if they have one.
         """
         clips = [_Bodies(body[None], np.array([len(body)])) for body in bodies]
-        mean_heights = np.mean([clip.heights(up or 0)[0] for clip in clips], axis=0, dtype=np.float64)
+        mean_heights: Array = np.mean([clip.heights(up or 0)[0] for clip in clips], axis=0, dtype=np.float64)
         heights = tuple(mean_heights.round(3).tolist())
         # (clips, 2 ends, 3 measures). With the movement negated, more is stranger for all three.
         measures = np.array(
@@ -145,7 +145,7 @@ class Posture:
                 for clip in clips
             ]
         ).swapaxes(1, 2)
-        extremes = [
+        extremes: list[Array] = [
             np.quantile(measures[labels == label], 1 - _TAUGHT_SHARE, axis=(0, 1), method="higher")
             for label in np.unique(labels)
         ]
