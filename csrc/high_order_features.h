@@ -34,7 +34,9 @@ enum Stream {
   kBone9,
   kBone6,
   kPose,
-  kReach
+  kReach,
+  kSpeed,
+  kPartner
 };
 
 // The rows of a joint table. A landmark is the midpoint of the joints in its row and the next.
@@ -50,9 +52,9 @@ enum Relative {
 };
 
 // Frame t of person m is row `offset + m * stride + t` of the ragged points, for m < people and t < frames.
-// Frames `start` to `start + length - 1` are kept.
+// Frames `start` to `start + length - 1` are kept. `rate` is the number of frames in 1,000 seconds.
 struct Window {
-  int64_t offset, stride, people, frames, start, length, mirrored;
+  int64_t offset, stride, people, frames, start, length, mirrored, rate;
 };
 
 // What augmentation does to each clip, as in `Variation` in ops/high_order_features.py. All are null, or
@@ -84,6 +86,9 @@ struct Params {
 constexpr int kMargin = 2, kGroups = 5;
 constexpr float kBonesPerUnit = 4, kRightAngle = 1.57079633f, kNoisyShare = 0.2f;
 constexpr uint64_t kNoisePurpose = 6;
+// Of the speed stream. data/pipeline/{options,speed,variation}.py say what these are.
+constexpr int64_t kRateOfOneFrameLag = 15000;
+constexpr float kUsualFps = 30, kSpeedOfJitter = 2, kSpeedOfJumps = 10;
 
 template <class T>
 ASTM_CELL T clamp(T value, T low, T high) {
@@ -224,16 +229,24 @@ class Clip {
     return size > 0 ? size : 1;
   }
 
+  ASTM_BODY int64_t steps() const { return p_.frames > 1 ? p_.frames - 1 : 1; }
+
+  // Where in its crop a frame of the result is taken, in 1 / steps() of a frame. In integers, so that a frame
+  // that is hit exactly never needs its neighbour, which may be missing.
+  ASTM_BODY int64_t position_of(const Window& window, int frame) const {
+    const int64_t* positions = p_.variation.positions;
+    frame = clamp(frame, 0, p_.frames - 1);
+    const int64_t wanted = positions ? positions[index_ * p_.frames + frame] : frame * (window.length - 1);
+    return clamp<int64_t>(wanted, 0, steps() * (window.length - 1));
+  }
+
   ASTM_BODY void resample(const Window window) {
     const Point<C> origin = find_origin(window);
     const float scale = 1 / (kBonesPerUnit * find_size(window, origin));
     const float* transforms = p_.variation.transforms;
-    const int64_t* positions = p_.variation.positions;
-    float matrix[D * D];
     for (int i = 0; i < D * D; ++i) {
-      matrix[i] = scale * (transforms ? transforms[index_ * D * D + i] : i % (D + 1) == 0);
+      matrix_[i] = scale * (transforms ? transforms[index_ * D * D + i] : i % (D + 1) == 0);
     }
-    const int64_t steps = p_.frames > 1 ? p_.frames - 1 : 1;
     float* x = planes(0);
     for (int person = 0; person < p_.people; ++person) {
       team_.each(p_.frames + 2 * kMargin, p_.joints, [&](int row, int j) {
@@ -242,13 +255,9 @@ class Clip {
           for (int c = 0; c < C; ++c) target[c * plane_] = NAN;
           return;
         }
-        // In integers, so that a frame that is hit exactly never needs its neighbour, which may be missing.
-        const int frame = clamp(row - kMargin, 0, p_.frames - 1);
-        const int64_t wanted =
-            positions ? positions[index_ * p_.frames + frame] : frame * (window.length - 1);
-        const int64_t position = clamp<int64_t>(wanted, 0, steps * (window.length - 1));
-        const int64_t t = window.start + position / steps, rest = position % steps;
-        const float weight = static_cast<float>(rest) / steps;
+        const int64_t position = position_of(window, row - kMargin);
+        const int64_t t = window.start + position / steps(), rest = position % steps();
+        const float weight = static_cast<float>(rest) / steps();
         const int joint = window.mirrored ? p_.by_joint[kMirror * p_.joints + j] : j;
         Point<C> a = raw(window, person, t, joint);
         const Point<C> b = raw(window, person, t + (rest > 0), joint);
@@ -257,12 +266,17 @@ class Clip {
         }
         for (int c = 0; c < D; ++c) {
           float turned = 0;
-          for (int k = 0; k < D; ++k) turned += matrix[c * D + k] * a.at[k];
+          for (int k = 0; k < D; ++k) turned += matrix_[c * D + k] * a.at[k];
           target[c * plane_] = turned;
         }
         if (C > D) target[D * plane_] = a.at[C - 1];
       });
     }
+  }
+
+  // Whether noise hits the cell. The D draws before this one say how far.
+  ASTM_CELL static bool is_noisy(int64_t key, uint64_t cell) {
+    return uniform(key, kNoisePurpose, (D + 1) * cell + D) < kNoisyShare;
   }
 
   // A joint moves by the growth of every bone between it and its root, and then perhaps by noise.
@@ -280,8 +294,8 @@ class Clip {
         for (int c = 0; c < D; ++c)
           shift[c] += stretches[j] * or_zero(bones[c * plane_ + first + j * p_.people]);
       }
-      const uint64_t counter = (D + 1) * uint64_t(clamp(row - kMargin, 0, p_.frames - 1) * width_ + w);
-      if (noise > 0 && uniform(key, kNoisePurpose, counter + D) < kNoisyShare) {
+      const uint64_t cell = clamp(row - kMargin, 0, p_.frames - 1) * width_ + w, counter = (D + 1) * cell;
+      if (noise > 0 && is_noisy(key, cell)) {
         for (int c = 0; c < D; ++c) shift[c] += noise * (2 * uniform(key, kNoisePurpose, counter + c) - 1);
       }
       for (int c = 0; c < D; ++c) x[c * plane_ + row * width_ + w] += shift[c];
@@ -378,6 +392,90 @@ class Clip {
     }
   }
 
+  // How far a joint moves in the `lag` frames around the step from frame t to the next.
+  ASTM_BODY float displacement(const Window& window, int person, int joint, int64_t t, int64_t lag) const {
+    const int64_t first = clamp<int64_t>(t - (lag - 1) / 2, 0, window.frames - 1 - lag);
+    const Point<C> a = raw(window, person, first, joint), b = raw(window, person, first + lag, joint);
+    float squared = 0;
+    for (int c = 0; c < D; ++c) {
+      float turned = 0;
+      for (int k = 0; k < D; ++k) turned += matrix_[c * D + k] * (b.at[k] - a.at[k]);
+      squared += turned * turned;
+    }
+    return sqrtf(squared);
+  }
+
+  // Appends each joint's mean speed over the clip's own frames, from halfway to the previous frame of the
+  // result until halfway to the next.
+  ASTM_BODY void speeds(const Window window) {
+    const int64_t wanted_lag = (window.rate + kRateOfOneFrameLag / 2) / kRateOfOneFrameLag;
+    const int64_t lag = window.frames > 1 ? clamp<int64_t>(wanted_lag, 1, window.frames - 1) : 0;
+    const float per_second = window.rate / (1000.0f * lag);
+    const float noise = p_.variation.noise ? p_.variation.noise[index_] : 0;
+    const int64_t ticks = 2 * steps();  // of a frame
+    team_.each(p_.frames, width_, [&, out = out_](int frame, int w) {
+      const int person = w % p_.people, j = w / p_.people;
+      const int joint = window.mirrored ? p_.by_joint[kMirror * p_.joints + j] : j;
+      const int64_t here = window.start * ticks + position_of(window, frame);
+      const int64_t begin = here + position_of(window, frame - 1),
+                    after = here + position_of(window, frame + 1);
+      const int64_t end = after > begin ? after : begin + 1;
+      float total = 0, time = 0;
+      for (int64_t t = begin / ticks; t * ticks < end && person < window.people; ++t) {
+        const float overlap = clamp((t + 1) * ticks, begin, end) - clamp(t * ticks, begin, end);
+        const float moved = displacement(window, person, joint, t, lag);
+        total += overlap * or_zero(moved);
+        time += moved == moved ? overlap : 0;
+      }
+      const int cell = frame * width_ + w;
+      const bool jumps = noise > 0 && is_noisy(p_.variation.keys[index_], cell);
+      const float speed = total / time * per_second, added = noise * (jumps ? kSpeedOfJumps : kSpeedOfJitter);
+      out[cell] = or_zero(log1pf(sqrtf(speed * speed + added * added)));
+    });
+    out_ += size_;
+  }
+
+  // The same for frames that are taken as they are.
+  ASTM_BODY void speeds() {
+    const float* x = joints();
+    channel([=, width = width_, plane = plane_](int i) {
+      float squared = 0;
+      for (int c = 0; c < D; ++c) {
+        const float step = x[c * plane + i + width] - x[c * plane + i];
+        squared += step * step;
+      }
+      return log1pf(kUsualFps * sqrtf(squared));
+    });
+  }
+
+  // From column w of a frame to the midpoint of two joints of the partner, who is the second person for the
+  // first, and the first for all others.
+  ASTM_BODY float to_partner(const float* frame, int w, int a, int b) const {
+    if (p_.people < 2) return NAN;
+    const float* partner = frame + (w % p_.people == 0);
+    float squared = 0;
+    for (int c = 0; c < D; ++c, frame += plane_, partner += plane_) {
+      const float offset = frame[w] - (partner[a * p_.people] + partner[b * p_.people]) / 2;
+      squared += offset * offset;
+    }
+    return sqrtf(squared);
+  }
+
+  // Appends the distances to the partner's neck, hip and same joint, and the change of the first.
+  ASTM_BODY void partner() {
+    const int32_t *neck = p_.by_joint + kNeck * p_.joints, *hip = p_.by_joint + kHip * p_.joints;
+    team_.each(p_.frames, width_, [&, out = out_](int t, int w) {
+      const float* frame = joints() + t * width_;
+      const float to_neck = to_partner(frame, w, neck[0], neck[p_.joints]);
+      float* cell = out + t * width_ + w;
+      cell[0] = or_zero(to_neck);
+      cell[size_] = or_zero(to_partner(frame, w, hip[0], hip[p_.joints]));
+      cell[2 * int64_t{size_}] = or_zero(to_partner(frame, w, w / p_.people, w / p_.people));
+      cell[3 * int64_t{size_}] = or_zero(to_partner(frame + width_, w, neck[0], neck[p_.joints]) - to_neck);
+    });
+    out_ += 4 * int64_t{size_};
+  }
+
   ASTM_BODY void write(Stream stream) {
     switch (stream) {
       case kJoint:
@@ -419,6 +517,12 @@ class Clip {
         lengths(offsets(kNeck));
         for (int tip = kTips; tip < kRows; ++tip) distances(tip);
         break;
+      case kSpeed:
+        p_.windows ? speeds(p_.windows[index_]) : speeds();
+        break;
+      case kPartner:
+        partner();
+        break;
     }
     if (C > D) channel([score = joints() + D * plane_](int i) { return score[i]; });
   }
@@ -430,6 +534,7 @@ class Clip {
   const int64_t plane_;     // the cells of a channel with its margins
   float* const scratch_;
   const bool* const hidden_;  // for each joint, or null
+  float matrix_[D * D];       // scales and turns a raw point, once `resample` has run
   float* out_;                // the next channel to write
   int ready_ = 0;             // a bit for each group of planes that is filled
 };

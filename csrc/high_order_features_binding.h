@@ -5,6 +5,7 @@
 #include <pybind11/stl.h>
 
 #include <array>
+#include <stdexcept>
 
 #include "high_order_features.h"
 
@@ -16,8 +17,11 @@ inline void bind(pybind11::module_ module, Launcher* launch) {
   module.def(
       "high_order_features",
       [launch](std::array<uintptr_t, 6> at, std::array<uintptr_t, 6> varied, int64_t clips,
-               std::array<int, 7> sizes, uint64_t streams, bool smoothing, int device, uintptr_t stream) {
-        const auto [channels, frames, joints, people, dims, out_channels, teams] = sizes;
+               std::array<int, 8> sizes, uint64_t streams, bool smoothing, int device, uintptr_t stream) {
+        const auto [channels, frames, joints, people, dims, out_channels, teams, window_fields] = sizes;
+        if (window_fields * sizeof(int64_t) != sizeof(Window)) {
+          throw std::invalid_argument("the feature kernel was built from other sources; build it again");
+        }
         const Variation variation{
             reinterpret_cast<const float*>(varied[0]), reinterpret_cast<const int64_t*>(varied[1]),
             reinterpret_cast<const bool*>(varied[2]),  reinterpret_cast<const float*>(varied[3]),

@@ -8,7 +8,7 @@ from astm_fast.bindings.streams import TABLE_ROWS
 
 # The kernel's scratch holds the points and four kinds of offset, with two more frames at each end.
 _SCRATCH_GROUPS, _MARGIN = 5, 2
-_WINDOW_FIELDS = 7
+WINDOW_FIELDS = 8
 NO_VARIATION: Struct = (0,) * 6
 
 # From a tensor's name, the tensor or None, and the dtype and shape that it must have, to its address.
@@ -43,12 +43,12 @@ def arguments(
     points_shape = whole if windows is None else (len(call.points), joints, channels)
     pointers = (
         address("points", call.points, "float32", points_shape),
-        address("windows", windows, "int64", (clips, _WINDOW_FIELDS)),
+        address("windows", windows, "int64", (clips, WINDOW_FIELDS)),
         address("the joint table", call.by_joint, "int32", (TABLE_ROWS, joints)),
         address("the column table", call.by_column, "int32", (TABLE_ROWS, joints * people)),
         address("scratch", scratch, "float32", scratch_shape(teams, channels, out.shape)),
         address("out", out, "float32", (clips, call.out_channels, frames, joints, people)),
     )
-    sizes = channels, frames, joints, people, channels - call.scored, call.out_channels, teams
+    sizes = channels, frames, joints, people, channels - call.scored, call.out_channels, teams, WINDOW_FIELDS
     codes = sum(number << 4 * index for index, number in enumerate(call.streams))  # four bits each
     return pointers, variation, clips, sizes, codes

@@ -17,7 +17,11 @@ STREAMS = {
     "bone6": (1, 3),
     "pose": (1, 0),
     "reach": (0, 1 + NUM_TIPS),
+    "speed": (0, 1),
+    "partner": (0, 4),
 }
+# Frames whose rate nobody states are taken to have this one, as in the kernel.
+USUAL_FPS = 30
 MAX_STREAMS = 16  # the kernel takes them in 64 bits, four each
 
 # The rows of `joint_columns`, as in `Relative` in csrc/high_order_features.h. A landmark takes two.

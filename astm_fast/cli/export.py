@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.model_options import Imports, import_models
+from astm_fast.cli.model_options import Imports, PictureOption, import_models, parse_picture
 
 
 def export(
@@ -27,6 +27,10 @@ def export(
             "--network-only", help="Write a graph of the models alone, with fixed shapes, for accelerators."
         ),
     ] = False,
+    fps: Annotated[
+        float | None, Option(help="The rate of a graph's clips; by default as in training.")
+    ] = None,
+    picture: PictureOption = None,
     imports: Imports = None,
 ) -> None:
     """Write a run as one file for the runtime, or as a graph for other runtimes, and check it."""
@@ -38,7 +42,7 @@ def export(
     recognizer = Recognizer.load(run)
     if not is_export(out):
         typer.echo("Tracing the graph; a large model or ensemble takes minutes.", err=True)
-    exported = write_export(recognizer, out, frames, people, network_only)
+    exported = write_export(recognizer, out, frames, people, network_only, fps, parse_picture(picture))
     typer.echo(f"{out}: {exported.signature or f'{len(exported.content) / 1e6:.1f} MB'}")
     if out.suffix.lower() == ".onnx":
         typer.echo(f"{out}.json: its class names and other metadata")

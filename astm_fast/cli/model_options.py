@@ -1,6 +1,7 @@
-"""What the commands that load a model share: `--device`, `--precision` and `--import`."""
+"""What the commands that load a model share: `--device`, `--precision`, `--picture` and `--import`."""
 
 import importlib
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,21 @@ Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", help="A module or .py file that registers your models; repeatable."),
 ]
+PictureOption = Annotated[
+    str | None,
+    Option(metavar="WxH", help="For points from 0 to 1, the picture's size or shape, such as 1080x1920."),
+]
+
+
+def parse_picture(text: str | None) -> tuple[float, float] | None:
+    """The width and height in "1920x1080" or "16:9"."""
+    if text is None:
+        return None
+    try:
+        width, height = map(float, re.split("[x:,]", text.lower()))
+    except ValueError:
+        raise ValueError(f"--picture {text}: expected a width and a height, such as 1920x1080") from None
+    return width, height
 
 
 def import_models(modules: list[str] | None) -> None:

@@ -11,7 +11,14 @@ from typer import Argument, Option
 
 from astm_fast.cli.data_options import FpsOption
 from astm_fast.cli.live import from_standard_input, print_live
-from astm_fast.cli.model_options import Device, Imports, Precision, import_models
+from astm_fast.cli.model_options import (
+    Device,
+    Imports,
+    PictureOption,
+    Precision,
+    import_models,
+    parse_picture,
+)
 from astm_fast.cli.predict_video import (
     CameraOption,
     OverlayOption,
@@ -71,6 +78,7 @@ def predict(
     max_people: MaxPeopleOption = None,
     layout: LayoutName = None,
     scored: Scored = None,
+    picture: PictureOption = None,
     device: Device = "cpu",
     precision: Precision = "fp32",
     imports: Imports = None,
@@ -104,6 +112,7 @@ def predict(
     if not (live or timeline) and (window, hop, together) != (None, None, None):
         raise ValueError("--window, --hop, --together and --apart need --timeline or -")
     reading: Any = {"layout": layout and get_layout(layout), "scored": scored, "fps": fps}
+    reading["picture"] = parse_picture(picture)
     trained_with = recognizer.checkpoint.reading.get("estimator")
     poses = PoseOptions(
         estimator=estimator, pose_model=pose_model, max_people=max_people, trained_with=trained_with

@@ -151,10 +151,10 @@ class Clip:
     def to_layout(self, layout: LayoutLike) -> Clip:
         """The same clip on another skeleton, whose joints must be here by name, or be midpoints of some."""
         target = get_layout(layout)
-        if self.layout == target:
+        if self.layout is target:
             return self
         joints = self.points.shape[2]
-        if self.layout is None and joints == target.num_joints:
+        if self.layout == target or (self.layout is None and joints == target.num_joints):
             return replace(self, layout=target)
         try:
             source = self.require_layout()

@@ -1,4 +1,4 @@
-"""Telling people apart: within a clip by motion, and across frames by position.
+"""Telling people apart from frame to frame, by their positions.
 
 Points are NaN where they are missing. `dims` says how many of their channels are coordinates.
 """
@@ -9,7 +9,7 @@ from itertools import compress
 
 import numpy as np
 
-from astm_fast.data.array_ops import Array, arange, cast, earlier, namespace
+from astm_fast.data.array_ops import Array
 from astm_fast.data.assignment import cheapest_pairs
 from astm_fast.data.limits import check_shape
 
@@ -32,38 +32,6 @@ _COASTING_FRAMES = 20
 _VELOCITY_SHARE = 0.2
 # A track of fewer frames than this may be an estimator's double of someone else.
 _CONFIRMED_FRAMES = 3
-
-
-def rank_people(points: np.ndarray, dims: int) -> np.ndarray:
-    """The people of `points` (M, T, V, C) who appear at all, those whose joints travel furthest first."""
-    seen = (~np.isnan(points[..., 0])).sum(axis=(1, 2))
-    present = np.flatnonzero(seen)
-    if len(present) < 2:
-        return present
-    paths = [travel(points[slot, ..., :dims].transpose(2, 0, 1)[:, None, None]) for slot in present]
-    return present[order_people(np.concatenate(paths, axis=1), seen[None, present])[0]]
-
-
-def travel(coordinates: Array) -> Array:
-    """The length of all the paths of each person's joints (N, M), from coordinates (dims, N, M, T, V)."""
-    xp, steps = namespace(coordinates), coordinates - earlier(coordinates, 1)
-    distances = xp.sqrt((steps * steps).sum(0))
-    return xp.where(distances > 0, distances, 0).sum((2, 3))
-
-
-def order_people(movement: Array, seen: Array, partial: Array | None = None) -> Array:
-    """Each clip's people (N, M): by `movement`, the motionless by points `seen`, and the `partial` last.
-
-    The arguments are (N, M), and arrays or tensors alike.
-    """
-    xp = namespace(movement)
-    merit = xp.where(movement > 0, movement, -1 / cast(1 + seen, movement))
-    if partial is not None:  # below -1, where no whole body is
-        merit = xp.where(partial, -1 - 1 / cast(1 + seen, movement), merit)
-    # A stable sort, which ONNX does not promise, spelt out.
-    person = arange(movement.shape[1], movement)
-    mine, theirs = merit[:, :, None], merit[:, None, :]
-    return xp.argsort(((theirs > mine) | ((theirs == mine) & (person < person[:, None]))).sum(2), 1)
 
 
 def match_people(

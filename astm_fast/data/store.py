@@ -20,7 +20,7 @@ import numpy as np
 
 from astm_fast.data.actions import Action, Annotated
 from astm_fast.data.clip import Clip, NobodyError, check_points_shape
-from astm_fast.data.people import rank_people
+from astm_fast.data.ranking import are_partial, rank_by_travel, rank_people
 from astm_fast.layouts import Layout, LayoutLike
 
 # Format 2 adds annotations. A store of cut clips needs none, so it stays at 1 and opens in any release.
@@ -36,7 +36,7 @@ class ClipStore:
     """Labelled clips on one skeleton.
 
     Clip `i` is the `people[i] * frames[i]` rows of `points` (rows, V, C) from `offsets[i]`, person by person,
-    with the people ranked by motion. Clips with equal points have equal `digests`.
+    with the people ranked as in `ranking`. Clips with equal points have equal `digests`.
 
     `splits` maps "train", "test" and perhaps "val" to clip indices. `split_by` says where they came from:
     "data" (its folders or lists), "random", "group", or a protocol's name.
@@ -258,7 +258,7 @@ class ClipStore:
 
 
 class Packed(NamedTuple):
-    """A clip as it is stored: only the people who appear, ranked by motion, and a digest of their points."""
+    """A clip as it is stored: only the people who appear, in their rank, and a digest of their points."""
 
     clip: Clip
     digest: int
@@ -267,14 +267,21 @@ class Packed(NamedTuple):
 def pack(clip: Clip) -> Packed:
     clip.require_layout()
     check_points_shape(clip.points.shape)
-    order = rank_people(clip.points, clip.dims)
+    present = np.flatnonzero(~np.isnan(clip.points[..., 0]).all(axis=(1, 2)))
+    if not len(present):
+        raise NobodyError
+    order = digest_order = present
+    if len(present) > 1:
+        coordinates = np.moveaxis(clip.points[None, present, ..., : clip.dims], -1, 0)
+        order = present[rank_people(coordinates, are_partial(coordinates))[0]]
+        # Stored runs know their clips by digests that were taken in this order.
+        digest_order = present[rank_by_travel(coordinates)[0]]
+    digest = hashlib.sha256(str((len(present), *clip.points.shape[1:])).encode())
+    for person in digest_order:
+        digest.update(np.ascontiguousarray(clip.points[person], "<f4").data)
     if order.tolist() != list(range(len(clip.points))):
         clip = clip.take_people(order)
     points = np.ascontiguousarray(clip.points, "<f4")
-    if not len(points):
-        raise NobodyError
-    digest = hashlib.sha256(str(points.shape).encode())
-    digest.update(points.data)
     return Packed(replace(clip, points=points), int.from_bytes(digest.digest()[:8], "little"))
 
 

@@ -12,6 +12,7 @@ import torch
 from astm_fast.checkpoint import Checkpoint, load_checkpoint
 from astm_fast.data.datasets import SYNTHETIC, Data, open_data
 from astm_fast.data.loading.load import load_clips
+from astm_fast.data.pipeline.repaired_store import in_form
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.splits import tests_on_val
 from astm_fast.data.store import ClipStore
@@ -63,7 +64,7 @@ class Evaluator:
         given = {"protocol": protocol, "layout": layout, "scored": scored, "skip_bad": skip_bad, "fps": fps}
         store = self._open(data, {key: value for key, value in given.items() if value is not None})
         with naming(data or run):
-            self.store = _in_form(store, self.checkpoint)
+            self.store = in_form(store, self.checkpoint.layout, self.checkpoint.preprocessing)
         name = str(run if data is None else data)
         if self.checkpoint.task.per_frame and not self.store.annotations:
             raise ValueError(f"{run} finds actions in recordings, but {name} has no annotations.csv")
@@ -153,21 +154,6 @@ def _with_members(checkpoint: Checkpoint, names: Sequence[str] | None) -> Checkp
     # The temperature is that of the whole ensemble.
     whole = len(members) == len(checkpoint.members)
     return replace(checkpoint, members=members, temperature=checkpoint.temperature if whole else 1.0)
-
-
-def _in_form(store: ClipStore, checkpoint: Checkpoint) -> ClipStore:
-    """The clips with the model's joints and channels, as `predict` would take them."""
-    form = checkpoint.layout, checkpoint.preprocessing.dims, checkpoint.preprocessing.scored
-    if (store.layout, store.dims, store.scored) == form:
-        return store
-    # Clip by clip, since a confidence is low or not against the others of its clip.
-    points = np.empty(
-        (len(store.points), checkpoint.layout.num_joints, checkpoint.preprocessing.channels), np.float32
-    )
-    for i, start in enumerate(store.offsets):
-        rows = store[i].to_form(*form).points.reshape(-1, *points.shape[1:])
-        points[start : start + len(rows)] = rows
-    return replace(store, points=points, layout=checkpoint.layout, scored=form[2], path=None)
 
 
 def evaluate(

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from astm_fast.data import Clip
+from astm_fast.data.pipeline.options import Picture
 from astm_fast.data.pipeline.preprocessing import repair_clip
-from astm_fast.export.windows import steps_to_frames
+from astm_fast.export.windows import graph_fps, steps_to_frames
 from astm_fast.inference.recognizer import Recognizer
 from astm_fast.runs import RunSpec
 
@@ -15,11 +16,14 @@ Answers = dict[str, np.ndarray]
 Runner = Callable[[np.ndarray], Answers]
 
 
-def answers(recognizer: Recognizer, batch: np.ndarray) -> Answers:
+def answers(
+    recognizer: Recognizer, batch: np.ndarray, fps: float | None = None, picture: Picture | None = None
+) -> Answers:
     """What a graph must give for the raw points `batch` (N, M, T, V, C)."""
     run, scored = recognizer.checkpoint, batch.shape[4] > recognizer.preprocessing.dims
     # A `Clip` states the order of its axes, which would be guessed for a bare array.
-    clips = [recognizer.read(Clip(points, scored=scored)) for points in batch]
+    fps = graph_fps(run, batch.shape[2], fps)
+    clips = [recognizer.read(Clip(points, scored=scored, fps=fps), picture=picture) for points in batch]
     repaired = [repair_clip(clip, run.layout, run.preprocessing) for clip in clips]
     if run.task.per_frame:
         by_step = recognizer.engine.probabilities(repaired).probabilities.swapaxes(1, 2)

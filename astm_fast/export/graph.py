@@ -4,12 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from astm_fast.data.pipeline.model_input import repair_batch
-from astm_fast.data.pipeline.resampling import FRAMES, resample
+from astm_fast.data.pipeline.options import Picture
+from astm_fast.data.pipeline.picture import check_takes_picture, to_pixels
+from astm_fast.data.pipeline.resampling import FRAMES, model_input_reference
 from astm_fast.export.marks import read_points
 from astm_fast.export.network import Networks
-from astm_fast.export.windows import steps_to_frames
+from astm_fast.export.windows import graph_fps, steps_to_frames
 from astm_fast.inference.recognizer import Recognizer
-from astm_fast.ops.high_order_features import high_order_features_reference
+from astm_fast.runs.tasks import check_fps
 
 OUTPUTS = ("probabilities", "familiarity", "embedding")
 
@@ -23,23 +25,37 @@ class Pipeline(nn.Module):
     Args:
         recognizer: the run, which must have come from a checkpoint.
         all_outputs: give the tuple of probabilities, familiarity and embedding instead.
+        fps, picture: of all the points that it will be given, as for `Recognizer.predict`.
 
     Example:
         >>> Pipeline(Recognizer.load("runs/demo"))(torch.rand(1, 1, 50, 20, 3)).shape  # doctest: +SKIP
         torch.Size([1, 8])
     """
 
-    def __init__(self, recognizer: Recognizer, all_outputs: bool = False) -> None:
+    def __init__(
+        self,
+        recognizer: Recognizer,
+        all_outputs: bool = False,
+        *,
+        fps: float | None = None,
+        picture: Picture | None = None,
+    ) -> None:
         super().__init__()
         self.run, self.all_outputs = recognizer.checkpoint, all_outputs
+        check_fps(fps)
+        if fps and self.run.task.per_frame:
+            raise ValueError("a window lasts as long as the run's own, so --frames gives its rate, not --fps")
+        self.fps, self.picture = fps, check_takes_picture(self.run.preprocessing, picture)
         self.networks = Networks(recognizer)
         self.eval()
 
     def forward(self, points: Tensor) -> Tensor | tuple[Tensor, ...]:
         run, layout, preprocessing = self.run, self.run.layout, self.run.preprocessing
-        repaired, windows = repair_batch(read_points(points, run), layout, preprocessing)
-        x = resample(repaired, windows, None, layout, preprocessing)
-        x = high_order_features_reference(x, layout, self.networks.streams, scored=preprocessing.scored)
+        points, fps = read_points(points, run), graph_fps(run, points.shape[2], self.fps)
+        if self.picture:
+            points = to_pixels(points, preprocessing.dims, self.picture)
+        repaired, windows = repair_batch(points, layout, preprocessing, fps=fps)
+        x = model_input_reference(repaired, windows, None, layout, preprocessing, self.networks.streams)
         logits, embeddings = self.networks.by_member(x)
         probabilities = logits.softmax(1)
         if run.task.per_frame:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from astm_fast.data.detect.hints import HAND_JOINTS, POSE_JOINTS
 from astm_fast.data.missing import is_sentinel, rate_confidence
-from astm_fast.layouts import Layout
+from astm_fast.layouts import Layout, is_mediapipe
 from astm_fast.runs import RunSpec
 
 
@@ -19,6 +19,9 @@ def read_points(points: Tensor, run: RunSpec) -> Tensor:
     last = torch.full((1,), points.shape[4] - 1, device=points.device)
     coordinates = points.index_select(4, torch.arange(dims, device=points.device))
     confidence = torch.where(last >= dims, points.index_select(4, last)[..., 0], 1)
+    if has_spare_depth(run):  # z is measured from the hips, and no confidence but the mark -1 is negative
+        is_depth = (last == dims) & ((confidence < 0) & (confidence != -1)).flatten(1).any(1)
+        confidence = torch.where(is_depth[:, None, None, None], 1, confidence)
     placed = coordinates.isfinite().all(-1) & ~is_sentinel(coordinates.unbind(-1))
     placed = placed & ~_are_zeroed(coordinates, run.layout)
     if _may_have_unrated_joints(run):
@@ -30,6 +33,11 @@ def read_points(points: Tensor, run: RunSpec) -> Tensor:
         points = torch.cat([coordinates, confidence[..., None]], -1)
         return torch.where(confidence[..., None] > 0, points, torch.nan)
     return torch.where(rate_confidence(confidence)[1][..., None], coordinates, torch.nan)
+
+
+def has_spare_depth(run: RunSpec) -> bool:
+    """Whether points may come with MediaPipe's z after x and y, which the graph then passes over."""
+    return is_mediapipe(run.layout) and run.preprocessing.channels == 2
 
 
 def _are_zeroed(coordinates: Tensor, layout: Layout) -> Tensor:

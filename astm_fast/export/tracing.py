@@ -1,7 +1,7 @@
 """The two graphs of a run, whole or its network alone, and how `torch.export` traces them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from torch.export import Dim, ExportedProgram
 
 from astm_fast.data.limits import check_shape
 from astm_fast.export.graph import OUTPUTS, Pipeline
+from astm_fast.export.marks import has_spare_depth
 from astm_fast.export.network import Networks
 from astm_fast.export.windows import fixed_frames
 from astm_fast.inference.recognizer import Recognizer
@@ -54,8 +55,10 @@ class Graph(NamedTuple):
             ) from error
 
 
-def whole_graph(recognizer: Recognizer, frames: int | None, people: int | None, all_outputs: bool) -> Graph:
-    """From raw points, for any number of clips."""
+def whole_graph(
+    recognizer: Recognizer, frames: int | None, people: int | None, all_outputs: bool, **source: Any
+) -> Graph:
+    """From raw points, for any number of clips. `source` is their `fps` and `picture`."""
     preprocessing, frames = recognizer.preprocessing, fixed_frames(recognizer.checkpoint, frames)
     clip = (
         at_least_one("people", preprocessing.num_person if people is None else people),
@@ -68,9 +71,12 @@ def whole_graph(recognizer: Recognizer, frames: int | None, people: int | None, 
     if frames is None:
         free[2] = Dim("frames")
     if not preprocessing.scored:
-        free[4] = Dim("channels", min=preprocessing.dims, max=preprocessing.dims + 1)
+        most = preprocessing.dims + has_spare_depth(recognizer.checkpoint) + 1
+        free[4] = Dim("channels", min=preprocessing.dims, max=most)
     outputs = OUTPUTS if all_outputs else OUTPUTS[:1]
-    return Graph(Pipeline(recognizer, all_outputs), "points", (_EXAMPLE_BATCH, *clip), free, outputs)
+    return Graph(
+        Pipeline(recognizer, all_outputs, **source), "points", (_EXAMPLE_BATCH, *clip), free, outputs
+    )
 
 
 def network_graph(networks: Networks) -> Graph:
@@ -81,7 +87,7 @@ def network_graph(networks: Networks) -> Graph:
 
 
 def export_program(
-    recognizer: Recognizer, frames: int | None = None, people: int | None = None
+    recognizer: Recognizer, frames: int | None = None, people: int | None = None, **source: Any
 ) -> ExportedProgram:
     """Trace the `Pipeline` for any number of clips.
 
@@ -89,8 +95,11 @@ def export_program(
         recognizer: the run, which must have come from a checkpoint.
         frames: fixes their length. By default clips may have any, and windows have the run's.
         people: how many each has, by default the model's slots.
+        source: their `fps` and `picture`, as for `export`.
 
     Example:
         >>> probabilities = export_program(recognizer, frames=50).module()(points)  # doctest: +SKIP
     """
-    return whole_graph(Recognizer(recognizer.checkpoint, "cpu"), frames, people, all_outputs=False).trace()
+    return whole_graph(
+        Recognizer(recognizer.checkpoint, "cpu"), frames, people, all_outputs=False, **source
+    ).trace()

@@ -19,6 +19,11 @@ def steps_to_frames(run: RunSpec, frames: int) -> np.ndarray:
     return spreading(run.preprocessing.frames, frames, window_plan(run, frames).smoothing)
 
 
+def graph_fps(run: RunSpec, frames: int, stated: float | None) -> float | None:
+    """The rate of a graph's points: for clips the `stated` one, and for windows that of so many frames."""
+    return run.frame_rate * frames / run.framing.window if run.framing and run.frame_rate else stated
+
+
 def fixed_frames(run: RunSpec, frames: int | None) -> int | None:
     """A graph for windows takes no other length: it would squeeze a whole recording into one, unnoticed."""
     return run.framing.window if run.framing and frames is None else frames

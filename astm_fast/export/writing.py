@@ -11,6 +11,7 @@ import numpy as np
 
 from astm_fast import __version__
 from astm_fast.data import Clip
+from astm_fast.data.pipeline.options import Picture
 from astm_fast.data.pipeline.preprocessing import RepairedClip, repair_clip
 from astm_fast.engines.recorder import record_model
 from astm_fast.export.checking import Answers, answers, largest_difference, probe_clips
@@ -45,6 +46,8 @@ def export(
     people: int | None = None,
     *,
     network_only: bool = False,
+    fps: float | None = None,
+    picture: Picture | None = None,
 ) -> float:
     """Write an `.astm`, `.onnx` or `.pt2` file, once it has given the run's answers on generated clips.
 
@@ -55,6 +58,8 @@ def export(
             the windows of a run that gives a class for each frame.
         people: M, by default the model's slots.
         network_only: write a graph of the models alone, with fixed shapes, from model input to logits.
+        fps: the rate of the clips that a graph will be given, by default that of the training clips.
+        picture: the width and height of the picture that a graph's points are fractions of.
 
     Returns:
         The largest difference between the file's answers and the run's.
@@ -63,11 +68,17 @@ def export(
         >>> export(Recognizer.load("runs/demo"), "model.onnx") < 1e-3  # doctest: +SKIP
         True
     """
-    return write_export(recognizer, Path(path), frames, people, network_only).difference
+    return write_export(recognizer, Path(path), frames, people, network_only, fps, picture).difference
 
 
 def write_export(
-    recognizer: Recognizer, path: Path, frames: int | None, people: int | None, network_only: bool
+    recognizer: Recognizer,
+    path: Path,
+    frames: int | None,
+    people: int | None,
+    network_only: bool,
+    fps: float | None = None,
+    picture: Picture | None = None,
 ) -> Exported:
     """`export`, with all that the command reports."""
     suffix, sized = path.suffix.lower(), frames is not None or people is not None
@@ -77,6 +88,8 @@ def write_export(
         raise ValueError(f"{path}: --frames, --people and --network-only are for .onnx and .pt2 files")
     if network_only and sized:
         raise ValueError("--network-only has the model's own shapes, so it takes no --frames or --people")
+    if (suffix == EXPORT_SUFFIX or network_only) and (fps, picture) != (None, None):
+        raise ValueError(f"{path}: --fps and --picture are for a graph of raw points; give them to `predict`")
     recognizer = Recognizer(checkpoint_of(recognizer), "cpu")  # in float32, as the file is
     path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -85,7 +98,7 @@ def write_export(
     elif network_only:
         exported = _network(recognizer, suffix)
     else:
-        exported = _whole_graph(recognizer, suffix, frames, people)
+        exported = _whole_graph(recognizer, suffix, frames, people, fps=fps, picture=picture)
     if not exported.difference <= TOLERANCES[suffix]:
         raise ValueError(
             f"{path} was not written: its answers are up to {exported.difference:.2g} from the run's"
@@ -109,11 +122,18 @@ def _recorded(recognizer: Recognizer) -> Exported:
         )
 
 
-def _whole_graph(recognizer: Recognizer, suffix: str, frames: int | None, people: int | None) -> Exported:
-    run, graph = recognizer.checkpoint, whole_graph(recognizer, frames, people, all_outputs=suffix == ".onnx")
+def _whole_graph(
+    recognizer: Recognizer, suffix: str, frames: int | None, people: int | None, **source: Any
+) -> Exported:
+    run = recognizer.checkpoint
+    graph = whole_graph(recognizer, frames, people, all_outputs=suffix == ".onnx", **source)
     _, people, frames, _, _ = graph.shape
     channels = [*"xyz"[: run.preprocessing.dims], "confidence"][: run.preprocessing.channels]
-    metadata = _metadata(recognizer) | {"channels": channels}
+    metadata = (
+        _metadata(recognizer)
+        | {"channels": channels}
+        | {key: value for key, value in source.items() if value}
+    )
     if run.task.per_frame:
         metadata["rules"] = window_plan(run, frames).rules._asdict()
     content, runner = _GRAPH_WRITERS[suffix](graph, metadata)
@@ -122,7 +142,7 @@ def _whole_graph(recognizer: Recognizer, suffix: str, frames: int | None, people
     batches = [probes[:1, ..., : len(channels)], probes[1:]]
     if 2 in graph.free:
         batches += [probes[:2, :, :1], np.concatenate([probes, probes[:, :, ::-1], 0 * probes], axis=2)]
-    difference = largest_difference(runner, partial(answers, recognizer), batches)
+    difference = largest_difference(runner, partial(answers, recognizer, **source), batches)
     return Exported(content, difference, graph.signature(runner(probes)), metadata)
 
 

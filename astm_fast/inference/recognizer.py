@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from astm_fast.data.clip import Clip
+from astm_fast.data.pipeline.options import Picture
 from astm_fast.data.pipeline.preprocessing import RepairedClip, repair_clip
 from astm_fast.data.readers.errors import naming
 from astm_fast.engines.choice import engine_for, load_run
@@ -31,7 +32,8 @@ class Recognizer:
     A source is a `Clip`, the path of a keypoint file or a video, or raw points `(T, V, C)` or `(M, T, V, C)`
     of any length. Where the source itself does not say so, `layout` names its skeleton (by default the
     model's, if the number of joints fits), and `scored` says whether the third of three channels is a
-    confidence.
+    confidence. `fps` states its frame rate, which is otherwise the file's, or else the run's. For points from
+    0 to 1, `picture` states the picture's width and height, whose shape is otherwise guessed from the bones.
 
     Args:
         run: a checkpoint, which runs in PyTorch, or an export, which needs none. `load` takes their paths.
@@ -62,10 +64,19 @@ class Recognizer:
         return cls(load_run(run), device, precision)
 
     def predict(
-        self, source: Any, *, crops: int = 1, layout: LayoutLike | None = None, scored: bool | None = None
+        self,
+        source: Any,
+        *,
+        crops: int = 1,
+        layout: LayoutLike | None = None,
+        scored: bool | None = None,
+        fps: float | None = None,
+        picture: Picture | None = None,
     ) -> Prediction:
         """Classify one clip, averaging the logits of `crops` temporal crops."""
-        ((clip, prediction),) = self.classify([self.read(source, layout=layout, scored=scored)], crops)
+        ((clip, prediction),) = self.classify(
+            [self.read(source, layout=layout, scored=scored, fps=fps, picture=picture)], crops
+        )
         return self._with_warnings(clip, prediction)
 
     def predict_batch(
@@ -75,6 +86,8 @@ class Recognizer:
         crops: int = 1,
         layout: LayoutLike | None = None,
         scored: bool | None = None,
+        fps: float | None = None,
+        picture: Picture | None = None,
     ) -> list[Prediction]:
         """`predict` for each source, in order. Their lengths may differ; only a few are in memory at once."""
         if isinstance(sources, str | os.PathLike | Clip):
@@ -83,7 +96,7 @@ class Recognizer:
         def clips() -> Iterator[Clip]:
             for index, source in enumerate(sources):
                 with naming(f"clip {index}"):
-                    clip = self.read(source, layout=layout, scored=scored)
+                    clip = self.read(source, layout=layout, scored=scored, fps=fps, picture=picture)
                 yield clip
 
         return [self._with_warnings(clip, prediction) for clip, prediction in self.classify(clips(), crops)]
@@ -95,19 +108,39 @@ class Recognizer:
             yield from zip(batch, self.task.classify(self.engine.probabilities, batch, crops), strict=True)
 
     def embed(
-        self, source: Any, *, layout: LayoutLike | None = None, scored: bool | None = None
+        self,
+        source: Any,
+        *,
+        layout: LayoutLike | None = None,
+        scored: bool | None = None,
+        fps: float | None = None,
+        picture: Picture | None = None,
     ) -> np.ndarray:
         """The pooled feature (width,) that the classifier reads; an ensemble's members side by side."""
-        return np.concatenate(self.engine.score([self._repaired(source, layout, scored)]).embeddings, 1)[0]
+        return np.concatenate(
+            self.engine.score(
+                [self._repaired(source, layout=layout, scored=scored, fps=fps, picture=picture)]
+            ).embeddings,
+            1,
+        )[0]
 
     def graphs(
-        self, source: Any, member: int = 0, *, layout: LayoutLike | None = None, scored: bool | None = None
+        self,
+        source: Any,
+        member: int = 0,
+        *,
+        layout: LayoutLike | None = None,
+        scored: bool | None = None,
+        fps: float | None = None,
+        picture: Picture | None = None,
     ) -> list[Any]:
         """Each block's `Graphs` for the clip's main person: `static` (K, V, V), the others (K, s, V, V).
 
         The list is empty for a model that has none of our spatial modules. An export has no graphs to give.
         """
-        return self.engine.graphs(self._repaired(source, layout, scored), member)
+        return self.engine.graphs(
+            self._repaired(source, layout=layout, scored=scored, fps=fps, picture=picture), member
+        )
 
     def stream(self, window: int | None = None, hop: int | None = None, **options: Any) -> Stream:
         """Follow people frame by frame. See `Stream` for the options."""
@@ -120,16 +153,17 @@ class Recognizer:
         hop: int | None = None,
         *,
         together: bool | None = None,
-        fps: float | None = None,
         layout: LayoutLike | None = None,
         scored: bool | None = None,
+        fps: float | None = None,
+        picture: Picture | None = None,
     ) -> list[Segment]:
         """The actions in a long recording, by their start.
 
         People are labelled `together`, as one scene, if the model has several slots; otherwise each alone.
         `fps` replaces the recording's time stamps. With neither, it is taken to have the run's frame rate.
         """
-        clip = self.read(source, layout=layout, scored=scored, fps=fps)
+        clip = self.read(source, layout=layout, scored=scored, fps=fps, picture=picture)
         actions = find_actions(self.engine, clip, together, window, hop)
         return [in_file_terms(action, clip, self.checkpoint.frame_rate) for action in actions]
 
@@ -150,10 +184,10 @@ class Recognizer:
             people = ", ".join(map(str, prediction.left_out))
             warnings.warn(
                 f"{clip.name or 'the clip'} has more people than the model has slots; "
-                f"left out those who move least: person {people} (counting from 0)",
+                f"left out passers-by and those who move least: person {people} (counting from 0)",
                 stacklevel=3,
             )
         return prediction
 
-    def _repaired(self, source: Any, layout: LayoutLike | None, scored: bool | None) -> RepairedClip:
-        return repair_clip(self.read(source, layout=layout, scored=scored), self.layout, self.preprocessing)
+    def _repaired(self, source: Any, **reading: Any) -> RepairedClip:
+        return repair_clip(self.read(source, **reading), self.layout, self.preprocessing)

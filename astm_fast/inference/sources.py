@@ -9,6 +9,8 @@ import numpy as np
 from astm_fast import video
 from astm_fast.data.clip import TOO_DOUBTFUL, Clip, NobodyError
 from astm_fast.data.detect import Reading
+from astm_fast.data.pipeline.options import Picture
+from astm_fast.data.pipeline.picture import check_takes_picture, to_pixels
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.reading import as_clip
 from astm_fast.data.rows import at_rate
@@ -30,8 +32,19 @@ class SourceReader:
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
+        picture: Picture | None = None,
     ) -> Clip:
-        """The source as the model takes it: on the model's joints, with the model's channels."""
+        """The source as the model takes it: on the model's joints, with the model's channels.
+
+        With a `picture`, as width and height, points that are fractions of it become its pixels.
+        """
+        picture = check_takes_picture(self._spec.preprocessing, picture)
+        clip = self._in_form(source, layout, scored, fps)
+        return replace(clip, points=to_pixels(clip.points[None], clip.dims, picture)[0]) if picture else clip
+
+    def _in_form(
+        self, source: Any, layout: LayoutLike | None, scored: bool | None, fps: float | None
+    ) -> Clip:
         joints, wanted = self._spec.layout, self._spec.preprocessing
         check_fps(fps)
         if isinstance(source, str | os.PathLike) and video.is_video(source) and not os.path.isdir(source):

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from astm_fast.data.missing import LEAST_CONFIDENCE
+from astm_fast.data.pipeline.options import Picture
 from astm_fast.data.readers.errors import naming
 from astm_fast.engines.engine import Engine
 from astm_fast.inference.clock import Clock, check_seconds
@@ -53,7 +54,7 @@ class Stream:
     is the default for a model with several slots.
     Someone who does nothing that the model knows gets no answer or, with `unknown`, one that is not `known`.
     A frame is settled, for the events, once `delay` more have been seen. `fps` is the camera's frame rate.
-    `layout` and `scored` are as for `Recognizer.predict`.
+    `layout`, `scored` and `picture` are as for `Recognizer.predict`.
 
     Attributes:
         events: the news of the latest frame: actions that have started or ended.
@@ -73,6 +74,7 @@ class Stream:
         fps: float | None = None,
         layout: LayoutLike | None = None,
         scored: bool | None = None,
+        picture: Picture | None = None,
     ) -> None:
         if not 0 <= smoothing < 1:
             raise ValueError(f"smoothing must be at least 0 and below 1, not {smoothing!r}")
@@ -83,7 +85,7 @@ class Stream:
         self._chosen = (window, hop, delay)
         self._sliding = self._plan(fps)
         self._clock = Clock(fps or self._task.frame_rate)
-        self._tracks = Tracks(engine.spec, self._history(), layout, scored)
+        self._tracks = Tracks(engine.spec, self._history(), layout, scored, picture)
         self._subjects: dict[Hashable, _Subject] = {}
 
     @property

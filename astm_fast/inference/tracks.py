@@ -12,6 +12,8 @@ from astm_fast.data import Clip, NobodyError
 from astm_fast.data.detect import Hints, Reading, decide
 from astm_fast.data.detect.confidence import find_unrated
 from astm_fast.data.people import Tracker
+from astm_fast.data.pipeline.options import Picture
+from astm_fast.data.pipeline.picture import check_takes_picture, to_pixels
 from astm_fast.data.readers.arrays import as_numbers
 from astm_fast.data.readers.raw_clip import Frame, RawClip
 from astm_fast.data.reading import apply_reading
@@ -36,9 +38,17 @@ class Tracks:
     Poses keep a confidence even if the model takes none: only a whole window tells which are low.
     """
 
-    def __init__(self, model: RunSpec, length: int, layout: LayoutLike | None, scored: bool | None) -> None:
+    def __init__(
+        self,
+        model: RunSpec,
+        length: int,
+        layout: LayoutLike | None,
+        scored: bool | None,
+        picture: Picture | None,
+    ) -> None:
         self.frames, self.length = 0, length
         self._layout, self._preprocessing = model.layout, model.preprocessing
+        self._picture = check_takes_picture(model.preprocessing, picture)
         self._pose = (model.layout.num_joints, model.preprocessing.dims + 1)
         in_picture = model.preprocessing.dims == 2
         self._hints = Hints.of(layout, scored, model.layout, in_picture, Reading.from_dict(model.reading))
@@ -93,7 +103,8 @@ class Tracks:
         """Their points (M, end - start, V, C) as the model takes them."""
         points = np.stack([self._tracks[person].poses(start, end) for person in people])
         clip = apply_reading(RawClip(points), Reading(layout=self._layout, scored=True), "", Hints())
-        return clip.to_form(self._layout, self._preprocessing.dims, self._preprocessing.scored).points
+        points = self._preprocessing.take(clip, self._layout)
+        return to_pixels(points[None], clip.dims, self._picture)[0] if self._picture else points
 
     def _empty(self, count: int) -> np.ndarray:
         return np.full((count, *self._pose), np.nan, np.float32)

@@ -1,6 +1,13 @@
 """Skeleton layouts: which joints there are and how they connect."""
 
-from astm_fast.layouts.catalogue import LAYOUTS, LayoutLike, get_layout, is_mediapipe, layouts_with
+from astm_fast.layouts.catalogue import (
+    LAYOUTS,
+    LayoutLike,
+    get_layout,
+    is_built_in,
+    is_mediapipe,
+    layouts_with,
+)
 from astm_fast.layouts.derivation import derive_layout, draw_tree
 from astm_fast.layouts.layout import MAX_JOINTS, Layout
 from astm_fast.layouts.mapping import can_map, map_joints
@@ -16,6 +23,7 @@ __all__ = [
     "derive_layout",
     "draw_tree",
     "get_layout",
+    "is_built_in",
     "is_mediapipe",
     "joint_key",
     "layouts_with",

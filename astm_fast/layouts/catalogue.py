@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -115,6 +116,11 @@ def layouts_with(joints: int) -> list[Layout]:
     return [layout for layout in LAYOUTS.values() if layout.num_joints == joints]
 
 
+def is_built_in(layout: Layout) -> bool:
+    """Whether `layout` is one of ours. A user's own may be equal to one, and its `up` is still their word."""
+    return LAYOUTS.get(layout.name) == layout
+
+
 def is_mediapipe(layout: Layout | None) -> bool:
     """Whether `layout` holds MediaPipe's pose, or its upper body. Its x and y are a picture's, even in 3D."""
     joints = LAYOUTS["mediapipe33"].joints
@@ -166,6 +172,7 @@ def _read_layout(path: Path) -> Layout:
             raise ValueError(f"too large for a layout file (the limit is {_MAX_FILE_BYTES:,} bytes)")
         # JSON is YAML, except that it may be indented with tabs.
         content = yaml.safe_load(path.read_text(encoding="utf-8-sig").expandtabs())
-        return get_layout(content if isinstance(content, dict) else {"parents": content})
+        layout = get_layout(content if isinstance(content, dict) else {"parents": content})
+        return replace(layout, name=f"{layout.name} of {path.name}") if is_built_in(layout) else layout
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise ValueError(f"{path}: {' '.join(str(error).split())}") from None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from astm_fast.layouts.catalogue import LAYOUTS
+from astm_fast.layouts.catalogue import LAYOUTS, is_built_in
 from astm_fast.layouts.hands_and_face import FACE68, HAND_JOINTS, INDEX_TIPS, hand
 from astm_fast.layouts.layout import NUM_TIPS, Layout, Pair
 from astm_fast.layouts.names import joint_key
@@ -87,7 +87,7 @@ def _whole_parts(layout: Layout, but: str = "") -> list[str]:
 def _subset(layout: Layout, kept: list[int], title: str) -> Layout:
     """A joint whose parent is gone hangs from the nearest ancestor that is kept, or becomes a root."""
     names = tuple(layout.joints[joint] for joint in kept)
-    if layout in LAYOUTS.values():
+    if is_built_in(layout):
         for built_in in LAYOUTS.values():
             if built_in.joints == names:
                 return built_in
@@ -116,7 +116,7 @@ def _subset(layout: Layout, kept: list[int], title: str) -> Layout:
         "upper": [layout.upper[joint] for joint in kept],
         "hands": [place[joint] for joint in layout.hands if joint in place],
         # A built-in layout's axis is only a fallback, for when no spine shows it.
-        "up": None if layout in LAYOUTS.values() and neck != hip else layout.up,
+        "up": None if is_built_in(layout) and neck != hip else layout.up,
     }
     if layout.tips and set(INDEX_TIPS) <= set(names):
         tips = [place[joint] for joint in layout.tips if joint in place]

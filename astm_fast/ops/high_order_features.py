@@ -24,12 +24,14 @@ from astm_fast.backends.primitive import Backend, empty_floats, primitive, run
 from astm_fast.bindings import extensions, features
 from astm_fast.bindings.streams import (
     CENTRE,
+    HIP,
     NECK,
     PARENT,
     PART,
     STREAMS,
     TABLE_ROWS,
     TIPS,
+    USUAL_FPS,
     Streams,
     encode_streams,
     joint_columns,
@@ -68,7 +70,8 @@ def high_order_features(
     """Stack `streams` of the points `x` as channels.
 
     A joint with a NaN is missing, and a channel that needs a missing joint is 0, as is every channel of an
-    all-zero body. An input that needs a gradient, or that is being exported, takes the reference.
+    all-zero body, but for `partner`, to which only NaN means absent. `speed` takes the frames to be 30 a
+    second. An input that needs a gradient, or that is being exported, takes the reference.
 
     Args:
         x: `(N, C, T, V, M)`: clips, channels, frames, joints, people. C is 2 or 3 coordinates, and then a
@@ -103,9 +106,12 @@ def high_order_features(
 
 
 def high_order_features_reference(
-    x: Tensor, layout: Layout, streams: Streams, *, scored: bool = False
+    x: Tensor, layout: Layout, streams: Streams, *, scored: bool = False, speeds: Tensor | None = None
 ) -> Tensor:
-    """`high_order_features` in plain PyTorch: any device, float64, differentiable and traceable."""
+    """`high_order_features` in plain PyTorch: any device, float64, differentiable and traceable.
+
+    `speeds` (N, 1, T, V, M), with NaN where unknown, are the joints' own, if `x` is a resized clip.
+    """
     table = joint_table(layout, 1, x.device)
     dims, frames = x.shape[1] - scored, x.shape[2]
 
@@ -117,8 +123,8 @@ def high_order_features_reference(
     def minus(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         return a[0] - b[0], a[1] & b[1]
 
-    def relative_to(first: int, second: int) -> tuple[Tensor, Tensor]:
-        a, b = ([part.index_select(3, table[row]) for part in joint] for row in (first, second))
+    def relative_to(first: int, second: int, body: Sequence[Tensor] = joint) -> tuple[Tensor, Tensor]:
+        a, b = ([part.index_select(3, table[row]) for part in body] for row in (first, second))
         return minus(joint, ((a[0] + b[0]) / 2, a[1] & b[1]))
 
     def motion(a: tuple[Tensor, Tensor], step: int) -> tuple[Tensor, Tensor]:
@@ -143,6 +149,22 @@ def high_order_features_reference(
                 *(relative_to(tip, tip) for tip in range(TIPS, TABLE_ROWS)),
             ]
             return [(_length(offset), known) for offset, known in offsets]
+        if name == "speed" and speeds is not None:
+            return [((1 + speeds).log(), ~speeds.isnan())]
+        if name == "speed":
+            step, known = motion(joint, 1)
+            return [((USUAL_FPS * _length(step)).log1p(), known)]
+        if name == "partner":
+            slots = torch.arange(x.shape[4], device=x.device)
+            partners = (slots == 0).long().clamp(max=x.shape[4] - 1)
+            other = joint[0].index_select(4, partners), seen.index_select(4, partners) & (partners != slots)
+            offsets = [
+                relative_to(NECK, NECK + 1, other),
+                relative_to(HIP, HIP + 1, other),
+                minus(joint, other),
+            ]
+            distances = [(_length(offset), known) for offset, known in offsets]
+            return [*distances, motion(distances[0], 1)]
         bone = relative_to(PARENT, PARENT)
         if name in ("bone", "bone_motion"):
             return [bone if name == "bone" else motion(bone, 1)]

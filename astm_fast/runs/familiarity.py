@@ -13,7 +13,7 @@ import numpy as np
 
 from astm_fast.data.array_ops import Array, arange, cast, matmul, namespace, permute, take_frames
 from astm_fast.data.pipeline.gaps import seen_in
-from astm_fast.data.pipeline.repair import squared_ranges
+from astm_fast.data.ranking import squared_ranges
 from astm_fast.layouts import Layout, parts
 
 # A clip is known from this familiarity up; the typical training clip has about 1. Chosen on held-out parts of

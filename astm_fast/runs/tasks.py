@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import ClassVar, NamedTuple
 
@@ -136,12 +136,14 @@ class Task(ABC):
             None if frames is None else at_least_one(name, frames)
             for name, frames in {"window": window, "hop": hop, "delay": delay}.items()
         )
-        sliding = self._sliding(self.pace(fps), window, hop, delay, live)
+        sliding = replace(self._sliding(self.pace(fps), window, hop, delay, live), fps=fps)
         with naming("window"):
             check_shape((1, sliding.longest, self.layout.num_joints, self.preprocessing.dims + 1))
         return sliding
 
-    def _repair_windows(self, windows: Sequence[np.ndarray], margin: int = 0) -> dict[int, RepairedClip]:
+    def _repair_windows(
+        self, windows: Sequence[np.ndarray], sliding: SlidingWindows
+    ) -> dict[int, RepairedClip]:
         """Those with somebody in them, by index. Windows of one shape go together, which is much quicker."""
         alike, slots, repaired = defaultdict(list), self.preprocessing.num_person, {}
         for i, window in enumerate(windows):
@@ -151,7 +153,8 @@ class Task(ABC):
             for i, points, frames, order, people in zip(indices, *batch, strict=True):
                 if people:
                     left_out = tuple(sorted(order[slots:people].tolist()))
-                    repaired[i] = RepairedClip(points[:people, margin : frames - margin], left_out)
+                    own = points[:people, sliding.margin : frames - sliding.margin]
+                    repaired[i] = RepairedClip(own, left_out, sliding.fps)
         return repaired
 
 
@@ -171,7 +174,7 @@ class ClipTask(Task):
             raise ValueError(f"{clips[error.row].name or 'the clip'}: {error}") from None
 
     def vote(self, score: Scorer, excerpts: Excerpts, sliding: SlidingWindows) -> list[Vote | None]:
-        repaired = self._repair_windows([points for _, points in excerpts])
+        repaired = self._repair_windows([points for _, points in excerpts], sliding)
         votes: list[Vote | None] = [None] * len(excerpts)
         for i, prediction in zip(repaired, self._predict(score, list(repaired.values())), strict=True):
             evidence = np.full(len(self.actions) + 1, _LEAST_EVIDENCE)
@@ -181,7 +184,9 @@ class ClipTask(Task):
 
     def _predict(self, score: Scorer, clips: Sequence[RepairedClip], crops: int = 1) -> list[Prediction]:
         predictions = []
-        for (points, left_out), probabilities, familiarity in zip(clips, *score(clips, crops), strict=True):
+        for (points, left_out, _), probabilities, familiarity in zip(
+            clips, *score(clips, crops), strict=True
+        ):
             body = points[0, :, :, : self.preprocessing.dims]
             reason = self.posture.reason(body, self.layout) if self.posture else None
             familiarity = 0.0 if reason else float(familiarity)
@@ -228,7 +233,7 @@ class FrameTask(Task):
         return [self._mean_over_frames(score, clip) for clip in clips]
 
     def vote(self, score: Scorer, excerpts: Excerpts, sliding: SlidingWindows) -> list[Vote | None]:
-        repaired = self._repair_windows([_centred(*excerpt, sliding) for excerpt in excerpts], sliding.margin)
+        repaired = self._repair_windows([_centred(*excerpt, sliding) for excerpt in excerpts], sliding)
         votes: list[Vote | None] = [None] * len(excerpts)
         to_frames = spreading(self.preprocessing.frames, sliding.window, sliding.smoothing)
         for i, by_step in zip(repaired, score(list(repaired.values()), 1).probabilities, strict=True):

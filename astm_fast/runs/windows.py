@@ -79,6 +79,7 @@ class SlidingWindows:
         absence: a longer one ends a person's action.
         smoothing: each window's probabilities are averaged over so many.
         margin: the repair reads so many on either side of a window, as far as they have come.
+        fps: the recording's rate, if it states one.
     """
 
     strides: tuple[Stride, ...]
@@ -87,6 +88,7 @@ class SlidingWindows:
     rules: Rules
     smoothing: int = 1
     margin: int = 0
+    fps: float | None = None
 
     @property
     def window(self) -> int:

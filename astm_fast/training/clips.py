@@ -24,7 +24,7 @@ from astm_fast.training.calibration import calibrated
 from astm_fast.training.ensembles import fit_weights
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.monitor import Monitor
-from astm_fast.training.plan import BATCH_SIZE, LARGE, Plan, decide_augmentation
+from astm_fast.training.plan import BATCH_SIZE, LARGE, Plan, decide_augmentation, with_partner
 from astm_fast.training.recipes import ALL_ROUND, RECIPES, TRIO
 from astm_fast.training.runs import Run
 from astm_fast.training.settings import Settings
@@ -61,8 +61,8 @@ class ClipExperiment(Experiment):
                 plan.decide("preset", preset)
         # Small data is learnt before the time is up. Each member names its streams as it starts.
         if "preset" in plan.decided and small and asked.ensemble == 1:
-            plan.decide("streams", TRIO, "three models")
-        plan.decide("streams", ALL_ROUND, "one stack of streams")
+            plan.decide("streams", with_partner(TRIO, preprocessing), "three models")
+        plan.decide("streams", with_partner(ALL_ROUND, preprocessing), "one stack of streams")
         if plan.is_open("frames"):
             # A recipe's preset gives the frames even to a model that lacks it.
             size = asked.preset or RECIPES[asked.recipe].get("preset") or plan.decided.get("preset", "")

@@ -135,6 +135,8 @@ class Experiment(ABC):
         store, test, noun = self.store, self.splits["test"], self.noun
         sizes = ", ".join(f"{len(clips):,} {name}" for name, clips in self.splits.items())
         points = f"{store.dims}D with a confidence" if store.scored else f"{store.dims}D"
+        if self.preprocessing.dims < store.dims:
+            points += ", of which the model takes x and y (--set dims=3 keeps z)"
         kind = f"{len(store.classes)} classes; layout {store.layout.name}, {points}"
         monitor.say(f"{noun.title()}: {sizes} (split: {store.split_by}); {kind}")
         if caveat := split_caveat(store):

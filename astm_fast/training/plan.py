@@ -60,6 +60,13 @@ class Plan:
         return self.asked.preset is None and "widths" not in self.asked.model_arguments()
 
 
+def with_partner(streams: str, preprocessing: Preprocessing) -> str:
+    """Each member's `streams`, and where clips have several people, what they do to each other."""
+    return (
+        streams if preprocessing.num_person == 1 else ",".join(f"{own}+partner" for own in streams.split(","))
+    )
+
+
 def decide_validation(plan: Plan, clips: int, tests_on_val: bool) -> None:
     """The share of that many training clips to hold out.
 
@@ -83,4 +90,4 @@ def decide_augmentation(
     if plan.is_open("mirror"):
         reason = why_not_mirror(store, train, preprocessing)
         share = 0.0 if reason else 0.5
-        plan.decide("mirror", share, f"mirror {share:g} ({reason or 'the clips face either way'})")
+        plan.decide("mirror", share, f"mirror {share:g} ({reason or 'no two classes differ by side alone'})")

@@ -32,10 +32,10 @@ _PAPERS = _PLAIN_AUGMENTATION | {
     "label_smoothing": 0.0,
 }
 
-# One model's input: where the joints are, how they move, and the body's shape.
-ALL_ROUND = "joint+motion9+pose+bone9+reach"
+# One model's input: where the joints are, how and how fast they move, and the body's shape.
+ALL_ROUND = "joint+motion9+pose+bone9+reach+speed"
 # Members that see different streams make different mistakes, so these gain more than three seeds would.
-TRIO = f"{ALL_ROUND},bone9+bone_motion,joint+motion9+pose"
+TRIO = f"{ALL_ROUND},bone9+bone_motion+speed,joint+motion9+pose+speed"
 
 # Each lists what it changes in the defaults of `Settings`.
 RECIPES: dict[str, dict[str, Any]] = {

@@ -26,7 +26,7 @@ from astm_fast.models.registry import get_model_spec
 from astm_fast.runs import Framing
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.monitor import Monitor
-from astm_fast.training.plan import BATCH_SIZE, Plan, decide_augmentation
+from astm_fast.training.plan import BATCH_SIZE, Plan, decide_augmentation, with_partner
 from astm_fast.training.recipes import ALL_ROUND
 from astm_fast.training.sampling import epoch_size
 from astm_fast.training.settings import Settings
@@ -42,7 +42,7 @@ _FRAMES, _STEPS = 32, 16
 # Narrow, because a timeline runs the model on every stretch of a recording.
 _WIDTHS, _DROP_OUT = (32, 32, 64), 0.1
 # Few actions are soon learnt, so a second member gains more than a longer run.
-_PAIR = f"{ALL_ROUND},joint+motion9+pose"
+_PAIR = f"{ALL_ROUND},joint+motion9+pose+speed"
 # From this many training actions on, the data can feed a wider model.
 _MANY_ACTIONS, _WIDE_PRESET = 2_000, "shallow"
 # A model sees this many windows times the root of the number of actions, and the data at least so often.
@@ -69,7 +69,9 @@ class RecordingExperiment(Experiment):
     ) -> tuple[Plan, Preprocessing]:
         asked, lengths, clips = plan.asked, action_lengths(store, train), cut_actions(store, train)
         everything = np.arange(len(clips))
-        of_clips = Preprocessing.for_store(clips, everything, **asked.part(Preprocessing))
+        of_clips = Preprocessing.for_store(
+            clips, everything, **asked.part(Preprocessing), frame_rate=store.frame_rate(train)
+        )
         model = get_model_spec(asked.model)
         if plan.size_is_open and model.built_in:
             if len(lengths) >= _MANY_ACTIONS and _WIDE_PRESET in model.presets:
@@ -78,7 +80,8 @@ class RecordingExperiment(Experiment):
                 plan.decide("widths", _WIDTHS)
                 if "drop_out" not in asked.model_arguments():
                     plan.decide("drop_out", _DROP_OUT)
-        plan.decide("streams", _PAIR if "widths" in plan.decided and asked.ensemble == 1 else ALL_ROUND, None)
+        streams = _PAIR if "widths" in plan.decided and asked.ensemble == 1 else ALL_ROUND
+        plan.decide("streams", with_partner(streams, of_clips), None)
         suitable = min(
             _ACTIONS_A_WINDOW * float(np.median(lengths)), _BRIEF_A_WINDOW * _briefest_class(store, train)
         )

@@ -67,6 +67,8 @@ class Settings(ModelOptions, Augmentation):
     window: int | None = None
     num_person: int | None = None
     repair: str = Preprocessing.repair
+    dims: int | None = None
+    picture: tuple[int, ...] | None = None
     smoothing: bool = Preprocessing.smoothing
     crop: float = Preprocessing.crop
     multi_crop: float = Preprocessing.multi_crop
@@ -119,7 +121,9 @@ class Settings(ModelOptions, Augmentation):
 
     def part(self, kind: type) -> dict[str, Any]:
         """The settings that are fields of the dataclass `kind`, without those left at None."""
-        return {f.name: value for f in fields(kind) if (value := getattr(self, f.name, None)) is not None}
+        # As a setting, `scored` tells how to read the files, and not what the model takes.
+        names = [f.name for f in fields(kind) if (kind, f.name) != (Preprocessing, "scored")]
+        return {name: value for name in names if (value := getattr(self, name, None)) is not None}
 
     def model_arguments(self) -> dict[str, Any]:
         """`model_args` with its short forms."""

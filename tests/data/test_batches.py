@@ -19,14 +19,14 @@ from tests.data.feature_paths import KINECT, on_each_kernel, on_each_path, rando
 SEED = torch.tensor([3, 5])
 EVERYTHING = Augmentation(mirror=0.5, rnd=0.3, cfo=0.5, ni=0.5)
 NOTHING = NO_AUGMENTATION
-STREAMS = "joint+bone_motion+joint9"
+STREAMS = "joint+bone_motion+joint9+speed+partner"
 
 
 def ragged_store(**kind):
     sizes = [(1, 1), (2, 9), (1, 40), (3, 17), (1, 2), (2, 700)]
-    return ClipStore.from_clips(
-        random_clip(*size, missing=0.05 * (i % 2), seed=i, **kind) for i, size in enumerate(sizes)
-    )
+    clips = [random_clip(*size, missing=0.05 * (i % 2), seed=i, **kind) for i, size in enumerate(sizes)]
+    rates = [None, 10, 59.94, 30, 120, 25]
+    return ClipStore.from_clips(replace(clip, fps=fps) for clip, fps in zip(clips, rates, strict=True))
 
 
 def many_draws(clip, count=400, frames=None, **settings):
@@ -53,7 +53,7 @@ def still(frames, **kind):
 @on_each_path
 @pytest.mark.parametrize("crop", [(0, 1), (2, 3)])
 def test_a_test_batch_is_what_prediction_makes(device, crop):
-    store, preprocessing = ragged_store(), Preprocessing(12, 2)
+    store, preprocessing = ragged_store(), Preprocessing(12, 2, frame_rate=30)
     batch = Batcher(store, preprocessing, STREAMS, device=device, crop=crop)(torch.tensor([5, 0, 3, 3]))
     assert batch.device.type == device
     expected = preprocess([store[i] for i in (5, 0, 3, 3)], KINECT, preprocessing, STREAMS, crop)
@@ -64,7 +64,12 @@ def test_a_test_batch_is_what_prediction_makes(device, crop):
 @pytest.mark.parametrize(("dims", "scored"), [(2, False), (2, True), (3, False), (3, True)])
 def test_augmented_batches_match_the_reference(device, dims, scored):
     store = ragged_store(layout=get_layout("coco17"), dims=dims, scored=scored)
-    arguments = store, Preprocessing(12, 2, dims, scored, smoothing=scored), STREAMS, EVERYTHING
+    arguments = (
+        store,
+        Preprocessing(12, 2, dims, scored, smoothing=scored, frame_rate=30),
+        STREAMS,
+        EVERYTHING,
+    )
     batch = Batcher(*arguments, device=device)(torch.arange(6), SEED)
     with astm_fast.use_backend("reference"):
         torch.testing.assert_close(batch.cpu(), Batcher(*arguments)(torch.arange(6), SEED))

@@ -5,20 +5,13 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from astm_fast.data.assignment import cheapest_pairs
-from astm_fast.data.people import Tracker, join_tracks, match_people, mend_swaps, rank_people, track_people
+from astm_fast.data.people import Tracker, join_tracks, match_people, mend_swaps, track_people
 
 BODY = np.array([[0, 0], [0, 1]], np.float32)
 
 
 def bodies(*positions):
     return np.stack([BODY + np.float32([x, 0]) for x in positions])
-
-
-def test_ranking_is_by_travel_not_by_place_or_confidence():
-    still, absent, moving = bodies(900, 900, 900), bodies(np.nan, np.nan, np.nan), bodies(0, 1, 2)
-    confidence = np.zeros((3, 3, 2, 1))
-    confidence[0, 1] = 99
-    assert rank_people(np.concatenate([[still, absent, moving], confidence], -1), 2).tolist() == [2, 0]
 
 
 def test_matching_is_best_overall_and_not_greedy():

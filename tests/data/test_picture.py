@@ -55,6 +55,14 @@ def test_a_portrait_clip_becomes_what_the_training_camera_would_have_seen(traine
     torch.testing.assert_close(traced[0], own, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("picture", [LANDSCAPE, PORTRAIT, (1440, 1080), (1080, 1440), SQUARE])
+@pytest.mark.parametrize("lean", [0, 90])
+def test_fractions_and_pixels_serve_each_others_runs(picture, lean):
+    for trained_on, given in ((PIXELS, picture), (picture, PIXELS)):
+        clips = [filmed(lean, trained_on), filmed(lean, given)]
+        torch.testing.assert_close(*preprocess(clips, COCO, fitted(trained_on), "bone"), atol=1e-4, rtol=0)
+
+
 def test_training_clips_from_two_pictures_take_the_commoner_one():
     store = ClipStore.from_clips([filmed(3 * i, LANDSCAPE if i % 3 else PORTRAIT, i) for i in range(9)])
     found = repair_clip(store[3], COCO, Preprocessing.for_store(store, np.arange(9)))

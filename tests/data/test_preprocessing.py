@@ -115,7 +115,7 @@ def test_slots_are_those_that_training_clips_really_fill(pairs, slots):
         Clip(walking(1).repeat(m, 0), CHAIN, label=label) for m, label in zip(people, labels, strict=True)
     ]
     found = Preprocessing.for_store(ClipStore.from_clips(clips), np.arange(100), frames=32)
-    assert found == Preprocessing(32, slots, dims=2) == Preprocessing.from_dict(found.to_dict())
+    assert found == Preprocessing(32, slots, dims=2, up=1) == Preprocessing.from_dict(found.to_dict())
 
 
 def test_bad_input_names_the_clip_and_the_cause():

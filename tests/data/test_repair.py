@@ -1,3 +1,5 @@
+import hashlib
+import json
 import shutil
 from dataclasses import replace
 
@@ -17,7 +19,6 @@ from astm_fast.data.pipeline.preprocessing import Preprocessing, repair_clip
 from astm_fast.data.pipeline.repair import repair
 from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.synthetic import synthetic_clips
-from astm_fast.layouts import get_layout
 from astm_fast.training.recipes import RECIPES
 from tests.data.feature_paths import KINECT, random_clip
 
@@ -31,9 +32,9 @@ def gliding(frames=20, pace=0.01):
     return (POSE * (1 + pace * np.arange(frames)[:, None, None]))[None].astype(np.float32)
 
 
-def mend(points, kind="full", slots=1):
+def mend(points, kind="full", slots=1, **options):
     scored = points.shape[-1] == 4
-    preprocessing = Preprocessing(num_person=slots, scored=scored, repair=kind)
+    preprocessing = Preprocessing(num_person=slots, scored=scored, repair=kind, **options)
     return repair_clip(Clip(points, KINECT, scored), KINECT, preprocessing)
 
 
@@ -117,6 +118,15 @@ def test_a_jump_of_one_frame_is_removed_even_beside_a_gap(frame):
     assert np.abs(mend(points).points - gliding()).max() < 0.09  # four frames' movement
 
 
+@pytest.mark.parametrize("fps", [10, 15, 30])
+def test_a_jab_and_a_tremor_are_no_jumps(fps):
+    for phase in np.arange(10) / 10:
+        t, points = (np.arange(30) - 15 + phase) / fps, gliding(30, pace=0.001)
+        points[0, :, 7, 0] += 1.2 * np.cos(np.pi * t / 0.3) ** 2 * (abs(t) < 0.15)  # over two bones
+        points[0, :, 11, 0] += 0.1 * np.sin(2 * np.pi * 5 * t)
+        assert_array_equal(mend(points).points, points)
+
+
 def test_a_step_and_a_clip_of_a_few_key_frames_are_no_jumps():
     points = gliding()
     points[:, 10:] += 5
@@ -156,9 +166,32 @@ def test_a_fragment_takes_no_slot(kind, missing):
 @mended
 def test_an_actor_is_no_fragment_however_long_a_bystander_stays(kind):
     bystander, actor = gliding(200, pace=1e-5) + 3, padded(gliding(), 10, 170, constant_values=NAN)
-    found = mend(np.concatenate([bystander, actor]), kind)
-    assert_array_equal(found.points, mend(gliding(), kind).points)
-    assert found.left_out == (0,)
+    found = mend(np.concatenate([bystander, actor]), kind, slots=2)
+    assert_array_equal(found.points[1, 10:30], gliding()[0])
+
+
+@mended
+@pytest.mark.parametrize("joints", [20, 9], ids=["a whole actor", "half of one"])
+def test_a_passer_by_never_replaces_the_actor(kind, joints):
+    actor, passer_by = gliding(60, pace=0.001), padded(gliding(pace=0.1), 10, 30, constant_values=NAN)
+    actor[:, 1:-1:6] = actor[:, :, joints:] = NAN
+    scene = np.concatenate([passer_by + 3, actor])
+    assert mend(scene, kind).left_out == (0,)
+    assert mend(scene, kind, repair_version=1).left_out == (1,)
+    assert_array_equal(ClipStore.from_clips([Clip(scene, KINECT)])[0].points, scene[::-1])
+
+
+def test_a_store_ranks_by_movement_and_keeps_the_digests_that_runs_know():
+    still, absent, moving = gliding(pace=0) + 900, gliding() * NAN, gliding()
+    scene = with_confidence(np.concatenate([still, absent, moving]), 1)
+    scene[0, 7, :, 3] = 99
+    assert_array_equal(
+        ClipStore.from_clips([Clip(scene, KINECT, True)])[0].points, scene[[2, 0]].astype("f4")
+    )
+
+    by_travel = np.concatenate([padded(gliding(pace=0.1), 0, 40, constant_values=NAN), gliding(60, 0.001)])
+    digest = hashlib.sha256(str(by_travel.shape).encode() + by_travel.tobytes()).digest()
+    assert ClipStore.from_clips([Clip(by_travel, KINECT)]).digests[0] == int.from_bytes(digest[:8], "little")
 
 
 @mended
@@ -172,7 +205,8 @@ def test_a_gesture_outranks_jitter_but_format_1_keeps_its_order():
     bystander, actor = gliding(60, pace=0) + 3 + 0.02 * random_clip(1, 60).points, gliding(60, pace=0)
     actor[0, :, 5:8, 1] += np.linspace(0, 0.5, 60)[:, None]
     people = np.concatenate([bystander, actor])
-    assert [mend(people, kind).left_out for kind in REPAIRS] == [(0,), (1,), (1,)]
+    assert [mend(people, kind).left_out for kind in REPAIRS] == [(0,), (0,), (1,)]
+    assert mend(people, "gaps", repair_version=1).left_out == (1,)
 
 
 @pytest.mark.parametrize("scale", [1, 10, 100, 255])
@@ -247,6 +281,7 @@ def test_gaps_leaves_a_clean_clip_alone_and_the_papers_recipes_a_gappy_one():
         dims=st.integers(2, 3),
         scored=st.booleans(),
         repair=st.sampled_from(REPAIRS),
+        repair_version=st.integers(1, 2),
     ),
     people=st.integers(1, 4),
     lengths=st.lists(st.integers(1, 25), min_size=1, max_size=3),
@@ -265,7 +300,7 @@ def test_a_padded_batch_of_tensors_equals_its_clips_in_numpy(preprocessing, peop
         assert found.points[i, :, frames:].isnan().all()
 
 
-@pytest.mark.parametrize(("corruption", "share"), [("rnd", 0.1), ("cfo", 0.1), ("ni", 0.5)])
+@pytest.mark.parametrize(("corruption", "share"), [("rnd", 0.1), ("cfo", 0.1), ("ni", 0.6)])
 def test_a_corruption_hits_the_raw_clip_and_is_then_repaired(corruption, share):
     store, errors = synthetic_clips(train=1, test=0), {}
     for kind in ("full", "off"):
@@ -315,7 +350,13 @@ def test_a_large_store_is_repaired_once_into_a_mapped_file(tmp_path, monkeypatch
     assert not list((tmp_path / "cache").glob("repaired-*"))
 
 
-@pytest.mark.parametrize(("axes", "up"), [([0, 1, 2], 1), ([0, 2, 1], 2), ([1, 0, 2], 0)])
+@pytest.mark.parametrize(
+    ("axes", "up"),
+    [
+        ([0, 1, 2], 1),
+        ([0, 2, 1], 2),
+    ],
+)
 def test_up_comes_from_the_data_and_training_turns_about_it(axes, up):
     clips = synthetic_clips(train=1, test=0)
     store = ClipStore.from_clips([replace(clips[6], points=-clips[6].points[..., axes])] * 100)
@@ -327,8 +368,20 @@ def test_up_comes_from_the_data_and_training_turns_about_it(axes, up):
     assert (spines[:, up].abs() / spines.norm(dim=1)).acos().mean() < 0.4
 
 
-def test_a_layout_of_ones_own_that_states_up_is_believed():
-    lying = synthetic_clips(train=1, test=0)[6].points[..., [1, 0, 2]]
-    for stated, up in (("z", 2), (None, 0)):
-        layout = get_layout(KINECT.to_dict() | {"up": stated})
-        assert Preprocessing.for_store(ClipStore.from_clips([Clip(lying, layout)]), np.arange(1)).up == up
+@pytest.mark.parametrize("axes", [[1, 0], [1, 0, 2]], ids=["in a picture", "in space"])
+def test_bodies_that_lie_along_x_do_not_make_it_the_vertical(axes):
+    lying = synthetic_clips(train=1, test=0)[6].points[..., axes]
+    assert Preprocessing.for_store(ClipStore.from_clips([Clip(lying, KINECT)]), np.arange(1)).up == 1
+
+
+@pytest.mark.parametrize("name", ["mine", "kinect20"])
+@pytest.mark.parametrize(("stated", "up"), [("x", 0), ("y", 1), (None, 2)])
+def test_a_layout_file_that_states_up_is_believed_even_if_it_equals_ours(tmp_path, name, stated, up):
+    along_z = synthetic_clips(train=1, test=0)[6].points[..., [0, 2, 1]]
+    (file := tmp_path / "layout.json").write_text(json.dumps(KINECT.to_dict() | {"name": name, "up": stated}))
+    folder = _write_clips(tmp_path / "clips", [along_z + i for i in range(4)])
+    for store in (
+        load_clips(folder, layout=file),
+        ClipStore.from_clips([Clip(along_z, KINECT)], layout=file),
+    ):
+        assert Preprocessing.for_store(store, np.arange(1)).up == up

@@ -44,8 +44,28 @@ def test_clips_that_go_either_way_are_mirrored():
     assert reason(gestures({"high": (0.8, 0.5), "low": (0.2, 0.5)})) is None
 
 
-def test_one_handed_data_is_not():
+def test_one_handed_data_that_faces_the_camera_is_not():
     assert "keep to one side" in reason(gestures({"high": (0.8, 0), "low": (0.2, 0)}))
+
+
+@pytest.mark.parametrize("axes", [[2, 1], [2, 1, 0]], ids=["in a picture", "in space"])
+def test_clips_that_all_face_to_one_side_are_mirrored(axes):
+    store = gestures({"high": (0.8, 0), "low": (0.2, 0)})
+    store = replace(store, points=store.points[..., axes])
+    assert why_not_mirror(store, np.arange(len(store)), Preprocessing(dims=len(axes))) is None
+
+
+def test_a_limp_on_either_side_is_found_wherever_its_clips_begin():
+    walks = synthetic_clips(train=24, test=0)
+    leg = [KINECT.joints.index(f"left_{joint}") for joint in ("knee", "ankle", "foot")]
+    clips = []
+    for i, walk in enumerate(
+        walks[i].points for i in np.flatnonzero(walks.labels == walks.classes.index("walk"))
+    ):
+        swing = walk[:, :, leg] - walk[:, :, :1]
+        walk[:, :, leg] -= (swing - swing.mean(1, keepdims=True)) / 2
+        clips.append(Clip(mirrored(walk) if i % 2 else walk, KINECT, label="ab"[i % 2]))
+    assert reason(ClipStore.from_clips(clips)) == "'a' looks like 'b' in a mirror"
 
 
 @pytest.mark.parametrize(("joint", "reach"), [(LEFT_HAND, 0.5), (HEAD, 0.05)], ids=["an arm", "a glance"])

@@ -141,7 +141,7 @@ def _picture_model():
     """It takes two people in 2D with a confidence, and matches their picture's shape."""
     lengths = np.random.default_rng(0).uniform(0.5, 1, 18).tolist()
     kind = {"layout": "coco17", "dims": 2, "scored": True, "bone_lengths": lengths, "aspect": 16 / 9}
-    return tiny.recognizer(["stgcn"], "joint", shallow=["stgcn"], num_person=2, **kind)
+    return tiny.recognizer(["stgcn"], "joint+speed+partner", shallow=["stgcn"], num_person=2, **kind)
 
 
 def test_onnx_repairs_points_from_a_picture(tmp_path):

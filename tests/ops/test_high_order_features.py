@@ -81,9 +81,23 @@ def test_values_worked_out_by_hand_in_3d(device):
         ("pose", 1, HAND): [4, 4, 0],
         # To the neck, the foot and the hand. With only two tips, one repeats.
         ("reach", 0, 0): [2, math.sqrt(8), *[math.sqrt(45)] * 4],
+        ("speed", 1, HAND): [math.log(1 + 7 * 30)],
     }
     for key, values in expected.items():
         assert channels(x, *key, device) == pytest.approx(values, abs=1e-6), key
+
+
+@on_each_path
+def test_distances_to_the_partner(device):
+    x = tiny_clip(2)
+    x = torch.stack([x[..., 0], x[..., 0] + 3, x[..., 0] * torch.nan], -1).to(device)
+    features = high_order_features(x, TINY, "partner")[0, :, 0].cpu()
+    # The first one's hand goes from (3, 6) to (4, 6), and the second one's neck is at (3, 5).
+    assert features[:, HAND, 0].tolist() == pytest.approx([1, 3, math.sqrt(18), math.sqrt(2) - 1])
+    assert features[:, 0, 1].tolist() == pytest.approx([math.sqrt(10), math.sqrt(18), math.sqrt(18), 0])
+    assert not features[..., 2].any()
+    assert not high_order_features(x[..., :1], TINY, "partner").any()
+    assert not high_order_features(x[..., ::2], TINY, "partner").any()
 
 
 @on_each_path
@@ -105,7 +119,7 @@ def test_only_the_channels_that_need_a_missing_joint_are_zero(device):
     x = tiny_clip(3)
     x[0, 1, 0, 2, 0] = torch.nan  # one coordinate of the neck, in the first frame
     mean = [18 / 14, 19 / 14, 6 / 14]
-    assert channels(x, EVERY_STREAM, 0, 2, device) == [0] * 54
+    assert channels(x, EVERY_STREAM.removesuffix("+partner"), 0, 2, device) == [0] * 55
     assert channels(x, "bone9", 0, HAND, device) == pytest.approx([0] * 8 + [math.sqrt(34)])
     assert channels(x, "joint9", 0, HAND, device) == pytest.approx(
         [3, 5, 0, 3 - mean[0], 6 - mean[1], -mean[2], 0, 0, 0]

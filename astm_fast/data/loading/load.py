@@ -181,7 +181,8 @@ def _write_index(out: Path, index: dict[str, Any]) -> Path:
 def _open_prepared(path: Path, options: dict[str, Any]) -> ClipStore:
     """Open a store, with those options that can still take effect."""
     store = ClipStore.open(path)
-    if options["layout"] and (layout := get_layout(options["layout"])) != store.layout:
+    if options["layout"]:
+        layout = get_layout(options["layout"])
         renamed = layout.named and store.layout.named and layout.joints != store.layout.joints
         if renamed or layout.num_joints != store.layout.num_joints:
             raise ValueError(f"{path}: it was prepared with layout {store.layout.name}, not {layout.name}")

@@ -75,7 +75,8 @@ def choose_joints(clip: Clip, hints: Hints) -> Clip:
     """The clip on the joints that the data set keeps."""
     if clip.layout is None:
         return clip
-    return clip.to_layout(_chosen(clip.layout, hints.reading.part, hints.default_layout))
+    chosen = _chosen(clip.layout, hints.reading.part, hints.default_layout)
+    return clip if chosen == clip.layout else clip.to_layout(chosen)  # an equal one may have another name
 
 
 @lru_cache(maxsize=16)

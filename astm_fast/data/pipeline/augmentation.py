@@ -119,7 +119,7 @@ class Augmenter:
         self.chances = chances.to(device)
 
     def __call__(self, windows: Tensor, draws: Draws) -> Variation:
-        """Set the crop and the mirroring in `windows` (N, 7), and return the rest of what was drawn."""
+        """Set the crop and the mirroring in `windows` (N, 8), and return the rest of what was drawn."""
         numbers = torch.addcmul(self.low, draws.uniform(AUGMENTATION, len(self.low)), self.span)
         drawn = dict(zip(self.counts, numbers.split(list(self.counts.values()), 1), strict=True))
 

@@ -15,8 +15,8 @@ from astm_fast.data.pipeline.draws import Draws
 from astm_fast.data.pipeline.model_input import repair_batch
 from astm_fast.data.pipeline.options import Crop
 from astm_fast.data.pipeline.preprocessing import Preprocessing
-from astm_fast.data.pipeline.repaired_store import repaired
-from astm_fast.data.pipeline.resampling import FRAMES, OFFSET, PEOPLE, STRIDE, model_input, padded
+from astm_fast.data.pipeline.repaired_store import in_form, repaired
+from astm_fast.data.pipeline.resampling import FRAMES, OFFSET, PEOPLE, RATE, STRIDE, model_input, padded
 from astm_fast.data.store import ClipStore
 from astm_fast.ops.high_order_features import Streams, Variation, stream_channels
 
@@ -46,7 +46,7 @@ class Batcher:
         device: torch.device | str = "cpu",
         crop: Crop = (0, 1),
     ) -> None:
-        preprocessing.check("the data", store.dims, store.scored)
+        preprocessing.check("the data", store.dims, store.scored, store.layout)
         self.store, self.preprocessing, self.streams = store, preprocessing, streams
         self.channels = stream_channels(streams, preprocessing.dims, preprocessing.scored)
         self.device = torch.empty(0, device=device).device  # with its index
@@ -81,8 +81,14 @@ class Batcher:
 
     def _source(self, raw: bool) -> tuple[np.ndarray, np.ndarray]:
         """The points (rows, V, C) that batches are made from, and a window into them for each item."""
-        clips = self.store if raw else repaired(self.store, self.preprocessing)
-        return clips.points, _test_windows(clips, self.preprocessing, self._crop)
+        store, preprocessing = self.store, self.preprocessing
+        clips = in_form(store, store.layout, preprocessing) if raw else repaired(store, preprocessing)
+        return clips.points, np.column_stack([_test_windows(clips, preprocessing, self._crop), self._rates()])
+
+    def _rates(self) -> np.ndarray:
+        """The last column of the windows, for each clip of the store."""
+        rates = self.store.rates or [None] * len(self.store)
+        return np.array([self.preprocessing.rate(fps) for fps in rates], np.int64)
 
     def _draw(self, indices: Tensor, seed: Tensor | None) -> tuple[Tensor, Tensor, Variation | None, Any]:
         """Repaired points, the items' windows into them, their augmentation, and their `Draws` if any."""
@@ -96,7 +102,9 @@ class Batcher:
         if self._corrupt_raw and len(indices):
             raw = padded(points, windows, self._most_people, self._longest_of(windows))
             raw = self._corrupt_raw(raw, windows[:, FRAMES], draws)
+            rates = windows[:, RATE]
             clips, windows = repair_batch(raw, self.store.layout, self.preprocessing, self._crop)
+            windows[:, RATE] = rates
             points = clips.flatten(0, 2)
         return points, windows, self._augment(windows, draws) if self._augment else None, draws
 
@@ -145,7 +153,7 @@ def _check_bounds(store: ClipStore) -> None:
 
 
 def _test_windows(store: ClipStore, preprocessing: Preprocessing, crop: Crop) -> np.ndarray:
-    """A row for each clip."""
+    """A row for each clip, without its rate."""
     offsets, people, frames = (np.asarray(a, np.int64) for a in (store.offsets, store.people, store.frames))
     lengths, which = np.unique(frames, return_inverse=True)
     crops = np.array([preprocessing.window(length, crop) for length in lengths.tolist()], np.int64)

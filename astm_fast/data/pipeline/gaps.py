@@ -7,15 +7,21 @@ from collections.abc import Callable
 
 import numpy as np
 
-from astm_fast.data.array_ops import Array, arange, cast, namespace, surely, take_frames
+from astm_fast.data.array_ops import Array, arange, cast, earlier, namespace, surely, take_frames
+from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.layouts import Layout
 
-# All these numbers are judgements. Stored runs depend on them: see `REPAIR_VERSION` before a change.
+# Stored runs depend on these numbers, which are judgements unless they say otherwise:
+# see `REPAIR_VERSION` before a change.
 # With fewer detections of a joint than this, a jump cannot be told from a movement.
 _LEAST_FOR_JUMPS = 5
 # A detection is an outlier if its distance from the median of three is more than so many times that of the
 # closest two, plus so many bones.
 _OUTLIER_IN_STEPS, _OUTLIER_IN_BONES = 2, 0.4
+# A jump leads further from that median than as many bones, plus so many of the joint's steps before or after.
+# These keep all of a jab of 0.3 s at 10 frames a second. On validation clips of NW-UCLA with the corruptions
+# `ni` and `rnd`, a model scored within a point of what it did with the median of every point.
+_JUMP_IN_STEPS = 4
 # The joints that tell where the body goes are seen at least this share as often as the best-seen one.
 _STEADY_SHARE = 0.75
 # Each round carries a movement one bone further into a limb that is lost.
@@ -46,16 +52,16 @@ def close_pauses(x: Array) -> Array:
     return take_frames(x, xp.argsort(xp.where(dropped, frames.t + x.shape[3], frames.t), 2))
 
 
-def mend(x: Array, layout: Layout, dims: int, jumps: bool) -> Array:
-    """Fill each joint's gaps from the person's first frame to their last, and perhaps remove `jumps`.
+def mend(x: Array, layout: Layout, preprocessing: PreprocessingOptions) -> Array:
+    """Fill each joint's gaps from the person's first frame to their last, and perhaps remove jumps.
 
-    The median comes last. Across a gap it would cut the peaks off a real movement.
+    The jumps come last. Across a gap, the peak of a real movement would look like one.
     """
-    detections = _Detections(x)
+    dims, jumps, detections = preprocessing.dims, preprocessing.repair == "full", _Detections(x)
     if not detections.complete:
         anchors = _without_outliers(x, detections, layout, dims) if jumps else x
         x = namespace(x).where(detections.seen, x, _interpolate(anchors, detections, layout, dims))
-    return _remove_jumps(x, detections) if jumps else x
+    return _remove_jumps(x, detections, layout, preprocessing) if jumps else x
 
 
 class _Detections:
@@ -92,12 +98,34 @@ def _lengths(vectors: Array) -> Array:
     return namespace(vectors).sqrt((vectors * vectors).sum(0))
 
 
-def _remove_jumps(x: Array, detections: _Detections) -> Array:
-    """The median of each three frames in a row, of a clip whose gaps are filled."""
-    xp, t = namespace(x), detections.t
-    middle = xp.maximum(xp.minimum(t, detections.last - 1), detections.first + 1)
-    median = _median(*(take_frames(x, xp.minimum(middle + step, t[:, :, -1:])) for step in (-1, 0, 1)))
+def _mean_bone(coordinates: Array, layout: Layout) -> Array:
+    """Each person's mean bone length, (N, M, 1, 1)."""
+    bones = _lengths(coordinates - coordinates[..., list(layout.parents)])
+    total = namespace(bones).where(bones > 0, bones, 0).sum((2, 3))
+    return (total / cast((bones > 0).sum((2, 3)).clip(min=1), bones))[:, :, None, None]
+
+
+def _remove_jumps(
+    x: Array, detections: _Detections, layout: Layout, preprocessing: PreprocessingOptions
+) -> Array:
+    """A clip whose gaps are filled, with the median of three frames in a row in place of each jump.
+
+    A jump comes out of nowhere, where a jab or a tremor has the joint moving both before and after. Version 1
+    takes the median of every point.
+    """
+    xp, t, dims = namespace(x), detections.t, preprocessing.dims
+
+    def around(values: Array, room: int, offsets: tuple[int, ...]) -> list[Array]:
+        """The values so many frames from each, which keeps `room` frames from the person's first and last."""
+        middle = xp.maximum(xp.minimum(t, detections.last - room), detections.first + room)
+        return [take_frames(values, xp.minimum(middle + offset, t[:, :, -1:])) for offset in offsets]
+
+    median = _median(*around(x, 1, (-1, 0, 1)))
     replaced = seen_in(x) & (detections.count >= _LEAST_FOR_JUMPS)
+    if preprocessing.repair_version > 1:
+        steps = xp.minimum(*around(_lengths(x[:dims] - earlier(x[:dims], 1)), 2, (-1, 2)))
+        limit = _OUTLIER_IN_BONES * _mean_bone(x[:dims], layout) + _JUMP_IN_STEPS * steps
+        replaced = replaced & (_lengths((x - median)[:dims]) > limit)
     return median if surely(replaced) else xp.where(replaced, median, x)
 
 
@@ -107,13 +135,12 @@ def _without_outliers(x: Array, detections: _Detections, layout: Layout, dims: i
     middle = xp.minimum(detections.latest, detections.count - 2).clip(min=1)
     a, b, c = (take_frames(x, detections.frame(middle + step)) for step in (-1, 0, 1))
     median = _median(a, b, c)
-    bones = _lengths(x[:dims] - x[:dims][..., list(layout.parents)])
-    bone = xp.where(bones > 0, bones, 0).sum((2, 3)) / cast((bones > 0).sum((2, 3)).clip(min=1), x)
+    bone = _mean_bone(x[:dims], layout)
     step = xp.minimum(_lengths((a - c)[:dims]), _lengths((a - b)[:dims]))
     step = xp.minimum(step, _lengths((b - c)[:dims]))
 
     def is_far_from(expected: Array, step: Array) -> Array:
-        limit = _OUTLIER_IN_STEPS * step + _OUTLIER_IN_BONES * bone[:, :, None, None]
+        limit = _OUTLIER_IN_STEPS * step + _OUTLIER_IN_BONES * bone
         return (_lengths((x - expected)[:dims]) > limit) & (detections.count >= _LEAST_FOR_JUMPS)
 
     anchors = xp.where(is_far_from(median, step), median, x)

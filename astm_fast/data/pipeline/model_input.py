@@ -11,9 +11,8 @@ from astm_fast.data.pipeline.options import Crop
 from astm_fast.data.pipeline.preprocessing import Preprocessing, RepairedClip
 from astm_fast.data.pipeline.ragged import ragged_windows
 from astm_fast.data.pipeline.repair import repair
-from astm_fast.data.pipeline.resampling import FRAMES, model_input, resample
+from astm_fast.data.pipeline.resampling import FRAMES, model_input, model_input_reference
 from astm_fast.layouts import Layout
-from astm_fast.ops.high_order_features import high_order_features_reference
 
 
 def preprocess(
@@ -43,12 +42,15 @@ def preprocess_reference(
 ) -> Tensor:
     """`preprocess` for clips padded to one length, (N, M, T, V, C), in operators that ONNX has."""
     points, windows = repair_batch(points, layout, preprocessing, crop)
-    x = resample(points, windows, None, layout, preprocessing)
-    return high_order_features_reference(x, layout, streams, scored=preprocessing.scored)
+    return model_input_reference(points, windows, None, layout, preprocessing, streams)
 
 
 def repair_batch(
-    points: Tensor, layout: Layout, preprocessing: Preprocessing, crop: Crop = (0, 1)
+    points: Tensor,
+    layout: Layout,
+    preprocessing: Preprocessing,
+    crop: Crop = (0, 1),
+    fps: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Raw clips padded with NaN, (N, M, T, V, C), as repaired ones (N, num_person, T, V, C) and windows."""
     points, frames, _, _ = repair(points, layout, preprocessing)
@@ -57,4 +59,4 @@ def repair_batch(
     zero = torch.zeros_like(frames)
     offsets = torch.arange(points.shape[0], device=points.device) * (slots * longest)
     columns = [offsets, zero + longest, zero + slots, frames, *preprocessing.window(frames, crop), zero]
-    return torch.cat([points, *empty], 1), torch.stack(columns, 1)
+    return torch.cat([points, *empty], 1), torch.stack([*columns, zero + preprocessing.rate(fps)], 1)

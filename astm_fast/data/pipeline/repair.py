@@ -4,7 +4,6 @@ The same code runs on NumPy arrays, for training and prediction, and on tensors,
 shape depends on the data: what is dropped becomes NaN. Between the steps, points are `x` (C, N, M, T, V).
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,6 @@ import numpy as np
 from astm_fast.data.array_ops import (
     Array,
     arange,
-    cast,
     earlier,
     namespace,
     permute,
@@ -21,17 +19,19 @@ from astm_fast.data.array_ops import (
     take_people,
 )
 from astm_fast.data.missing import is_sentinel, rate_confidence
-from astm_fast.data.people import are_fragments, order_people, travel
+from astm_fast.data.people import are_fragments
 from astm_fast.data.pipeline.gaps import close_pauses, keep, mend, seen_in
 from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.data.pipeline.picture import match_picture
+from astm_fast.data.ranking import (
+    are_partial,
+    order_people,
+    presence,
+    rank_by_travel,
+    rank_people,
+    squared_ranges,
+)
 from astm_fast.layouts import Layout
-
-# Both numbers are judgements. Stored runs depend on them: see `REPAIR_VERSION` before a change.
-# A mean over so many frames calms an estimator's jitter, and keeps a gesture.
-_SMOOTHED_FRAMES = 5
-# A person with less than this share of the most complete one's joints is ranked last.
-_PARTIAL_SHARE = 0.5
 
 
 class Repaired(NamedTuple):
@@ -56,11 +56,13 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
         x, frames = _trim(close_pauses(_drop_loops(x)) if full else x, repeats=full)
     else:
         frames = namespace(x).ones_like(seen_in(x)[:, 0, :, 0]).sum(1)
-    partial = _are_partial(x) if preprocessing.repair != "off" and x.shape[2] > 1 else None
+    partial = are_partial(x) if preprocessing.repair != "off" and x.shape[2] > 1 else None
     if preprocessing.repair != "off":
-        x = mend(x, layout, dims, jumps=full)
-    order, people = _rank_people(x[:dims], full, partial)
+        x = mend(x, layout, preprocessing)
+    appear = seen_in(x).sum((2, 3)) > 0
+    order, people = 0 * appear, appear.sum(1)
     if x.shape[2] > 1:
+        order = _rank_people(x[:dims], preprocessing, partial)
         x = take_people(x, order[:, :slots])
     if order.shape[1] > slots and preprocessing.trim:
         x, frames = _trim(x, repeats=False)
@@ -99,16 +101,9 @@ def _drop_padding(x: Array, dims: int) -> Array:
     return keep(x, (spread | ~has_bodies[:, None, None])[..., None])
 
 
-def _presence(x: Array) -> tuple[Array, Array]:
-    """The frames in which each person is seen (N, M), and their mean number of joints in those."""
-    joints_in_frame = seen_in(x).sum(3)
-    frames = cast((joints_in_frame > 0).sum(2), x)
-    return frames, cast(joints_in_frame.sum(2), x) / frames.clip(min=1)
-
-
 def _drop_fragments(x: Array) -> Array:
     xp = namespace(x)
-    frames, joints = _presence(x)
+    frames, joints = presence(x)
     points = seen_in(x).sum((2, 3))
     best_seen = points == xp.amax(points, axis=1, keepdims=True)
     usual_frames, usual_joints = (
@@ -116,12 +111,6 @@ def _drop_fragments(x: Array) -> Array:
     )
     whole = best_seen | ~are_fragments(frames, joints, usual_frames, usual_joints)
     return keep(x, whole[:, :, None, None])
-
-
-def _are_partial(x: Array) -> Array:
-    """Who (N, M) shows far fewer joints in a frame than the most complete person."""
-    _, joints = _presence(x)
-    return joints < _PARTIAL_SHARE * namespace(x).amax(joints, axis=1, keepdims=True)
 
 
 def _drop_loops(x: Array) -> Array:
@@ -188,22 +177,10 @@ def _moves_at_both_ends(x: np.ndarray) -> bool:
     return bool((abs(steps) > 0).any(axis=(1, 3)).all())
 
 
-def squared_ranges(coordinates: Array) -> Array:
-    """The squared diagonal (N, M, V) of the box that each joint moves in. Jitter does not add up in it."""
-    xp = namespace(coordinates)
-    before = (earlier(coordinates, frames) for frames in range(1, _SMOOTHED_FRAMES))
-    smoothed = sum(before, coordinates) / _SMOOTHED_FRAMES
-    seen = smoothed == smoothed
-    highest = xp.amax(xp.where(seen, smoothed, -math.inf), axis=3)
-    lowest = xp.amin(xp.where(seen, smoothed, math.inf), axis=3)
-    return ((highest - lowest).clip(min=0) ** 2).sum(0)
-
-
-def _rank_people(coordinates: Array, full: bool, partial: Array | None) -> tuple[Array, Array]:
-    """The people (N, M), those who move most first and the `partial` last, and how many appear at all (N)."""
-    xp = namespace(coordinates)
-    seen = seen_in(coordinates).sum((2, 3))
-    if coordinates.shape[2] == 1:
-        return xp.zeros_like(seen), (seen > 0).sum(1)
-    movement = squared_ranges(coordinates).sum(2) if full else travel(coordinates)
-    return order_people(movement, seen, partial), (seen > 0).sum(1)
+def _rank_people(coordinates: Array, preprocessing: PreprocessingOptions, partial: Array | None) -> Array:
+    """The people (N, M), the main one first."""
+    if preprocessing.repair != "off" and preprocessing.repair_version > 1:
+        return rank_people(coordinates, partial)
+    if preprocessing.repair != "full":
+        return rank_by_travel(coordinates, partial)
+    return order_people(squared_ranges(coordinates).sum(2), seen_in(coordinates).sum((2, 3)), partial)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from astm_fast.bindings.streams import HIP, MIRROR, PARENT, Streams
+from astm_fast.bindings.streams import HIP, MIRROR, PARENT, Streams, parse_streams
 from astm_fast.data.pipeline.options import PreprocessingOptions
-from astm_fast.data.pipeline.variation import hide, stretch_and_shake
+from astm_fast.data.pipeline.speed import means_around, speeds_by_frame
+from astm_fast.data.pipeline.variation import hide, shake_speeds, stretch_and_shake
 from astm_fast.layouts import Layout
 from astm_fast.ops.high_order_features import (
     Variation,
@@ -16,7 +17,7 @@ from astm_fast.ops.high_order_features import (
 )
 
 # The columns of a table of windows, one row a clip, as in `Window` in csrc/high_order_features.h.
-OFFSET, STRIDE, PEOPLE, FRAMES, START, LENGTH, MIRRORED = range(7)
+OFFSET, STRIDE, PEOPLE, FRAMES, START, LENGTH, MIRRORED, RATE = range(8)
 # Model input is measured in so many mean bones, about half a body's height. A convention, as in the kernel.
 BONES_PER_UNIT = 4
 
@@ -32,13 +33,13 @@ def model_input(
 ) -> Tensor:
     """Model input (N, C, T, V, M) from ragged `points` (rows, V, C), through the kernel where it is built.
 
-    `windows` (N, 7) must lie within `points` and have at most `longest` frames.
+    `windows` (N, 8) must lie within `points` and have at most `longest` frames.
     """
     p = preprocessing
     module = native_module(points)
     if module is None:
-        x = resample(padded(points, windows, p.num_person, longest), windows, variation, layout, p)
-        return high_order_features_reference(x, layout, streams, scored=p.scored)
+        clips = padded(points, windows, p.num_person, longest)
+        return model_input_reference(clips, windows, variation, layout, p, streams)
     shape = (windows.shape[0], p.channels, p.frames, layout.num_joints, p.num_person)
     return launch(module, points, shape, layout, streams, p.scored, windows, variation, p.smoothing)
 
@@ -61,22 +62,58 @@ def mean_bone_length(points: Tensor, layout: Layout) -> Tensor:
     return _mean(_norm(bones), (1, 2))
 
 
-def resample(
+def model_input_reference(
     points: Tensor,
     windows: Tensor,
     variation: Variation | None,
     layout: Layout,
     preprocessing: PreprocessingOptions,
+    streams: Streams,
 ) -> Tensor:
-    """Smooth, centre, scale, crop, resize and vary (N, M, T, V, C) to (N, C, frames, V, M), keeping NaN."""
+    """`model_input` of padded clips (N, M, T, V, C), in operators that ONNX has."""
     dims, device = preprocessing.dims, points.device
     column = windows[:, :, None].unbind(1)
+    points = _normalised(points, column[FRAMES], variation, layout, preprocessing)
+    if variation is not None:
+        mirrored = points.index_select(3, joint_table(layout, 1, device)[MIRROR])
+        points = torch.where(column[MIRRORED][..., None, None, None] > 0, mirrored, points)
+        # Not a matrix product, which autocast and TF32 would round.
+        turned = (variation.transforms[:, None, None, None] * points[..., None, :dims]).sum(-1)
+        points = torch.cat([turned, points[..., dims:]], -1)
+
+    # In integers, so that a frame that is hit exactly never needs its neighbour, which may be missing.
+    steps = max(preprocessing.frames - 1, 1)
+    position = torch.arange(preprocessing.frames, device=device) * (column[LENGTH] - 1)
+    position = column[START] * steps + (position if variation is None else variation.positions)
+    t, rest = position // steps, position % steps
+    a, b = _frames(points, t), _frames(points, t + rest.clamp(max=1))
+    x = (a + (rest.to(a.dtype) / steps)[:, None, :, None, None] * (b - a)).permute(0, 4, 2, 3, 1)
+    if variation is not None:
+        x = stretch_and_shake(x, variation, layout, dims)
+
+    speeds = None
+    if "speed" in parse_streams(streams):
+        speeds = speeds_by_frame(points[..., :dims].permute(4, 0, 1, 2, 3), column[FRAMES], column[RATE])
+        speeds = means_around(speeds, position, steps).permute(0, 2, 3, 1)[:, None]
+        speeds = speeds if variation is None else shake_speeds(speeds, variation, dims)
+    return high_order_features_reference(x, layout, streams, scored=preprocessing.scored, speeds=speeds)
+
+
+def _normalised(
+    points: Tensor,
+    frames: Tensor,
+    variation: Variation | None,
+    layout: Layout,
+    preprocessing: PreprocessingOptions,
+) -> Tensor:
+    """Clips (N, M, T, V, C) of so many `frames` (N, 1), smoothed, centred and scaled, keeping NaN."""
+    dims = preprocessing.dims
     points = torch.where(points.isfinite().all(-1, keepdim=True), points, torch.nan)
     if variation is not None:
         points = hide(points, variation)
     if preprocessing.smoothing:
-        t = torch.arange(points.shape[2], device=device)[None]
-        before, after = (t - 1).clamp(min=0), torch.minimum(t + 1, column[FRAMES] - 1)
+        t = torch.arange(points.shape[2], device=points.device)[None]
+        before, after = (t - 1).clamp(min=0), torch.minimum(t + 1, frames - 1)
         points = (_frames(points, before) + points + _frames(points, after)) / 3
 
     main = points[:, 0, :, :, :dims]
@@ -85,24 +122,7 @@ def resample(
     size = torch.where(size > 0, size, _mean(_norm(main - origin), (1, 2)))
     size = torch.where(size > 0, size, 1)
     centred = (points[..., :dims] - origin[:, None]) / (BONES_PER_UNIT * size[:, None])
-    points = torch.cat([centred, points[..., dims:]], -1) if preprocessing.scored else centred
-
-    # In integers, so that a frame that is hit exactly never needs its neighbour, which may be missing.
-    steps = max(preprocessing.frames - 1, 1)
-    position = torch.arange(preprocessing.frames, device=device) * (column[LENGTH] - 1)
-    position = position if variation is None else variation.positions
-    t, rest = column[START] + position // steps, position % steps
-    a, b = _frames(points, t), _frames(points, t + rest.clamp(max=1))
-    points = a + (rest.to(a.dtype) / steps)[:, None, :, None, None] * (b - a)
-
-    if variation is None:
-        return points.permute(0, 4, 2, 3, 1)
-    mirrored = points.index_select(3, joint_table(layout, 1, device)[MIRROR])
-    points = torch.where(column[MIRRORED][..., None, None, None] > 0, mirrored, points)
-    # Not a matrix product, which autocast and TF32 would round.
-    turned = (variation.transforms[:, None, None, None] * points[..., None, :dims]).sum(-1)
-    points = torch.cat([turned, points[..., dims:]], -1)
-    return stretch_and_shake(points.permute(0, 4, 2, 3, 1), variation, layout, dims)
+    return torch.cat([centred, points[..., dims:]], -1) if preprocessing.scored else centred
 
 
 def _origin(main: Tensor, layout: Layout) -> Tensor:

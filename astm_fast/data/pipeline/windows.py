@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from astm_fast.bindings.features import WINDOW_FIELDS
 from astm_fast.data.actions import frame_classes
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
@@ -62,12 +63,14 @@ class WindowBatcher(Batcher):
 
     def _source(self, raw: bool) -> tuple[np.ndarray, np.ndarray]:
         if not len(self._pieces):
-            return np.zeros((0, *self.store.points.shape[1:]), np.float32), np.zeros((0, 7), np.int64)
+            point = self.store.layout.num_joints, self.preprocessing.channels
+            return np.zeros((0, *point), np.float32), np.zeros((0, WINDOW_FIELDS), np.int64)
         pieces = repaired(self.store, self.preprocessing, self._pieces)
         piece, start, length = self._spans.T
         zero = np.zeros_like(piece)
         where = [pieces.offsets[piece] + start, pieces.frames[piece], pieces.people[piece]]
-        return pieces.points, np.stack([*where, length, zero, length, zero], 1)
+        rates = self._rates()[self._pieces[piece, 0]]
+        return pieces.points, np.stack([*where, length, zero, length, zero, rates], 1)
 
     def labelled(self, indices: Tensor, seed: Tensor | None = None) -> tuple[Tensor, Tensor]:
         indices = indices.to(self._points.device, torch.int64)

@@ -12,8 +12,9 @@ import numpy as np
 
 from astm_fast.data.clip import NobodyError, mark_missing
 from astm_fast.data.limits import MAX_FRAMES, MAX_PEOPLE
-from astm_fast.data.people import GHOST_FRAMES, Track, join_tracks, rank_people, split_tracks
+from astm_fast.data.people import GHOST_FRAMES, Track, join_tracks, split_tracks
 from astm_fast.data.protocols import NTU_NAME
+from astm_fast.data.ranking import rank_by_travel
 from astm_fast.data.readers.raw_clip import RawClip
 from astm_fast.layouts import LAYOUTS
 
@@ -115,7 +116,7 @@ def read_skeleton(path: Path) -> RawClip:
     points = join_tracks(tracks, length, 3)
     name = NTU_NAME.search(path.stem)
     return RawClip(
-        points[rank_people(points, 3)[:_KEPT_PEOPLE]],
+        points[rank_by_travel(np.moveaxis(points[None, ..., :3], -1, 0))[0, :_KEPT_PEOPLE]],
         scored=False,
         joints=LAYOUTS["ntu25"].joints,
         layout=LAYOUTS["ntu25"],
