@@ -164,13 +164,20 @@ def track_people(frames: Mapping[int, np.ndarray], length: int, dims: int) -> np
 def count_swaps(points: np.ndarray) -> int:
     """In how many frames of `points` (M, T, V, C) someone is in another slot than in the frame before."""
     places = points[..., :2]
-    low, high = np.fmin.reduce(places, axis=2), np.fmax.reduce(places, axis=2)
-    centres, sizes = (low + high) / 2, np.linalg.norm(high - low, axis=-1)
-    leaps = np.linalg.norm(np.diff(centres, axis=1), axis=-1)
+    sizes = np.linalg.norm(np.fmax.reduce(places, axis=2) - np.fmin.reduce(places, axis=2), axis=-1)
+    leaps = _mean_distance(places[:, 1:], places[:, :-1])
     slots, frames = np.nonzero(leaps > LONGEST_STEP * sizes[:, 1:])
-    went = np.linalg.norm(centres[:, frames + 1] - centres[slots, frames], axis=-1)
-    came = np.linalg.norm(centres[:, frames] - centres[slots, frames + 1], axis=-1)
+    went = _mean_distance(places[:, frames + 1], places[slots, frames])
+    came = _mean_distance(places[:, frames], places[slots, frames + 1])
     return len(set(frames[(np.fmin(went, came) < _NEARER * leaps[slots, frames]).any(axis=0)]))
+
+
+def _mean_distance(poses: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Between the joints (..., V, 2) that both show, or NaN. It tells apart two who overlap."""
+    distances = np.hypot(*np.moveaxis(poses - others, -1, 0))
+    seen = ~np.isnan(distances)
+    with np.errstate(invalid="ignore"):
+        return np.asarray(distances.sum(axis=-1, where=seen) / seen.sum(axis=-1))
 
 
 def mend_swaps(points: np.ndarray, dims: int) -> np.ndarray:

@@ -100,7 +100,8 @@ def test_what_is_given_stands_and_is_not_announced():
     plan = planned(100, widths=[8], streams="bone", frames=5, epochs=3, batch_size=7)
     settings, choices = plan.settings, tuple(plan.choices)
     assert (*size(settings), settings.epochs, choices) == (None, 5, 7, 3, ())
-    settings, choices = planned(100, recipe="paper1")
+    plan = planned(100, recipe="paper1")
+    settings, choices = plan.settings, tuple(plan.choices)
     assert (*size(settings), settings.epochs, choices) == ("paper", 64, 32, 80, ("frames 64",))
 
 
