@@ -21,6 +21,13 @@ ProtocolOption = Annotated[
 GroupOption = Annotated[
     str | None, Option(metavar="REGEX", help="Keep clips whose names match alike on one side of the split.")
 ]
+AnnotationsOption = Annotated[
+    Path | None,
+    Option(metavar="PATH", help="A file or folder of annotations, in place of those beside the recordings."),
+]
+TierOption = Annotated[
+    str | None, Option(metavar="NAME", help="The tier with the actions, where annotations have several.")
+]
 IgnoreOption = Annotated[Path | None, Option(metavar="FILE", help="A list of clips to leave out.")]
 ScoredOption = Annotated[
     bool | None,

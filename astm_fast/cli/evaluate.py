@@ -7,7 +7,15 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.data_options import FpsOption, LayoutOption, ProtocolOption, ScoredOption, SkipBadOption
+from astm_fast.cli.data_options import (
+    AnnotationsOption,
+    FpsOption,
+    LayoutOption,
+    ProtocolOption,
+    ScoredOption,
+    SkipBadOption,
+    TierOption,
+)
 from astm_fast.cli.model_options import Device, Imports, Precision, import_models
 
 Split = Annotated[str, Option(help="test, val, train or all.")]
@@ -29,6 +37,8 @@ def evaluate(
     scored: ScoredOption = None,
     skip_bad: SkipBadOption = None,
     fps: FpsOption = None,
+    annotations: AnnotationsOption = None,
+    tier: TierOption = None,
     members: Annotated[str | None, Option(metavar="A,B", help="Fuse only these members.")] = None,
     crops: Annotated[int, Option(help="Average this many temporal crops.")] = 1,
     corrupt: Corrupt = None,
@@ -56,6 +66,8 @@ def evaluate(
         scored=scored,
         skip_bad=skip_bad,
         fps=fps,
+        annotations=annotations,
+        tier=tier,
         precision=precision,
     )
     with distributed.process_group(evaluator.device):

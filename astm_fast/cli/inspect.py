@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
+    AnnotationsOption,
     FpsOption,
     GroupOption,
     IgnoreOption,
@@ -17,6 +18,7 @@ from astm_fast.cli.data_options import (
     ProtocolOption,
     ScoredOption,
     SkipBadOption,
+    TierOption,
     reading_progress,
 )
 from astm_fast.cli.model_options import Imports, import_models
@@ -32,6 +34,8 @@ def inspect(
     fps: FpsOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
+    annotations: AnnotationsOption = None,
+    tier: TierOption = None,
     ignore: IgnoreOption = None,
     scored: ScoredOption = None,
     skip_bad: SkipBadOption = None,
@@ -52,7 +56,7 @@ def inspect(
     poses = PoseOptions(estimator=estimator, pose_model=pose_model, max_people=max_people)
     if is_video(data) and not data.is_dir():
         data = keypoint_file(data, poses)
-    if is_one_clip(data):
+    if is_one_clip(data) and not annotations:
         hints = Hints.of(layout or layout_file_near(data.parent), scored, None, None, {"part": joints}, fps)
         summary = summarise_clip(data, hints)
         typer.echo(json.dumps(summary, indent=2) if as_json else "\n".join(_clip_lines(summary)))
@@ -65,6 +69,8 @@ def inspect(
             fps=fps,
             protocol=protocol,
             group=group,
+            annotations=annotations,
+            tier=tier,
             ignore=ignore,
             scored=scored,
             skip_bad=bool(skip_bad),

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
+    AnnotationsOption,
     FpsOption,
     GroupOption,
     IgnoreOption,
@@ -15,6 +16,7 @@ from astm_fast.cli.data_options import (
     ProtocolOption,
     ScoredOption,
     SkipBadOption,
+    TierOption,
     reading_progress,
 )
 from astm_fast.cli.model_options import Imports, import_models
@@ -29,6 +31,8 @@ def prepare(
     fps: FpsOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
+    annotations: AnnotationsOption = None,
+    tier: TierOption = None,
     ignore: IgnoreOption = None,
     scored: ScoredOption = None,
     skip_bad: SkipBadOption = None,
@@ -54,6 +58,8 @@ def prepare(
             fps=fps,
             protocol=protocol,
             group=group,
+            annotations=annotations,
+            tier=tier,
             ignore=ignore,
             scored=scored,
             skip_bad=bool(skip_bad),

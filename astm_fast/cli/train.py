@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
+    AnnotationsOption,
     FpsOption,
     GroupOption,
     IgnoreOption,
@@ -17,6 +18,7 @@ from astm_fast.cli.data_options import (
     ProtocolOption,
     ScoredOption,
     SkipBadOption,
+    TierOption,
 )
 from astm_fast.cli.evaluate import print_scores
 from astm_fast.cli.model_options import Imports, import_models
@@ -56,6 +58,8 @@ def train(
     fps: FpsOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
+    annotations: AnnotationsOption = None,
+    tier: TierOption = None,
     ignore: IgnoreOption = None,
     scored: ScoredOption = None,
     skip_bad: SkipBadOption = None,

@@ -84,6 +84,11 @@ def _state(origin: dict[str, Any]) -> str:
     return f"{origin['fingerprint']} {origin['version']}"
 
 
+def _inputs(origin: dict[str, Any]) -> tuple[str, str | None]:
+    """The paths that its fingerprint covers."""
+    return origin["source"], origin.get("options", {}).get("annotations")
+
+
 def _content(folder: Path) -> dict[str, Any]:
     """All of a store but its options and their reasons. Its index holds a digest of each clip."""
     index = _index(folder)
@@ -99,7 +104,7 @@ def _remove_stale(cache: Path, current: dict[str, Any]) -> None:
         origin = _index(folder).get("origin", {}) if _NAME.fullmatch(folder.name) else {}
         if "source" not in origin:
             continue
-        outdated = origin["source"] == current["source"] and _state(origin) != _state(current)
+        outdated = _inputs(origin) == _inputs(current) and _state(origin) != _state(current)
         if outdated or not os.path.exists(origin["source"]):
             shutil.rmtree(folder, ignore_errors=True)
     _remove_stale_repairs(cache)

@@ -48,21 +48,28 @@ def split_caveat(store: ClipStore) -> str | None:
 def require_separate_groups(store: ClipStore, name: object) -> None:
     """Refuse data whose own folders or lists contradict its `group`. A protocol that was asked for stands."""
     if store.split_by == "data" and (shared := _shared_groups(store)):
+        way = "put all class folders in one place for --group to divide, or leave --group out"
         raise ValueError(
-            f"{name}: {shared}. Move each to one side, or put all class folders in one place for "
-            "--group to divide, or leave --group out"
+            f"{name}: {shared}. Move each to one side, or {way if store.group else 'rename that column'}"
         )
 
 
+def grouped_by(store: ClipStore) -> str | None:
+    """What keeps its clips together, as a message names it. A pattern overrules a table's column."""
+    if store.group:
+        return f"--group {store.group!r}"
+    return "the column `group`" if store.groups else None
+
+
 def _shared_groups(store: ClipStore) -> str | None:
-    if not store.group:
+    if not grouped_by(store):
         return None
     groups = {name: set(_groups(store, clips, store.group)) for name, clips in store.splits.items()}
     for first, second in combinations(groups, 2):
         if shared := sorted(groups[first] & groups[second]):
             second = "val" if tests_on_val(store) else second
             return (
-                f"--group {store.group!r} finds {len(shared)} in both the {first} and the {second} split, "
+                f"{grouped_by(store)} finds {len(shared)} in both the {first} and the {second} split, "
                 f"such as {shared[0]!r}"
             )
     return None
@@ -83,10 +90,10 @@ def _split(store: ClipStore, seed: int) -> ClipStore:
         if splits.keys() != {"train"}:
             return _with_splits(store, splits, "data")
         everything = splits["train"]
-    elif not store.group and (standard := _by_default_protocol(store)):
+    elif not grouped_by(store) and (standard := _by_default_protocol(store)):
         return standard
     train, test = hold_out(store, everything, TEST_SHARE, seed=seed)
-    return _with_splits(store, {"train": train, "test": test}, "group" if store.group else "random")
+    return _with_splits(store, {"train": train, "test": test}, "group" if grouped_by(store) else "random")
 
 
 def hold_out(
@@ -95,15 +102,19 @@ def hold_out(
     """Divide `indices` into (kept, held), holding about `share` of each class.
 
     Clips that seem to show one take stay on one side (see `find_takes`). With a `group` pattern (by default
-    the store's), those do whose ids match it with the same text. Every class keeps a clip,
-    so `held` can be empty. The draw depends only on `seed` and the ids, not on their order or on NumPy's
-    generators. An uncut recording stays whole, with all its people, and each of its actions counts as a clip.
+    the store's), those do whose ids match it with the same text, and otherwise those of one of the store's
+    `groups`. Every class keeps a clip, so `held` can be empty. The draw depends only on `seed` and the ids,
+    not on their order or on NumPy's generators. An uncut recording stays whole, with all its people, and each
+    of its actions counts as a clip.
     """
     clips = np.asarray(indices, np.int64)
     if not share:
         return clips, clips[:0]
     group = group or store.group
-    keys = dict(zip(clips, _groups(store, clips, group) if group else find_takes(store, clips), strict=True))
+    grouped = bool(group or store.groups)
+    keys = dict(
+        zip(clips, _groups(store, clips, group) if grouped else find_takes(store, clips), strict=True)
+    )
     indices, labels = store.occurrences(clips)
     members: dict[object, list[int]] = {}
     for position, index in enumerate(indices):
@@ -114,9 +125,9 @@ def hold_out(
     def lot(key: object) -> tuple[bool, int, bytes]:
         """Takes with a rare class come first, to have it tested, and one that is most of a class last."""
         own = members[key]
-        name = key if group else min(store.ids[indices[position]] for position in own)
+        name = key if grouped else min(store.ids[indices[position]] for position in own)
         draw = hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
-        if group:
+        if grouped:
             return False, 0, draw
         of_classes = sizes[list(set(labels[own].tolist()))]
         return 2 * len(own) > of_classes.sum(), of_classes.min(), draw
@@ -141,7 +152,10 @@ def parse_split(name: str) -> tuple[str | None, str]:
     return (match[2], (match[1] + match[3]).strip("_- ")) if match else (None, name)
 
 
-def _groups(store: ClipStore, indices: np.ndarray, group: str) -> list[str]:
+def _groups(store: ClipStore, indices: np.ndarray, group: str | None) -> list[str]:
+    if not group:
+        assert store.groups
+        return [store.groups[i] for i in indices]
     try:
         pattern = re.compile(group)
     except re.error as error:

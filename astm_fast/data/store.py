@@ -42,7 +42,8 @@ class ClipStore:
     "data" (its folders or lists), "random", "group", or a protocol's name.
 
     A store of uncut recordings has `annotations` for each. Its `classes` are their actions', and its `labels`
-    are all 0. `rates` has each clip's frames a second, or None.
+    are all 0. `rates` has each clip's frames a second, or None. `groups` has each clip's group, where a
+    table states them.
     """
 
     points: np.ndarray
@@ -64,6 +65,7 @@ class ClipStore:
     path: Path | None = None
     annotations: list[Annotated] | None = None
     rates: list[float | None] | None = None
+    groups: list[str] | None = None
 
     @property
     def dims(self) -> int:
@@ -151,6 +153,7 @@ class ClipStore:
             digests=self.digests[keep],
             ids=[self.ids[i] for i in kept],
             annotations=self.annotations and [self.annotations[i] for i in kept],
+            groups=self.groups and [self.groups[i] for i in kept],
             rates=self.rates and [self.rates[i] for i in kept],
             classes=[self.classes[label] for label in used],
             splits={name: position[clips[keep[clips]]] for name, clips in self.splits.items()},
@@ -221,6 +224,7 @@ class ClipStore:
             path=path,
             annotations=list(map(Annotated.from_dict, index.get("annotations", ()))) or None,
             rates=index.get("rates"),
+            groups=index.get("groups"),
         )
         store._check()
         return store
@@ -242,6 +246,7 @@ class ClipStore:
             and within(self.labels, 0, len(self.classes) - 1)
             and all(within(clips, 0, len(self) - 1) for clips in self.splits.values())
             and (self.people.astype(np.float64) * self.frames).sum() == rows
+            and len(self.groups or self.ids) == len(self)
             and joints == self.layout.num_joints
             and self.dims in (2, 3)
         ):

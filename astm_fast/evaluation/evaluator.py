@@ -49,6 +49,8 @@ class Evaluator:
         scored: bool | None = None,
         skip_bad: bool | None = None,
         fps: float | None = None,
+        annotations: str | os.PathLike[str] | None = None,
+        tier: str | None = None,
         precision: str = "fp32",
     ) -> None:
         if split not in SPLITS:
@@ -62,12 +64,13 @@ class Evaluator:
             self.run.require_own(self.checkpoint)
         listed = self.run.splits() if self.run.exists() else {}
         given = {"protocol": protocol, "layout": layout, "scored": scored, "skip_bad": skip_bad, "fps": fps}
+        given |= {"annotations": annotations, "tier": tier}
         store = self._open(data, {key: value for key, value in given.items() if value is not None})
         with naming(data or run):
             self.store = in_form(store, self.checkpoint.layout, self.checkpoint.preprocessing)
         name = str(run if data is None else data)
         if self.checkpoint.task.per_frame and not self.store.annotations:
-            raise ValueError(f"{run} finds actions in recordings, but {name} has no annotations.csv")
+            raise ValueError(f"{run} finds actions in recordings, but {name} has no annotations")
         if split == "val" and tests_on_val(self.store) and not (data is None and listed["val"]):
             split = "test"  # both name the data's own validation clips
         self._seen = seen_by(self.run).before(split)
@@ -132,6 +135,7 @@ class Evaluator:
                 "default_scored": checkpoint.preprocessing.dims == 2,
             }
             given["reading"] = checkpoint.reading
+            given.setdefault("annotations", None)  # the run's own speak of its own recordings
             with suppress(ValueError):  # the run's options need not suit other data
                 return self._open_as_trained(clips, given)
             return load_clips(clips, **given)

@@ -131,7 +131,8 @@ def _normalised(key: str, value: Any) -> Any:
         return ",".join(map(str, value))
     if key == "layout" and not isinstance(value, str | os.PathLike):
         return yaml.safe_load(yaml.safe_dump(get_layout(value).to_dict()))
-    is_path = key in ("init", "ignore", "layout", "pose_model") and isinstance(value, str | os.PathLike)
+    path_keys = "init", "annotations", "ignore", "layout", "pose_model"
+    is_path = key in path_keys and isinstance(value, str | os.PathLike)
     if is_path and (key != "layout" or os.path.isfile(value)):
         return os.path.abspath(os.path.expanduser(value))
     return os.fspath(value) if is_path else value

@@ -52,6 +52,8 @@ class Settings(ModelOptions, Augmentation):
     joints: str | None = None
     protocol: str | None = None
     group: str | None = None
+    annotations: str | None = None
+    tier: str | None = None
     ignore: str | None = None
     scored: bool | None = None
     fps: float | None = None

@@ -7,7 +7,7 @@ import torch
 
 from astm_fast import distributed
 from astm_fast.data.datasets import Data, open_data
-from astm_fast.data.splits import hold_out, tests_on_val
+from astm_fast.data.splits import grouped_by, hold_out, tests_on_val
 from astm_fast.training.clips import ClipExperiment
 from astm_fast.training.experiment import Experiment, action_classes
 from astm_fast.training.monitor import Monitor
@@ -37,7 +37,7 @@ def set_up_experiment(
         raise ValueError(f"{data}: {reason}")
     if store.split_by == "group" and not len(test):
         raise ValueError(
-            f"{data}: --group {store.group!r} leaves no test clips, because each group holds all of some "
+            f"{data}: {grouped_by(store)} leaves no test clips, because each group holds all of some "
             f"class; it should match the person in a name such as {store.ids[0]!r}"
         )
     plan = Plan(replace(asked, frames=None) if inherited_frames and kind is RecordingExperiment else asked)

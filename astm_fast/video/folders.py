@@ -10,10 +10,14 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from astm_fast.data.clip import NobodyError
-from astm_fast.data.loading.annotating import rows_by_recording
-from astm_fast.data.loading.sources import Entry, Source, is_note, list_clips
+from astm_fast.data.loading.sources import (
+    BAD_VIDEOS_FILE,
+    is_annotation_file,
+    is_note,
+    list_annotations,
+    list_clips,
+)
 from astm_fast.data.readers import read_raw
-from astm_fast.data.readers.annotations import read_annotations
 from astm_fast.data.readers.archives import PICKLE_SUFFIXES
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.store import is_store
@@ -24,7 +28,6 @@ from astm_fast.video.estimators import Estimator, PoseOptions
 from astm_fast.video.overlay import is_overlay
 from astm_fast.video.pose_cache import folder_of, key, lock
 
-_TABLES = ("annotations.csv", "annotations.tsv")
 # Judgements: the bad videos that a warning names, and the files beside videos that are tried as keypoints.
 _SHOWN_FAULTS, _TRIED_FILES = 20, 10
 Data = TypeVar("Data")
@@ -100,7 +103,7 @@ def _warn_of_others(folder: Path, others: list[Path], kind: str, used: str) -> N
 
 
 class _Contents(NamedTuple):
-    """By relative path: each keypoint file's place in the cache, and each annotations file's text."""
+    """By relative path: where each file of keypoints or annotations is, and the list of bad videos."""
 
     files: dict[Path, Path | bytes]
     faults: list[str]
@@ -127,16 +130,11 @@ def _contents(
     ids = _ids(root, videos)
     good = {video: file for video, file in outcomes.items() if not isinstance(file, VideoError)}
     files: dict[Path, Path | bytes] = {Path(f"{ids[video]}.npz"): file for video, file in good.items()}
-
-    entries = [Entry(ids[video].as_posix(), str(video), 0) for video in videos]
-    rows, _ = rows_by_recording(Source(root, entries, annotations=tables))
-    lost = [row for video in videos if video not in good for row in rows.get(ids[video].as_posix(), ())]
-    lines = {table: {row.annotation.line for row in lost if row.table == table} for table in tables}
-    with_rows = [table for table in tables if len(lines[table]) < len(read_annotations(table))]
-    # Loading refuses an empty table. That is right if all are, lest folders be taken for classes.
-    for table in with_rows or tables:
-        files[table.relative_to(root)] = _without_rows(table, lines[table])
-    return _Contents(files, [str(outcomes[video]) for video in videos if video not in good])
+    files |= {table.relative_to(root): table for table in tables}
+    if bad := [video for video in videos if video not in good]:
+        names = (video.relative_to(root).as_posix() for video in bad)
+        files[Path(BAD_VIDEOS_FILE)] = os.fsencode("".join(f"{name}\n" for name in names))
+    return _Contents(files, [str(outcomes[video]) for video in bad])
 
 
 def _ids(root: Path, videos: list[Path]) -> dict[Path, Path]:
@@ -145,23 +143,6 @@ def _ids(root: Path, videos: list[Path]) -> dict[Path, Path]:
     free = {stem for stem, count in stems.items() if count == 1 and not is_note(f"{stem.name}.npz")}
     names = (video.with_suffix("") if video.with_suffix("") in free else video for video in videos)
     return {video: name.relative_to(root) for video, name in zip(videos, names, strict=True)}
-
-
-def _without_rows(table: Path, lost: set[int]) -> bytes:
-    """The table with empty lines for the rows that start on the `lost` lines.
-
-    The other rows so keep their numbers. A row lasts until the next, since a cell may have several lines.
-    """
-    lines = table.read_bytes().splitlines(keepends=True)
-    starts = [row.line for row in read_annotations(table)]
-    for start, end in zip(starts, [*starts[1:], len(lines) + 1], strict=True):
-        if start in lost:
-            lines[start - 1 : end - 1] = [b"\r\n"] * (end - start)
-    return b"".join(lines)
-
-
-def _tables(folder: Path) -> list[Path]:
-    return [file for file in _files(folder) if file.name.lower() in _TABLES]
 
 
 def _report(faults: list[str], videos: int) -> str:
@@ -184,13 +165,13 @@ def keypoints_of(
         ...     store = load_clips(keypoints)
     """
     root = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
-    if root and root.name.lower() in _TABLES and root.is_file():  # it stands for its folder
+    if root and is_annotation_file(root):
         root = root.parent
     if root is None or not (videos := list_videos(root)):
         yield data
         return
     estimator = (options or PoseOptions()).choose()
-    contents = _contents(root, videos, _tables(root), estimator, quiet)
+    contents = _contents(root, videos, list_annotations(root), estimator, quiet)
     if len(contents.faults) == len(videos):
         raise ValueError(_report(contents.faults, len(videos)))
     if contents.faults:
@@ -229,11 +210,14 @@ def write_keypoints(
         raise ValueError(f"{path}: it holds no videos ({', '.join(SUFFIXES)})")
     # Beside the videos the annotations are there already, and an earlier copy inside them is no original.
     is_apart = path.is_dir() and out.resolve() != path.resolve()
-    tables = _tables(path) if is_apart else []
+    tables = list_annotations(path) if is_apart else []
     if out.resolve().is_relative_to(path.resolve()):
         tables = [table for table in tables if not table.resolve().is_relative_to(out.resolve())]
     contents = _contents(root, found, tables, (options or PoseOptions()).choose(), quiet)
-    taken = [name for name in contents.files if (out / name).exists() and contents.differs(name, out)]
+    if not path.is_dir():
+        contents.files.pop(Path(BAD_VIDEOS_FILE), None)
+    ours = [name for name in contents.files if name != Path(BAD_VIDEOS_FILE)]
+    taken = [name for name in ours if (out / name).exists() and contents.differs(name, out)]
     if taken and not overwrite:
         raise ValueError(f"{out / taken[0]}: it exists with other content; change --out, or add --overwrite")
     contents.write(out)

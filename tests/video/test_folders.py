@@ -62,6 +62,21 @@ def test_annotations_name_videos_and_a_broken_one_stops_nothing(tmp_path):
             load(folder)
 
 
+def test_a_tools_export_serves_videos_and_the_keypoints_made_from_them(tmp_path):
+    folder = tmp_path / "long"
+    walk(folder / "a.mp4", 40)
+    (folder / "broken.mp4").write_bytes(b"no video")
+    for name in ("a", "broken"):
+        (folder / f"{name}.txt").write_text("0.400000\t1.200000\twave\n")
+    (tmp_path / "other.csv").write_text("file,start,end,label\nbroken.mp4,0,1,sit\na.mp4,0,0.4,sit")
+    with pytest.warns(UserWarning, match="broken.mp4"), keypoints_of(folder, DOTS) as keypoints:
+        assert load_clips(keypoints).annotations[0].actions == ((10, 30, "wave"),)
+        named = load_clips(keypoints, annotations=tmp_path / "other.csv")
+        assert named.annotations[0].actions == ((0, 10, "sit"),)
+    write_keypoints(folder, tmp_path / "out", DOTS)
+    assert [own.actions for own in load_clips(tmp_path / "out").annotations] == [((10, 30, "wave"),)]
+
+
 def test_keypoints_beside_their_videos_are_the_data(videos):
     assert len(list_videos(videos)) == 4
     write_keypoints(videos, videos, DOTS)
@@ -113,5 +128,5 @@ def test_a_broken_video_takes_along_its_rows_of_several_lines_and_a_table_of_its
     with pytest.warns(UserWarning, match="2 of 3 videos"):
         assert [list(it.actions) for it in load(folder).annotations] == [[(10, 30, "wave")]]
         (folder / "monday/annotations.csv").write_text(header + "b,0.5,1,sit,\n")
-        with pytest.raises(ValueError, match="no rows"):
+        with pytest.raises(ValueError, match="no annotated recordings"):
             load(folder)

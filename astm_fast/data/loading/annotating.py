@@ -1,8 +1,5 @@
 """From rows of annotations, or a label on each frame, to the actions of a recording."""
 
-import os
-import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,8 +11,8 @@ import numpy as np
 from astm_fast.data.actions import Action, is_background
 from astm_fast.data.classes import class_key
 from astm_fast.data.clip import Clip
-from astm_fast.data.loading.sources import Source
-from astm_fast.data.readers.annotations import NAME_THE_UNIT, Annotation, read_annotations
+from astm_fast.data.readers.annotations import NAME_THE_UNIT, Annotation
+from astm_fast.data.rows import at_rate
 
 # These numbers are judgements, which lean to asking. Whole numbers are frames only if, read as seconds, at
 # least this share of a table's actions would end later than this many times their recording's length.
@@ -23,6 +20,8 @@ _TELLING_SHARE, _FAR_TOO_LATE = 1 / 4, 2
 # For that test, a recording that states no rate has this one, which is slow, so that it lasts long.
 _SLOW_RATE = 10
 _SHOWN_PEOPLE = 20
+# Video decoders disagree on a few last frames. That they differ by no more than this share is a judgement.
+_LENGTH_TOLERANCE = 0.01
 
 # One person's slot in each of their frames, and those frames, rising.
 _Places = tuple[np.ndarray, np.ndarray]
@@ -35,7 +34,7 @@ class Row(NamedTuple):
     annotation: Annotation
 
     def __str__(self) -> str:
-        return f"{self.table}: line {self.annotation.line}"
+        return f"{self.table}: {self.annotation.place}"
 
 
 class Subject(NamedTuple):
@@ -46,47 +45,11 @@ class Subject(NamedTuple):
     actions: list[Action]
 
 
-def rows_by_recording(source: Source) -> tuple[dict[str, list[Row]], list[str]]:
-    """The rows of all of a source's annotations by the id of their recording, and why others have none."""
-    by_tail = defaultdict(list)
-    for entry in source.clips:
-        for name in {entry.id, Path(os.path.relpath(entry.path, source.path)).as_posix()}:
-            parts = _parts(name)
-            for start in range(len(parts)):
-                by_tail[parts[start:]].append((entry.id, parts))
-    rows, faults = defaultdict(list), []
-    for table in source.annotations:
-        folder = _parts(os.path.relpath(table.parent, source.path))
-        for annotation in read_annotations(table):
-            row, found = Row(table, annotation), _find(annotation.file, folder, by_tail)
-            if len(found) == 1:
-                rows[found[0]].append(row)
-            elif found:
-                faults.append(f"{row}: {annotation.file!r} could be {found[0]} or {found[1]}; give its path")
-            else:
-                faults.append(f"{row}: there is no recording {annotation.file!r} in {source.path}")
-    return dict(rows), faults
-
-
-def _parts(name: str) -> tuple[str, ...]:
-    """A path as any system spells it."""
-    parts = re.split(r"[/\\]", unicodedata.normalize("NFKC", name).casefold())
-    return tuple(" ".join(part.split()) for part in parts if part not in ("", "."))
-
-
-def _find(
-    name: str, folder: tuple[str, ...], by_tail: dict[tuple[str, ...], list[tuple[str, tuple[str, ...]]]]
-) -> list[str]:
-    """The ids that a name in `folder` may mean. Its extension may be that of the video, or be left out."""
-    for parts in (_parts(name), _parts(re.sub(r"\.[^\W\d]\w{1,7}$", "", name))):
-        # The path from the table's folder, then the end of a path, then a path from further up.
-        exact = [entry for entry, whole in by_tail.get(folder + parts, ()) if whole == folder + parts]
-        ending = [entry for entry, whole in by_tail.get(parts, ()) if whole[: len(folder)] == folder]
-        tails = [parts[start:] for start in range(len(parts))]
-        longer = [entry for tail in tails for entry, whole in by_tail.get(tail, ()) if whole == tail]
-        if found := exact or ending or longer[:1]:
-            return sorted(set(found))
-    return []
+def with_rate(clip: Clip, fps: float | None) -> Clip:
+    """A recording that states no rate takes the one that its annotations state for its video."""
+    if clip.fps or not fps or not 0 < fps < np.inf:
+        return clip
+    return replace(clip, **at_rate(fps, clip.frame_numbers, clip.points.shape[1]))
 
 
 def longest_seconds(clip: Clip) -> float:
@@ -111,7 +74,9 @@ def check_unit(rows: Mapping[str, Sequence[Row]], seconds: Mapping[str, float]) 
 
 def subjects_of_rows(clip: Clip, rows: Sequence[Row], notes: list[str]) -> list[Subject]:
     """Errors name the row. `notes` gains a line for each action that had to be cut."""
-    actions = {row: _action(clip, row, notes) for row in rows if row.annotation.label}
+    clip = with_rate(clip, rows[0].annotation.fps)
+    by_index = rows[-1].annotation.unit == "rows" and _has_line_for_each_frame(clip, rows[-1])
+    actions = {row: _action(clip, row, by_index, notes) for row in rows if row.annotation.label}
     named = {row.annotation.person: row for row in rows if row.annotation.person}
     people = _people(clip)
     if not named or len(named) == len(people) == 1:  # a person's name need not be the file's id for them
@@ -150,11 +115,26 @@ def _runs(labels: np.ndarray, frames: np.ndarray) -> Iterator[Action]:
             yield Action(int(frames[run[0]]), int(frames[run[-1]]) + 1, labels[run[0]])
 
 
-def _action(clip: Clip, row: Row, notes: list[str]) -> Action:
+def _has_line_for_each_frame(clip: Clip, whole: Row) -> bool:
+    """Whether the lines that `whole` spans are the recording's frames, or else those of its video."""
+    lines, frames = int(whole.annotation.end or 0), clip.points.shape[1]
+    slack = 0 if clip.inserted_frames else max(_LENGTH_TOLERANCE * frames, 1)
+    if min(abs(lines - frames), abs(lines - clip.frame_number(frames))) > slack:
+        raise ValueError(
+            f"{whole.table}: it labels {lines:,} frames, and its recording has {frames:,}; "
+            "it needs a line for each, or give the actions in seconds"
+        )
+    return abs(lines - frames) <= slack
+
+
+def _action(clip: Clip, row: Row, by_index: bool, notes: list[str]) -> Action:
     """The row's frames, cut to those that the recording has."""
     annotation, frames = row.annotation, clip.points.shape[1]
     times = np.array([annotation.start, annotation.end], np.float64)
-    if annotation.unit != "seconds":
+    if by_index:
+        first, last, (start, end) = 0, annotation.end or 0, times.clip(max=frames)
+        extent = f"{frames} frames"
+    elif annotation.unit != "seconds":
         if clip.inserted_frames:
             raise ValueError(
                 f"{row}: its recording has no frame numbers, and its stamps skip {clip.inserted_frames:,} "
@@ -201,7 +181,7 @@ def _merged(actions: dict[Row, Action]) -> list[Action]:
         key, twin = class_key(action.label), spans.setdefault((action.start, action.end), row)
         if class_key(twin.annotation.label) != key:
             raise ValueError(
-                f"{row}: line {twin.annotation.line} gives the same frames another label, and a frame has "
+                f"{row}: {twin.annotation.place} gives the same frames another label, and a frame has "
                 "one class; if they are different people's, add a person column"
             )
         if key in latest and action.start < (earlier := merged[latest[key]]).end:

@@ -23,6 +23,12 @@ from astm_fast.data.store import Packed, StoreWriter, conform, describe, pack
 
 # Called with the number of clips read and, if it is known, the total.
 ProgressCallback = Callable[[int, int | None], None]
+_NO_CLASS = (
+    "it has no class. For cut clips, put each in a folder that is named after its class, or list them in a "
+    "table with the columns file,label. For uncut recordings, put their annotations beside them (a table "
+    "with file,start_seconds,end_seconds,label, or an annotation tool's export), or use --annotations"
+)
+_SHOWN_FAULTS = 20
 
 
 @dataclass
@@ -112,7 +118,7 @@ def _usual_form(entries: list[Entry], hints: Hints) -> Clip | None:
 
 def _checked(result: _Result, packed: Packed, usual: Clip, names: set[str]) -> Packed:
     if result.loose or not (result.label or packed.clip.label):
-        raise ValueError("it has no class; put each clip in a folder that is named after its class")
+        raise ValueError(_NO_CLASS)
     if result.id in names:
         raise ValueError("another clip has the same name")
     return conform(packed, usual)
@@ -133,6 +139,14 @@ def _report(path: Path, problems: list[str], good: int) -> str:
         )
         + how
     )
+
+
+def report_faults(source: Source, faults: list[str], hopeless: bool) -> str:
+    """The error for a source whose annotations do not fit it. If `hopeless`, skipping would not help."""
+    if len(faults) < 2:
+        return faults[0] if faults else f"{source.path}: it holds no annotated recordings"
+    advice = "" if hopeless else "; mend them, or leave their files out with --skip-bad"
+    return "\n  ".join([f"{source.path} has {len(faults)} faults{advice}:", *faults[:_SHOWN_FAULTS]])
 
 
 def _attempt(place: str, read: Callable[[], Clip]) -> Packed | ValueError:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,10 +17,13 @@ from astm_fast import __version__
 from astm_fast.data.cache import cached_store
 from astm_fast.data.detect import Hints
 from astm_fast.data.loading.conversion import ProgressCallback, convert, is_ignored
+from astm_fast.data.loading.labelled import convert_labelled
+from astm_fast.data.loading.matching import match_annotations
 from astm_fast.data.loading.options import PathLike, ReadOptions
 from astm_fast.data.loading.recordings import convert_recordings, holds_recordings
 from astm_fast.data.loading.sampling import decide_reading, stored_reading
 from astm_fast.data.loading.sources import Source, is_note, scan
+from astm_fast.data.readers.annotation_formats import LABELS
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.splits import split_store
 from astm_fast.data.store import INDEX_FILE, POINTS_FILE, ClipStore, is_store
@@ -69,7 +73,7 @@ def load_clips(
     if is_store(path):
         store = _open_prepared(path, conversion)
     else:
-        found = scan(path)
+        found = _scan(path, conversion)
         refresh = partial(_refresh, found, workers=None, progress=progress)
         store = cached_store(found.path, found.fingerprint, conversion, refresh)
     _warn_of_omissions(store)
@@ -103,7 +107,7 @@ def prepare(
     conversion = options.for_conversion()
     created = not out.exists()
     try:
-        store = _refresh(scan(path), out, conversion, workers, progress)
+        store = _refresh(_scan(path, conversion), out, conversion, workers, progress)
     finally:
         if created and not is_store(out):
             shutil.rmtree(out, ignore_errors=True)
@@ -158,7 +162,7 @@ def _refresh(
         try:
             with points.open("wb") as file:
                 ignored = frozenset(options["ignore"])
-                write = convert_recordings if holds_recordings(source, hints) else convert
+                write = _converter(source, hints)
                 index = write(source, file, hints, ignored, options["skip_bad"], workers, progress)
             index["origin"] = {"reading": stored_reading(hints)} | index["origin"] | origin
             written = _write_index(out, index)
@@ -170,6 +174,19 @@ def _refresh(
         finally:
             points.unlink(missing_ok=True)
         return ClipStore.open(out)
+
+
+def _scan(path: Path, options: dict[str, Any]) -> Source:
+    named = options.get("annotations")
+    return replace(scan(path, Path(named) if named else None), tier=options.get("tier"))
+
+
+def _converter(source: Source, hints: Hints) -> Callable[..., dict[str, Any]]:
+    """`convert`, or its like for the way in which `source` is labelled."""
+    matched = match_annotations(source, hints)
+    if matched and LABELS in source.annotations.values():
+        return partial(convert_labelled, matched)
+    return partial(convert_recordings, matched) if matched or holds_recordings(source, hints) else convert
 
 
 def _write_index(out: Path, index: dict[str, Any]) -> Path:
@@ -196,11 +213,15 @@ def _open_prepared(path: Path, options: dict[str, Any]) -> ClipStore:
             raise ValueError(
                 f"{path}: it was prepared with other joints; prepare it again with --joints {part}"
             )
+    prepared_with = store.origin.get("options", {})
+    for key in ("annotations", "tier"):
+        if options.get(key) not in (None, prepared_with.get(key)):
+            raise ValueError(f"{path}: it has the labels that it was prepared with; give --{key} to prepare")
     if ignored := frozenset(options["ignore"]):
         store = store.subset(np.array([not is_ignored(name, ignored) for name in store.ids]))
     with contextlib.suppress(ValueError, OSError):  # the source is often gone, or on another machine
         source = store.origin.get("source")
-        if source and scan(Path(source)).fingerprint != store.origin.get("fingerprint"):
+        if source and _scan(Path(source), prepared_with).fingerprint != store.origin.get("fingerprint"):
             warnings.warn(f"{source} has changed since {path} was prepared; run prepare again", stacklevel=3)
     return store
 

@@ -27,6 +27,8 @@ class ReadOptions:
         fps: the rate of the frames that the files number. It replaces their time stamps.
         reading, default_layout, default_scored: a run's decisions and its model. These serve only where the
             data leaves the choice open.
+        annotations: a file of annotations, or a folder of them, in place of those beside the recordings.
+        tier: the tier that holds the actions, where a file of annotations has several.
         ignore: a text file with the names of clips to leave out.
         skip_bad: leave out bad clips. Otherwise one `ValueError` lists them all.
         protocol: a standard split, such as "xsub".
@@ -41,6 +43,8 @@ class ReadOptions:
     reading: Mapping[str, Any] | None = None
     default_layout: LayoutLike | None = None
     default_scored: bool | None = None
+    annotations: PathLike | None = None
+    tier: str | None = None
     ignore: PathLike | None = None
     skip_bad: bool = False
     protocol: str | None = None
@@ -57,6 +61,10 @@ class ReadOptions:
         }
         if self.fps is not None:
             options["fps"] = float(self.fps)
+        if self.annotations is not None:
+            options["annotations"] = os.path.abspath(os.path.expanduser(self.annotations))
+        if self.tier is not None:
+            options["tier"] = self.tier
         if self.reading or self.joints:
             options["reading"] = dict(self.reading or {}) | ({"part": self.joints} if self.joints else {})
         if self.default_layout is not None:

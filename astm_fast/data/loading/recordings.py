@@ -9,20 +9,19 @@ from astm_fast.data.classes import choose_labels, class_key, order_classes
 from astm_fast.data.clip import Clip
 from astm_fast.data.detect import Hints
 from astm_fast.data.loading import annotating
-from astm_fast.data.loading.conversion import ProgressCallback, is_ignored, read_entry
+from astm_fast.data.loading.conversion import ProgressCallback, is_ignored, read_entry, report_faults
+from astm_fast.data.loading.matching import Matched
 from astm_fast.data.loading.sources import Entry, Source
 from astm_fast.data.loading.workers import map_files
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.store import Packed, StoreWriter, conform, pack
 
-# Judgements: so many tables are read to tell recordings from cut clips, and so many faults are listed.
-_SAMPLED_TABLES, _SHOWN_FAULTS = 8, 20
+# So many tables are read to tell recordings from cut clips; a judgement.
+_SAMPLED_TABLES = 8
 
 
 def holds_recordings(source: Source, hints: Hints) -> bool:
-    """Whether it has annotations, or tables whose label changes from row to row."""
-    if source.annotations:
-        return True
+    """Whether it has tables whose label changes from row to row."""
     tables = [entry for entry in source.clips if entry.path.lower().endswith((".csv", ".tsv"))]
     changes = False
     for entry in tables[:: len(tables) // _SAMPLED_TABLES + 1]:
@@ -44,6 +43,7 @@ def _has_unlabelled_rows(clip: Clip) -> bool:
 
 
 def convert_recordings(
+    matched: Matched | None,
     source: Source,
     file: BinaryIO,
     hints: Hints,
@@ -52,21 +52,19 @@ def convert_recordings(
     workers: int | None,
     progress: ProgressCallback | None,
 ) -> dict[str, Any]:
-    """As `convert`. A recording with a bad row is bad, since that action would be taught as background."""
-    if source.archives:
-        raise ValueError(
-            f"{source.annotations[0]}: annotations need a file for each recording, not an archive"
-        )
-    rows, bad = annotating.rows_by_recording(source)
+    """As `convert`, with the `matched` rows, or else with the label on each row of the tables.
+
+    A recording with a bad row is bad, since that action would be taught as background.
+    """
+    rows, bad, notes = (matched.rows, matched.faults, matched.notes) if matched else ({}, [], [])
     entries = [entry for entry in source.clips if not is_ignored(entry.id, ignored)]
-    notes: list[str] = []
-    if source.annotations:
+    if matched:
         if unnamed := [entry.id for entry in entries if entry.id not in rows]:
             notes.append(
                 f"{len(unnamed)} files have no annotations and are left out, such as {unnamed[0]}; "
                 "a row with only its name says that nothing happens in a file"
             )
-        entries = [entry for entry in entries if entry.id in rows]
+        entries = matched.entries(entries)
 
     writer = StoreWriter(file)
     splits: dict[str, list[int]] = {}
@@ -90,17 +88,10 @@ def convert_recordings(
                 annotations.append(Annotated.of(subject.clip, entry.id, subject.person, subject.actions))
     annotating.check_unit(rows, seconds)
     if (bad and not skip_bad) or not writer.ids:
-        raise ValueError(_report(source, bad, skip_bad or not writer.ids))
+        raise ValueError(report_faults(source, bad, skip_bad or not writer.ids))
     index = writer.recordings_index(*_with_classes(source, annotations), splits)
     index["origin"] = {"skipped": bad, "loose": [], "strays": source.strays, "notes": notes}
     return index
-
-
-def _report(source: Source, problems: list[str], hopeless: bool) -> str:
-    if len(problems) < 2:
-        return problems[0] if problems else f"{source.path}: it holds no annotated recordings"
-    advice = "" if hopeless else "; mend them, or leave their recordings out with --skip-bad"
-    return "\n  ".join([f"{source.path} has {len(problems)} faults{advice}:", *problems[:_SHOWN_FAULTS]])
 
 
 def _read(entry: Entry, hints: Hints) -> Any:

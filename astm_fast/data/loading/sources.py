@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from astm_fast.data.clip import NobodyError
 from astm_fast.data.readers import READERS, read_raw, unread_format
+from astm_fast.data.readers.annotation_formats import FORMAT_NAMES, LABELS, SIMBA, Format, annotation_format
 from astm_fast.data.readers.archives import PICKLE_SUFFIXES, agcn_labels, is_archive
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.frame_folders import group_frames
@@ -23,6 +24,8 @@ from astm_fast.data.store import POINTS_FILE
 _LAYOUT_FILE = re.compile(r"(layout|parents)(\.(ya?ml|json|txt))?", re.IGNORECASE)
 _NOTE_FILE = re.compile(r"(readme|licen[cs]e|meta(data)?|info|labels|classes|config)(\.\w+)?", re.IGNORECASE)
 _ANNOTATIONS_FILE = re.compile(r"annotations\.[ct]sv", re.IGNORECASE)
+# Among keypoint files that were made from videos, this lists the videos that gave none.
+BAD_VIDEOS_FILE = "bad_videos.txt"
 # A run has these from its start, before any checkpoint.
 _RUN_FILES = frozenset({"run.json", "settings.yaml"})
 # NTU's two archives unpack into folders that are not classes.
@@ -51,53 +54,119 @@ class Entry(NamedTuple):
 
 @dataclass
 class Source:
-    """What a data path holds. The fingerprint changes whenever a file that matters does."""
+    """What a data path holds. The fingerprint changes whenever a file that matters does.
+
+    The user has `vouched` for annotations that are named so, or with an option. Their rows about
+    `bad_videos` are passed over.
+    """
 
     path: Path
     clips: list[Entry] = field(default_factory=list)
     archives: list[Path] = field(default_factory=list)
     layout_file: Path | None = None
-    annotations: list[Path] = field(default_factory=list)
+    annotations: dict[Path, Format] = field(default_factory=dict)
+    vouched: bool = False
+    tier: str | None = None
+    bad_videos: list[Entry] = field(default_factory=list)
     strays: list[str] = field(default_factory=list)
     fingerprint: str = ""
 
 
+class _Listing(NamedTuple):
+    """The clips under a folder, with relative paths as ids, a stamp of each clip file, and the rest."""
+
+    clips: list[Entry]
+    stamps: list[str]
+    annotations: dict[Path, Format]
+    strays: list[str]
+
+
 def list_clips(folder: str | os.PathLike[str]) -> list[Path]:
     """Every clip under `folder`, in order, as paths that `read_clip` takes. Stray files are passed over."""
-    found, _, _ = _walk(Path(folder))
-    return [Path(entry.path) for entry in found]
+    return [Path(entry.path) for entry in _walk(Path(folder)).clips]
 
 
-def scan(path: Path) -> Source:
+def list_annotations(folder: Path) -> list[Path]:
+    """Every file under `folder` that holds annotations and no keypoints."""
+    return [path for path, form in _walk(folder).annotations.items() if form is not SIMBA]
+
+
+def is_annotation_file(path: Path) -> bool:
+    """Whether a file holds annotations and no keypoints. As a data path, it stands for its folder."""
+    return _annotation_format(path) not in (None, SIMBA)
+
+
+def scan(path: Path, annotations: Path | None = None) -> Source:
+    """What `path` holds. `annotations`, a file or a folder, take the place of those that it has."""
     if not path.exists():
         raise ValueError(f"{path}: no such file or folder")
+    if is_annotation_file(path):
+        return scan(path.parent, annotations or (None if _ANNOTATIONS_FILE.fullmatch(path.name) else path))
+    named = _named_annotations(annotations) if annotations else {}
     if path.is_dir():
-        found, strays, stamps = _walk(path)
-        source = Source(path, strays=strays)
-        _classify(source, found)
+        found, stamps, beside, strays = _walk(path)
+        own = {file: form for file, form in beside.items() if _ANNOTATIONS_FILE.fullmatch(file.name)}
+        source = Source(path, annotations=own or beside, vouched=bool(own), strays=strays)
+        no_clips = {os.path.abspath(file) for file, form in named.items() if form is not SIMBA}
+        _classify(
+            source, [entry for entry in found if not named or os.path.abspath(entry.path) not in no_clips]
+        )
     elif is_archive(path):
         # One file of 2s-AGCN's is one split, and the others lie beside it.
         siblings = sorted(filter(agcn_labels, path.parent.iterdir())) if agcn_labels(path) else [path]
         source, stamps = Source(path, archives=siblings), []
-    elif _ANNOTATIONS_FILE.fullmatch(path.name):
-        return scan(path.parent)
     elif path.suffix.lower() in (".csv", ".tsv"):  # a recording, with a label on each row
         source = Source(path, clips=[Entry(path.stem, str(path), path.stat().st_size)])
         source.layout_file, stamps = layout_file_near(path.parent), [_stamp(path.name, path.stat())]
+        source.annotations = {path: SIMBA} if annotation_format(path) else {}
     else:
         raise ValueError(
             f"{path}: not a data set; give the folder that holds a folder of clips for each class"
         )
-    extras = [source.layout_file, *source.annotations, *source.archives, *map(agcn_labels, source.archives)]
+    if named:
+        source.annotations, source.vouched = named, True
+    _choose_annotations(source)
+    extras = [
+        source.layout_file,
+        path / BAD_VIDEOS_FILE,
+        *source.annotations,
+        *source.archives,
+        *map(agcn_labels, source.archives),
+    ]
     stamps += [_stamp(file.name, file.stat()) for file in extras if file and file.exists()]
     source.fingerprint = hashlib.sha256("\n".join(stamps).encode(errors="replace")).hexdigest()
     return source
 
 
+def _annotation_format(path: Path) -> Format | None:
+    return annotation_format(path, vouched=bool(_ANNOTATIONS_FILE.fullmatch(path.name)))
+
+
+def _named_annotations(path: Path) -> dict[Path, Format]:
+    if not path.exists():
+        raise ValueError(f"{path}: no such file or folder")
+    form = annotation_format(path, vouched=True)
+    if named := {path: form} if form else _walk(path).annotations if path.is_dir() else {}:
+        return named
+    raise ValueError(f"{path}: it holds no annotations in a known format: {FORMAT_NAMES}")
+
+
+def _choose_annotations(source: Source) -> None:
+    """Of those that were found by their sign, keep what can apply. Two formats are two opinions."""
+    if source.archives and not source.vouched:
+        source.annotations = {}
+    # A table of labels beside actions says something else of each recording.
+    timed = {file: form for file, form in source.annotations.items() if form is not LABELS}
+    source.annotations = timed or source.annotations
+    if len(examples := {form.name: file for file, form in source.annotations.items()}) > 1:
+        kinds = " and ".join(f"{file.name} ({name})" for name, file in examples.items())
+        raise ValueError(f"{source.path}: it has annotations in {kinds}; choose with --annotations")
+
+
 def is_one_clip(path: Path) -> bool:
     """Whether `path` is a clip's file or one video's frames, as opposed to a data set."""
     if not path.is_dir():
-        return not is_archive(path) and not _ANNOTATIONS_FILE.fullmatch(path.name)
+        return not is_archive(path) and not is_annotation_file(path)
     has_folders = any(entry.is_dir() and not entry.name.startswith(".") for entry in path.iterdir())
     return not has_folders and list_clips(path) == [path]
 
@@ -116,18 +185,16 @@ def layout_file_near(path: Path) -> Path | None:
 def is_note(path: str) -> bool:
     """Whether a file's name says that it describes the data, whatever its format."""
     name = path.rpartition("/")[2]
-    return any(pattern.fullmatch(name) for pattern in (_LAYOUT_FILE, _ANNOTATIONS_FILE, _NOTE_FILE))
+    patterns = _LAYOUT_FILE, _ANNOTATIONS_FILE, _NOTE_FILE
+    return name == BAD_VIDEOS_FILE or any(pattern.fullmatch(name) for pattern in patterns)
 
 
 def _stamp(name: str, stat: os.stat_result) -> str:
     return f"{name} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
-def _walk(root: Path) -> tuple[list[Entry], list[str], list[str]]:
-    """The clips under `root` with relative paths as ids, the other files, and a stamp of each clip file."""
-    found: list[Entry] = []
-    strays: list[str] = []
-    stamps: list[str] = []
+def _walk(root: Path) -> _Listing:
+    found, stamps, annotations, strays = listed = _Listing([], [], {}, [])
 
     def visit(folder: str, prefix: str, above: frozenset[str]) -> None:
         with os.scandir(folder) as listing:
@@ -143,6 +210,11 @@ def _walk(root: Path) -> tuple[list[Entry], list[str], list[str]]:
         frames = {name for names in videos.values() for name in names}
         for item in items:
             name = item.name
+            form = None if name in frames else _annotation_format(Path(item.path))
+            if form:
+                annotations[Path(item.path)] = form
+            if form and form is not SIMBA:
+                continue
             if item.is_dir():
                 visit(item.path, f"{prefix}{name}/", above | {real})
             elif name not in frames and not (name in files and _is_clip_file(item)):
@@ -160,7 +232,7 @@ def _walk(root: Path) -> tuple[list[Entry], list[str], list[str]]:
             found.append(Entry(f"{prefix}{video}.json", path, size))
 
     visit(str(root), "", frozenset())
-    return found, strays, stamps
+    return listed
 
 
 def _is_clip_file(item: os.DirEntry[str]) -> bool:
@@ -173,6 +245,7 @@ def _videos_among(files: dict[str, os.DirEntry[str]]) -> dict[str, list[str]]:
     videos: dict[str, list[str]] = {}
     for suffix in _FRAME_SUFFIXES:
         groups = group_frames(name for name in files if name.lower().endswith(suffix))
+        groups = {video: own for video, own in groups.items() if not annotation_format(files[own[0][1]].path)}
         if _are_frames(files[name] for group in groups.values() for _, name in group):
             videos |= {video: [name for _, name in group] for video, group in groups.items()}
     return videos
@@ -206,9 +279,14 @@ def _classify(source: Source, found: list[Entry]) -> None:
     if layouts:
         source.layout_file = source.path / layouts[0]
         source.strays.remove(layouts[0])
-    for name in [stray for stray in source.strays if _ANNOTATIONS_FILE.fullmatch(stray.rpartition("/")[2])]:
-        source.annotations.append(source.path / name)
-        source.strays.remove(name)
+    if BAD_VIDEOS_FILE in source.strays:
+        source.strays.remove(BAD_VIDEOS_FILE)
+        lines = (source.path / BAD_VIDEOS_FILE).read_bytes().splitlines()
+        clips = {os.path.splitext(entry.id)[0] for entry in found}
+        videos = ((os.path.splitext(name)[0], name) for name in map(os.fsdecode, lines))
+        source.bad_videos = [
+            Entry(own, str(source.path / name), 0) for own, name in videos if own not in clips
+        ]
     if not (archives := _archives(source, found)):
         source.clips = _place(source.path, found)
     elif len(archives) == 1 or all(map(agcn_labels, archives)):

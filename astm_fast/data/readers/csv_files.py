@@ -16,7 +16,7 @@ import numpy as np
 from astm_fast.data.classes import class_key
 from astm_fast.data.clip import NobodyError
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
-from astm_fast.data.readers import deeplabcut, mediapipe
+from astm_fast.data.readers import deeplabcut, mediapipe, simba
 from astm_fast.data.readers.csv_header import find_header
 from astm_fast.data.readers.csv_table import Opener, Table
 from astm_fast.data.readers.errors import naming
@@ -46,7 +46,7 @@ def read_records(records: list[dict[str, Any]]) -> RawClip:
 def _read_table(open_file: Opener) -> RawClip:
     with open_file() as file:
         top = list(islice(file, _TITLE_LINES))
-    header = deeplabcut.find_header(top) or find_header(top)
+    header = deeplabcut.find_header(top) or simba.find_header(top) or find_header(top)
     table = Table(open_file, header)
     raw = _read_points(table)
     rows = _read_rows(table)

@@ -1,0 +1,112 @@
+"""Formats with a line for each frame: MS-TCN's labels, and SimBA's and daart's columns of 0 and 1."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from astm_fast.data.limits import MAX_FRAMES, check_count
+from astm_fast.data.readers import simba
+from astm_fast.data.readers.annotation_formats.common import Context, Head, cells_of, separator_of
+from astm_fast.data.readers.annotations import Annotation, plain_name
+from astm_fast.data.readers.text_files import holds_numbers
+
+_FLAG = re.compile(r"[01]([.,]0*)?")
+# SimBA's own features that can be all 0 and 1: counts of doubtful parts, and those of regions of interest.
+_SIMBA_FEATURE = re.compile(r"(?i)low_prob_detections.*|.* (in zone|facing)")
+
+
+def _runs(file: str, frames: Iterable[tuple[int, list[str]]]) -> Iterator[Annotation]:
+    """From each frame's line and labels. The last row has no label, and spans all the frames."""
+    running: dict[str, tuple[int, int]] = {}
+    count = line = 0
+    for line, labels in frames:
+        now = {label: running.pop(label, (line, count)) for label in dict.fromkeys(labels)}
+        for label, (first, start) in running.items():
+            yield Annotation(first, file, start, count, label, unit="rows")
+        running, count = now, count + 1
+        check_count(count, MAX_FRAMES, "frames")
+    for label, (first, start) in running.items():
+        yield Annotation(first, file, start, count, label, unit="rows")
+    yield Annotation(line, file, 0, count, "", unit="rows")
+
+
+def is_ms_tcn(head: Head) -> bool:
+    return plain_name(head.path.absolute().parent.name) == "groundtruth" and not holds_numbers(str(head.path))
+
+
+def read_ms_tcn(path: Path, _: Context) -> Iterator[Annotation]:
+    lines = enumerate(path.read_text("utf-8-sig").rstrip().splitlines(), 1)
+    return _runs(path.name, ((line, text.strip().splitlines()) for line, text in lines))
+
+
+def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The lines and cells of the header and of the rows below it, which all have its width."""
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        reader = csv.reader(file, delimiter=separator_of(Head(path).lines[0]))
+        width = 0
+        for row in filter(any, reader):
+            while not row[-1]:
+                row.pop()
+            width = width or len(row)
+            if len(row) != width:
+                raise ValueError(f"line {reader.line_num} has {len(row)} columns, and the header {width}")
+            yield reader.line_num, row
+
+
+def _flagged(path: Path, first: int) -> Iterator[tuple[int, list[str]]]:
+    """Each row's line, and the names of those columns from `first` on in which it has a 1."""
+    rows = _rows(path)
+    names = next(rows)[1][first:]
+    for line, row in rows:
+        flags = dict(zip(names, map(str.strip, row[first:]), strict=True))
+        if odd := [name for name, flag in flags.items() if not _FLAG.fullmatch(flag)]:
+            raise ValueError(f"line {line}: {odd[0]} is neither 0 nor 1")
+        yield line, [name for name, flag in flags.items() if flag.startswith("1")]
+
+
+def _top(head: Head) -> list[list[str]]:
+    """The header and the first rows, without the empty cells at their ends."""
+    separator = separator_of(head.lines[0])
+    return [cells_of(line.rstrip(f"{separator} "), separator) for line in head.lines]
+
+
+def is_one_hot(head: Head) -> bool:
+    if not head.titles or head.titles[0].has_coordinates or len(head.lines) < 2:
+        return False
+    if plain_name(cells_of(head.lines[0])[0]) not in ("", "frame"):
+        return False
+    return all(
+        row[1:] and row[0].isdecimal() and all(map(_FLAG.fullmatch, row[1:])) for row in _top(head)[1:]
+    )
+
+
+def read_one_hot(path: Path, _: Context) -> Iterator[Annotation]:
+    return _runs(path.stem.removesuffix("_labels"), _flagged(path, 1))
+
+
+def _first_behaviour(names: list[str], rows: Iterable[list[str]]) -> int:
+    """Behaviours are the last columns that hold only 0 and 1. Those with a probability are predictions."""
+    first, known = 3 * len(simba.body_parts(names)) + 1, set(names)
+    for i, name in enumerate(names[first:], first):
+        if _SIMBA_FEATURE.fullmatch(name) or f"Probability_{name}" in known:
+            first = i + 1
+    for row in rows:
+        others = (i for i in reversed(range(first, len(row))) if not _FLAG.fullmatch(row[i].strip()))
+        first = next(others, first - 1) + 1
+    return first
+
+
+def is_simba(head: Head) -> bool:
+    if "_p" not in head.text or not head.lines or not simba.body_parts(cells_of(head.lines[0])):
+        return False
+    names, *rows = _top(head)
+    return bool(rows) and _first_behaviour(names, rows) < len(names)
+
+
+def read_simba(path: Path, _: Context) -> Iterator[Annotation]:
+    rows = (row for _, row in _rows(path))
+    names = next(rows)
+    if (first := _first_behaviour(names, rows)) == len(names):
+        raise ValueError(f"its last column, {names[-1]}, starts as a behaviour but is not all 0 and 1")
+    return _runs(path.name, _flagged(path, first))
