@@ -81,6 +81,22 @@ def test_a_fault_is_named_with_its_file(folder, name, old, new, message, case):
         load_clips(case(folder, name, (old, new)))
 
 
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [
+        ("one_hot_table", "labels-hand/take1.csv"),
+        ("simba_targets", "cage1.csv"),
+        ("boris_events_v8", "export.csv"),
+    ],
+)
+def test_a_table_may_have_been_through_a_spreadsheet(folder, name, case):
+    data = case(folder)
+    before = actions(data)
+    text = (data / name).read_text().replace(",", ";").replace(".", ",").replace(",mp4", ".mp4")
+    (data / name).write_bytes(f"\ufeffDay 3;;\n\n{text} \n".replace("\n", ";\r\n").encode())
+    assert actions(data) == before
+
+
 def test_a_point_event_is_left_out_with_a_warning(case):
     with pytest.warns(UserWarning, match="1 events have no length .*: line 5"):
         load_clips(case("boris_aggregated"))
@@ -158,6 +174,7 @@ def test_simba_has_two_animals_and_its_predictions_are_no_annotations(case):
         ("a.csv", "video,label,x0,y0,x1,y1\na,wave,1,2,3,4"),
         ("a.csv", "file,label,0,1,2,3,4,5,6,7\na,wave,1,2,3,4,5,6,7,8"),
         ("a.csv", "frame,nose_x,nose_y\n0,0,0\n1,1,1"),
+        ("a.csv", ",nose_x,nose_y,nose_p,track_id\n0,5,5,1,1"),
         ("a.csv", "file,label,confidence\na,wave,0.9"),
         ("a.txt", "0.400000\t1.400000\t2.500000\n"),
         ("a.json", '{"annotations": [{"keypoints": [], "segmentation": [], "label": 1}]}'),
@@ -181,6 +198,13 @@ def test_named_annotations_replace_those_beside_and_are_followed(case, tmp_path)
         load_clips(tmp_path / "store", annotations=data)
     with pytest.raises(ValueError, match="no annotations in a known format: BORIS"):
         load_clips(data, annotations=tmp_path / "store")
+
+
+def test_inspect_takes_annotations_and_a_tier(case):
+    data = case("label_studio_timeline")
+    arguments = ["inspect", str(data / "take1.csv"), "--annotations", str(data / "project-1.json"), "--tier"]
+    assert "with 3 actions in 2 classes" in run(*arguments, "videoLabels").output
+    assert "no tier 'other'" in run(*arguments, "other").output
 
 
 def test_two_opinions_need_a_choice_unless_one_is_annotations_csv(case):

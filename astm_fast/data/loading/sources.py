@@ -115,7 +115,7 @@ def scan(path: Path, annotations: Path | None = None) -> Source:
         # One file of 2s-AGCN's is one split, and the others lie beside it.
         siblings = sorted(filter(agcn_labels, path.parent.iterdir())) if agcn_labels(path) else [path]
         source, stamps = Source(path, archives=siblings), []
-    elif path.suffix.lower() in (".csv", ".tsv"):  # a recording, with a label on each row
+    elif named or path.suffix.lower() in (".csv", ".tsv"):  # one recording; a table may hold its own labels
         source = Source(path, clips=[Entry(path.stem, str(path), path.stat().st_size)])
         source.layout_file, stamps = layout_file_near(path.parent), [_stamp(path.name, path.stat())]
         source.annotations = {path: SIMBA} if annotation_format(path) else {}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from astm_fast.data.readers.csv_header import Header
 
+_SEPARATORS = (",", ";", "\t")
 _ANIMALS_PART = re.compile(r"(.+)_(\d)")
 
 
@@ -13,7 +14,7 @@ def body_parts(names: Sequence[str]) -> list[str]:
     parts: list[str] = []
     for x, y, p in zip(names[1::3], names[2::3], names[3::3], strict=False):
         part = x[:-2]
-        if names[0] or (x, y, p) != (f"{part}_x", f"{part}_y", f"{part}_p"):
+        if names[0] or [x.lower(), y.lower(), p.lower()] != [f"{part.lower()}_{axis}" for axis in "xyp"]:
             break
         parts.append(part)
     return parts
@@ -21,10 +22,13 @@ def body_parts(names: Sequence[str]) -> list[str]:
 
 def find_header(lines: Sequence[str]) -> Header | None:
     """The header, if it has the same parts for each of several animals. One animal is an ordinary table."""
-    first = "".join(lines[:1]).rstrip("\r\n")
-    if not first.startswith((",", ";", "\t")):
-        return None
-    names = first.split(first[0])
+    for number, line in enumerate(lines, 1):
+        if line.startswith(_SEPARATORS) and "_p" in line.lower():
+            return _parse_header(number, line[0], [name.strip('" \r\n') for name in line.split(line[0])])
+    return None
+
+
+def _parse_header(line: int, separator: str, names: list[str]) -> Header | None:
     animals: dict[str, list[str]] = {}
     parts = body_parts(names)
     for part in parts:
@@ -36,4 +40,4 @@ def find_header(lines: Sequence[str]) -> Header | None:
     if len(animals) < 2 or len(joints) < 2 or parts != in_turn:
         return None
     coordinates = [[3 * i + 1, 3 * i + 2, 3 * i + 3] for i in range(len(parts))]
-    return Header(1, first[0], names, coordinates, scored=True, joints=joints, people=list(animals))
+    return Header(line, separator, names, coordinates, scored=True, joints=joints, people=list(animals))

@@ -9,6 +9,7 @@ from functools import partial
 from itertools import accumulate
 from pathlib import Path
 
+from astm_fast.data.classes import class_key
 from astm_fast.data.readers.annotation_formats.common import Context, Head, cells_of
 from astm_fast.data.readers.annotations import (
     Annotation,
@@ -78,7 +79,7 @@ def _events(rows: _Rows) -> Iterator[tuple[int, float, float]]:
     times = {line: parse_seconds(row["start"], line, "the time") for line, row in rows.items()}
     for line in sorted(rows, key=times.__getitem__):
         row, status = rows[line], rows[line]["status"].upper()
-        begun = running[row["subject"], row["label"]]
+        begun = running[row["subject"], class_key(row["label"])]
         if status == "POINT":
             yield line, times[line], times[line]
         elif "end" in row:

@@ -53,7 +53,7 @@ def read_elan(path: Path, context: Context) -> Iterator[Annotation]:
     if tier is None:
         return
     # Of several linked files, the one of the same name, or else the first video.
-    media = min(
+    media: dict[str, str] = min(
         document.media_descriptors,
         key=lambda media: (
             PurePosixPath(unquote(media["MEDIA_URL"])).stem != path.stem,

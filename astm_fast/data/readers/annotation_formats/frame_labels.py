@@ -3,15 +3,18 @@
 import csv
 import re
 from collections.abc import Iterable, Iterator
+from itertools import dropwhile
 from pathlib import Path
 
 from astm_fast.data.limits import MAX_FRAMES, check_count
 from astm_fast.data.readers import simba
 from astm_fast.data.readers.annotation_formats.common import Context, Head, cells_of, separator_of
 from astm_fast.data.readers.annotations import Annotation, plain_name
+from astm_fast.data.readers.keys import with_role
 from astm_fast.data.readers.text_files import holds_numbers
 
 _FLAG = re.compile(r"[01]([.,]0*)?")
+_ROLES_IN_CLIPS = ("frame", "time", "person", "label", "video")
 # SimBA's own features that can be all 0 and 1: counts of doubtful parts, and those of regions of interest.
 _SIMBA_FEATURE = re.compile(r"(?i)low_prob_detections.*|.* (in zone|facing)")
 
@@ -40,15 +43,31 @@ def read_ms_tcn(path: Path, _: Context) -> Iterator[Annotation]:
     return _runs(path.name, ((line, text.strip().splitlines()) for line, text in lines))
 
 
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without the empty ones at the end."""
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _top(head: Head) -> list[list[str]]:
+    """The header and the first rows. Titles above the header are narrower."""
+    rows = [_trimmed(cells_of(line, _separator(head))) for line in head.lines]
+    widest = max(map(len, rows), default=0)
+    return list(dropwhile(lambda row: len(row) < widest, rows))
+
+
+def _separator(head: Head) -> str:
+    return separator_of(head.lines[len(head.lines) // 2])
+
+
 def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
     """The lines and cells of the header and of the rows below it, which all have its width."""
+    head = Head(path)
+    width = len(_top(head)[0])
     with path.open(encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, delimiter=separator_of(Head(path).lines[0]))
-        width = 0
-        for row in filter(any, reader):
-            while not row[-1]:
-                row.pop()
-            width = width or len(row)
+        reader = csv.reader(file, delimiter=_separator(head))
+        for row in dropwhile(lambda row: len(row) < width, filter(None, map(_trimmed, reader))):
             if len(row) != width:
                 raise ValueError(f"line {reader.line_num} has {len(row)} columns, and the header {width}")
             yield reader.line_num, row
@@ -65,20 +84,13 @@ def _flagged(path: Path, first: int) -> Iterator[tuple[int, list[str]]]:
         yield line, [name for name, flag in flags.items() if flag.startswith("1")]
 
 
-def _top(head: Head) -> list[list[str]]:
-    """The header and the first rows, without the empty cells at their ends."""
-    separator = separator_of(head.lines[0])
-    return [cells_of(line.rstrip(f"{separator} "), separator) for line in head.lines]
-
-
 def is_one_hot(head: Head) -> bool:
-    if not head.titles or head.titles[0].has_coordinates or len(head.lines) < 2:
+    """Most rows decide, so that a bad one is named when the file is read."""
+    if not head.titles or head.titles[-1].has_coordinates:
         return False
-    if plain_name(cells_of(head.lines[0])[0]) not in ("", "frame"):
-        return False
-    return all(
-        row[1:] and row[0].isdecimal() and all(map(_FLAG.fullmatch, row[1:])) for row in _top(head)[1:]
-    )
+    names, *rows = _top(head)
+    flagged = sum(all(map(_FLAG.fullmatch, row[1:])) for row in rows)
+    return len(names) > 1 and plain_name(names[0]) in ("", "frame") and 2 * flagged > len(rows)
 
 
 def read_one_hot(path: Path, _: Context) -> Iterator[Annotation]:
@@ -88,20 +100,21 @@ def read_one_hot(path: Path, _: Context) -> Iterator[Annotation]:
 def _first_behaviour(names: list[str], rows: Iterable[list[str]]) -> int:
     """Behaviours are the last columns that hold only 0 and 1. Those with a probability are predictions."""
     first, known = 3 * len(simba.body_parts(names)) + 1, set(names)
+    facts = {name for role in _ROLES_IN_CLIPS for name in with_role(role, names[first:])}
     for i, name in enumerate(names[first:], first):
-        if _SIMBA_FEATURE.fullmatch(name) or f"Probability_{name}" in known:
+        if name in facts or _SIMBA_FEATURE.fullmatch(name) or f"Probability_{name}" in known:
             first = i + 1
-    for row in rows:
-        others = (i for i in reversed(range(first, len(row))) if not _FLAG.fullmatch(row[i].strip()))
+    for row in rows:  # an empty cell is a fault in a behaviour, and no sign of a feature
+        others = (i for i in reversed(range(first, len(row))) if not _FLAG.fullmatch(row[i].strip() or "0"))
         first = next(others, first - 1) + 1
     return first
 
 
 def is_simba(head: Head) -> bool:
-    if "_p" not in head.text or not head.lines or not simba.body_parts(cells_of(head.lines[0])):
+    if not head.titles or not any(name.endswith("p") for name in head.titles[-1].names):
         return False
     names, *rows = _top(head)
-    return bool(rows) and _first_behaviour(names, rows) < len(names)
+    return bool(rows and simba.body_parts(names)) and _first_behaviour(names, rows) < len(names)
 
 
 def read_simba(path: Path, _: Context) -> Iterator[Annotation]:

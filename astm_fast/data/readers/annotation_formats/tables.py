@@ -18,7 +18,7 @@ from astm_fast.data.readers.annotations import (
 _PREDICTION_COLUMNS = {"confidence", "probability"}
 _CLIP_COLUMNS = {"group": "group", "split": "split subset"}
 # Audacity always writes decimals. A third such number would make the line a point in space.
-_AUDACITY_LINE = re.compile(r"\d+[.,]\d+\t\d+[.,]\d+(\t(?!-?\d+[.,]\d+\s*$)[^\t]*)?\s*")
+_AUDACITY_LINE = re.compile(r"\d+[.,]\d+\t\d+[.,]\d+(\t(?!-?\d+[.,]\d+\s*$)[^\t]*)?\t*")
 
 
 def _header_roles(head: Head) -> frozenset[str]:
@@ -64,7 +64,8 @@ def _is_frequency_range(line: str) -> bool:
 
 def is_audacity(head: Head) -> bool:
     lines = [line for line in head.lines if not _is_frequency_range(line)]
-    return bool(lines and _AUDACITY_LINE.fullmatch(lines[0])) and any(line.split()[2:] for line in lines)
+    labels = [line for line in lines if _AUDACITY_LINE.fullmatch(line)]
+    return 2 * len(labels) > len(lines) and any(line.split()[2:] for line in labels)
 
 
 def read_audacity(path: Path, _: Context) -> Iterator[Annotation]:
