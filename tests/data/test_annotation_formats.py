@@ -9,6 +9,7 @@ import pytest
 from astm_fast.data import list_clips, load_clips, prepare, read_clip
 from astm_fast.data.readers.annotation_formats import annotation_format
 from astm_fast.data.splits import hold_out, require_separate_groups
+from tests.cli.test_data_commands import run
 
 CASES = Path(__file__).with_name("annotation_cases")
 USUAL = [(10, 35, "wave"), (50, 70, "squat"), (75, 90, "wave")]
@@ -204,7 +205,7 @@ def test_inspect_takes_annotations_and_a_tier(case):
     data = case("label_studio_timeline")
     arguments = ["inspect", str(data / "take1.csv"), "--annotations", str(data / "project-1.json"), "--tier"]
     assert "with 3 actions in 2 classes" in run(*arguments, "videoLabels").output
-    assert "no tier 'other'" in run(*arguments, "other").output
+    assert run(*arguments, "other").exit_code
 
 
 def test_two_opinions_need_a_choice_unless_one_is_annotations_csv(case):

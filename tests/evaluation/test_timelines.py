@@ -76,6 +76,24 @@ def test_recordings_that_training_clips_were_cut_from_are_not_scored(split_by, t
     assert len(Evaluator(run, store, "all").indices) == 4
 
 
+def test_a_run_keeps_its_named_annotations_for_its_own_recordings(tmp_path, monkeypatch):
+    for i, folder in enumerate(["data/train", "data/train", "data/val", "data/test"]):
+        (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        np.save(tmp_path / folder / f"{i}.npy", recordings()[i].points[0])
+    rows = [(i, *action) for i in range(4) for action in recordings().annotations[i].actions]
+    lines = ["file,start_frame,end_frame,label", *(",".join(map(str, row)) for row in rows)]
+    (tmp_path / "coded.csv").write_text("\n".join(lines))
+    with monkeypatch.context() as patch:
+        patch.chdir(tmp_path)
+        run = train(tmp_path / "run", "data", annotations="coded.csv", epochs=1, **SMALL_WINDOWS)
+    assert evaluate(run)["actions"] == len(recordings().annotations[3].actions)
+
+    (tmp_path / "other").mkdir()
+    np.save(tmp_path / "other/3.npy", recordings()[3].points[0])
+    (tmp_path / "other/annotations.csv").write_text(f"{lines[0]}\n{lines[-1]}")
+    assert Evaluator(run, tmp_path / "other", "all").summary()["actions"] == 1
+
+
 def test_a_run_that_starts_from_clips_of_its_test_recordings_gets_no_test_score(tmp_path):
     source = run_on_cuts(tmp_path / "clips", {0: ("a", 0), 3: ("b", 0)})
     data = tmp_path / "data"
