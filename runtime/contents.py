@@ -20,7 +20,12 @@ LIBRARIES = {
     "typer": "typer",
     "yaml": "pyyaml",
 }
-ENTRY_POINTS = ("astm_fast.__main__", "astm_fast.inference", "astm_fast.cli.predict")
+ENTRY_POINTS = (
+    "astm_fast.__main__",
+    "astm_fast.inference",
+    "astm_fast.cli.predict",
+    "astm_fast.data.readers.custom",
+)
 
 
 class LacksLibrary(Exception):

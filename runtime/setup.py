@@ -83,7 +83,7 @@ if __name__ == "__main__":
         description="Runs astm-fast's exported action recognizers, without PyTorch",
         python_requires=project["requires-python"],
         install_requires=[*among(project["dependencies"], *contents.LIBRARIES.values()), SMALL_TYPER],
-        extras_require={"video": video},
+        extras_require={"video": video, "formats": project["optional-dependencies"]["formats"]},
         entry_points={"console_scripts": [f"{name} = {call}" for name, call in project["scripts"].items()]},
         packages=sorted(name for name in MODULES if ROOT.joinpath(*name.split(".")).is_dir()),
         package_dir={"astm_fast": "../astm_fast"},

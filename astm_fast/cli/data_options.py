@@ -15,6 +15,10 @@ JointsOption = Annotated[
     Option(metavar="PARTS", help="The joints to keep, such as body,hands; by default all but a face mesh."),
 ]
 FpsOption = Annotated[float | None, Option(help="The files' frames a second, in place of their time stamps.")]
+FormatOption = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The files' format, such as csv or movenet, in place of detection."),
+]
 ProtocolOption = Annotated[
     str | None, Option(metavar="NAME", help="A standard split, such as xsub or xview.")
 ]

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
     AnnotationsOption,
+    FormatOption,
     FpsOption,
     GroupOption,
     IgnoreOption,
@@ -32,6 +33,7 @@ def inspect(
     layout: LayoutOption = None,
     joints: JointsOption = None,
     fps: FpsOption = None,
+    format: FormatOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
     annotations: AnnotationsOption = None,
@@ -56,8 +58,10 @@ def inspect(
     poses = PoseOptions(estimator=estimator, pose_model=pose_model, max_people=max_people)
     if is_video(data) and not data.is_dir():
         data = keypoint_file(data, poses)
-    if is_one_clip(data) and not annotations:
-        hints = Hints.of(layout or layout_file_near(data.parent), scored, None, None, {"part": joints}, fps)
+    if is_one_clip(data, format) and not annotations:
+        hints = Hints.of(
+            layout or layout_file_near(data.parent), scored, None, None, {"part": joints}, fps, format
+        )
         summary = summarise_clip(data, hints)
         typer.echo(json.dumps(summary, indent=2) if as_json else "\n".join(_clip_lines(summary)))
         return
@@ -67,6 +71,7 @@ def inspect(
             layout=layout,
             joints=joints,
             fps=fps,
+            format=format,
             protocol=protocol,
             group=group,
             annotations=annotations,

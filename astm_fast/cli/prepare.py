@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
     AnnotationsOption,
+    FormatOption,
     FpsOption,
     GroupOption,
     IgnoreOption,
@@ -29,6 +30,7 @@ def prepare(
     layout: LayoutOption = None,
     joints: JointsOption = None,
     fps: FpsOption = None,
+    format: FormatOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
     annotations: AnnotationsOption = None,
@@ -56,6 +58,7 @@ def prepare(
             layout=layout,
             joints=joints,
             fps=fps,
+            format=format,
             protocol=protocol,
             group=group,
             annotations=annotations,

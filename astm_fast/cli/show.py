@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.data_options import JointsOption
+from astm_fast.cli.data_options import FormatOption, JointsOption
 from astm_fast.cli.model_options import Imports, import_models
 from astm_fast.cli.predict import LayoutName, Scored
 from astm_fast.cli.video_options import EstimatorOption, MaxPeopleOption, PoseModelOption
@@ -22,6 +22,7 @@ def show(
     layout: LayoutName = None,
     joints: JointsOption = None,
     scored: Scored = None,
+    format: FormatOption = None,
     fps: Annotated[float | None, Option(help="Frames a second; by default the file's, or 25.")] = None,
     estimator: EstimatorOption = None,
     pose_model: PoseModelOption = None,
@@ -43,7 +44,9 @@ def show(
     import_models(imports)
     poses = PoseOptions(estimator=estimator, pose_model=pose_model, max_people=max_people)
     keypoints = keypoint_file(file, poses) if is_video(file) and not file.is_dir() else file
-    hints = Hints.of(layout or layout_file_near(keypoints.parent), scored, None, None, {"part": joints})
+    hints = Hints.of(
+        layout or layout_file_near(keypoints.parent), scored, None, None, {"part": joints}, format=format
+    )
     clip, _ = read_alone(keypoints, hints)
     with naming(file):
         skeleton = clip.require_layout()

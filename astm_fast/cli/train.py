@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
     AnnotationsOption,
+    FormatOption,
     FpsOption,
     GroupOption,
     IgnoreOption,
@@ -56,6 +57,7 @@ def train(
     layout: LayoutOption = None,
     joints: JointsOption = None,
     fps: FpsOption = None,
+    format: FormatOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
     annotations: AnnotationsOption = None,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from astm_fast.data.loading.load import load_clips, prepare
     from astm_fast.data.loading.options import ReadOptions
     from astm_fast.data.loading.sources import list_clips
+    from astm_fast.data.readers.custom import register_reader
     from astm_fast.data.readers.keypoint_file import save_clip
     from astm_fast.data.reading import as_clip, read_clip
     from astm_fast.data.store import ClipStore
@@ -24,6 +25,7 @@ _HOMES = {
     "loading.load": ("load_clips", "prepare"),
     "loading.options": ("ReadOptions",),
     "loading.sources": ("list_clips",),
+    "readers.custom": ("register_reader",),
     "readers.keypoint_file": ("save_clip",),
     "reading": ("as_clip", "read_clip"),
     "store": ("ClipStore",),
@@ -39,6 +41,7 @@ __all__ = [
     "open_dataset",
     "prepare",
     "read_clip",
+    "register_reader",
     "save_clip",
 ]
 

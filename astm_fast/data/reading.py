@@ -11,7 +11,6 @@ import numpy as np
 from astm_fast.data.clip import Clip, NobodyError, at_origin, blank
 from astm_fast.data.detect import Hints, Reading, arrange, check_people_axis, decide, misplaced_joint
 from astm_fast.data.people import mend_swaps
-from astm_fast.data.readers import read_raw
 from astm_fast.data.readers.arrays import from_array
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.raw_clip import RawClip, scatter_joints
@@ -25,6 +24,7 @@ def read_clip(
     *,
     scored: bool | None = None,
     fps: float | None = None,
+    format: str | None = None,
     reading: Reading | Mapping[str, Any] | None = None,
     default_layout: LayoutLike | None = None,
     default_scored: bool | None = None,
@@ -38,19 +38,20 @@ def read_clip(
         scored: whether the last channel is a confidence, where the file does not say. Without it the values
             decide, and where they could be either, `reading` or `default_scored` does.
         fps: the rate of the frames that the file numbers. It replaces the file's time stamps.
+        format: the file's format, such as "csv" or "movenet". Without it, its name and its content decide.
         reading: the decisions that were made for a data set, as its store and its runs keep them.
 
     Example:
         >>> read_clip("wave.csv", layout="coco17").points.shape  # doctest: +SKIP
         (1, 60, 17, 3)
     """
-    hints = Hints.of(layout, scored, default_layout, default_scored, reading, fps)
+    hints = Hints.of(layout, scored, default_layout, default_scored, reading, fps, format)
     return read_path(Path(path), hints, frame_allowed=True)
 
 
 def read_path(path: Path, hints: Hints, frame_allowed: bool = False) -> Clip:
     with naming(path):
-        raw = read_raw(path)
+        raw = hints.read(path)
         if not frame_allowed and is_single_frame(raw):
             raise ValueError(
                 "it holds a single frame and not a clip; give the folder of its video's frames, "
@@ -65,6 +66,7 @@ def as_clip(
     *,
     scored: bool | None = None,
     fps: float | None = None,
+    format: str | None = None,
     reading: Reading | Mapping[str, Any] | None = None,
     default_layout: LayoutLike | None = None,
     default_scored: bool | None = None,
@@ -80,10 +82,12 @@ def as_clip(
     """
     if isinstance(source, Clip) and source.layout is not None:
         return source
-    hints = Hints.of(layout, scored, default_layout, default_scored, reading, fps)
+    hints = Hints.of(layout, scored, default_layout, default_scored, reading, fps, format)
     if isinstance(source, str | os.PathLike):
         return read_path(Path(source), hints)
     if not isinstance(source, Clip):
+        if format:
+            raise ValueError("a format is for files; the channels of points in memory start with x and y")
         return make_clip(replace(from_array(source), in_memory=True), "", hints)
     raw = RawClip(np.asarray(source.points), source.scored, source.joints, bare=np.ndim(source.points) != 4)
     laid_out = make_clip(raw, source.name, hints)

@@ -124,6 +124,7 @@ def _decisions(reading: Mapping[str, Any]) -> dict[str, str]:
     last = "a confidence" if reading.get("scored") else "z" if channels == 3 else "passed over"
     unrated, unit = len(reading.get("unrated", ())), reading.get("time_unit")
     decisions = {
+        "format": reading.get("format") and f"{reading['format']}: as given",
         "axes": reading.get("axes") and f"({reading['axes']}): {reasons.get('axes')}",
         "joint numbers": reading.get("first_joint") is not None and f"from {reading['first_joint']}",
         "layout": reading.get("layout") and f"{reading['layout']['name']}: {reasons.get('layout')}",

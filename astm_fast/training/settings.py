@@ -57,6 +57,7 @@ class Settings(ModelOptions, Augmentation):
     ignore: str | None = None
     scored: bool | None = None
     fps: float | None = None
+    format: str | None = None
     skip_bad: bool = False
     validation: float | None = None
     split_seed: int = 0

@@ -50,9 +50,7 @@ def choose_axes(sample: Sequence[RawClip], hints: Hints) -> tuple[str | None, st
     blanks = [np.isnan(array) | (array == 0) for array in arrays]
     blanks = [blank & ~blank.all(axis=(0, 3), keepdims=True) for blank in blanks]
     first, last = (sum(int(blank.all(axis=axis).sum()) for blank in blanks) for axis in (0, 3))
-    # Blanks at the end of the last axis could also be a z of 0.
-    flat_z = all(blank.shape[3] > 2 and not blank[..., :2].all(axis=0).any() for blank in blanks)
-    if bool(first) != bool(last) and not (first and flat_z):
+    if bool(first) != bool(last) and not (first and all(map(_may_be_one_channel, blanks))):
         return CHANNELS_FIRST if first else PEOPLE_FIRST, "from where joints are missing"
     shape, earlier = arrays[0].shape, hints.reading
     if earlier.axes and earlier.channels == shape[0 if earlier.axes == CHANNELS_FIRST else 3]:
@@ -79,6 +77,14 @@ def choose_axes(sample: Sequence[RawClip], hints: Hints) -> tuple[str | None, st
     return PEOPLE_FIRST, "nothing speaks against it"
 
 
+def _may_be_one_channel(blank: np.ndarray) -> bool:
+    """Whether blanks along all of the first axis could be everyone's z of 0, or an x that alone is NaN."""
+    whole = np.asarray(blank.all(axis=0))
+    by_chance = 2 * len(blank) * whole.sum() < blank.sum()  # most blanks are not like that
+    slots = np.asarray(whole.any(axis=(0, 1)))
+    return bool(by_chance or (len(slots) > 2 and (slots.sum() == 1 or not slots[:2].any())))
+
+
 def _likeness(points: np.ndarray) -> float:
     """How well the people of (M, T, V, C) agree in the distances between joints, however they stand."""
     poses = np.nan_to_num(points[:, :: points.shape[1] // _COMPARED_FRAMES + 1], posinf=0, neginf=0)
@@ -93,10 +99,10 @@ def _likeness(points: np.ndarray) -> float:
 
 
 def order_axes(points: np.ndarray, axes: str | None) -> np.ndarray:
-    if points.shape[-3:] == _MOVENET_FRAME and (points.ndim > 4 or len(points) > _PLAUSIBLE_PEOPLE):
+    if points.shape[1:] == _MOVENET_FRAME and len(points) > _PLAUSIBLE_PEOPLE:
         raise ValueError(
-            f"shape {points.shape} is that of MoveNet's raw output, which has y before x. Its points are "
-            f"values.reshape(-1, 17, 3)[..., [1, 0, 2]]; if x is first, only reshape.{HOW_TO_CONVERT}"
+            f"shape {points.shape} may be MoveNet's raw output, which has y before x. If so, give --format "
+            f"movenet, or in Python values[:, None]; if x is first, values[:, 0].{HOW_TO_CONVERT}"
         )
     if points.ndim not in (3, 4):
         raise ValueError(
@@ -107,6 +113,8 @@ def order_axes(points: np.ndarray, axes: str | None) -> np.ndarray:
         return points[None]
     if axes == CHANNELS_FIRST:
         return points.transpose(3, 1, 2, 0)
+    if points.shape[1] == 1 and len(points) > _PLAUSIBLE_PEOPLE:  # one person's frames, and no crowd
+        return points.swapaxes(0, 1)
     check_people_axis(points.shape, f"the axes are ({PEOPLE_FIRST}), so swap the first two")
     return points
 

@@ -45,6 +45,7 @@ def decide(sample: Sequence[RawClip], hints: Hints) -> Reading:
         unrated=find_unrated(poses, hints) if scored else (),
         time_unit=_choose_time_unit(sample, hints),
         estimator=model.facts.get("estimator"),
+        format=hints.format or hints.reading.format,
         reasons={decision: reason for decision, reason in reasons.items() if reason},
     )
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from astm_fast.data.readers import read_raw
+from astm_fast.data.readers.raw_clip import RawClip
 from astm_fast.layouts import Layout, LayoutLike, get_layout
 
 # A guess looks at no more than this many frames of a clip, only to bound its time.
@@ -37,6 +40,7 @@ class Reading:
         time_unit: the seconds in a unit of the files' time stamps.
         estimator: the pose estimator that the files name.
         part: the joints that are kept, as `--joints` names them.
+        format: the files' format, if the user named it.
         reasons: for each decision, what it rests on.
     """
 
@@ -50,6 +54,7 @@ class Reading:
     time_unit: float | None = None
     estimator: str | None = None
     part: str | None = None
+    format: str | None = None
     reasons: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
@@ -70,8 +75,8 @@ class Reading:
 class Hints:
     """What the caller knows and a file may not say.
 
-    `layout`, `scored` and `fps` are the user's word. `reading` holds earlier decisions, and the defaults
-    describe a model; these serve only where a file leaves the choice open.
+    `layout`, `scored`, `fps` and `format` are the user's word. `reading` holds earlier decisions, and the
+    defaults describe a model; these serve only where a file leaves the choice open.
     """
 
     layout: Layout | None = None
@@ -80,6 +85,7 @@ class Hints:
     default_scored: bool | None = None
     reading: Reading = field(default_factory=Reading)
     fps: float | None = None
+    format: str | None = None
 
     @classmethod
     def of(
@@ -90,12 +96,17 @@ class Hints:
         default_scored: bool | None,
         reading: Reading | Mapping[str, Any] | None = None,
         fps: float | None = None,
+        format: str | None = None,
     ) -> Hints:
         if fps is not None and not 0 < fps < np.inf:
             raise ValueError(f"fps must be above 0, not {fps!r}")
         given, fallback = (None if name is None else get_layout(name) for name in (layout, default))
         earlier = reading if isinstance(reading, Reading) else Reading.from_dict(reading or {})
-        return cls(given, scored, fallback, default_scored, earlier, fps)
+        return cls(given, scored, fallback, default_scored, earlier, fps, format and format.lower())
+
+    def read(self, path: Path) -> RawClip:
+        """What the file states, in the format that was named now or for the run, or else in its own."""
+        return read_raw(path, self.format, self.reading.format)
 
     def reading_for(self, poses: np.ndarray) -> Reading:
         """The earlier decisions, if they were made for poses (N, V, C) with as many joints and channels."""

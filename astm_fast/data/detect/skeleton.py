@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -29,6 +30,9 @@ _NEAR = 0.8
 _MOST_POSES, _MOST_PAIRS = 200, 500
 # A hand's knuckles lie side by side. Its bones alone are much like a body's limbs.
 _KNUCKLES = ((5, 9), (9, 13), (13, 17))
+# A standing body's lowest marker is between these shares of its length above the floor; a judgement, which
+# allows for a floor that was calibrated a little too high, and for marker sets that end at the knees.
+_FLOOR = (-0.1, 0.5)
 _BY_NAMES = "from the joints' names"
 
 
@@ -103,7 +107,20 @@ def layout_for_names(clips: Sequence[Clip]) -> tuple[Layout, str] | None:
         if keys < set(layout.joint_keys):
             return select_joints(layout, ",".join(keys)), _BY_NAMES
     bodies = [body for clip in clips if clip.joints == names for body in clip.points[..., : clip.dims]]
-    return derive_layout(names, bodies), "a tree derived from the data"
+    return replace(derive_layout(names, bodies), up=_standing_axis(bodies)), "a tree derived from the data"
+
+
+def _standing_axis(bodies: Sequence[np.ndarray]) -> int | None:
+    """The vertical of bodies (T, V, 3) in a lab: they are longest along it, and stand on a floor at 0."""
+    poses = np.concatenate([body[:: len(body) // _MOST_POSES + 1] for body in bodies])
+    poses = poses[~np.isnan(poses[..., 0]).all(axis=1)]
+    if poses.shape[2] != 3 or not len(poses):
+        return None
+    lowest, highest = np.nanmin(poses, axis=1), np.nanmax(poses, axis=1)
+    lengths = np.median(highest - lowest, axis=0)
+    axis = int(lengths.argmax())
+    below, above = np.multiply(_FLOOR, lengths[axis])
+    return axis if below < np.median(lowest[:, axis]) < above else None
 
 
 def _is_refuted(layout: Layout, raw: RawClip, poses: np.ndarray) -> bool:

@@ -25,6 +25,7 @@ from astm_fast.data.loading.sampling import decide_reading, stored_reading
 from astm_fast.data.loading.sources import Source, is_note, scan
 from astm_fast.data.readers.annotation_formats import LABELS
 from astm_fast.data.readers.errors import naming
+from astm_fast.data.readers.refused import REFUSED_SUFFIXES
 from astm_fast.data.splits import split_store
 from astm_fast.data.store import INDEX_FILE, POINTS_FILE, ClipStore, is_store
 from astm_fast.layouts import get_layout, select_joints
@@ -33,20 +34,7 @@ _LOCK_FILE = ".lock"
 _PARTIAL = ".partial"
 _SHOWN_OMISSIONS = 5
 # Files of these kinds in a class folder may be clips that the user expects to be read.
-_DATA_SUFFIXES = (
-    ".txt",
-    ".xlsx",
-    ".xls",
-    ".mat",
-    ".h5",
-    ".hdf5",
-    ".parquet",
-    ".pkl",
-    ".pt",
-    ".gz",
-    ".bvh",
-    ".c3d",
-)
+_DATA_SUFFIXES = (*REFUSED_SUFFIXES, ".txt", ".mat", ".pt", ".gz")
 
 
 def load_clips(
@@ -156,7 +144,9 @@ def _refresh(
                 return replace(store, origin=store.origin | {"strays": source.strays + store.origin["loose"]})
         layout = options["layout"] or source.layout_file
         defaults = options.get("default_layout"), options.get("default_scored")
-        hints = Hints.of(layout, options["scored"], *defaults, options.get("reading"), options.get("fps"))
+        hints = Hints.of(
+            layout, options["scored"], *defaults, *map(options.get, ("reading", "fps", "format"))
+        )
         hints = decide_reading(source, hints)
         points = out / (POINTS_FILE + _PARTIAL)
         try:
@@ -178,7 +168,9 @@ def _refresh(
 
 def _scan(path: Path, options: dict[str, Any]) -> Source:
     named = options.get("annotations")
-    return replace(scan(path, Path(named) if named else None), tier=options.get("tier"))
+    return replace(
+        scan(path, Path(named) if named else None, options.get("format")), tier=options.get("tier")
+    )
 
 
 def _converter(source: Source, hints: Hints) -> Callable[..., dict[str, Any]]:
@@ -241,6 +233,8 @@ def _warn_of_omissions(store: ClipStore) -> None:
         for stray in strays
         if "/" in stray and stray.lower().endswith(_DATA_SUFFIXES) and not is_note(stray)
     ]:
+        advice = REFUSED_SUFFIXES.get(Path(odd[0]).suffix.lower(), "--format names the format of any file")
         warnings.warn(
-            f"{len(odd)} files are in no known format and are left out, such as {odd[0]}", stacklevel=3
+            f"{len(odd)} files are in no known format and are left out, such as {odd[0]}; {advice}",
+            stacklevel=3,
         )

@@ -25,6 +25,7 @@ class ReadOptions:
         scored: whether the third of three channels is a confidence, where the data does not say.
         joints: the parts of the skeleton to keep, such as "body,hands". By default, all but a face mesh.
         fps: the rate of the frames that the files number. It replaces their time stamps.
+        format: the files' format, such as "csv" or "movenet". Without it, their names and content decide.
         reading, default_layout, default_scored: a run's decisions and its model. These serve only where the
             data leaves the choice open.
         annotations: a file of annotations, or a folder of them, in place of those beside the recordings.
@@ -40,6 +41,7 @@ class ReadOptions:
     scored: bool | None = None
     joints: str | None = None
     fps: float | None = None
+    format: str | None = None
     reading: Mapping[str, Any] | None = None
     default_layout: LayoutLike | None = None
     default_scored: bool | None = None
@@ -61,6 +63,8 @@ class ReadOptions:
         }
         if self.fps is not None:
             options["fps"] = float(self.fps)
+        if self.format:
+            options["format"] = self.format.lower()
         if self.annotations is not None:
             options["annotations"] = os.path.abspath(os.path.expanduser(self.annotations))
         if self.tier is not None:

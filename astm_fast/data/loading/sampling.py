@@ -10,7 +10,6 @@ from typing import Any
 from astm_fast.data.clip import HOW_TO_CONVERT, Clip
 from astm_fast.data.detect import AmbiguousError, Hints, decide, layout_for_names
 from astm_fast.data.loading.sources import Source
-from astm_fast.data.readers import read_raw
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.raw_clip import RawClip
 from astm_fast.data.reading import make_clip
@@ -26,13 +25,13 @@ def decide_reading(source: Source, hints: Hints) -> Hints:
     count = _SAMPLE_BYTES * len(entries) // max(sum(entry.size for entry in entries), 1)
     sample = entries[:: len(entries) // min(max(count, 2), SAMPLE_CLIPS) + 1]
     with naming(source.path):
-        return settle((partial(read_raw, Path(entry.path)) for entry in sample), hints)
+        return settle((partial(hints.read, Path(entry.path)) for entry in sample), hints)
 
 
 def read_alone(path: Path, hints: Hints) -> tuple[Clip, Hints]:
     """A clip as it would be read in a data set of its own, and `hints` with the decisions."""
     with naming(path):
-        raw = read_raw(path)
+        raw = hints.read(path)
         hints = settle([lambda: raw], hints)
         return choose_joints(make_clip(raw, path.stem if path.is_file() else path.name, hints), hints), hints
 

@@ -4,14 +4,14 @@ import hashlib
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from astm_fast.data.clip import NobodyError
-from astm_fast.data.readers import READERS, read_raw, unread_format
+from astm_fast.data.readers import clip_suffixes, formats_for, get_format, read_raw, unread_format
 from astm_fast.data.readers.annotation_formats import FORMAT_NAMES, LABELS, SIMBA, Format, annotation_format
 from astm_fast.data.readers.archives import PICKLE_SUFFIXES, agcn_labels, is_archive
 from astm_fast.data.readers.errors import naming
@@ -81,9 +81,12 @@ class _Listing(NamedTuple):
     strays: list[str]
 
 
-def list_clips(folder: str | os.PathLike[str]) -> list[Path]:
-    """Every clip under `folder`, in order, as paths that `read_clip` takes. Stray files are passed over."""
-    return [Path(entry.path) for entry in _walk(Path(folder)).clips]
+def list_clips(folder: str | os.PathLike[str], format: str | None = None) -> list[Path]:
+    """Every clip under `folder`, in order, as paths that `read_clip` takes. Stray files are passed over.
+
+    With a `format`, the clips are the files with its extensions, or else those with the commonest one.
+    """
+    return [Path(entry.path) for entry in _walk(Path(folder), format).clips]
 
 
 def list_annotations(folder: Path) -> list[Path]:
@@ -96,15 +99,17 @@ def is_annotation_file(path: Path) -> bool:
     return _annotation_format(path) not in (None, SIMBA)
 
 
-def scan(path: Path, annotations: Path | None = None) -> Source:
+def scan(path: Path, annotations: Path | None = None, format: str | None = None) -> Source:
     """What `path` holds. `annotations`, a file or a folder, take the place of those that it has."""
     if not path.exists():
         raise ValueError(f"{path}: no such file or folder")
     if is_annotation_file(path):
-        return scan(path.parent, annotations or (None if _ANNOTATIONS_FILE.fullmatch(path.name) else path))
+        return scan(
+            path.parent, annotations or (None if _ANNOTATIONS_FILE.fullmatch(path.name) else path), format
+        )
     named = _named_annotations(annotations) if annotations else {}
     if path.is_dir():
-        found, stamps, beside, strays = _walk(path)
+        found, stamps, beside, strays = _walk(path, format)
         own = {file: form for file, form in beside.items() if _ANNOTATIONS_FILE.fullmatch(file.name)}
         source = Source(path, annotations=own or beside, vouched=bool(own), strays=strays)
         no_clips = {os.path.abspath(file) for file, form in named.items() if form is not SIMBA}
@@ -134,6 +139,9 @@ def scan(path: Path, annotations: Path | None = None) -> Source:
         *map(agcn_labels, source.archives),
     ]
     stamps += [_stamp(file.name, file.stat()) for file in extras if file and file.exists()]
+    suffixes = {os.path.splitext(entry.path)[1] for entry in source.clips}
+    readers = [get_format(format)] if format else [kind for end in suffixes for kind in formats_for(end)]
+    stamps += sorted({reader.version for reader in readers if reader.version})
     source.fingerprint = hashlib.sha256("\n".join(stamps).encode(errors="replace")).hexdigest()
     return source
 
@@ -163,12 +171,12 @@ def _choose_annotations(source: Source) -> None:
         raise ValueError(f"{source.path}: it has annotations in {kinds}; choose with --annotations")
 
 
-def is_one_clip(path: Path) -> bool:
+def is_one_clip(path: Path, format: str | None = None) -> bool:
     """Whether `path` is a clip's file or one video's frames, as opposed to a data set."""
     if not path.is_dir():
-        return not is_archive(path) and not is_annotation_file(path)
+        return bool(format or not is_archive(path)) and not is_annotation_file(path)
     has_folders = any(entry.is_dir() and not entry.name.startswith(".") for entry in path.iterdir())
-    return not has_folders and list_clips(path) == [path]
+    return not has_folders and list_clips(path, format) == [path]
 
 
 def layout_file_near(path: Path) -> Path | None:
@@ -193,8 +201,19 @@ def _stamp(name: str, stat: os.stat_result) -> str:
     return f"{name} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
 
 
-def _walk(root: Path) -> _Listing:
+def _walk(root: Path, format: str | None = None, suffix: str = "") -> _Listing:
     found, stamps, annotations, strays = listed = _Listing([], [], {}, [])
+    suffixes = (suffix,) if suffix else clip_suffixes(format)
+    kinds = {end: formats_for(end) for end in suffixes}
+
+    def is_clip_file(item: os.DirEntry[str], files: dict[str, os.DirEntry[str]]) -> bool:
+        stem, end = os.path.splitext(item.name)
+        if format or end.lower() not in kinds:
+            return end.lower() in kinds
+        if end.lower() == ".txt" and len(kinds[".txt"]) == 1:  # prose is no table
+            return item.is_file() and holds_numbers(item.path)
+        twins = filter(None, (files.get(stem + twin) for twin in kinds[end.lower()][0].twins))
+        return all(is_annotation_file(Path(twin.path)) for twin in twins)
 
     def visit(folder: str, prefix: str, above: frozenset[str]) -> None:
         with os.scandir(folder) as listing:
@@ -206,7 +225,7 @@ def _walk(root: Path) -> _Listing:
         if real in above or (prefix and is_output):
             return
         files = {entry.name: entry for entry in items if not entry.is_dir() and not is_note(entry.name)}
-        videos = _videos_among(files)
+        videos = _videos_among(files, suffixes, format)
         frames = {name for names in videos.values() for name in names}
         for item in items:
             name = item.name
@@ -217,14 +236,14 @@ def _walk(root: Path) -> _Listing:
                 continue
             if item.is_dir():
                 visit(item.path, f"{prefix}{name}/", above | {real})
-            elif name not in frames and not (name in files and _is_clip_file(item)):
+            elif name not in frames and not (name in files and is_clip_file(item, files)):
                 strays.append(prefix + name)
             else:
                 stat = item.stat(follow_symlinks=item.is_file())  # a broken link fails later, with the rest
                 stamps.append(_stamp(prefix + name, stat))
                 if name not in frames:
                     found.append(Entry(prefix + name, item.path, stat.st_size))
-        readable = (name for name in files if os.path.splitext(name)[1].lower() in READERS)
+        readable = (name for name in files if os.path.splitext(name)[1].lower() in suffixes)
         own_folder = bool(videos) and len(group_frames(readable)) == 1
         for video, own in videos.items():
             path = folder if len(videos) == 1 and own_folder else f"{folder}/{video}"
@@ -232,26 +251,30 @@ def _walk(root: Path) -> _Listing:
             found.append(Entry(f"{prefix}{video}.json", path, size))
 
     visit(str(root), "", frozenset())
+    if format and not found and not suffix and (usual := _usual_suffix(strays)):
+        return _walk(root, format, usual.lower())
     return listed
 
 
-def _is_clip_file(item: os.DirEntry[str]) -> bool:
-    suffix = os.path.splitext(item.name)[1].lower()
-    return suffix in READERS and (suffix != ".txt" or (item.is_file() and holds_numbers(item.path)))
+def _usual_suffix(strays: list[str]) -> str:
+    kinds = Counter(os.path.splitext(stray)[1] for stray in strays if not is_note(stray))
+    return max(kinds, key=kinds.__getitem__, default="")
 
 
-def _videos_among(files: dict[str, os.DirEntry[str]]) -> dict[str, list[str]]:
+def _videos_among(
+    files: dict[str, os.DirEntry[str]], suffixes: Container[str], format: str | None
+) -> dict[str, list[str]]:
     """The names of the files that are single frames, by video. The first that shows anyone tells for all."""
     videos: dict[str, list[str]] = {}
-    for suffix in _FRAME_SUFFIXES:
+    for suffix in filter(suffixes.__contains__, _FRAME_SUFFIXES):
         groups = group_frames(name for name in files if name.lower().endswith(suffix))
         groups = {video: own for video, own in groups.items() if not annotation_format(files[own[0][1]].path)}
-        if _are_frames(files[name] for group in groups.values() for _, name in group):
+        if _are_frames((files[name] for group in groups.values() for _, name in group), format):
             videos |= {video: [name for _, name in group] for video, group in groups.items()}
     return videos
 
 
-def _are_frames(files: Iterable[os.DirEntry[str]]) -> bool:
+def _are_frames(files: Iterable[os.DirEntry[str]], format: str | None) -> bool:
     bad = 0
     for file in files:
         try:
@@ -259,7 +282,7 @@ def _are_frames(files: Iterable[os.DirEntry[str]]) -> bool:
                 if (size := file.stat().st_size) > _MOST_FRAME_BYTES:
                     return False
                 if size:
-                    return is_single_frame(read_raw(Path(file.path)))
+                    return is_single_frame(read_raw(Path(file.path), format))
         except NobodyError:
             continue
         except ValueError:
@@ -295,8 +318,7 @@ def _classify(source: Source, found: list[Entry]) -> None:
         names = ", ".join(archive.name for archive in archives[:5])
         raise ValueError(f"{source.path}: it holds several data sets ({names}); give one of them")
     if not source.clips and not source.archives:
-        kinds = Counter(os.path.splitext(stray)[1] for stray in source.strays if not is_note(stray))
-        usual = max(kinds, key=kinds.__getitem__, default="")
+        usual = _usual_suffix(source.strays)
         hint = next(
             (f", only files such as {stray}" for stray in source.strays if usual and stray.endswith(usual)),
             "",

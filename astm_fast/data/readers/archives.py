@@ -13,14 +13,14 @@ import numpy as np
 
 from astm_fast.data.clip import NobodyError, check_points_shape
 from astm_fast.data.limits import MAX_CLIPS, check_count
-from astm_fast.data.readers import READERS
+from astm_fast.data.readers import BUILT_IN, clip_suffixes
 from astm_fast.data.readers.arrays import as_name, is_data_set, open_npy, open_npz
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.pickles import PickledArray, as_list, load_pickle
 from astm_fast.data.readers.raw_clip import RawClip
 from astm_fast.layouts import LAYOUTS
 
-PICKLE_SUFFIXES = (".pkl", ".pickle")
+PICKLE_SUFFIXES = BUILT_IN["mmaction2"].suffixes
 _AGCN_NAME = re.compile(r"(.+)_data(?:_joint)?\.npy")
 _NTU = LAYOUTS["ntu25"]
 # What centring and turning in float32 may change, as a share of the largest coordinate: about 100 ulp.
@@ -135,8 +135,21 @@ def _period(person: np.ndarray) -> int:
     return len(person)
 
 
+def read_annotation(path: Path) -> RawClip:
+    """One clip's entry in a file of its own, as MMAction2's pose extraction writes it."""
+    if not _is_annotation(content := load_pickle(path)):
+        raise ValueError("it is not one clip's `keypoint`; give a data set to train or prepare by itself")
+    return _pyskl_clip({"label": ""} | content)
+
+
+def _is_annotation(content: Any) -> bool:
+    return isinstance(content, dict) and "keypoint" in content
+
+
 def _pyskl(path: Path) -> Iterator[ArchivedClip]:
     content = load_pickle(path)
+    if _is_annotation(content):
+        raise ValueError("it holds one clip and not a data set; --format mmaction2 reads such files")
     content = content if isinstance(content, dict) else {"annotations": content}
     annotations = as_list(content.get("annotations"), "`annotations`")
     check_count(len(annotations), MAX_CLIPS, "clips")
@@ -185,4 +198,4 @@ def _label(value: Any) -> str:
 def _id(value: Any) -> str:
     name = as_name(value, "the name of each clip and split")
     suffix = PurePosixPath(name).suffix
-    return name.removesuffix(suffix) if suffix in READERS else name
+    return name.removesuffix(suffix) if suffix in clip_suffixes() else name

@@ -16,10 +16,13 @@ from astm_fast.data.limits import MAX_VALUES, check_count, check_shape
 from astm_fast.data.readers.keypoint_file import DESCRIPTION, read_keypoint_file
 from astm_fast.data.readers.keys import with_role
 from astm_fast.data.readers.raw_clip import RawClip, Rows, drop_absent
+from astm_fast.layouts import LAYOUTS
 
 _POINTS_KEYS = ("points", "keypoints", "keypoint")
 _SCORE_WORDS = ("score", "conf", "visib")
 _MOST_CHANNELS = 4
+# What MoveNet returns for a picture: a batch of one, a person, the joints, and y, x and a score.
+_MOVENET_FRAME = (1, 1, 17, 3)
 
 
 class ArrayFile:
@@ -81,6 +84,23 @@ def read_npy(path: Path) -> RawClip:
         return _from_file(_read_points(array))
 
 
+def read_movenet(path: Path) -> RawClip:
+    """MoveNet's outputs, however they were stacked, or a single one."""
+    with open_npy(path) as array:
+        if array.shape[-2:] != _MOVENET_FRAME[-2:] or math.prod(array.shape[1:-2]) != 1:
+            raise ValueError(f"it has shape {array.shape}, and MoveNet's frames have {_MOVENET_FRAME}")
+        raw = _from_movenet(as_numbers(array.read(), "the points"))
+    if raw.points.shape[1] > 1:
+        return raw
+    return replace(raw, points=raw.points[0], rows=Rows(np.zeros(1, np.int64)), single_frame=True)
+
+
+def _from_movenet(values: np.ndarray) -> RawClip:
+    return RawClip(
+        values.reshape(1, -1, *_MOVENET_FRAME[-2:])[..., [1, 0, 2]], True, layout=LAYOUTS["coco17"]
+    )
+
+
 def read_npz(path: Path) -> RawClip:
     """The one array that can be points, and perhaps an array of confidences with the same leading axes."""
     with open_npz(path) as arrays:
@@ -125,6 +145,8 @@ def from_array(values: Any) -> RawClip:
     points = as_numbers(values, "the points")
     if not points.size:
         raise NobodyError
+    if points.shape[1:] == _MOVENET_FRAME:
+        return _from_movenet(points)
     if points.ndim == 2 and points.shape[1] > _MOST_CHANNELS:
         return RawClip(points, rows=Rows(np.arange(len(points))))
     return RawClip(points, bare=True, untracked=True)

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -17,7 +17,7 @@ from astm_fast.data.classes import class_key
 from astm_fast.data.clip import NobodyError
 from astm_fast.data.limits import MAX_JOINTS, MAX_VALUES, check_count
 from astm_fast.data.readers import deeplabcut, mediapipe, simba
-from astm_fast.data.readers.csv_header import find_header
+from astm_fast.data.readers.csv_header import Header, find_header
 from astm_fast.data.readers.csv_table import Opener, Table
 from astm_fast.data.readers.errors import naming
 from astm_fast.data.readers.frame_folders import refuse_several_videos
@@ -29,8 +29,13 @@ from astm_fast.layouts import joint_key
 _TITLE_LINES = 50
 
 
-def read_csv(path: Path) -> RawClip:
-    return _read_table(partial(open, path, encoding="utf-8-sig", newline=""))
+def _any_header(lines: Sequence[str]) -> Header:
+    return deeplabcut.find_header(lines) or simba.find_header(lines) or find_header(lines)
+
+
+def read_csv(path: Path, header_in: Callable[[Sequence[str]], Header] = _any_header) -> RawClip:
+    """A table. `header_in` finds the meaning of its columns in its first lines."""
+    return _read_table(partial(open, path, encoding="utf-8-sig", newline=""), header_in)
 
 
 def read_records(records: list[dict[str, Any]]) -> RawClip:
@@ -40,13 +45,12 @@ def read_records(records: list[dict[str, Any]]) -> RawClip:
     writer.writeheader()
     writer.writerows(records)
     with naming("as a table"):
-        return _read_table(partial(io.StringIO, text.getvalue(), newline=""))
+        return _read_table(partial(io.StringIO, text.getvalue(), newline=""), _any_header)
 
 
-def _read_table(open_file: Opener) -> RawClip:
+def _read_table(open_file: Opener, header_in: Callable[[Sequence[str]], Header]) -> RawClip:
     with open_file() as file:
-        top = list(islice(file, _TITLE_LINES))
-    header = deeplabcut.find_header(top) or simba.find_header(top) or find_header(top)
+        header = header_in(list(islice(file, _TITLE_LINES)))
     table = Table(open_file, header)
     raw = _read_points(table)
     rows = _read_rows(table)

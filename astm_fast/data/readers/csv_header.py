@@ -16,8 +16,9 @@ _SEPARATORS = ",;\t|"
 _SCORES = (*SCORES, "v", "c", "p")
 _ROLES = ("frame", "time", "joint", "part", "person", "label", "fps", "video")
 _UNIT = re.compile(r"\s*[(\[]\s*[^\W\d]{1,11}\s*[)\]]$|[ _](?:mm|cm|px|m)$", re.IGNORECASE)
-# One letter before the axis, as in `hip_rx` beside `hip_x` or `hip_tx`: a rotation, velocity or acceleration.
-_DERIVED = re.compile(r"(?i)(.+)[\W_][rva]x")
+# A letter before the axis, as in `hip_rx` beside `hip_x` or `hip_tx`: a rotation, velocity, acceleration or
+# difference.
+_DERIVED = re.compile(r"(?i)(.+)[\W_](?:[rva]|dd?)x")
 # Files with these have the same joints once more, in other coordinates.
 _SECOND_VIEW = re.compile(r"(?i)world|colou?r|depth|pixel|norm|(^|[\W_])(px|2d|img|image)($|[\W_])")
 # Where a column's name has its axis: at the end, at the start, or before a number, as in `left_hand_x3`.
@@ -53,6 +54,7 @@ class Header:
         people: their ids, if a row holds several. `coordinates` then has one's joints after another's.
         has_parts: the joints are named as MediaPipe's parts.
         roles: the columns for "frame", "time", "person" and so on.
+        short_rows: a row may end early, after any whole joint, if the rest are missing.
     """
 
     line: int
@@ -67,6 +69,7 @@ class Header:
     has_parts: bool = False
     roles: dict[str, int] = field(default_factory=dict)
     full_names: Sequence[str] = ()
+    short_rows: bool = False
 
 
 def find_header(lines: Sequence[str]) -> Header:

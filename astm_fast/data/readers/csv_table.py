@@ -67,7 +67,8 @@ class Table:
                     raise ValueError(f"line {line} has {len(row)} columns, but the header names only {width}")
                 if len(row) < width:
                     given = [row[i] for i in columns if i < len(row)]
-                    if len(given) < len(columns) and "".join(given).strip(" 0."):
+                    may_end = self.header.short_rows and not len(given) % len(self.header.coordinates[0])
+                    if len(given) < len(columns) and "".join(given).strip(" 0.") and not may_end:
                         raise ValueError(
                             f"line {line} stops after {len(row)} of the header's {width} columns"
                         )

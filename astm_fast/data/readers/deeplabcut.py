@@ -10,7 +10,11 @@ _CHANNELS = ("x", "y", "z", "likelihood")
 # In a project with several animals, points of the scene are kept as this individual.
 _SCENE = "single"
 # The folder of the scattered pictures that a project is trained on.
-_LABELLED = "labeled-data"
+LABELLED = "labeled-data"
+NOT_A_VIDEO = (
+    "it holds the pictures that were labelled to train DeepLabCut, and not a video's frames; "
+    "give the file that analyze_videos writes"
+)
 
 
 def find_header(lines: Sequence[str]) -> Header | None:
@@ -21,16 +25,14 @@ def find_header(lines: Sequence[str]) -> Header | None:
             for end, row in enumerate(csv.reader(lines[start : start + 4], delimiter=match[1]), start + 1):
                 levels["".join(row[:1]).strip().lower()] = [cell.strip() for cell in row]
                 if {"bodyparts", "coords"} <= levels.keys():
-                    if "".join(lines[end:]).lstrip('" \r\n').startswith(_LABELLED):
-                        raise ValueError(
-                            "it holds the pictures that were labelled to train DeepLabCut, and not a video's "
-                            "frames; give the file that analyze_videos writes with save_as_csv=True"
-                        )
-                    return _parse_levels(end, match[1], levels)
+                    if "".join(lines[end:]).lstrip('" \r\n').startswith(LABELLED):
+                        raise ValueError(NOT_A_VIDEO)
+                    return parse_levels(end, match[1], levels)
     return None
 
 
-def _parse_levels(line: int, separator: str, levels: dict[str, list[str]]) -> Header:
+def parse_levels(line: int, separator: str, levels: dict[str, list[str]]) -> Header:
+    """The header that ends on `line`, from each level's cell in each column."""
     individuals = levels.get("individuals") or [""] * len(levels["coords"])
     names = list(zip(individuals, levels["bodyparts"], map(str.lower, levels["coords"]), strict=False))
     column: dict[tuple[str, str, str], int] = {}

@@ -4,11 +4,12 @@ Even NumPy's own constructors can be made to read arbitrary memory. So none is c
 stand-ins that only collect its bytes, and `numpy.frombuffer` makes the arrays.
 """
 
+import io
 import mmap
 import pickle
 import pickletools
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -88,12 +89,21 @@ class _Unpickler(pickle.Unpickler):
 def load_pickle(path: Path) -> Any:
     check_file(path, MAX_PICKLE_BYTES)
     with path.open("rb") as file:
-        try:
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                _check_claims(content)
-            return _Unpickler(file, encoding="latin1").load()
-        except (TypeError, AttributeError, LookupError, MemoryError) as error:
-            raise ValueError(f"the pickle is damaged ({error})") from None
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            _check_claims(content)
+        return _load(file)
+
+
+def parse_pickle(content: bytes) -> Any:
+    _check_claims(content)
+    return _load(io.BytesIO(content))
+
+
+def _load(file: IO[bytes]) -> Any:
+    try:
+        return _Unpickler(file, encoding="latin1").load()
+    except (TypeError, AttributeError, LookupError, MemoryError) as error:
+        raise ValueError(f"the pickle is damaged ({error})") from None
 
 
 def _check_claims(content: Any) -> None:

@@ -143,7 +143,7 @@ def test_a_third_channel_that_could_be_either_is_asked_about():
 
 def test_frames_before_people_are_refused_in_memory_too():
     with pytest.raises(ValueError, match="would be 40 people"):
-        as_clip(metres(40)[:, None])
+        as_clip(metres(40)[:, None].repeat(2, axis=1))
 
 
 def test_a_clip_moves_to_another_layout_by_names():
@@ -176,7 +176,7 @@ def claiming(*shape):
         (np.full((4, 20, 3), "a"), "not numbers"),
         (metres(joints=19).reshape(6, 57), "rows of 57 numbers"),
         (metres().transpose(2, 0, 1), "last axis has 20"),
-        (metres(40)[:, None], "40 people"),
+        (metres(40)[:, None].repeat(2, axis=1), "40 people"),
         (
             np.where(np.arange(6)[:, None, None] == 4, 1e300, metres().astype(float)),
             "frame 4, joint 0 is infinite",

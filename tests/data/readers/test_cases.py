@@ -1,7 +1,6 @@
 """Small files with invented numbers, in the forms that pose estimators write."""
 
 import json
-import re
 from itertools import permutations
 from pathlib import Path
 
@@ -17,14 +16,17 @@ REFUSED = {
     "frames_first_animals.npy": "12 people in 2 frames",
     "hands_no_header.csv": "rows of 43 numbers",
     "kinect2_no_header.csv": "rows of 101 numbers",
-    "movenet_raw.npy": "MoveNet's raw output, which has y before x",
     "yolov7_rows.json": "rows of 58 numbers",
 }
 # These have to be saved in another way.
 UNREADABLE = {
     "long_with_clip_column.csv": "2 videos or clips, such as '0001' and '0002'",
     "several_videos_by_image_name.csv": "3 videos or clips",
-    "vicon_nexus.csv": "named in a row above",
+    "vicon_nexus.csv": "Vicon's text exports are not read; export C3D",
+    "vicon_devices_first.csv": "Vicon's text exports are not read; export C3D",
+    "optitrack_motive.csv": "Motive's CSV exports are not read; export C3D",
+    "sleap.slp": "SLEAP's project files are not read; use its Export Analysis HDF5",
+    "xsens.mvnx": "MVNX files are not read; export BVH or C3D",
 }
 LAYOUTS = {
     "alphapose_halpe26.json": "halpe26",
@@ -35,6 +37,7 @@ LAYOUTS = {
     "holistic_pose_face.csv": "holistic501",
     "kinect2_with_orientation.csv": "ntu25",
     "mmpose_wholebody133.json": "wholebody133",
+    "movenet_raw.npy": "coco17",
     "openpose_hands": "openpose67",
     "posenet.json": "coco17",
 }
@@ -42,10 +45,13 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("name", sorted(CASES.keys() - REFUSED - UNREADABLE.keys()))
 def test_read(name):
+    if module := {".c3d": "ezc3d", ".h5": "h5py"}.get(Path(name).suffix):
+        pytest.importorskip(module)
     clip, case = read_clip(FOLDER / name), CASES[name]
     assert clip.points.shape[:3] == (case["people"], case["frames"], case["joints"])
     assert (clip.dims, clip.scored) == (case["dims"], case["scored"])
     assert name not in LAYOUTS or clip.layout.name == LAYOUTS[name]
+    assert "fps" not in case or clip.fps == pytest.approx(case["fps"], rel=1e-3)
 
     def holds(check, people):
         point = people[check["person"]][check["frame"], check["joint"]]
@@ -65,15 +71,6 @@ def test_refused_with_the_cause_and_a_way_out(name):
 def test_refused_with_the_cause(name):
     with pytest.raises(ValueError, match=f"{name}: .*{UNREADABLE[name]}"):
         read_clip(FOLDER / name)
-
-
-def test_the_advice_for_movenet_puts_x_first():
-    with pytest.raises(ValueError) as refusal:
-        read_clip(FOLDER / "movenet_raw.npy")
-    advice = re.search(r"values\.reshape.*\]\]", str(refusal.value))[0]
-    points = eval(advice, {"values": np.load(FOLDER / "movenet_raw.npy")})
-    for check in CASES["movenet_raw.npy"]["checks"]:
-        assert np.allclose(points[check["frame"], check["joint"]], check["value"], atol=1e-3)
 
 
 def test_each_row_keeps_its_label():

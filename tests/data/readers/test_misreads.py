@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from astm_fast.data import load_clips, read_clip
+from astm_fast.data import as_clip, load_clips, read_clip
 from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.layouts import LAYOUTS
 from tests.data.samples import COCO, long_csv, pixels, pose_frames, table, walkers, wide_csv, write
@@ -265,3 +265,24 @@ def test_a_joint_outside_the_picture_is_missing(tmp_path, form):
     assert_array_equal(np.isnan(read_clip(with_presence(tmp_path, form, points)).points[0, ..., 0]), outside)
     points[..., 4] = 0  # as MediaPipe's older interface leaves it
     assert not np.isnan(read_clip(with_presence(tmp_path, form, points)).points).any()
+
+
+@pytest.mark.parametrize("channels", [2, 3])
+@pytest.mark.parametrize("seed", range(3))
+def test_an_x_that_alone_is_nan_does_not_turn_the_axes(channels, seed):
+    rng = np.random.default_rng(seed)
+    points = rng.normal(size=(2, 20, 20, channels))
+    # With three channels, also where both people lose the same joints.
+    lost = np.broadcast_to(rng.random((1 if seed and channels == 3 else 2, 20, 20)) < 0.1, (2, 20, 20))
+    points[lost, 0] = np.nan
+    clip = as_clip(points)
+    assert clip.points.shape == points.shape
+    assert np.isnan(clip.points).sum() == lost.sum() * channels
+
+
+@pytest.mark.parametrize("prefix", ["d", "dd"])
+def test_a_joints_differences_are_no_further_joint(tmp_path, prefix):
+    header = [f"{joint}_{kind}{axis}" for joint in ("hip", "knee") for kind in ("", prefix) for axis in "xy"]
+    clip = read_clip(write(tmp_path / "a.csv", table(header, [range(1, 9), range(2, 10)])))
+    assert clip.joints == ("hip", "knee")
+    assert_allclose(clip.points[0, 0], [[1, 2], [5, 6]])
