@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from astm_fast.cli.live import Answer
 from astm_fast.cli.rows import Row
 
 if TYPE_CHECKING:
-    from astm_fast.inference import Stream
+    from astm_fast.inference.json_lines import Answer_co, Follower
     from astm_fast.video import Camera, PoseOptions
 
 OverlayOption = Annotated[
@@ -61,7 +60,7 @@ def reading_of(camera: "Camera") -> dict[str, Any]:
     return {"layout": camera.layout, "scored": True, "fps": camera.fps}
 
 
-def from_camera(stream: "Stream", camera: "Camera") -> Iterator[Answer]:
+def from_camera(stream: "Follower[Answer_co]", camera: "Camera") -> Iterator["Answer_co"]:
     typer.echo(
         f"Following camera {camera.source} at {camera.fps:.4g} frames a second; Ctrl-C stops", err=True
     )

@@ -51,10 +51,14 @@ def action_text(row: Row) -> str:
     """Of the fields of a `Segment`."""
     person = row["person_id"] or row["person"]
     who = "" if person is None else f"person {person}, "
+    return f"{who}{span_text(row)}: {row['label']} {row['confidence']:.1%}"
+
+
+def span_text(row: Row) -> str:
     when = f"frames {row['start']} to {row['end']}"
     if row["start_seconds"] is not None:
         when += f" ({row['start_seconds']:.2f} to {row['end_seconds']:.2f} s)"
-    return f"{who}{when}: {row['label']} {row['confidence']:.1%}"
+    return when
 
 
 def _prediction_text(row: Row) -> str:

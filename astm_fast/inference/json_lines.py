@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,17 +12,30 @@ from astm_fast.data.readers.json_files import parse_frame
 from astm_fast.data.readers.keys import stated_time_unit, with_role
 from astm_fast.data.readers.raw_clip import Frame
 from astm_fast.data.readers.timing import choose_time_unit, index_times, parse_times, usual_period
-from astm_fast.inference.stream import LivePrediction, Stream
 
 _ID_KEYS = ("id", "track_id")
 # Dropped frames and the unit of time are judged from so many lines: 4 s at 30 frames a second, in which
 # even a clock of whole seconds shows its steps.
 _RECENT = 128
 
+Answer_co = TypeVar("Answer_co", covariant=True)
+
+
+class Follower(Protocol[Answer_co]):
+    """What takes a frame at a time: a `Stream`, or a counter of repetitions."""
+
+    events: list[Any]
+
+    def push(
+        self, frame_points: Any, track_ids: Iterable[Hashable] | None = None, seconds: float | None = None
+    ) -> Answer_co: ...
+
+    def close(self) -> list[Any]: ...
+
 
 def follow(
-    stream: Stream, lines: Iterable[bytes], fps: float | None = None
-) -> Iterator[dict[Hashable, LivePrediction]]:
+    stream: Follower[Answer_co], lines: Iterable[bytes], fps: float | None = None
+) -> Iterator[Answer_co]:
     """What `stream.push` answers to each line that is not blank, before the next line is read.
 
     Frames that the lines' numbers or times pass over are pushed as empty ones, and their events join the

@@ -19,6 +19,32 @@ from astm_fast.runs import RunSpec
 from astm_fast.runs.tasks import check_fps
 
 
+def read_source(
+    source: Any,
+    layout: LayoutLike | None,
+    *,
+    fps: float | None,
+    reading: Reading | None = None,
+    **options: Any,
+) -> Clip:
+    """As `as_clip`, which takes the other `options`; but it reads videos, and gives a `Clip` the `fps`."""
+    check_fps(fps)
+    if isinstance(source, str | os.PathLike) and video.is_video(source) and not os.path.isdir(source):
+        poses = video.PoseOptions(trained_with=reading.estimator if reading else None)
+        source = video.read_video(source, poses)
+    clip = as_clip(source, layout, fps=fps, reading=reading, **options)
+    if clip.points.ndim != 4 or (clip.layout and clip.layout.num_joints != clip.points.shape[2]):
+        with naming(name_of(source, clip)):
+            raise ValueError(f"expected points (M, T, V, C) that fit its layout, not {clip.points.shape}")
+    if fps and isinstance(source, Clip):
+        return replace(clip, **at_rate(fps, clip.frame_numbers, clip.points.shape[1]))
+    return clip
+
+
+def name_of(source: Any, clip: Clip) -> Any:
+    return source if isinstance(source, str | os.PathLike) else clip.name or "the clip"
+
+
 class SourceReader:
     """Reads sources as the training files of the run `spec` were read, where they leave something open."""
 
@@ -46,20 +72,12 @@ class SourceReader:
         self, source: Any, layout: LayoutLike | None, scored: bool | None, fps: float | None
     ) -> Clip:
         joints, wanted = self._spec.layout, self._spec.preprocessing
-        check_fps(fps)
-        if isinstance(source, str | os.PathLike) and video.is_video(source) and not os.path.isdir(source):
-            poses = video.PoseOptions(trained_with=self._spec.reading.get("estimator"))
-            source = video.read_video(source, poses)
         defaults: Any = {"default_layout": joints, "default_scored": wanted.dims == 2}
-        clip = as_clip(source, layout, scored=scored, fps=fps, reading=self._reading, **defaults)
+        clip = read_source(source, layout, scored=scored, fps=fps, reading=self._reading, **defaults)
         fits = clip.layout is joints and (clip.dims, clip.scored) == (wanted.dims, wanted.scored)
         if fits and not isinstance(source, Clip):  # `as_clip` has checked all that it made itself
             return clip
-        if fps and isinstance(source, Clip):
-            clip = replace(clip, **at_rate(fps, clip.frame_numbers, clip.points.shape[1]))
-        with naming(source if isinstance(source, str | os.PathLike) else clip.name or "the clip"):
-            if clip.points.ndim != 4 or (clip.layout and clip.layout.num_joints != clip.points.shape[2]):
-                raise ValueError(f"expected points (M, T, V, C) that fit its layout, not {clip.points.shape}")
+        with naming(name_of(source, clip)):
             doubtful = clip.scored and np.isfinite(clip.points).any() and not clip.believed().any()
             clip = clip.to_form(joints, wanted.dims, wanted.scored)
             if not (np.abs(clip.points[..., : clip.dims]) > 0).any():

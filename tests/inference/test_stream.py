@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from astm_fast.inference import Recognizer, tracks
+from astm_fast.data.detect import decide
+from astm_fast.inference import Recognizer
 from astm_fast.inference.json_lines import follow
 from astm_fast.layouts import LAYOUTS
 from tests.inference.tiny import assert_differs, assert_same, body, checkpoint, recognizer, sure
@@ -212,8 +213,8 @@ def test_people_who_cross_keep_their_numbers_even_if_only_one_is_seen_meanwhile(
 
 
 def test_the_format_is_decided_once(one_slot, monkeypatch):
-    decided = Mock(wraps=tracks.decide)
-    for module in ("inference.tracks", "data.reading"):
+    decided = Mock(wraps=decide)
+    for module in ("inference.people", "data.reading"):
         monkeypatch.setattr(f"astm_fast.{module}.decide", decided)
     stream = one_slot.stream(4, 1)
     assert [stream.push(frame) for frame in [None, *body(6), None, *body(6)]][-1]
