@@ -11,15 +11,28 @@ if TYPE_CHECKING:
     from astm_fast.inference import Recognizer
     from astm_fast.layouts import Layout
     from astm_fast.models import create_model, list_models, register_model
+    from astm_fast.repetitions import RepetitionCounter, find_repetitions
     from astm_fast.training import train
 
-__all__ = ["Layout", "Recognizer", "create_model", "list_models", "register_model", "train", "use_backend"]
+__all__ = [
+    "Layout",
+    "Recognizer",
+    "RepetitionCounter",
+    "create_model",
+    "find_repetitions",
+    "list_models",
+    "register_model",
+    "train",
+    "use_backend",
+]
 
 # Names load on first use, so that `astm-fast --help` does not wait for torch.
 _HOMES = {
     "Layout": "layouts",
     "Recognizer": "inference",
+    "RepetitionCounter": "repetitions",
     "create_model": "models",
+    "find_repetitions": "repetitions",
     "list_models": "models",
     "register_model": "models",
     "train": "training",
@@ -35,6 +48,7 @@ _PACKAGES = (
     "models",
     "nn",
     "ops",
+    "repetitions",
     "report",
     "runs",
     "testing",

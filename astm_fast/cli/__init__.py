@@ -23,6 +23,7 @@ COMMANDS: tuple[str, ...] = (
     "evaluate",
     "compare",
     "predict",
+    "count",
     "export",
     "report",
     "pose",

@@ -90,6 +90,22 @@ def test_the_command_finds_actions_in_a_file_and_in_a_stream():
     assert {json.loads(line)["kind"] for line in lines} == {"started", "ended"}
 
 
+def test_the_command_counts_and_labels_repetitions(tmp_path):
+    way_out = 1 - np.abs(np.arange(4 * 40) % 40 / 20 - 1)
+    points = RECORDING[:1].repeat(len(way_out), axis=0)
+    points[:, :8, 1] += 0.3 * way_out[:, None]
+    np.save(tmp_path / "set.npy", points)
+    lines = "\n".join(map(json.dumps, points.tolist()))
+    for source, parse in [
+        (tmp_path / "set.npy", json.loads),
+        ("-", lambda out: map(json.loads, out.splitlines())),
+    ]:
+        arguments = ["count", str(source), "--json", "--run", str(CLIPS)]
+        rows = list(parse(CliRunner().invoke(app, arguments, input=lines, catch_exceptions=False).stdout))
+        assert [row["count"] for row in rows] == [1, 2, 3, 4]
+        assert {row["label"] for row in rows} <= {"unknown", *Recognizer.load(CLIPS).classes}
+
+
 @pytest.fixture
 def refusal(tmp_path, monkeypatch):
     """Gives the error for a file with this content. No model may be built from it, so no kernel runs."""
