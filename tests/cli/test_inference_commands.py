@@ -190,3 +190,15 @@ def test_a_command_that_succeeds_exits_with_nothing_on_stderr(run, tmp_path):
     command = [sys.executable, "-m", "astm_fast", "predict", str(run), str(tmp_path / "clip.npy")]
     result = subprocess.run(command, cwd=__file__.rpartition("tests")[0], text=True, capture_output=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_predict_takes_the_shape_of_the_picture(tmp_path):
+    run, fractions = save_checkpoint(checkpoint(dims=2), tmp_path), body(channels=2) / 6
+    np.save("fractions.npy", fractions)
+    np.save("pixels.npy", fractions * [500, 2000])
+    found = run_command("predict", run, "fractions.npy", "pixels.npy", "--picture", "500x2000", "--json")
+    stated, in_pixels = (row["confidence"] for row in json.loads(found.stdout))
+    assert stated == pytest.approx(in_pixels, 1e-4)
+    assert (
+        "such as 1920x1080" in run_command("predict", run, "pixels.npy", "--picture", "wide", code=1).output
+    )

@@ -123,9 +123,11 @@ def _remove_jumps(
     median = _median(*around(x, 1, (-1, 0, 1)))
     replaced = seen_in(x) & (detections.count >= _LEAST_FOR_JUMPS)
     if preprocessing.repair_version > 1:
+        excess = _lengths((x - median)[:dims]) - _OUTLIER_IN_BONES * _mean_bone(x[:dims], layout)
+        if surely(~(excess > 0)):
+            return x
         steps = xp.minimum(*around(_lengths(x[:dims] - earlier(x[:dims], 1)), 2, (-1, 2)))
-        limit = _OUTLIER_IN_BONES * _mean_bone(x[:dims], layout) + _JUMP_IN_STEPS * steps
-        replaced = replaced & (_lengths((x - median)[:dims]) > limit)
+        replaced = replaced & (excess > _JUMP_IN_STEPS * steps)
     return median if surely(replaced) else xp.where(replaced, median, x)
 
 
