@@ -144,10 +144,10 @@ def _frames(segments, person):
     return {t for it in segments if it.person == person for t in range(it.start, it.end)}
 
 
-def test_empty_stretches_and_glimpses_get_no_label(of_clips):
+def test_empty_stretches_and_glimpses_get_no_label():
     people = np.stack([body(60), body(60, seed=7) + 5])
     people[0, 5:8] = people[0, 20:30] = people[0, 31:45] = people[1, :40] = 0
-    apart = of_clips.timeline(people)
+    apart = Recognizer(replace(checkpoint(), temperature=1e-4)).timeline(people)  # sure of every window
     assert _frames(apart, 0) == {*range(20), *range(45, 60)}
     assert _frames(apart, 1) == set(range(40, 60))
     two_slots = Recognizer(sure(checkpoint(num_person=2)))
