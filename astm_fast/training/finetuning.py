@@ -54,12 +54,13 @@ def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
         head = set() if same_classes else _head_keys(member)
         of_the_joints = _joint_keys(member, source.layout, target.layout)
         state, given = member.model.state_dict(), donor.model.state_dict()
+        untrained = _on_layout(member, source.layout) if of_the_joints else {}
         for key, tensor in state.items():
             if key in head:
                 fresh.add("the head")
             elif key not in of_the_joints and key in given and given[key].shape == tensor.shape:
                 state[key] = given[key]
-            elif key not in of_the_joints or not _copy_joints(key, member, donor, joints):
+            elif key not in of_the_joints or not _copy_joints(key, member, donor, joints, untrained):
                 fresh.add(_part_of(member, key))
             elif new := [name for joint, name in enumerate(target.layout.joints) if joint not in joints]:
                 fresh.add(f"the weights of {', '.join(new)}")
@@ -76,8 +77,13 @@ def _same_joints(old: Layout, new: Layout) -> dict[int, int]:
 
 
 @torch.no_grad()
-def _copy_joints(key: str, member: Member, donor: Member, joints: dict[int, int]) -> bool:
-    """Give each of the `joints` its own part of a tensor, if we know where those parts lie. Says whether."""
+def _copy_joints(
+    key: str, member: Member, donor: Member, joints: dict[int, int], untrained: dict[str, Tensor]
+) -> bool:
+    """Give each of the `joints` its own part of a tensor, if we know where those parts lie. Says whether.
+
+    A graph may begin as its skeleton's bones, so it gets only what the donor added to its `untrained` one.
+    """
     new, old = member.model, donor.model
     if not (joints and get_model_spec(member.architecture).built_in and isinstance(new, Model)):
         return False
@@ -85,7 +91,7 @@ def _copy_joints(key: str, member: Member, donor: Member, joints: dict[int, int]
     ours, theirs = torch.tensor(list(joints.items())).unbind(1)
     tensor, given = new.state_dict()[key], old.state_dict()[key]
     if "input_norm" not in key:  # a graph (..., V, V)
-        tensor[..., ours[:, None], ours] = given[..., theirs[:, None], theirs]
+        tensor[..., ours[:, None], ours] += (given - untrained[key])[..., theirs[:, None], theirs]
         return True
     # A norm's channels go by person, joint and channel. ST-GCN++'s serves all people alike.
     people = [1 if isinstance(model, STGCNpp) else model.num_person for model in (new, old)]
@@ -136,15 +142,20 @@ def _joint_keys(member: Member, old: Layout, new: Layout) -> set[str]:
     """The tensors that cannot go from `old` to `new` as they are: those by joint, or from the graph."""
     if old == new:
         return set()
-    longer = {"graph": get_layout([*new.parents, 0]), "num_point": new.num_joints + 1}
-    longer = {key: value for key, value in longer.items() if key in member.arguments}
+    longer = get_layout([*new.parents, 0])
     in_place = _same_joints(old, new) == dict(enumerate(range(max(old.num_joints, new.num_joints))))
-    keys = set() if in_place else _reshaped(member, new.num_joints, _initial_state(member, **longer))
+    keys = set() if in_place else _reshaped(member, new.num_joints, _on_layout(member, longer))
     if "graph" in member.arguments and old.num_joints == new.num_joints:
-        before, after = _initial_state(member, graph=old), _initial_state(member, graph=new)
+        before, after = _on_layout(member, old), _on_layout(member, new)
         made = (key for key, tensor in after.items() if key in before and not is_lazy(tensor))
         keys |= {key for key in made if not torch.equal(after[key], before[key])}
     return keys
+
+
+def _on_layout(member: Member, layout: Layout) -> dict[str, Tensor]:
+    """The member's initial state for another skeleton."""
+    changes = {"graph": layout, "num_point": layout.num_joints}
+    return _initial_state(member, **{key: value for key, value in changes.items() if key in member.arguments})
 
 
 def _initial_state(member: Member, **changes: Any) -> dict[str, Tensor]:

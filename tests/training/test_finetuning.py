@@ -51,6 +51,21 @@ def test_joints_go_by_name_and_the_others_are_named_as_new():
     assert (after[:, new.joints.index("nose")] == 1).all()
 
 
+@pytest.mark.parametrize("model", ["stgcnpp", "ctrgcn"])
+@pytest.mark.parametrize(("old", "new"), [("ntu25", "body25"), ("mediapipe33", "coco17")])
+def test_a_graph_keeps_its_own_bones_and_gains_what_the_other_learnt(model, old, new):
+    source, target = (untrained(model, get_layout(name)) for name in (old, new))
+    before, after = (
+        next(tensor for key, tensor in run.members[0].model.state_dict().items() if "learned_graph" in key)
+        for run in (source, target)
+    )
+    expected = after.clone()
+    for graph, run in ((before, source), (expected, target)):
+        graph[:, run.layout.joints.index("left_wrist"), run.layout.joints.index("right_knee")] += 0.5
+    start_from(source, target, "run")
+    torch.testing.assert_close(after, expected)
+
+
 def test_unnamed_joints_of_another_tree_start_afresh():
     source, target = (untrained("stgcnpp", get_layout(parents)) for parents in ([0, 0, 1, 2], [0, 0, 0, 0]))
     assert start_from(source, target, "run") == {"the input norm", "the learned graphs"}
