@@ -123,18 +123,32 @@ def test_tensors_are_as_familiar_as_arrays():
     np.testing.assert_allclose(found, prototypes.familiarity(embeddings), atol=1e-5)
 
 
+def _turned(body, degrees):
+    """About the z axis, by an angle for each frame."""
+    cos, sin = (function(np.radians(degrees))[:, None] for function in (np.cos, np.sin))
+    x, y, z = np.moveaxis(body[: len(degrees)], 2, 0)
+    return np.stack([cos * x - sin * y, sin * x + cos * y, z], 2).astype(np.float32)
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
 @pytest.mark.parametrize(
-    ("limits", "most_tilt"),
+    ("limits", "degrees", "reason"),
     [
-        ({"least_uprightness": -0.5}, 120),
-        ({"least_uprightness": -1.4}, 180),
-        ({"least_uprightness": -0.1, "most_tilt": 50.0, "least_movement": 0.25}, 50),
+        ({"most_tilt": 50.0}, [0] * 2 + [170] * 12 + [0] * 2, "upside down"),
+        ({"most_tilt": 50.0, "least_uprightness": -1.4}, [0] * 2 + [170] * 12 + [0] * 2, "upside down"),
+        ({"most_tilt": 50.0}, [70] * 15 + [0], "lying"),
+        ({"most_tilt": 50.0}, [70] * 14 + [0, 70], None),
+        ({}, [130] + [0] * 14 + [130], None),
+        ({}, [130] * 16, "upside down"),
     ],
 )
-def test_the_limits_of_earlier_formats_carry_over(limits, most_tilt):
-    posture = Posture.from_dict({"up": 1, "heights": [0.5] * 20, "most_scatter": 0.8, **limits}, LAYOUT)
-    assert (posture.most_tilt, posture.most_scatter) == (most_tilt, 0.8)
-    assert posture.least_movement == limits.get("least_movement", 0)
+def test_the_limits_of_earlier_formats_give_the_answers_of_their_time(
+    bodies, convert, limits, degrees, reason
+):
+    heights = Posture.fit(bodies, clips().labels, LAYOUT, 1).heights
+    stored = {"up": 1, "heights": heights, "most_scatter": 0.8, "least_uprightness": -0.1, **limits}
+    posture, body = Posture.from_dict(stored, LAYOUT), _turned(bodies[6][:1].repeat(16, 0), degrees)
+    assert REASONS[posture.reasons(convert(body[None]), convert(np.array([16])), LAYOUT)[0]] == reason
     assert Posture.from_dict(posture.to_dict(), LAYOUT) == posture
     with pytest.raises(ValueError, match="does not fit its layout"):
         Posture.from_dict(posture.to_dict(), get_layout("coco17"))

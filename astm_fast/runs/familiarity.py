@@ -42,6 +42,9 @@ _INVERTED = 110
 _SAMPLED_FRAMES = 8
 # Among a few neighbouring joints, such as a face, bones are as long as any other distance. A judgement.
 _LEAST_BONES = 8
+# In formats 2 and 3, the joints that are seen tell which way is up if they hold this share of the usual
+# spread in height. Stored runs depend on it.
+_LEAST_HEIGHT = 0.55
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,8 +162,7 @@ class Posture:
         if len(fields["heights"]) != layout.num_joints or fields["up"] not in (None, 0, 1, 2):
             raise ValueError("its posture does not fit its layout")
         if "least_uprightness" in fields:  # formats 2 and 3 also limit a cosine of the whole pose's tilt
-            angle = math.degrees(math.acos(max(fields.pop("least_uprightness"), -1)))
-            fields["most_tilt"] = min(fields.get("most_tilt", 180.0), round(angle, 3))
+            return _EarlierPosture(**fields)
         return cls(**fields)
 
     def to_dict(self) -> dict[str, Any]:
@@ -175,14 +177,52 @@ class Posture:
 
         Body n is the first `frames[n]` frames of `bodies` (N, T, V, D), and the rest is NaN.
         """
-        xp, clips = namespace(bodies), _Bodies(bodies, frames)
+        xp, clips = namespace(bodies), self._measured(bodies, frames)
         found = 0 * frames
         if self.least_movement:  # the dearest measure
             found = xp.where(clips.movement() < self.least_movement, REASONS.index(STILL), found)
-        tilt = xp.minimum(*clips.tilts(layout, tuple(self.heights), self.up))
-        tilted = xp.where(tilt > _INVERTED, REASONS.index(UPSIDE_DOWN), REASONS.index(LYING))
-        found = xp.where(tilt > self.most_tilt, tilted, found)
+        if self.up is not None:
+            tilted, inverted = self._tilted(clips, layout, self.up)
+            found = xp.where(tilted, REASONS.index(LYING), found)
+            found = xp.where(inverted, REASONS.index(UPSIDE_DOWN), found)
         return xp.where(clips.scatter(layout) > self.most_scatter, REASONS.index(SCATTERED), found)
+
+    def _measured(self, bodies: Array, frames: Array) -> "_Bodies":
+        return _Bodies(bodies, frames)
+
+    def _tilted(self, clips: "_Bodies", layout: Layout, up: int) -> tuple[Array, Array]:
+        """Which clips (N,) are tilted too far, and which of them are upside down."""
+        tilt = clips.xp.minimum(*clips.tilts(layout, tuple(self.heights), up))
+        return tilt > self.most_tilt, tilt > max(self.most_tilt, _INVERTED)
+
+
+@dataclass(frozen=True)
+class _EarlierPosture(Posture):
+    """The rule that the limits of formats 2 and 3 were fitted for. It reads other frames of a clip, and calls
+    a body upside down by its median tilt, or by the cosine of its pose with the `heights`.
+    """
+
+    least_uprightness: float = -1.0
+
+    def _measured(self, bodies: Array, frames: Array) -> "_Bodies":
+        step = (frames[:, None] + _SAMPLED_FRAMES - 1) // _SAMPLED_FRAMES
+        return _Bodies(bodies, frames, arange(_SAMPLED_FRAMES, frames) * step)
+
+    def _tilted(self, clips: "_Bodies", layout: Layout, up: int) -> tuple[Array, Array]:
+        xp, limit, heights = clips.xp, max(self.most_tilt, _INVERTED), np.array(self.heights)
+        angles, shown = clips.angles(*_landmarks(layout, tuple(self.heights), halves=False), up)
+        above = angles > limit
+        lead = 2 * above.sum(1) - shown.sum(1)  # at 0, the median lies between the two nearest the limit
+        nearest = xp.amin(xp.where(above, angles, 180), axis=1) + xp.amax(xp.where(above, 0, angles), axis=1)
+        inverted = (lead > 0) | ((lead == 0) & (nearest > 2 * limit))
+
+        usual = cast(heights, clips.seen) * clips.seen
+        usual = (usual - (usual.sum(2) / clips.joints.clip(min=1))[..., None]) * clips.seen
+        spreads = (usual * usual).sum(2)
+        tall = xp.amax(spreads, axis=1) > _LEAST_HEIGHT**2 * float(heights.var()) * len(heights)
+        cosine = (usual * clips.poses[up]).sum((1, 2)) / xp.sqrt(clips.squares * spreads.sum(1) + _TINY)
+        inverted = inverted | (tall & (cosine < self.least_uprightness))
+        return xp.minimum(*_at_ends(angles, shown)) > self.most_tilt, inverted
 
 
 class _Bodies:
@@ -191,12 +231,14 @@ class _Bodies:
     `poses` (D, N, S, V) are a few frames of each, centred on the mean of their joints, with 0 where missing.
     """
 
-    def __init__(self, bodies: Array, frames: Array) -> None:
+    def __init__(self, bodies: Array, frames: Array, sampled: Array = None) -> None:
         self.xp = xp = namespace(bodies)
         self.coordinates = permute(bodies, 3, 0, 1, 2)[:, :, None]
-        sampled = arange(_SAMPLED_FRAMES, frames) * (frames[:, None] - 1) // (_SAMPLED_FRAMES - 1)
-        poses = take_frames(self.coordinates, sampled[:, None, :, None])[:, :, 0]
-        seen = seen_in(poses)
+        last = frames[:, None] - 1
+        if sampled is None:
+            sampled = arange(_SAMPLED_FRAMES, frames) * last // (_SAMPLED_FRAMES - 1)
+        poses = take_frames(self.coordinates, xp.minimum(sampled, last)[:, None, :, None])[:, :, 0]
+        seen = seen_in(poses) & (sampled <= last)[..., None]
         self.seen, poses = cast(seen, poses), xp.where(seen, poses, 0)
         self.joints = self.seen.sum(2)
         self.poses = (poses - (poses.sum(3) / self.joints.clip(min=1))[..., None]) * self.seen
@@ -224,8 +266,12 @@ class _Bodies:
         """In the first and the last frame that show the trunk. Without any, the head stands in for it."""
         if up is None:
             return 0 * self.radius, 0 * self.radius
+        return _at_ends(*self.angles(*_landmarks(layout, heights), up))
+
+    def angles(self, landmarks: Array, signs: Array, up: int) -> tuple[Array, Array]:
+        """The tilt in each pose (N, S), or 0 if it shows none, and which poses show one."""
         xp = self.xp
-        landmarks, signs = (cast(array, self.poses) for array in _landmarks(layout, heights))
+        landmarks, signs = cast(landmarks, self.poses), cast(signs, self.poses)
         counts = self.seen @ landmarks
         centres = self.poses @ landmarks / counts.clip(min=1)
         lines = (centres[..., 1:] - centres[..., :-1]) * signs
@@ -235,18 +281,26 @@ class _Bodies:
         has_trunk, head = shown[..., 0].any(1)[:, None], angles[..., 1]
         angles = xp.where(has_trunk, angles[..., 0], xp.where(head > _INVERTED, head, 0))
         shown = shown[..., 0] | (shown[..., 1] & ~has_trunk)
-        number, angles = xp.cumsum(shown, 1), xp.where(shown, angles, 0)
-        return xp.where(number == 1, angles, 0).sum(1), xp.where(number == number[:, -1:], angles, 0).sum(1)
+        return xp.where(shown, angles, 0), shown
+
+
+def _at_ends(angles: Array, shown: Array) -> tuple[Array, Array]:
+    """The first and the last of each clip's `angles` that is `shown`."""
+    xp = namespace(angles)
+    number = xp.cumsum(shown, 1)
+    return xp.where(number == 1, angles, 0).sum(1), xp.where(number == number[:, -1:], angles, 0).sum(1)
 
 
 @functools.lru_cache(maxsize=16)
-def _landmarks(layout: Layout, heights: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
+def _landmarks(
+    layout: Layout, heights: tuple[float, ...], halves: bool = True
+) -> tuple[np.ndarray, np.ndarray]:
     """Which joints (V, 3) make up the hip, the neck and the face, and the signs (2,) of the usual rise
-    from each to the next: a picture's y points down. A skeleton without a trunk has two halves instead.
+    from each to the next: a picture's y points down. A skeleton without a trunk has two `halves` instead.
     """
     usual, joints = np.array(heights), np.arange(layout.num_joints)
     groups = [np.isin(joints, group) for group in (layout.hip, layout.neck, parts.face(layout))]
-    if layout.hip == layout.neck:
+    if halves and layout.hip == layout.neck:
         groups[:2] = usual < usual.mean(), usual >= usual.mean()
     landmarks = np.stack(groups, 1).astype(np.float32)
     return landmarks, np.sign(np.diff(usual @ landmarks / landmarks.sum(0).clip(min=1)))
