@@ -126,7 +126,7 @@ class Stream:
         self._advance(leaving)
         self.events[:0] = before_pause
         self._tracks.forget(self.window)
-        followed = set(map(self._key, self._tracks.people))
+        followed = set(map(self._key, self._tracks.seen_since(self.frames - self.window)))
         self._subjects = {key: subject for key, subject in self._subjects.items() if key in followed}
 
         latest = {person: self._subjects[self._key(person)].latest for person in people}
@@ -208,8 +208,8 @@ class Stream:
             return {}
         in_view, excerpts = cache(self._tracks.in_view), {}
         for person, window in wanted:
-            people = self._tracks.people if self.together else [person]
             seen, context = in_view(window.start, window.end), window.context
+            people = self._tracks.seen_since(context.start) if self.together else [person]
             if np.any([seen[someone] for someone in people], axis=0).mean() >= LEAST_SEEN:
                 excerpts[person, window] = window, self._tracks.window(people, context.start, context.stop)
         votes = self._task.vote(self._engine.probabilities, list(excerpts.values()), self._sliding)

@@ -48,9 +48,8 @@ class Tracks:
         self._reader = PeopleReader(model, layout, scored)
         self._tracks: dict[Hashable, _Track] = {}
 
-    @property
-    def people(self) -> list[Hashable]:
-        return list(self._tracks)
+    def seen_since(self, frame: int) -> list[Hashable]:
+        return [person for person, track in self._tracks.items() if track.last_seen >= frame]
 
     def read(self, points: Any, track_ids: Iterable[Hashable] | None) -> dict[Hashable, np.ndarray]:
         """The pose (V, C) of each person in a frame, by their id."""
@@ -68,9 +67,8 @@ class Tracks:
             self._reader.tracker.see(person, pose, now)
 
     def forget(self, absence: int) -> None:
-        """Drop those who were not in any of the last `absence` frames."""
-        first = self.frames - absence
-        self._tracks = {person: track for person, track in self._tracks.items() if track.last_seen >= first}
+        """Stop expecting those who missed the last `absence` frames. Windows may still need their poses."""
+        self._tracks = {person: self._tracks[person] for person in self.seen_since(self.frames - self.length)}
         self._reader.tracker.forget(self.frames, absence)
 
     def lengthen(self, length: int) -> None:

@@ -2,13 +2,14 @@
 
 import json
 import pickle
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from astm_fast.inference import Recognizer
 from astm_fast.inference.json_lines import follow
-from tests.inference.tiny import body, frame_checkpoint, recording
+from tests.inference.tiny import body, checkpoint, frame_checkpoint, recording
 
 
 def events_of(stream, frames, ids=None):
@@ -126,3 +127,15 @@ def test_a_unit_of_time_that_is_open_is_asked_for(of_clips):
     with pytest.raises(ValueError, match=r"`time` steps by 1, .* name it `seconds`"):
         last_end(of_clips, "time", range(130))
     assert last_end(of_clips, "seconds", range(30)) == pytest.approx(30)
+
+
+def test_a_scene_keeps_someone_who_has_left_for_as_long_as_its_windows_show_them():
+    model = Recognizer(replace(checkpoint(num_person=2), temperature=0.1))
+    points = np.stack([recording(), recording(seed=7) + 4])
+    points[1, 40:] = np.nan
+    events = events_of(model.stream(hop=3, delay=24), points.swapaxes(0, 1), [0, 1])
+    found = [event for event in events if event.kind == "ended"]
+    expected = model.timeline(points, hop=3)
+    assert expected
+    assert [(e.start, e.end, e.label) for e in found] == [(s.start, s.end, s.label) for s in expected]
+    assert [e.confidence for e in found] == pytest.approx([s.confidence for s in expected], abs=1e-5)
