@@ -10,10 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
+from astm_fast.data.detect import Reading
+from astm_fast.data.limits import check_count
 from astm_fast.runs.spec import RunSpec, decode_spec, encode_spec, under
 from astm_fast.runs.storage import DAMAGED, EXPORT_SUFFIX, METADATA_KEY, opened
 
 EXPORT_VERSION = 1
+# A window's points, and the matrix from the model's steps to its frames. A judgement: for 25 joints, it
+# allows a window of hours.
+_MOST_WINDOW_VALUES = 2**26
 
 
 class Recording(NamedTuple):
@@ -57,11 +62,19 @@ def load_export(path: str | os.PathLike[str]) -> ExportedRun:
         if description["export_version"] != EXPORT_VERSION:
             raise ValueError(f"this release cannot run one of {description['written_by']}; export it again")
         spec = decode_spec(description, arrays)
+        _check_use(spec)
         programs = description["programs"]
         recordings = [
             Recording(program, under(arrays, f"members.{i}.")) for i, program in enumerate(programs)
         ]
         return ExportedRun(**vars(spec), recordings=recordings, name=os.fspath(path))
+
+
+def _check_use(spec: RunSpec) -> None:
+    """Refuse now what would fail, or exhaust the memory, only at the first answer."""
+    Reading.from_dict(spec.reading)
+    a_frame = spec.layout.num_joints * spec.preprocessing.channels + spec.preprocessing.frames
+    check_count(spec.task.sliding().longest * a_frame, _MOST_WINDOW_VALUES, "values for one window")
 
 
 def _checksum(text: str, arrays: dict[str, np.ndarray]) -> str:

@@ -62,7 +62,7 @@ def opened(run: str | os.PathLike[str], framework: str = "np") -> Iterator[tuple
         raise ValueError(f"{problem}: its description lacks {error}") from error
     except SafetensorError as error:
         raise ValueError(f"{problem}: it is damaged, or another kind of file ({error})") from error
-    except (ValueError, TypeError, IndexError, AttributeError, RuntimeError) as error:
+    except (ValueError, TypeError, IndexError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise ValueError(f"{problem}: {' '.join(str(error).split())}") from error
 
 

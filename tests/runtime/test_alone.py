@@ -7,6 +7,7 @@ import json
 import os
 import platform
 import shutil
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -21,7 +22,7 @@ from astm_fast.bindings import extensions
 from astm_fast.cli import app
 from astm_fast.engines import exported as engine
 from astm_fast.engines.native import processor
-from astm_fast.runs import exported
+from astm_fast.runs import Framing, exported
 from astm_fast.runs.storage import METADATA_KEY
 from tests.runtime.answers import CLIP_FRAMES, TOLERANCE, answers, assert_same_answers
 
@@ -142,6 +143,19 @@ def test_a_flipped_bit_is_refused_anywhere(refusal):
 def test_another_export_version_says_to_export_again(refusal, monkeypatch):
     monkeypatch.setattr(exported, "EXPORT_VERSION", exported.EXPORT_VERSION + 1)
     assert "export it again" in refusal(CLIPS.read_bytes())
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"framing": Framing(window=1_000_000)},
+        {"typical_frames": 10**9, "framing": None},
+        {"reading": {"unrated": 3}},
+    ],
+)
+def test_a_description_that_cannot_be_used_is_refused_in_spite_of_its_checksum(refusal, change):
+    run = exported.load_export(CLIPS.with_name("recordings.astm"))
+    refusal(exported.encode_export(replace(run, **change), run.recordings))
 
 
 def test_a_file_with_no_description_is_refused(refusal):
