@@ -136,14 +136,3 @@ def _joined(earlier: _Run | None, later: _Run) -> _Run:
         return _Run(later.column, later.start, later.end, later.total)
     earlier.extend(later)
     return earlier
-
-
-def decode(probabilities: np.ndarray, classes: Sequence[str], rules: Rules) -> list[Segment]:
-    """The actions in a whole recording's probabilities (T, classes + 1), with the background last."""
-    segmenter = Segmenter(classes, rules)
-    events = segmenter.push(probabilities) + segmenter.close()
-    return [
-        Segment(event.start, event.end, event.label, event.confidence)
-        for event in events
-        if event.end is not None
-    ]

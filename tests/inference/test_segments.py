@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from astm_fast.inference.segments import Rules, Segmenter, decode
+from astm_fast.inference.segments import Rules, Segmenter
+from tests.inference.tiny import decode
 
 CLASSES = ["a", "b"]
 RULES = Rules(shortest=3, bridge=2)

@@ -10,8 +10,8 @@ from astm_fast.data import Clip, NobodyError
 from astm_fast.data.pipeline.model_input import preprocess
 from astm_fast.data.pipeline.preprocessing import RepairedClip, repair_clip
 from astm_fast.inference import Recognizer
-from astm_fast.inference.segments import Rules, decode
-from tests.inference.tiny import CLASSES, body, checkpoint, recording, sure
+from astm_fast.inference.segments import Rules
+from tests.inference.tiny import CLASSES, body, checkpoint, decode, recording, sure
 
 RECORDING = recording()
 LONG = np.concatenate([recording(seed) for seed in (0, 4, 8)])

@@ -10,6 +10,7 @@ from astm_fast.data.actions import BACKGROUND
 from astm_fast.data.pipeline.model_input import preprocess_reference
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.inference import Recognizer
+from astm_fast.inference.segments import Segment, Segmenter
 from astm_fast.layouts import get_layout
 from astm_fast.models.frame_head import add_frame_head
 from astm_fast.models.registry import get_model_spec
@@ -84,3 +85,14 @@ def assert_same(got, expected, tolerance=1e-5):
 
 def assert_differs(one, other):
     assert np.abs(one.probabilities - other.probabilities).max() > 1e-3
+
+
+def decode(probabilities, classes, rules):
+    """The actions in a whole recording's probabilities (T, classes + 1), with the background last."""
+    segmenter = Segmenter(classes, rules)
+    events = segmenter.push(probabilities) + segmenter.close()
+    return [
+        Segment(event.start, event.end, event.label, event.confidence)
+        for event in events
+        if event.end is not None
+    ]
