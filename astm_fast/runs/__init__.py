@@ -1,7 +1,7 @@
 """A trained run as data: its description, its task, and the files that hold them. NumPy only."""
 
+from astm_fast.runs.loading import load_spec
 from astm_fast.runs.spec import Framing, MemberSpec, RunSpec
-from astm_fast.runs.storage import load_spec
 from astm_fast.runs.tasks import ClipTask, FrameTask
 
 __all__ = ["ClipTask", "FrameTask", "Framing", "MemberSpec", "RunSpec", "load_spec"]

@@ -9,27 +9,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from astm_fast.runs.spec import PROTOTYPES, RunSpec, decode_spec
-
 CHECKPOINT_FILE = "model.safetensors"
 EXPORT_SUFFIX = ".astm"
 METADATA_KEY = "astm_fast"
 DAMAGED = "the file is damaged, so copy it again"
-
-
-def load_spec(run: str | os.PathLike[str]) -> RunSpec:
-    """Read a run's description, without its models and without PyTorch.
-
-    Args:
-        run: a run's folder, a checkpoint file or an `.astm` export.
-
-    Example:
-        >>> load_spec("run").classes  # doctest: +SKIP
-        ['clap', 'wave']
-    """
-    with opened(run) as (file, description):
-        names = [name for name in list(file.keys()) if name.startswith(PROTOTYPES)]
-        return decode_spec(description, {name: file.get_tensor(name) for name in names})
 
 
 def run_file(run: str | os.PathLike[str]) -> Path:
