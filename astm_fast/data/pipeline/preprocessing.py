@@ -35,7 +35,8 @@ class Preprocessing(PreprocessingOptions):
         if settings.get("repair") != "off":
             flat = store.dims == 2 or find_units((store[i].points[0, ..., :3] for i in sampled), layout)
             form = {"dims": 2 if flat else 3, "scored": False}
-        kind = cls(**form | {"frame_rate": store.frame_rate(train)} | settings)
+        form["frame_rate"] = store.frame_rate(train)
+        kind = cls(**form | settings)
         kind.check("the data", store.dims, store.scored, layout)
         people = store.people[train].copy()
         for i in np.flatnonzero(people > 1):  # fragments earn no slot
