@@ -7,24 +7,37 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from astm_fast.layouts import get_layout
-from astm_fast.runs.familiarity import KNOWN, REASONS, Posture, Prototypes
+from astm_fast.runs.familiarity import KNOWN, REASONS, Likeness, Posture
+from astm_fast.runs.prototypes import Prototypes
 from tests.training.tiny import clips
 
 LAYOUT = get_layout("kinect20")
 
 
-def test_familiarity_goes_by_how_clips_vary_within_a_class():
-    rng = np.random.default_rng(0)
-    labels, spread = np.arange(900) % 3, np.array([0.1] * 15 + [3])
-    prototypes = Prototypes.fit(2 * np.eye(16)[labels] + spread * rng.normal(size=(900, 16)), labels)
-    usual, unusual = (2 * np.eye(16)[[0]] + 4 * np.eye(16)[[axis]] for axis in (15, 14))
-    assert prototypes.familiarity(usual)[0] > 0.8
-    assert prototypes.familiarity(unusual)[0] < KNOWN
+def likeness(embeddings, labels, of=None):
+    prototypes = Prototypes.fit(embeddings, labels).scaled_by(embeddings, labels, labels)
+    return prototypes.likeness(prototypes.cosines(embeddings if of is None else of))
 
 
-def test_identical_embeddings_give_finite_prototypes():
-    prototypes = Prototypes.fit(np.ones((4, 8)), np.arange(4) % 2)
-    assert np.isfinite(prototypes.familiarity(np.ones((1, 8)))).all()
+@pytest.mark.parametrize("width", [16, 500])
+def test_likeness_goes_by_how_clips_vary_within_a_class(width):
+    rng, axes = np.random.default_rng(0), np.eye(width)
+    labels, spread = np.arange(900) % 3, 0.1 + 3 * axes[15]
+    embeddings = 2 * axes[labels] + spread * rng.normal(size=(900, width))
+    usual, unusual = likeness(embeddings, labels, 2 * axes[0] + 4 * axes[[15, 14]])
+    assert usual > 0.8 and unusual < 0.65
+
+
+def test_identical_embeddings_give_a_finite_likeness():
+    assert np.isfinite(likeness(np.ones((4, 8)), np.arange(4) % 2)).all()
+
+
+@pytest.mark.parametrize("spread", [0, 0.02, 0.2])
+def test_held_out_clips_are_known_and_typically_have_a_familiarity_of_1(spread):
+    held_out = np.random.default_rng(0).normal(0.8, spread, 1000)
+    familiarity = Likeness.fit(held_out, held_out + 0.2).familiarity(np.append(held_out, [0.4, 0]))
+    assert np.median(familiarity[:-2]) == pytest.approx(1, abs=1e-3)
+    assert (familiarity[:-2] >= KNOWN).mean() > 0.92 and 0 == familiarity[-1] < familiarity[-2] < KNOWN
 
 
 @pytest.fixture(scope="module")
@@ -82,14 +95,14 @@ def test_a_motionless_person_is_unknown_unless_a_class_is_a_held_pose(bodies):
 def test_a_loose_class_is_as_familiar_as_a_tight_one():
     rng, labels = np.random.default_rng(0), np.arange(900) % 3
     embeddings = 4 * np.eye(24)[labels] + rng.normal(size=(900, 24)) * np.array([0.2, 0.5, 1.0])[labels, None]
-    familiarity = Prototypes.fit(embeddings, labels).familiarity(embeddings)
+    familiarity = likeness(embeddings, labels)
     assert [np.median(familiarity[labels == i]) for i in range(3)] == pytest.approx([1, 1, 1], abs=0.02)
 
 
 def test_a_posture_that_a_minority_of_a_class_has_is_taught_and_a_stray_clip_is_not(bodies):
     many, flipped = bodies * 5, bodies[6] * [1, -1, 1]
     labels = np.zeros(len(many), int)
-    for count, reason in ((1, "upside down"), (len(many) // 6, None)):
+    for count, reason in ((1, "upside down"), (len(many) // 30, None)):
         posture = Posture.fit([flipped] * count + many[count:], labels, LAYOUT, 1)
         assert posture.reason(flipped, LAYOUT) == reason
 
@@ -118,9 +131,8 @@ def test_a_padded_batch_of_arrays_or_tensors_is_judged_as_its_clips_are(bodies, 
 
 def test_tensors_are_as_familiar_as_arrays():
     embeddings = np.random.default_rng(0).normal(size=(60, 8)).astype(np.float32)
-    prototypes = Prototypes.fit(embeddings, np.arange(60) % 3)
-    found = prototypes.familiarity(torch.from_numpy(embeddings))
-    np.testing.assert_allclose(found, prototypes.familiarity(embeddings), atol=1e-5)
+    found = likeness(embeddings, np.arange(60) % 3, torch.from_numpy(embeddings))
+    np.testing.assert_allclose(found, likeness(embeddings, np.arange(60) % 3), atol=1e-5)
 
 
 def _turned(body, degrees):

@@ -24,6 +24,7 @@ COMMANDS: tuple[str, ...] = (
     "compare",
     "predict",
     "count",
+    "add_class",
     "export",
     "report",
     "pose",

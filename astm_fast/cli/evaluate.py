@@ -16,7 +16,7 @@ from astm_fast.cli.data_options import (
     SkipBadOption,
     TierOption,
 )
-from astm_fast.cli.model_options import Device, Imports, Precision, import_models
+from astm_fast.cli.model_options import Device, Imports, MinFamiliarity, Precision, import_models
 
 Split = Annotated[str, Option(help="test, val, train or all.")]
 Corrupt = Annotated[
@@ -43,6 +43,7 @@ def evaluate(
     crops: Annotated[int, Option(help="Average this many temporal crops.")] = 1,
     corrupt: Corrupt = None,
     seed: Annotated[int, Option(help="The corruption's seed.")] = 0,
+    min_familiarity: MinFamiliarity = None,
     device: Device = "auto",
     precision: Precision = "fp32",
     as_json: AsJson = False,
@@ -69,6 +70,7 @@ def evaluate(
         annotations=annotations,
         tier=tier,
         precision=precision,
+        min_familiarity=min_familiarity,
     )
     with distributed.process_group(evaluator.device):
         summary = evaluator.summary(corrupt, crops, seed)
@@ -82,7 +84,17 @@ def evaluate(
 
 def print_scores(summary: dict[str, Any], title: str) -> None:
     noun = "recording" if "recordings" in summary else "clip"
-    (_print_timeline_scores if noun == "recording" else _print_clip_scores)(summary, title)
+    if noun == "recording":
+        _print_timeline_scores(summary, title)
+    elif summary["clips"]:
+        _print_clip_scores(summary, title)
+    if "unknown" in summary:
+        line = (
+            "{unknown:.1%} of these clips are called unknown; with those as wrong, top-1 is {top1_known:.1%}."
+        )
+        typer.echo(line.format(**summary))
+    if examples := summary.get("unknown_examples"):
+        typer.echo("Of {clips} clips of the class unknown, {rejected:.1%} are rejected.".format(**examples))
     if summary["duplicates"]:
         typer.echo(f"{summary['duplicates']} of these {noun}s are copies of a training {noun}.")
     if untested := summary.get("untested"):

@@ -14,6 +14,10 @@ Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", help="A module or .py file that registers your models; repeatable."),
 ]
+MinFamiliarity = Annotated[
+    float | None,
+    Option(min=0, metavar="F", help="Call what is less familiar unknown; 0.5 by default, and 0 for nothing."),
+]
 PictureOption = Annotated[
     str | None,
     Option(metavar="WxH", help="For points from 0 to 1, the picture's size or shape, such as 1080x1920."),

@@ -14,6 +14,7 @@ from astm_fast.cli.live import from_standard_input, print_live
 from astm_fast.cli.model_options import (
     Device,
     Imports,
+    MinFamiliarity,
     PictureOption,
     Precision,
     import_models,
@@ -50,6 +51,7 @@ def predict(
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     top: Annotated[int, Option(min=1, metavar="K", help="How many of the likeliest classes to give.")] = 3,
     crops: Annotated[int, Option(min=1, metavar="N", help="Average this many temporal crops.")] = 1,
+    min_familiarity: MinFamiliarity = None,
     timeline: Annotated[
         bool,
         Option(
@@ -117,7 +119,8 @@ def predict(
     poses = PoseOptions(
         estimator=estimator, pose_model=pose_model, max_people=max_people, trained_with=trained_with
     )
-    start_stream = partial(recognizer.stream, window, hop, together=together, unknown=True, delay=delay)
+    windows: Any = {"window": window, "hop": hop, "together": together, "min_familiarity": min_familiarity}
+    start_stream = partial(recognizer.stream, **windows, unknown=True, delay=delay)
     if camera is not None:
         with Camera(camera, poses) as opened:
             stream = start_stream(**reading_of(opened))
@@ -127,12 +130,12 @@ def predict(
         return print_live(stream, from_standard_input(stream, fps), top, events)
 
     faults: list[str] = []
-    clips = _read_all(recognizer, files, reading, poses, faults)
+    clips = read_all(recognizer, files, reading, poses, faults)
     rows: Iterable[Row]
     if timeline:
-        rows = (row for clip in clips for row in _segments(recognizer, clip, window, hop, together))
+        rows = (row for clip in clips for row in _segments(recognizer, clip, windows))
     else:
-        rows = _classify(recognizer, clips, crops, top)
+        rows = _classify(recognizer, clips, crops, top, min_familiarity)
     if overlay:
         rows = list(rows)
     if as_json:
@@ -141,15 +144,20 @@ def predict(
         print_csv(rows, ["file", *(field.name for field in fields(Segment))] if timeline else ())
     else:
         print_text(rows)
-    if faults:
-        raise ValueError(
-            faults[0] if len(faults) == 1 else "\n  ".join([f"{len(faults)} bad files:", *faults])
-        )
+    refuse(faults)
     if overlay:
         draw_overlay(files[0], poses, rows, overlay)
 
 
-def _read_all(
+def refuse(faults: list[str]) -> None:
+    """Raise one error for all the bad files, if there are any."""
+    if faults:
+        raise ValueError(
+            faults[0] if len(faults) == 1 else "\n  ".join([f"{len(faults)} bad files:", *faults])
+        )
+
+
+def read_all(
     recognizer: "Recognizer", files: list[Path], reading: Row, poses: "PoseOptions", faults: list[str]
 ) -> Iterator["Clip"]:
     """Each good clip, named by its path. A bad one goes into `faults`, and does not stop the rest."""
@@ -179,16 +187,16 @@ def _read_all(
             faults.append(str(error).replace(str(file), str(path)))
 
 
-def _segments(
-    recognizer: "Recognizer", clip: "Clip", window: int | None, hop: int | None, together: bool | None
-) -> list[Row]:
-    segments = recognizer.timeline(clip, window, hop, together=together)
+def _segments(recognizer: "Recognizer", clip: "Clip", windows: Row) -> list[Row]:
+    segments = recognizer.timeline(clip, **windows)
     if not segments:
         typer.echo(f"{clip.name}: no action was found", err=True)
     return [{"file": clip.name} | asdict(segment) for segment in segments]
 
 
-def _classify(recognizer: "Recognizer", clips: Iterable["Clip"], crops: int, top: int) -> Iterator[Row]:
-    for clip, prediction in recognizer.classify(clips, crops):
+def _classify(
+    recognizer: "Recognizer", clips: Iterable["Clip"], crops: int, top: int, min_familiarity: float | None
+) -> Iterator[Row]:
+    for clip, prediction in recognizer.classify(clips, crops, min_familiarity):
         recognizer.warn_if_long(clip, prediction)
         yield {"file": clip.name} | describe(prediction, top)

@@ -8,10 +8,17 @@ from collections.abc import Iterable, Sequence
 
 from astm_fast.data.protocols import NW_UCLA_CLASSES
 
+# The class folder that holds examples of what to reject, and the label of a rejected clip.
+UNKNOWN = "unknown"
+
 
 def class_key(name: str) -> str:
     """What two spellings of one class share, whatever their case, spacing or accents' form. 1.0 is 1."""
     return re.sub(r"^(\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", name).casefold().strip())
+
+
+def is_unknown(name: str) -> bool:
+    return name.strip().casefold() == UNKNOWN
 
 
 def choose_labels(

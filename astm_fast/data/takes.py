@@ -124,12 +124,16 @@ def _in_usual_distances(poses: np.ndarray) -> np.ndarray:
 
 
 def _nearest_pairs(rows: np.ndarray) -> np.ndarray:
-    """Each row with the nearest other one, (pairs, 2), where that shows the same motion."""
+    """Each row with the nearest other one, (pairs, 2), where that shows the same motion.
+
+    The usual distance is here the median, since a few clips from another view would inflate a mean.
+    """
     norms = np.square(rows).sum(1)
-    squares = norms - 2 * rows @ rows.T
+    squares = norms[:, None] + norms - 2 * rows @ rows.T
+    usual = np.median(squares[np.triu_indices(len(rows), 1)])
     np.fill_diagonal(squares, np.inf)
     pairs = np.stack([np.arange(len(rows)), squares.argmin(1)], axis=1)
-    return pairs[squares.min(1) + norms < _SAME_MOTION**2]
+    return pairs[squares.min(1) < _SAME_MOTION**2 * usual]
 
 
 def _mean(values: np.ndarray, axis: int | tuple[int, ...]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """What all engines share: from repaired clips to a run's scores. Evaluation and prediction both come here."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -9,6 +10,7 @@ import numpy as np
 
 from astm_fast.data.pipeline.options import Crop
 from astm_fast.data.pipeline.preprocessing import RepairedClip
+from astm_fast.runs.answers import answer
 from astm_fast.runs.spec import RunSpec
 from astm_fast.runs.tasks import NotFiniteError, Scores
 
@@ -20,7 +22,7 @@ InputMaker = Callable[[str, Crop], Any]
 
 
 class BatchScores(NamedTuple):
-    """Of N clips: calibrated, fused `logits` (N, classes), their `familiarity` (N,), and each member's own.
+    """Of N clips: calibrated, fused `logits` (N, outputs), their `familiarity` (N,), and each member's own.
 
     With a class for each frame, the logits are (N, classes, steps).
     """
@@ -49,10 +51,16 @@ class Engine(ABC):
         """The graphs of each block of that member, for the clip's main person."""
         raise ValueError("an export holds no graphs to look at; load the run itself")
 
+    def serving(self, spec: RunSpec) -> "Engine":
+        """An engine that shares these models, for another description of them."""
+        engine = copy.copy(self)
+        engine.spec = spec
+        return engine
+
     def probabilities(self, clips: Sequence[RepairedClip], crops: int = 1) -> Scores:
         """Of any number of clips. This is the `Scorer` that a task is given."""
         if not clips:
-            return Scores(np.zeros((0, len(self.spec.classes))), np.zeros(0))
+            return Scores(np.zeros((0, len(self.spec.outputs))), np.zeros(0))
         size = self.batch_size
         batches = [self.score(clips[start : start + size], crops) for start in range(0, len(clips), size)]
         logits = np.concatenate([batch.logits for batch in batches])
@@ -69,7 +77,7 @@ class Engine(ABC):
     def score_inputs(self, make_input: InputMaker, crops: int = 1) -> BatchScores:
         """`score`, for a caller who makes the model input."""
         make_input = cache(make_input)  # members may share their streams
-        logits, embeddings, familiarities = [], [], []
+        logits, embeddings = [], []
         for i, member in enumerate(self.spec.members):
             outputs = [self.run_member(i, make_input(member.streams, (crop, crops))) for crop in range(crops)]
             own_logits, own = (
@@ -77,7 +85,4 @@ class Engine(ABC):
             )
             logits.append(own_logits)
             embeddings.append(own)
-            familiarities.append(
-                member.prototypes.familiarity(own) if member.prototypes else np.ones(len(own))
-            )
-        return BatchScores(self.spec.fuse(logits), self.spec.mean(familiarities), logits, embeddings)
+        return BatchScores(*answer(self.spec, logits, embeddings), logits, embeddings)

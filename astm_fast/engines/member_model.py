@@ -12,7 +12,7 @@ from astm_fast.models.network import Network
 from astm_fast.nn import Graphs
 from astm_fast.nn.spatial import collecting_graphs
 
-# Prototypes hold a square matrix of the embedding's width.
+# Prototypes hold dozens of vectors of the embedding's width. A judgement.
 _WIDEST_EMBEDDING = 2048
 # What the classifiers have read in the current call. Each thread has its own.
 _classifier_inputs: ContextVar[list[Tensor] | None] = ContextVar("classifier_inputs", default=None)

@@ -32,7 +32,8 @@ class Evaluator:
     """A run and the clips to score it on: by default the test clips that were set aside when it began.
 
     Other `data` is scored on its own test split or, if it has no splits, on all clips that the run has not
-    seen. `members` keeps only the members of those names. `precision` is the `Recognizer`'s,
+    seen. `members` keeps only the members of those names. `precision` and `min_familiarity` are the
+    `Recognizer`'s,
     and the other options are those of `ReadOptions`.
     """
 
@@ -52,10 +53,11 @@ class Evaluator:
         annotations: str | os.PathLike[str] | None = None,
         tier: str | None = None,
         precision: str = "fp32",
+        min_familiarity: float | None = None,
     ) -> None:
         if split not in SPLITS:
             raise ValueError(f"unknown split {split!r}; expected one of {', '.join(SPLITS)}")
-        self.device, self.precision = choose_device(device), precision
+        self.device, self.precision, self.min_familiarity = choose_device(device), precision, min_familiarity
         self.checkpoint = _with_members(load_checkpoint(run), members)
         self.run = RunFolder(run)
         if data is None and not self.run.exists():
@@ -100,7 +102,13 @@ class Evaluator:
     def timelines(self) -> TimelineScores:
         copies = int(self._seen.copies(self.store, self.indices).sum())
         return score_recordings(
-            self.checkpoint, self.store, self.indices, self.device, copies, self.precision
+            self.checkpoint,
+            self.store,
+            self.indices,
+            self.device,
+            copies,
+            self.precision,
+            self.min_familiarity,
         )
 
     def scores(self, corruption: str | None = None, crops: int = 1, seed: int = 0) -> Scores:
@@ -116,6 +124,7 @@ class Evaluator:
             crops,
             seed,
             self.precision,
+            self.min_familiarity,
         )
 
     def _open(self, data: Data | None, given: dict[str, Any]) -> ClipStore:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from astm_fast.checkpoint import Checkpoint
-from astm_fast.data.classes import class_key
+from astm_fast.data.classes import class_key, is_unknown
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.options import Crop
+from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.store import ClipStore
 from astm_fast.distributed import from_each_process, own_share
 from astm_fast.engines.pytorch import TorchEngine
@@ -23,17 +24,20 @@ from astm_fast.evaluation.metrics import (
     confusion_matrix,
     wilson_interval,
 )
+from astm_fast.runs.answers import answer
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Of the N clips in `ids`.
+    """Of the N clips in `ids`, which are at `indices` in their store, and of the run's classes.
 
     Attributes:
         labels: (N,), indices into `classes`.
         logits: (N, classes), fused with `weights` and calibrated.
         members: each member's own logits (N, classes), by its name.
         duplicate: (N,), true for a clip whose points the run has seen before.
+        known: (N,), as in a `Prediction`.
+        rejected: for each further clip, of the class "unknown", whether it is rightly not known.
     """
 
     ids: list[str]
@@ -43,13 +47,26 @@ class Scores:
     weights: list[float]
     classes: Sequence[str]
     duplicate: np.ndarray
+    indices: np.ndarray
+    known: np.ndarray
+    rejected: np.ndarray
 
     def summary(self) -> dict[str, Any]:
         """Scores as fractions: of the fusion, then under `members` of each member."""
+        examples = (
+            {"clips": len(self.rejected), "rejected": float(self.rejected.mean())}
+            if len(self.rejected)
+            else None
+        )
+        if not self.ids:
+            return {"clips": 0, "duplicates": 0, "unknown_examples": examples}
         members = zip(self.members.items(), self.weights, strict=True)
         by_class = class_scores(confusion_matrix(self.logits, self.labels))
         f1 = [scores["f1"] for scores in by_class if scores["f1"] is not None]
         return self._accuracy(self.logits) | {
+            "unknown": float((~self.known).mean()),
+            "top1_known": float((self.known & (self.logits.argmax(1) == self.labels)).mean()),
+            "unknown_examples": examples,
             "duplicates": int(self.duplicate.sum()),
             "untested": [name for label, name in enumerate(self.classes) if label not in self.labels],
             "macro_f1": sum(f1) / len(f1),
@@ -91,6 +108,7 @@ def score_clips(
     crops: int = 1,
     seed: int = 0,
     precision: str = "fp32",
+    min_familiarity: float | None = None,
 ) -> Scores:
     """Score the clips of `store` at `indices` (N,). Every process must call it.
 
@@ -101,8 +119,8 @@ def score_clips(
     """
     if crops < 1:
         raise ValueError(f"crops must be at least 1, not {crops}")
-    ids = [store.ids[i] for i in indices]
-    labels = _labels_in(checkpoint.classes, store, indices)
+    task = checkpoint.task.with_limit(min_familiarity)
+    labels = _labels_in(checkpoint.outputs, store, indices)
     engine = TorchEngine(checkpoint, device, precision)
     key = torch.tensor([seed, 0])
 
@@ -112,17 +130,42 @@ def score_clips(
 
     def score_batch(batch: Tensor) -> np.ndarray:
         scores = engine.score_inputs(lambda streams, crop: batcher(streams, crop)(batch, key), crops)
-        return np.stack([scores.logits, *scores.member_logits], axis=1)
+        own = scores.member_logits
+        if checkpoint.outputs != list(checkpoint.classes):
+            alone = [
+                replace(checkpoint, members=[replace(member, weight=1.0)], temperature=1.0)
+                for member in checkpoint.members
+            ]
+            own = [answer(run, [own[i]], [scores.embeddings[i]])[0] for i, run in enumerate(alone)]
+        return np.concatenate([scores.familiarity[:, None], scores.logits, *own], axis=1)
 
     rows = map_batches(score_batch, indices, engine.batch_size)
-    fused, *member_logits = rows.swapaxes(0, 1).copy()
+    fused, *member_logits = np.split(rows[:, 1:], 1 + len(checkpoint.members), axis=1)
     members = {member.name: logits for member, logits in zip(checkpoint.members, member_logits, strict=True)}
     for name, logits in members.items():
         if (bad := ~np.isfinite(logits).all(1)).any():
-            raise FloatingPointError(f"member {name} gives clip {ids[bad.argmax()]} non-finite scores")
-    weights = [member.weight for member in checkpoint.members]
-    duplicate = np.isin(store.digests[indices], seen)
-    return Scores(ids, labels, fused, members, weights, checkpoint.classes, duplicate)
+            clip = store.ids[indices[bad.argmax()]]
+            raise FloatingPointError(f"member {name} gives clip {clip} non-finite scores")
+    clips = repaired(store, checkpoint.preprocessing)
+    odd = [bool(task.oddity(clips[i].points)) for i in indices]
+    known, taught = np.where(odd, 0, rows[:, 0]) >= task.min_familiarity, labels >= 0
+    return Scores(
+        [store.ids[i] for i in indices[taught]],
+        labels[taught],
+        fused[taught],
+        {name: logits[taught] for name, logits in members.items()},
+        [member.weight for member in checkpoint.members],
+        checkpoint.outputs,
+        np.isin(store.digests[indices[taught]], seen),
+        indices[taught],
+        known[taught],
+        ~known[~taught],
+    )
+
+
+def is_rejected(name: str, classes: Sequence[str]) -> bool:
+    """Whether the data's class `name` holds what a run with these `classes` should reject."""
+    return is_unknown(name) and not any(map(is_unknown, classes))
 
 
 def class_numbers(classes: Sequence[str], names: Iterable[str]) -> dict[str, int]:
@@ -132,12 +175,16 @@ def class_numbers(classes: Sequence[str], names: Iterable[str]) -> dict[str, int
     numbers = {}
     for name in sorted(set(names)):
         if (number := exact.get(name, alike.get(class_key(name)))) is None:
-            raise ValueError(f"the data has classes that the run does not know, such as {name!r}")
+            raise ValueError(
+                f"the data has classes that the run does not know, such as {name!r}; "
+                "to score them as what it should reject, name their class unknown"
+            )
         numbers[name] = number
     return numbers
 
 
 def _labels_in(classes: Sequence[str], store: ClipStore, indices: np.ndarray) -> np.ndarray:
+    """It is -1 for a clip to reject."""
     names = [store.classes[label] for label in store.labels[indices]]
-    numbers = class_numbers(classes, names)
-    return np.array([numbers[name] for name in names])
+    numbers = class_numbers(classes, (name for name in set(names) if not is_rejected(name, classes)))
+    return np.array([numbers.get(name, -1) for name in names])

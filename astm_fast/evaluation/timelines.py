@@ -10,7 +10,7 @@ import torch
 from astm_fast.checkpoint import Checkpoint
 from astm_fast.data.store import ClipStore
 from astm_fast.engines.pytorch import TorchEngine
-from astm_fast.evaluation.scores import class_numbers
+from astm_fast.evaluation.scores import class_numbers, is_rejected
 from astm_fast.evaluation.segment_metrics import Timelines, score_timelines
 from astm_fast.inference.segments import Segment
 from astm_fast.inference.timeline import find_actions
@@ -37,15 +37,21 @@ def score_recordings(
     device: torch.device,
     duplicates: int = 0,
     precision: str = "fp32",
+    min_familiarity: float | None = None,
 ) -> TimelineScores:
     """Find the actions in the recordings of `store` at `indices`, as `Recognizer.timeline` does."""
     assert store.annotations is not None
     engine, classes = TorchEngine(checkpoint, device, precision), checkpoint.task.actions
     labels = {action.label for i in indices for action in store.annotations[i].actions}
+    labels -= {label for label in labels if is_rejected(label, classes)}
     taught = {label: classes[number] for label, number in class_numbers(classes, labels).items()}
     timelines = []
     for i in indices:
-        true = [Segment(start, end, taught[label]) for start, end, label in store.annotations[i].actions]
-        found = find_actions(engine, store[i])
+        true = [
+            Segment(start, end, taught[label])
+            for start, end, label in store.annotations[i].actions
+            if label in taught
+        ]
+        found = find_actions(engine, store[i], min_familiarity=min_familiarity)
         timelines.append(Timelines(store.ids[i], true, found, 0, int(store.frames[i])))
     return TimelineScores(timelines, duplicates, classes)

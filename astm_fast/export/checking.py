@@ -28,6 +28,7 @@ def answers(
     if run.task.per_frame:
         by_step = recognizer.engine.probabilities(repaired).probabilities.swapaxes(1, 2)
         probabilities = steps_to_frames(run, batch.shape[2]) @ by_step
+        probabilities[[bool(run.task.oddity(clip.points)) for clip in repaired]] = run.task.background
         familiarity = 1 - probabilities[..., -1]
     else:
         predictions = [prediction for _, prediction in recognizer.classify(clips)]

@@ -56,33 +56,24 @@ class Pipeline(nn.Module):
             points = to_pixels(points, preprocessing.dims, self.picture)
         repaired, windows = repair_batch(points, layout, preprocessing, fps=fps)
         x = model_input_reference(repaired, windows, None, layout, preprocessing, self.networks.streams)
-        logits, embeddings = self.networks.by_member(x)
-        probabilities = logits.softmax(1)
+        logits, familiarity, embeddings = self.networks.by_member(x)
+        probabilities, bodies = logits.softmax(1), repaired[:, 0, :, :, : preprocessing.dims]
+        usual = torch.ones_like(familiarity, dtype=torch.bool)
+        if run.posture and (self.all_outputs or run.task.per_frame):
+            usual = run.posture.reasons(bodies, windows[:, FRAMES], layout) == 0
+        familiarity = torch.where(usual, familiarity, 0)
         if run.task.per_frame:
             to_frames = probabilities.new_tensor(steps_to_frames(run, points.shape[2]))
-            probabilities = to_frames @ probabilities.transpose(1, 2)
-
-        bodies = repaired[:, 0, :, :, : preprocessing.dims]
-        outputs = [probabilities]
-        if self.all_outputs:
-            familiarity = (
-                1 - probabilities[..., -1]
-                if run.task.per_frame
-                else self._familiarity(embeddings, bodies, windows[:, FRAMES])
+            probabilities = torch.where(
+                usual[:, None, None],
+                to_frames @ probabilities.transpose(1, 2),
+                probabilities.new_tensor(run.task.background),
             )
-            outputs += [familiarity, torch.cat(embeddings, 1)]
+            familiarity = 1 - probabilities[..., -1]
+
+        outputs = (
+            [probabilities, familiarity, torch.cat(embeddings, 1)] if self.all_outputs else [probabilities]
+        )
         nobody = bodies[..., 0].isnan().flatten(1).all(1)
         outputs = [torch.where(nobody.reshape(-1, *[1] * (y.ndim - 1)), torch.nan, y) for y in outputs]
         return tuple(outputs) if self.all_outputs else outputs[0]
-
-    def _familiarity(self, embeddings: list[Tensor], bodies: Tensor, frames: Tensor) -> Tensor:
-        run = self.run
-        familiarity = run.mean(
-            [
-                member.prototypes.familiarity(own) if member.prototypes else torch.ones_like(own[:, 0])
-                for member, own in zip(run.members, embeddings, strict=True)
-            ]
-        )
-        if run.posture is None:
-            return familiarity
-        return torch.where(run.posture.reasons(bodies, frames, run.layout) == 0, familiarity, 0)

@@ -7,6 +7,7 @@ from astm_fast.bindings.streams import parse_streams, stream_channels
 from astm_fast.checkpoint import Checkpoint
 from astm_fast.engines.member_model import MemberModel
 from astm_fast.inference.recognizer import Recognizer
+from astm_fast.runs.answers import answer
 
 
 def checkpoint_of(recognizer: Recognizer) -> Checkpoint:
@@ -36,14 +37,15 @@ class Networks(nn.Module):
         self.eval()
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        logits, embeddings = self.by_member(x)
+        logits, _, embeddings = self.by_member(x)
         return logits, torch.cat(embeddings, 1)
 
-    def by_member(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The same, with the members' embeddings apart."""
+    def by_member(self, x: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The logits, the familiarity but for the posture, and the members' embeddings apart."""
         streams = dict(zip(self.streams, x.split(self.channels, 1), strict=True))
         outputs = [
             model(x if names == self.streams else torch.cat([streams[name] for name in names], 1))
             for model, names in zip(self.models, self.wanted, strict=True)
         ]
-        return self.run.fuse([logits for logits, _ in outputs]), [embedding for _, embedding in outputs]
+        logits, embeddings = map(list, zip(*outputs, strict=True))
+        return *answer(self.run, logits, embeddings), embeddings

@@ -171,7 +171,7 @@ def _network(recognizer: Recognizer, suffix: str) -> Exported:
 def _metadata(recognizer: Recognizer) -> dict[str, Any]:
     run = recognizer.checkpoint
     return {
-        "classes": list(run.classes),
+        "classes": run.outputs,
         "layout": run.layout.to_dict(),
         "frame_rate": run.frame_rate,
         "astm_fast": __version__,

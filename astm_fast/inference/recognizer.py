@@ -1,9 +1,11 @@
 """A trained run, ready to classify raw points."""
 
+import copy
 import os
 import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,15 @@ from astm_fast.data.clip import Clip
 from astm_fast.data.pipeline.options import Picture
 from astm_fast.data.pipeline.preprocessing import RepairedClip, repair_clip
 from astm_fast.data.readers.errors import naming
-from astm_fast.engines.choice import engine_for, load_run
+from astm_fast.engines.choice import engine_for, load_run, save_run
+from astm_fast.engines.engine import Engine
 from astm_fast.inference.segments import Segment
 from astm_fast.inference.sources import SourceReader
 from astm_fast.inference.stream import Stream
 from astm_fast.inference.timeline import find_actions, in_file_terms
 from astm_fast.layouts import LayoutLike
 from astm_fast.runs import RunSpec
+from astm_fast.runs.answers import check_new_class, with_class
 from astm_fast.runs.prediction import Prediction, at_least_one
 
 # A clip is taken for several actions beyond these multiples of the typical and of a long training clip.
@@ -34,6 +38,7 @@ class Recognizer:
     model's, if the number of joints fits), and `scored` says whether the third of three channels is a
     confidence. `fps` states its frame rate, which is otherwise the file's, or else the run's. For points from
     0 to 1, `picture` states the picture's width and height, whose shape is otherwise guessed from the bones.
+    `min_familiarity` is the limit from which a clip or a window is known; by default 0.5.
 
     Args:
         run: a checkpoint, which runs in PyTorch, or an export, which needs none. `load` takes their paths.
@@ -52,9 +57,11 @@ class Recognizer:
     """
 
     def __init__(self, run: RunSpec, device: Any = "cpu", precision: str = "fp32") -> None:
-        self.engine = engine_for(run, device, precision)
-        self.checkpoint = self.engine.spec
-        self.task, self.read = self.checkpoint.task, SourceReader(self.checkpoint)
+        self._use(engine_for(run, device, precision))
+
+    def _use(self, engine: Engine) -> None:
+        run = engine.spec
+        self.engine, self.checkpoint, self.task, self.read = engine, run, run.task, SourceReader(run)
         self.classes, self.typical_frames = self.task.actions, run.typical_frames
         self.layout, self.preprocessing = run.layout, run.preprocessing
 
@@ -63,11 +70,49 @@ class Recognizer:
         """Open a run's folder, a checkpoint file or an `.astm` export."""
         return cls(load_run(run), device, precision)
 
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Write what `load` opens, and return the file.
+
+        Args:
+            path: a folder or a `.safetensors` file; or an `.astm` file, if this came from one.
+        """
+        return save_run(self.checkpoint, path)
+
+    def with_class(self, name: str, clips: Iterable[Any], **reading: Any) -> "Recognizer":
+        """A recognizer that also knows the class `name`, with no training. This one stays as it is.
+
+        Args:
+            name: the new class, which comes last in `classes`. "unknown" adds examples of what to reject.
+            clips: sources that show it; three or more, and best of different people.
+            **reading: `layout`, `scored`, `fps` and `picture`, as for `predict`.
+
+        Example:
+            >>> recognizer.with_class("bow", ["a.npy", "b.npy", "c.npy"]).save("more")  # doctest: +SKIP
+        """
+        check_new_class(self.checkpoint, name)
+        repaired = [
+            repair_clip(clip, self.layout, self.preprocessing) for clip in self._read_each(clips, **reading)
+        ]
+        if not repaired:
+            raise ValueError(f"the class {name!r} needs at least one clip")
+        size = self.engine.batch_size
+        batches = [
+            self.engine.score(repaired[i : i + size]).embeddings for i in range(0, len(repaired), size)
+        ]
+        embeddings = [np.concatenate(own) for own in zip(*batches, strict=True)]
+        if not all(np.isfinite(own).all() for own in embeddings):
+            raise ValueError(f"the model's scores for the clips of {name!r} are not finite")
+        bodies = [clip.points[0, :, :, : self.preprocessing.dims] for clip in repaired]
+        recognizer = copy.copy(self)
+        recognizer._use(self.engine.serving(with_class(self.checkpoint, name, embeddings, bodies)))
+        return recognizer
+
     def predict(
         self,
         source: Any,
         *,
         crops: int = 1,
+        min_familiarity: float | None = None,
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
@@ -75,7 +120,9 @@ class Recognizer:
     ) -> Prediction:
         """Classify one clip, averaging the logits of `crops` temporal crops."""
         ((clip, prediction),) = self.classify(
-            [self.read(source, layout=layout, scored=scored, fps=fps, picture=picture)], crops
+            [self.read(source, layout=layout, scored=scored, fps=fps, picture=picture)],
+            crops,
+            min_familiarity,
         )
         return self._with_warnings(clip, prediction)
 
@@ -84,28 +131,25 @@ class Recognizer:
         sources: Iterable[Any],
         *,
         crops: int = 1,
+        min_familiarity: float | None = None,
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
         picture: Picture | None = None,
     ) -> list[Prediction]:
         """`predict` for each source, in order. Their lengths may differ; only a few are in memory at once."""
-        if isinstance(sources, str | os.PathLike | Clip):
-            raise TypeError("expected several sources, such as a list of paths; `predict` takes a single one")
+        clips = self._read_each(sources, layout=layout, scored=scored, fps=fps, picture=picture)
+        answers = self.classify(clips, crops, min_familiarity)
+        return [self._with_warnings(clip, prediction) for clip, prediction in answers]
 
-        def clips() -> Iterator[Clip]:
-            for index, source in enumerate(sources):
-                with naming(f"clip {index}"):
-                    clip = self.read(source, layout=layout, scored=scored, fps=fps, picture=picture)
-                yield clip
-
-        return [self._with_warnings(clip, prediction) for clip, prediction in self.classify(clips(), crops)]
-
-    def classify(self, clips: Iterable[Clip], crops: int = 1) -> Iterator[tuple[Clip, Prediction]]:
+    def classify(
+        self, clips: Iterable[Clip], crops: int = 1, min_familiarity: float | None = None
+    ) -> Iterator[tuple[Clip, Prediction]]:
         """Clips that came from `read`, each with its prediction, worked out in batches as they are needed."""
         remaining, crops = iter(clips), at_least_one("crops", crops)
+        task = self.task.with_limit(min_familiarity)
         while batch := list(islice(remaining, self.engine.batch_size)):
-            yield from zip(batch, self.task.classify(self.engine.probabilities, batch, crops), strict=True)
+            yield from zip(batch, task.classify(self.engine.probabilities, batch, crops), strict=True)
 
     def embed(
         self,
@@ -153,6 +197,7 @@ class Recognizer:
         hop: int | None = None,
         *,
         together: bool | None = None,
+        min_familiarity: float | None = None,
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
@@ -164,7 +209,7 @@ class Recognizer:
         `fps` replaces the recording's time stamps. With neither, it is taken to have the run's frame rate.
         """
         clip = self.read(source, layout=layout, scored=scored, fps=fps, picture=picture)
-        actions = find_actions(self.engine, clip, together, window, hop)
+        actions = find_actions(self.engine, clip, together, window, hop, min_familiarity)
         return [in_file_terms(action, clip, self.checkpoint.frame_rate) for action in actions]
 
     def warn_if_long(self, clip: Clip, prediction: Prediction) -> None:
@@ -188,6 +233,14 @@ class Recognizer:
                 stacklevel=3,
             )
         return prediction
+
+    def _read_each(self, sources: Iterable[Any], **reading: Any) -> Iterator[Clip]:
+        if isinstance(sources, str | os.PathLike | Clip):
+            raise TypeError("expected several sources, such as a list of paths; `predict` takes a single one")
+        for index, source in enumerate(sources):
+            with naming(f"clip {index}"):
+                clip = self.read(source, **reading)
+            yield clip
 
     def _repaired(self, source: Any, **reading: Any) -> RepairedClip:
         return repair_clip(self.read(source, **reading), self.layout, self.preprocessing)

@@ -54,7 +54,7 @@ class Stream:
     is the default for a model with several slots.
     Someone who does nothing that the model knows gets no answer or, with `unknown`, one that is not `known`.
     A frame is settled, for the events, once `delay` more have been seen. `fps` is the camera's frame rate.
-    `layout`, `scored` and `picture` are as for `Recognizer.predict`.
+    `min_familiarity`, `layout`, `scored` and `picture` are as for `Recognizer.predict`.
 
     Attributes:
         events: the news of the latest frame: actions that have started or ended.
@@ -70,6 +70,7 @@ class Stream:
         smoothing: float = 0.6,
         together: bool | None = None,
         unknown: bool = False,
+        min_familiarity: float | None = None,
         delay: int | None = None,
         fps: float | None = None,
         layout: LayoutLike | None = None,
@@ -78,7 +79,7 @@ class Stream:
     ) -> None:
         if not 0 <= smoothing < 1:
             raise ValueError(f"smoothing must be at least 0 and below 1, not {smoothing!r}")
-        self._engine, self._task = engine, engine.spec.task
+        self._engine, self._task = engine, engine.spec.task.with_limit(min_familiarity)
         self.smoothing, self.unknown, self.together = smoothing, unknown, self._task.together(together)
         self.events: list[Event] = []
         self.actions: dict[Hashable, Event] = {}
@@ -232,6 +233,7 @@ class Stream:
             familiarity=raw.familiarity + self.smoothing * (earlier.familiarity - raw.familiarity),
             oddity=raw.oddity,
             frames=raw.frames,
+            min_familiarity=raw.min_familiarity,
         )
 
     def _report(self, event: Event, person: Hashable) -> None:

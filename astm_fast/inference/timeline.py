@@ -10,6 +10,7 @@ from astm_fast.data.clip import Clip
 from astm_fast.engines.engine import Engine
 from astm_fast.inference.finder import ActionFinder
 from astm_fast.inference.segments import Event, Segment
+from astm_fast.runs.tasks import Task
 from astm_fast.runs.windows import LEAST_SEEN, SlidingWindows
 
 
@@ -19,9 +20,10 @@ def find_actions(
     together: bool | None = None,
     window: int | None = None,
     hop: int | None = None,
+    min_familiarity: float | None = None,
 ) -> list[Segment]:
     """Those of a clip in the model's form, by their start. Frames are indices into its points."""
-    task = engine.spec.task
+    task = engine.spec.task.with_limit(min_familiarity)
     sliding = task.sliding(clip.fps, window, hop)
     if sliding.hop > sliding.window:
         raise ValueError(f"a hop of {sliding.hop} frames would skip some between windows of {sliding.window}")
@@ -35,7 +37,7 @@ def find_actions(
             person_id = None if ids is None else ids[first] or None
             actions += [
                 Segment(event.start, event.end, event.label, event.confidence, person, person_id=person_id)
-                for event in _events(engine, clip.points[people], seen, first, last, sliding)
+                for event in _events(engine, task, clip.points[people], seen, first, last, sliding)
                 if event.end is not None
             ]
     return sorted(actions, key=lambda action: action.start)
@@ -62,12 +64,18 @@ def _tracks(seen: np.ndarray, ids: np.ndarray | None, absence: int) -> list[tupl
 
 
 def _events(
-    engine: Engine, points: np.ndarray, seen: np.ndarray, first: int, last: int, sliding: SlidingWindows
+    engine: Engine,
+    task: Task,
+    points: np.ndarray,
+    seen: np.ndarray,
+    first: int,
+    last: int,
+    sliding: SlidingWindows,
 ) -> Iterator[Event]:
     """A track goes through the model a batch of windows at a time, so that its length costs no memory."""
     if last - first < sliding.rules.shortest:
         return
-    task, step = engine.spec.task, engine.batch_size * sliding.hop
+    step = engine.batch_size * sliding.hop
     finder = ActionFinder(task.actions, sliding, first)
     for end in [*range(first + sliding.window + sliding.lookahead - sliding.hop + step, last, step), last]:
         due = finder.due(end, final=end == last)

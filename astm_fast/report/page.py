@@ -179,7 +179,7 @@ def _confused_clips(evaluator: Evaluator, scores: Scores) -> list[dict[str, Any]
     shown = _SHOWN_CLIPS if mistakes > _SHOWN_CLIPS // 2 else _SHOWN_CLIPS // 2
     return [
         {
-            "svg": Markup(clip_svg(_for_drawing(_clip(evaluator, row), evaluator))),
+            "svg": Markup(clip_svg(_for_drawing(evaluator.store[scores.indices[row]], evaluator))),
             "id": scores.ids[row],
             "right": right,
             "truth": (scores.classes[scores.labels[row]], of_truth[row]),
@@ -187,10 +187,6 @@ def _confused_clips(evaluator: Evaluator, scores: Scores) -> list[dict[str, Any]
         }
         for right, _, _, row in sorted(ranked)[:shown]
     ]
-
-
-def _clip(evaluator: Evaluator, row: int) -> Clip:
-    return evaluator.store[evaluator.indices[row]]
 
 
 def _for_drawing(clip: Clip, evaluator: Evaluator) -> Clip:
@@ -201,7 +197,7 @@ def _for_drawing(clip: Clip, evaluator: Evaluator) -> Clip:
 
 def _robustness(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
     rows = np.sort(np.random.default_rng(0).permutation(len(scores.ids))[:_CORRUPTED_CLIPS])
-    sample = (evaluator.checkpoint, evaluator.store, evaluator.indices[rows], np.zeros(0, np.uint64))
+    sample = (evaluator.checkpoint, evaluator.store, scores.indices[rows], np.zeros(0, np.uint64))
     corruptions = corruptions_for(evaluator.store.layout)
     logits = {"clean": scores.logits[rows]}
     logits |= {name.upper(): score_clips(*sample, evaluator.device, name).logits for name in corruptions}
@@ -212,7 +208,7 @@ def _robustness(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
 def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any] | None:
     """The first member's graphs for the clip of which the run is surest, in the block that uses `C` most."""
     row = int(_probabilities(scores)[np.arange(len(scores.ids)), scores.labels].argmax())
-    clip = _clip(evaluator, row)
+    clip = evaluator.store[scores.indices[row]]
     blocks = Recognizer(evaluator.checkpoint).graphs(clip)
     # A model of the user's may pool the joints, and a graph over those pools cannot be drawn on the skeleton.
     drawable = [

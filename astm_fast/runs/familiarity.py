@@ -1,33 +1,39 @@
-"""Whether a clip is like anything that a model was taught: by its embedding, and by the body itself.
-
-A checkpoint stores both tests. They hold means over classes, and nothing of any one clip.
-"""
+"""Whether a clip is like anything that a model was taught: by its likeness to a class, and by its body."""
 
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from astm_fast.data.array_ops import Array, arange, cast, matmul, namespace, permute, take_frames
+from astm_fast.data.array_ops import Array, arange, cast, namespace, permute, take_frames
 from astm_fast.data.pipeline.gaps import seen_in
 from astm_fast.data.ranking import squared_ranges
 from astm_fast.layouts import Layout, parts
 
-# A clip is known from this familiarity up; the typical training clip has about 1. Chosen on held-out parts of
-# training splits.
+# A clip is known from this familiarity up, unless the caller sets another limit. `Likeness` gives it meaning.
 KNOWN = 0.5
 UPSIDE_DOWN, LYING, SCATTERED, STILL = "upside down", "lying", "not a body", "motionless"
 REASONS = (None, UPSIDE_DOWN, LYING, SCATTERED, STILL)
 
-# At most this share of the augmented training clips has an unknown embedding. A judgement.
-_MOST_UNKNOWN = 0.02
-# A class that was not learnt has a cosine near 0, and would make every clip familiar. A judgement.
-_LEAST_COSINE = 0.5
-# These only keep degenerate data from dividing by zero.
-_LEAST_VARIANCE_SHARE, _LEAST_SCALE, _EPSILON, _TINY = 1e-4, 1e-3, 1e-12, 1e-30
+# This only keeps degenerate data from dividing by zero.
+_TINY = 1e-30
+# Either test leaves at most this share of the training clips unknown. A judgement.
+_MOST_UNKNOWN = 0.01
+# Keeps rounding from putting the last of those clips below the limit.
+_SLACK = 0.99
+
+# `Likeness`'s rule: the limit is this share of the likeness that nine in ten held-out training clips reach.
+# The margin is for new people, and for clips that the network has not fitted. It was chosen on validation
+# tasks with people and classes left out, to keep 92% of the taught clips.
+_MARGIN, _LOW_SHARE = 0.84, 0.1
+# Takes that are all alike say little about the next person, so the limit stays within these shares of the
+# typical likeness. The upper was chosen with the margin, and the lower only keeps it above 0.
+_LIMIT_RANGE = (0.1, 0.68)
+# With one clip a class, none can be held out. Two clips a class gave about this low and typical likeness.
+_OF_SINGLE_CLIPS = (0.3, 0.6)
 
 # `Posture`'s rule. The next three were chosen on held-out thirds of the training splits of six data sets.
 # A posture is taught if this share of any one class has it. At 0.05, tracking errors set JHMDB's limits.
@@ -47,54 +53,29 @@ _LEAST_BONES = 8
 _LEAST_HEIGHT = 0.55
 
 
-@dataclass(frozen=True, eq=False)
-class Prototypes:
-    """The mean embedding of each class, in a space where clips vary alike in all directions within a class.
-
-    `(embedding - centre) @ whitening` leads there. `directions` (classes, C) are the means as unit vectors,
-    each divided by the cosine that its typical training clip has with it.
+class Likeness(NamedTuple):
+    """The likenesses to a class that have the familiarities `KNOWN` and 1. The defaults change no likeness.
 
     Example:
-        >>> Prototypes.fit(embeddings, labels).familiarity(new_embeddings) >= KNOWN  # doctest: +SKIP
+        >>> Likeness(limit=0.3, typical=0.8).familiarity(np.array([0, 0.3, 0.8])).tolist()
+        [0.0, 0.5, 1.0]
     """
 
-    centre: np.ndarray
-    whitening: np.ndarray
-    directions: np.ndarray
+    limit: float = KNOWN
+    typical: float = 1.0
 
     @classmethod
-    def fit(cls, embeddings: np.ndarray, labels: np.ndarray, slack: float = 1.0) -> "Prototypes":
-        """Fit to the `embeddings` (N, C) and `labels` (N,) of augmented training clips.
+    def fit(cls, held_out: np.ndarray, fitted: np.ndarray) -> "Likeness":
+        """From training clips' likenesses (N,) to prototypes that were made without them, and with them."""
+        low, typical = np.quantile(held_out, [_LOW_SHARE, 0.5]) if len(held_out) else _OF_SINGLE_CLIPS
+        limit = min(_MARGIN * low, _SLACK * np.quantile(fitted, _MOST_UNKNOWN, method="lower"))
+        typical = max(float(typical), _LIMIT_RANGE[0])
+        return cls(round(typical * float(np.clip(limit / typical, *_LIMIT_RANGE)), 4), round(typical, 4))
 
-        Every familiarity is multiplied by `slack`.
-        """
-        embeddings = embeddings.astype(np.float64)
-        classes, labels = np.unique(labels, return_inverse=True)
-        means = np.stack([embeddings[labels == i].mean(0) for i in range(len(classes))])
-        residuals = embeddings - means[labels]
-        variances, axes = np.linalg.eigh(residuals.T @ residuals / len(residuals))
-        # A few hundred clips leave the smallest variances too small, so all get the mean one added.
-        variances += max(variances.mean(), _LEAST_VARIANCE_SHARE * means.var(0).mean(), _EPSILON)
-        whitening = (axes * (variances / variances.min()) ** -0.5) @ axes.T
-        centre = means.mean(0)
-        directions = _unit((means - centre) @ whitening)
-        # Some classes are tighter than others, so each is measured by its own clips.
-        own = (_unit((embeddings - centre) @ whitening) * directions[labels]).sum(1)
-        medians = np.array([np.median(own[labels == i]) for i in range(len(classes))])
-        directions /= medians.clip(min=_LEAST_COSINE)[:, None]
-        cosines = cls(centre, whitening, directions).familiarity(embeddings)
-        typical = max(min(np.median(cosines), np.quantile(cosines, _MOST_UNKNOWN) / KNOWN), _LEAST_SCALE)
-        return cls(*(part.astype(np.float32) for part in (centre, whitening, directions * slack / typical)))
-
-    def familiarity(self, embeddings: Array) -> Array:
-        """Of each row of `embeddings` (N, C), an array or a tensor: 0 for no likeness to any class."""
-        whitened = matmul(embeddings - cast(self.centre, embeddings), cast(self.whitening, embeddings))
-        cosines = matmul(_unit(whitened), cast(self.directions, embeddings).T)
-        return namespace(cosines).amax(cosines, axis=1).clip(min=0)
-
-
-def _unit(vectors: Array) -> Array:
-    return vectors / namespace(vectors).sqrt((vectors * vectors).sum(1))[:, None].clip(min=_EPSILON)
+    def familiarity(self, likeness: Array) -> Array:
+        """Of an array or a tensor. It is linear on either side of the limit."""
+        above = KNOWN + (likeness - self.limit) * ((1 - KNOWN) / (self.typical - self.limit))
+        return namespace(likeness).where(likeness < self.limit, likeness * (KNOWN / self.limit), above)
 
 
 @dataclass(frozen=True)
@@ -136,24 +117,29 @@ class Posture:
             layout: their skeleton.
             up: the vertical axis, if they have one.
         """
-        clips = [_Bodies(body[None], np.array([len(body)])) for body in bodies]
-        mean_heights: Array = np.mean([clip.heights(up or 0)[0] for clip in clips], axis=0, dtype=np.float64)
-        heights = tuple(mean_heights.round(3).tolist())
+        heights = np.concatenate([_Bodies.of(body).heights(up or 0) for body in bodies]).mean(0, np.float64)
+        strictest = cls(up, tuple(heights.round(3).tolist()), 0.0, 0.0, math.inf)
+        return strictest.widened(bodies, labels, layout)
+
+    def widened(self, bodies: Sequence[np.ndarray], labels: np.ndarray, layout: Layout) -> "Posture":
+        """With a margin around these classes too. The arguments are those of `fit`."""
         # (clips, 2 ends, 3 measures). With the movement negated, more is stranger for all three.
-        measures = np.array(
-            [
-                np.broadcast_arrays(
-                    np.hstack(clip.tilts(layout, heights, up)), -clip.movement(), clip.scatter(layout)
-                )
-                for clip in clips
-            ]
-        ).swapaxes(1, 2)
+        measures = np.empty((len(bodies), 2, 3))
+        for row, clip in zip(measures, map(_Bodies.of, bodies), strict=True):
+            row[:, 0] = np.hstack(clip.tilts(layout, tuple(self.heights), self.up))
+            row[:, 1], row[:, 2] = -clip.movement(), clip.scatter(layout)
         extremes: list[Array] = [
             np.quantile(measures[labels == label], 1 - _TAUGHT_SHARE, axis=(0, 1), method="higher")
             for label in np.unique(labels)
         ]
+        extremes.append(np.quantile(measures.min(1), 1 - _MOST_UNKNOWN, axis=0, method="higher"))
         tilt, stillness, scatter = (np.max([*extremes, _ORDINARY], axis=0) + _MARGINS).round(3).tolist()
-        return cls(up, heights, scatter, min(tilt, 180.0), max(0.0, -stillness))
+        return replace(
+            self,
+            most_scatter=max(self.most_scatter, scatter),
+            most_tilt=max(self.most_tilt, min(tilt, 180.0)),
+            least_movement=min(self.least_movement, max(0.0, -stillness)),
+        )
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any], layout: Layout) -> "Posture":
@@ -244,6 +230,10 @@ class _Bodies:
         self.poses = (poses - (poses.sum(3) / self.joints.clip(min=1))[..., None]) * self.seen
         self.squares = (self.poses * self.poses).sum((0, 2, 3)) + _TINY
         self.radius = xp.sqrt(self.squares / self.joints.sum(1).clip(min=1))
+
+    @classmethod
+    def of(cls, body: np.ndarray) -> "_Bodies":
+        return cls(body[None], np.array([len(body)]))
 
     def heights(self, up: int) -> Array:
         """Of each joint (N, V), in radii."""

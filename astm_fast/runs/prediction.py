@@ -14,7 +14,7 @@ class Prediction:
 
     `left_out` lists, by their index in the clip, the people for whom the model had no slot. `familiarity`
     is about 1 for a clip like the training clips, and 0 for one with an `oddity`, such as "upside down".
-    `frames` is the clip's length without its padding.
+    `frames` is the clip's length without its padding. `min_familiarity` is the limit of `known`.
     """
 
     classes: Sequence[str]
@@ -24,11 +24,12 @@ class Prediction:
     familiarity: float = 1.0
     oddity: str | None = None
     frames: int = 0
+    min_familiarity: float = KNOWN
 
     @property
     def known(self) -> bool:
         """False if the clip is like nothing that the model was taught. `label` is then only the likeliest."""
-        return self.familiarity >= KNOWN
+        return self.familiarity >= self.min_familiarity
 
     @property
     def label(self) -> str:

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 
 from astm_fast import __version__
+from astm_fast.data.classes import is_unknown
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.layouts import Layout
-from astm_fast.runs.familiarity import Posture, Prototypes
+from astm_fast.runs.familiarity import Likeness, Posture
+from astm_fast.runs.prototypes import Prototypes
 from astm_fast.runs.tasks import ClipTask, FrameTask, Framing, Task
 
 # Of the description, which checkpoints and exports share.
@@ -20,6 +22,8 @@ _ADDED: dict[int, dict[str, Any]] = {
     2: {"run_id": None, "long_frames": 0, "temperature": 1.0, "posture": None},
     3: {"frame_rate": None, "reading": {}, "framing": None},
 }
+# What a description need not state, with the value that it then has.
+_OPTIONAL: dict[str, Any] = {"likeness": (), "added": (), "rejects": False}
 PROTOTYPES = "prototypes."
 
 
@@ -53,14 +57,17 @@ class RunSpec:
     """The description of a trained model or ensemble.
 
     Attributes:
-        classes: in the order of the logits. A run that learnt from recordings ends with the background.
+        classes: in the order of the models' logits. A run of recordings ends with the background.
         typical_frames, long_frames: the median and the 99th percentile of the lengths of its training clips,
             or of the actions in its recordings.
         run_id: ties it to the folder that lists those clips.
-        temperature, posture: from calibration, as the members' `prototypes`. Without, every clip is known.
+        temperature, posture, likeness: from calibration, as the members' `prototypes`. Without, every clip
+            is known.
         frame_rate: that of the training data, if it states one.
         reading: the decisions with which the training files were read.
         framing: the rules of a run that learnt from recordings.
+        added: the classes that came after training. They are the last of each member's prototypes.
+        rejects: a class named "unknown" is what to reject, and no action. Up to format 3 it was one.
     """
 
     layout: Layout
@@ -76,14 +83,29 @@ class RunSpec:
     frame_rate: float | None = None
     reading: dict[str, Any] = field(default_factory=dict)
     framing: Framing | None = None
+    likeness: Likeness = field(default_factory=Likeness)
+    added: Sequence[str] = ()
+    rejects: bool = True
+
+    @property
+    def rejected_columns(self) -> list[int]:
+        """The places, among the `classes` and then the `added` ones, of those that stand for "unknown"."""
+        names = (*self.classes, *self.added) if self.rejects and not self.framing else ()
+        return [column for column, name in enumerate(names) if is_unknown(name)]
+
+    @property
+    def outputs(self) -> list[str]:
+        """The classes of the run's own probabilities, in their order."""
+        rejected = self.rejected_columns
+        return [name for column, name in enumerate((*self.classes, *self.added)) if column not in rejected]
 
     @property
     def task(self) -> Task:
         """How its scores become answers: for whole clips, or for each frame."""
-        shared = self.layout, self.preprocessing, self.typical_frames, self.frame_rate
+        shared = self.layout, self.preprocessing, self.typical_frames, self.frame_rate, self.posture
         if self.framing:
             return FrameTask(list(self.classes[:-1]), *shared, self.framing)
-        return ClipTask(list(self.classes), *shared, self.posture)
+        return ClipTask(self.outputs, *shared)
 
     def mean(self, values: Sequence[Any]) -> Any:
         """The weighted mean of an array or a tensor from each member, in their order."""
@@ -110,6 +132,9 @@ def encode_spec(spec: RunSpec) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         "frame_rate": float(spec.frame_rate) if spec.frame_rate else None,
         "reading": spec.reading,
         "framing": asdict(spec.framing) if spec.framing else None,
+        "likeness": list(spec.likeness),
+        "added": list(spec.added),
+        "rejects": spec.rejects,
         "members": [
             {
                 "name": member.name,
@@ -137,6 +162,7 @@ def decode_spec(description: dict[str, Any], arrays: Mapping[str, np.ndarray]) -
         raise ValueError(f"its format version is {version}; upgrade astm-fast")
     for later in range(version + 1, FORMAT_VERSION + 1):
         description = description | _ADDED.get(later, {})
+    description = _OPTIONAL | description
     layout = Layout.from_dict(description["layout"])
     spec = RunSpec(
         layout,
@@ -150,6 +176,9 @@ def decode_spec(description: dict[str, Any], arrays: Mapping[str, np.ndarray]) -
         posture=Posture.from_dict(description["posture"], layout) if description["posture"] else None,
         reading=dict(description["reading"]),
         framing=Framing(**description["framing"]) if description["framing"] else None,
+        likeness=Likeness(*description["likeness"]),
+        added=tuple(description["added"]),
+        rejects=bool(description["rejects"]),
         **{key: description[key] for key in ("run_id", "long_frames", "temperature", "frame_rate")},
     )
     _check(spec)
@@ -164,7 +193,7 @@ def under(named: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 def _member(entry: dict[str, Any], prototypes: dict[str, np.ndarray]) -> MemberSpec:
     # The graph is never a string from the file, which a constructor might import.
     arguments = {key: value for key, value in dict(entry["config"]).items() if key != "graph"}
-    fitted = Prototypes(**prototypes) if prototypes else None
+    fitted = Prototypes.from_arrays(prototypes) if prototypes else None
     weight = float(entry["weight"])
     return MemberSpec(entry["name"], entry["streams"], weight, entry["architecture"], fitted, arguments)
 
@@ -175,6 +204,11 @@ def _check(spec: RunSpec) -> None:
         raise ValueError("it has no member with a positive fusion weight")
     if any(member.arguments.get("num_class", classes) != classes for member in spec.members):
         raise ValueError(f"its {classes} class names do not fit its models")
+    if not 0 < spec.likeness.limit < spec.likeness.typical:
+        raise ValueError(f"its limit for known clips is {spec.likeness}")
+    fitted = [len(member.prototypes.scales) if member.prototypes else 0 for member in spec.members]
+    if spec.added and min(fitted) <= len(spec.added):
+        raise ValueError("its added classes do not fit its prototypes")
     if not 0 < spec.temperature < math.inf:
         raise ValueError(f"its temperature is {spec.temperature}")
     if spec.frame_rate is not None and not 0 < spec.frame_rate < math.inf:

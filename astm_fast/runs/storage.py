@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 CHECKPOINT_FILE = "model.safetensors"
 EXPORT_SUFFIX = ".astm"
+EXPORT_SUFFIXES = (EXPORT_SUFFIX, ".onnx", ".pt2")
 METADATA_KEY = "astm_fast"
 DAMAGED = "the file is damaged, so copy it again"
 

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import ClassVar, NamedTuple
 
@@ -16,7 +16,7 @@ from astm_fast.data.pipeline.preprocessing import Preprocessing, RepairedClip, r
 from astm_fast.data.pipeline.repair import repair
 from astm_fast.data.readers.errors import naming
 from astm_fast.layouts import Layout
-from astm_fast.runs.familiarity import Posture
+from astm_fast.runs.familiarity import KNOWN, Posture
 from astm_fast.runs.prediction import Prediction, at_least_one
 from astm_fast.runs.windows import Rules, SlidingWindows, Stride, Vote, Window, spreading, taper
 
@@ -87,6 +87,8 @@ class Task(ABC):
 
     Attributes:
         per_frame: whether the models give a class for each frame, and so a timeline is the natural answer.
+        posture: what the taught bodies have in common, if the run is calibrated.
+        min_familiarity: a clip, a window or a frame is known from this up.
     """
 
     per_frame: ClassVar[bool]
@@ -96,6 +98,8 @@ class Task(ABC):
     preprocessing: Preprocessing
     typical_frames: int
     frame_rate: float | None
+    posture: Posture | None
+    min_familiarity: float = field(default=KNOWN, kw_only=True)
 
     @abstractmethod
     def classify(self, score: Scorer, clips: Sequence[Clip], crops: int) -> list[Prediction]:
@@ -109,6 +113,24 @@ class Task(ABC):
     def _sliding(
         self, pace: float, window: int | None, hop: int | None, delay: int | None, live: bool
     ) -> SlidingWindows: ...
+
+    @property
+    def background(self) -> np.ndarray:
+        """The probabilities (actions + 1,) of a frame in which nothing known happens."""
+        return np.eye(1, len(self.actions) + 1, len(self.actions))[0]
+
+    def with_limit(self, min_familiarity: float | None) -> "Task":
+        """The same with another `min_familiarity`, if one is given."""
+        if min_familiarity is None:
+            return self
+        if not (isinstance(min_familiarity, Real) and 0 <= float(min_familiarity) < math.inf):
+            raise ValueError(f"min_familiarity must be a number from 0 up, not {min_familiarity!r}")
+        return replace(self, min_familiarity=float(min_familiarity))
+
+    def oddity(self, points: np.ndarray) -> str | None:
+        """Why the main person of repaired `points` (M, T, V, C) is like no taught body, or None."""
+        body = points[0, :, :, : self.preprocessing.dims]
+        return self.posture.reason(body, self.layout) if self.posture else None
 
     def together(self, asked: bool | None = None) -> bool:
         """Whether the people in view are labelled as one scene: by default, if the model takes several."""
@@ -160,11 +182,9 @@ class Task(ABC):
 
 @dataclass(frozen=True)
 class ClipTask(Task):
-    """A class for each clip. `posture` is what the taught bodies have in common, if the run is calibrated."""
+    """A class for each clip."""
 
     per_frame = False
-
-    posture: Posture | None
 
     def classify(self, score: Scorer, clips: Sequence[Clip], crops: int) -> list[Prediction]:
         repaired = [repair_clip(clip, self.layout, self.preprocessing) for clip in clips]
@@ -178,26 +198,25 @@ class ClipTask(Task):
         votes: list[Vote | None] = [None] * len(excerpts)
         for i, prediction in zip(repaired, self._predict(score, list(repaired.values())), strict=True):
             evidence = np.full(len(self.actions) + 1, _LEAST_EVIDENCE)
-            evidence[:-1] = prediction.probabilities * prediction.familiarity if prediction.known else 0
+            # Or a limit below the usual one would let in nothing that could beat the background.
+            weight = 1 - (1 - prediction.familiarity) * min(self.min_familiarity / KNOWN, 1)
+            evidence[:-1] = prediction.probabilities * weight if prediction.known else 0
             votes[i] = Vote(taper(excerpts[i][0].length) * evidence**_POWER, prediction)
         return votes
 
     def _predict(self, score: Scorer, clips: Sequence[RepairedClip], crops: int = 1) -> list[Prediction]:
         predictions = []
-        for (points, left_out, _), probabilities, familiarity in zip(
-            clips, *score(clips, crops), strict=True
-        ):
-            body = points[0, :, :, : self.preprocessing.dims]
-            reason = self.posture.reason(body, self.layout) if self.posture else None
-            familiarity = 0.0 if reason else float(familiarity)
+        for clip, probabilities, familiarity in zip(clips, *score(clips, crops), strict=True):
+            oddity = self.oddity(clip.points)
             predictions.append(
                 Prediction(
                     self.actions,
                     probabilities,
-                    left_out,
-                    familiarity=familiarity,
-                    oddity=reason,
-                    frames=len(body),
+                    clip.left_out,
+                    familiarity=0.0 if oddity else float(familiarity),
+                    oddity=oddity,
+                    frames=clip.points.shape[1],
+                    min_familiarity=self.min_familiarity,
                 )
             )
         return predictions
@@ -240,7 +259,11 @@ class FrameTask(Task):
             length = excerpts[i][0].length
             own = slice(start := (sliding.window - length) // 2, start + length)
             probabilities = to_frames[own] @ by_step.T
-            newest = self._prediction(probabilities[-sliding.hop :].sum(axis=0), length)
+            if oddity := self.min_familiarity and self.oddity(repaired[i].points[:, own]):
+                probabilities[:] = self.background
+            newest = self._prediction(probabilities[-sliding.hop :].sum(axis=0), length, oddity or None)
+            if self.min_familiarity > KNOWN:  # up to there, the background wins such frames by itself
+                probabilities[1 - probabilities[:, -1] < self.min_familiarity] = self.background
             votes[i] = Vote(probabilities * taper(sliding.window)[own], newest)
         return votes
 
@@ -250,20 +273,30 @@ class FrameTask(Task):
             raise NobodyError(f"{clip.name or 'the clip'}: nobody is in it: {TOO_DOUBTFUL}")
         first, last, sliding = int(seen[0]), int(seen[-1]) + 1, self.sliding(clip.fps)
         ends, total = sliding.strides[0].ends(first, None, last, final=True), np.zeros(len(self.actions) + 1)
+        usual, oddities = self.with_limit(min(self.min_familiarity, KNOWN)), []
         for start in range(0, len(ends), _WINDOWS_AT_ONCE):
             windows = [sliding.ending_at(end, first, last) for end in ends[start : start + _WINDOWS_AT_ONCE]]
-            votes = self.vote(
+            votes = usual.vote(
                 score, [(window, clip.points[:, window.context]) for window in windows], sliding
             )
             total += sum(vote.scores.sum(axis=0) for vote in votes if vote)
-        return self._prediction(total, last - first)
+            oddities += [vote.prediction.oddity for vote in votes if vote]
+        return self._prediction(total, last - first, max(oddities, key=oddities.count, default=None))
 
-    def _prediction(self, scores: np.ndarray, frames: int) -> Prediction:
+    def _prediction(self, scores: np.ndarray, frames: int, oddity: str | None) -> Prediction:
         """From scores (actions + 1,) with the background last. It is `known` if an action is the likelier."""
         actions = scores[:-1].astype(np.float64) + 1e-30
         familiarity = min(float(actions.sum() / scores.sum()), 1.0)
         probabilities = (actions / actions.sum()).astype(np.float32)
-        return Prediction(self.actions, probabilities, (), familiarity=familiarity, frames=frames)
+        return Prediction(
+            self.actions,
+            probabilities,
+            (),
+            familiarity=0.0 if oddity else familiarity,
+            oddity=oddity,
+            frames=frames,
+            min_familiarity=self.min_familiarity,
+        )
 
     def _sliding(
         self, pace: float, window: int | None, hop: int | None, delay: int | None, live: bool

@@ -7,16 +7,23 @@ import numpy as np
 import torch
 
 from astm_fast import distributed
-from astm_fast.checkpoint import Checkpoint, Member
+from astm_fast.checkpoint import Checkpoint
 from astm_fast.data.pipeline.repaired_store import repaired
+from astm_fast.data.store import ClipStore
 from astm_fast.engines.member_model import MemberModel
 from astm_fast.evaluation.metrics import cross_entropy
 from astm_fast.evaluation.scores import Scores
-from astm_fast.runs.familiarity import Posture, Prototypes
+from astm_fast.runs.familiarity import Likeness, Posture
+from astm_fast.runs.prototypes import Prototypes
 from astm_fast.training.experiment import Experiment
 
 # However large the data, about this many augmented clips are drawn, and enough of each class for its mean.
-_DRAWS, _LEAST_A_CLASS, _MOST_A_CLIP = 2048, 16, 8
+_DRAWS, _LEAST_A_CLASS, _MOST_A_CLIP = 1024, 16, 8
+# The training clips are held out of the prototypes in so many parts. A judgement.
+_FOLDS = 4
+# Training clips of a lower likeness show what their class's mean misses, such as a rare view. On real data
+# over 99% lie above it.
+_LEAST_COVERED = 0.5
 _BATCH_SIZE = 32
 # How far the best temperature's logarithm usually is from `expected_temperature`'s.
 _PRIOR_SPREAD = 0.15
@@ -28,11 +35,15 @@ def calibrated(checkpoint: Checkpoint, experiment: Experiment, val: Scores | Non
     """`checkpoint`, calibrated on the training clips and the uncalibrated `val`. Every process calls it."""
     store, train = experiment.store, experiment.splits["train"]
     clips_a_class = len(train) / len(np.unique(store.labels[train]))
-    rounds, slack = _draws(train, store.labels[train]), _scarcity(clips_a_class)
-    posture = distributed.on_main(lambda: _fit_posture(experiment, rounds[0]))
-    prototypes = distributed.on_main(
-        lambda: [_fit_prototypes(member, experiment, rounds, slack) for member in checkpoint.members]
+    rounds = _draws(train, store.labels[train])
+    taught = rounds[0][~np.isin(store.labels[rounds[0]], checkpoint.rejected_columns)]
+    if not len(taught):
+        raise ValueError("all training clips are of the class unknown, which holds only what to reject")
+    clips = repaired(store, experiment.preprocessing)
+    posture = distributed.on_main(
+        lambda: fit_posture(clips, taught, store.labels[taught], experiment.preprocessing.up)
     )
+    prototypes, likeness = distributed.on_main(lambda: _fit_likeness(checkpoint, experiment, rounds, taught))
     members = [
         replace(member, prototypes=own) for member, own in zip(checkpoint.members, prototypes, strict=True)
     ]
@@ -47,7 +58,7 @@ def calibrated(checkpoint: Checkpoint, experiment: Experiment, val: Scores | Non
         # A copy of a training clip is right with ease, and would make the model too sure.
         fresh = ~val.duplicate
         temperature = fit_temperature(val.logits[fresh], val.labels[fresh], temperature, spread)
-    return replace(checkpoint, members=members, temperature=temperature, posture=posture)
+    return replace(checkpoint, members=members, temperature=temperature, posture=posture, likeness=likeness)
 
 
 def expected_temperature(label_smoothing: float, clips_a_class: float) -> float:
@@ -57,12 +68,7 @@ def expected_temperature(label_smoothing: float, clips_a_class: float) -> float:
     labels leave it too unsure, and few clips leave it too sure. docs/evaluation.md has its origin.
     """
     smoothing = 0.55 + 0.6 * math.exp(-label_smoothing / 0.07)
-    return round(smoothing * _scarcity(clips_a_class), 3)
-
-
-def _scarcity(clips_a_class: float) -> float:
-    """1 with plenty of clips. With few, a new clip is further from them, and more often wrong."""
-    return 1 + 1.3 / max(clips_a_class, 2)
+    return round(smoothing * (1 + 1.3 / max(clips_a_class, 2)), 3)
 
 
 def fit_temperature(
@@ -94,22 +100,64 @@ def _draws(train: np.ndarray, labels: np.ndarray) -> list[np.ndarray]:
     return [np.sort(np.concatenate(clips)) for clips in rounds if clips]
 
 
-def _fit_posture(experiment: Experiment, indices: np.ndarray) -> Posture:
-    store = repaired(experiment.store, experiment.preprocessing)
-    starts, ends = store.offsets[indices], store.offsets[indices] + store.frames[indices]
-    bodies = [store.points[start:end, :, : store.dims] for start, end in zip(starts, ends, strict=True)]
-    return Posture.fit(bodies, store.labels[indices], store.layout, experiment.preprocessing.up)
+def fit_posture(clips: ClipStore, indices: np.ndarray, labels: np.ndarray, up: int | None) -> Posture:
+    """Of the repaired `clips` at `indices` (N,), whose classes are `labels` (N,)."""
+    starts, ends = clips.offsets[indices], clips.offsets[indices] + clips.frames[indices]
+    bodies = [clips.points[start:end, :, : clips.dims] for start, end in zip(starts, ends, strict=True)]
+    return Posture.fit(bodies, labels, clips.layout, up)
 
 
-def _fit_prototypes(
-    member: Member, experiment: Experiment, rounds: list[np.ndarray], slack: float
-) -> Prototypes:
-    model = MemberModel(member.model, len(experiment.store.classes), experiment.device)
-    batcher, _ = experiment.items("train", member.streams, augmented=True)
-    embeddings = []
-    for number, clips in enumerate(rounds):
+def _fit_likeness(
+    checkpoint: Checkpoint, experiment: Experiment, rounds: list[np.ndarray], taught: np.ndarray
+) -> tuple[list[Prototypes], Likeness]:
+    """Each member's prototypes, and the limit that follows from holding the `taught` clips out of them."""
+    clips, draws = rounds[0], np.concatenate([rounds[0], *rounds])
+    labels, clip_of = experiment.store.labels[draws], np.searchsorted(clips, draws)
+    plain, is_taught = slice(len(clips)), np.isin(clips, taught)
+    embeddings, folds = _embed(checkpoint, experiment, rounds), _folds(labels[plain])
+    members = [
+        Prototypes.fit(own, labels).scaled_by(own[plain], labels[plain], labels[plain][is_taught])
+        for own in embeddings
+    ]
+
+    def likeness(members: list[Prototypes]) -> np.ndarray:
+        pairs = zip(members, embeddings, strict=True)
+        return checkpoint.mean([member.likeness(member.cosines(own[plain])) for member, own in pairs])
+
+    held_out = np.zeros((len(members), len(clips)))
+    for fold in np.unique(folds[folds >= 0]):
+        rest = folds[clip_of] != fold
+        for row, member, own in zip(held_out, members, embeddings, strict=True):
+            cosines = Prototypes.fit(own[rest], labels[rest]).cosines(own[plain][folds == fold])
+            row[folds == fold] = member.likeness(cosines)
+
+    missed = is_taught & (likeness(members) < _LEAST_COVERED)
+    for label in np.flatnonzero(np.bincount(labels[plain][missed]) > 1):  # never a single clip's embedding
+        rows = missed[clip_of] & (labels == label)
+        members = [member.with_mean(own[rows]) for member, own in zip(members, embeddings, strict=True)]
+    counted = is_taught & ~missed & (folds >= 0)
+    return members, Likeness.fit(checkpoint.mean(list(held_out[:, counted])), likeness(members)[is_taught])
+
+
+def _folds(labels: np.ndarray) -> np.ndarray:
+    """Each clip's fold, or -1 for the only clip of a class. Neighbours, often of one person, go together."""
+    folds = np.full(len(labels), -1)
+    for label in np.unique(labels):
+        if (count := (labels == label).sum()) > 1:
+            folds[labels == label] = np.arange(count) * _FOLDS // count
+    return folds
+
+
+def _embed(checkpoint: Checkpoint, experiment: Experiment, rounds: list[np.ndarray]) -> list[np.ndarray]:
+    """Each member's embeddings of the first round's clips as they are, and then of all rounds augmented."""
+    members, form = checkpoint.members, (len(checkpoint.classes), experiment.device)
+    models = [MemberModel(member.model, *form) for member in members]
+    embeddings: list[list[np.ndarray]] = [[] for _ in members]
+    for number, clips in enumerate([rounds[0], *rounds]):
+        streams = {member.streams for member in members}
+        batchers = {name: experiment.items("train", name, augmented=number > 0)[0] for name in streams}
         for batch in torch.from_numpy(clips).split(_BATCH_SIZE):
-            _, own = model(batcher(batch, torch.tensor([0, number])))
-            embeddings.append(own.float().cpu().numpy())
-    labels = experiment.store.labels[np.concatenate(rounds)]
-    return Prototypes.fit(np.concatenate(embeddings), labels, slack)
+            inputs = {name: batcher(batch, torch.tensor([0, number])) for name, batcher in batchers.items()}
+            for member, model, own in zip(members, models, embeddings, strict=True):
+                own.append(model(inputs[member.streams])[1].float().cpu().numpy())
+    return [np.concatenate(own) for own in embeddings]

@@ -96,6 +96,7 @@ class ClipExperiment(Experiment):
 
     def calibrated(self, checkpoint: Checkpoint) -> Checkpoint:
         val = self._score(replace(checkpoint, temperature=1.0), "val") if len(self.splits["val"]) else None
+        val = val if val and val.ids else None
         if val and checkpoint.progress and self.settings.fusion_weights == "fitted":
             logits = list(val.members.values())
             checkpoint = replace(checkpoint, members=fit_weights(checkpoint.members, logits, val.labels))
@@ -103,7 +104,8 @@ class ClipExperiment(Experiment):
         return calibrated(checkpoint, self, val)
 
     def summary(self, checkpoint: Checkpoint, split: str, copies: np.ndarray) -> dict[str, Any]:
-        return replace(self._score(checkpoint, split), duplicate=copies).summary()
+        scores = self._score(checkpoint, split)
+        return replace(scores, duplicate=copies[np.isin(self.splits[split], scores.indices)]).summary()
 
     def _score(self, checkpoint: Checkpoint, split: str) -> Scores:
         return score_clips(checkpoint, self.store, self.splits[split], self._seen(split), self.device)
@@ -133,6 +135,8 @@ def calibrate(
         saved = load_checkpoint(run, resuming=True)
         if saved.task.per_frame:
             raise ValueError(f"{run} gives a class for each frame, and has nothing to calibrate")
+        if saved.added:
+            raise ValueError(f"{run} has added classes, which calibration would lose; calibrate its source")
         if saved.progress:
             raise ValueError(f"{run} has not finished training; `train --resume` calibrates it at its end")
         evaluator = Evaluator(run, data, "all", device)

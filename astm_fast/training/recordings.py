@@ -13,17 +13,20 @@ from torch import Tensor, nn
 
 from astm_fast import distributed
 from astm_fast.checkpoint import Checkpoint
-from astm_fast.data.actions import BACKGROUND
+from astm_fast.data.actions import BACKGROUND, frame_classes
 from astm_fast.data.clip import Clip
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.preprocessing import Preprocessing
+from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.pipeline.windows import OVERLAP, WindowBatcher
 from astm_fast.data.store import ClipStore
 from astm_fast.evaluation.timelines import score_recordings
 from astm_fast.models.frame_head import add_frame_head
 from astm_fast.models.registry import get_model_spec
 from astm_fast.runs import Framing
+from astm_fast.runs.familiarity import Posture
+from astm_fast.training.calibration import fit_posture
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.plan import BATCH_SIZE, Plan, decide_augmentation, with_partner
@@ -51,6 +54,8 @@ _WINDOWS_SEEN, _LEAST_EPOCHS = 1_500, 4
 _CONFIDENCE = 0.6
 # The actions that the camera and the sides are judged by: so many of each class, up to so many frames.
 _SAMPLED_ACTIONS, _SAMPLED_FRAMES = 40, 300
+# The posture is fitted to at most so many windows of each class, and of the background. A judgement.
+_SAMPLED_WINDOWS = 200
 
 
 class RecordingExperiment(Experiment):
@@ -125,6 +130,20 @@ class RecordingExperiment(Experiment):
     def described(self, checkpoint: Checkpoint) -> Checkpoint:
         return replace(checkpoint, framing=choose_framing(self.store, self.splits["train"], self.window))
 
+    def calibrated(self, checkpoint: Checkpoint) -> Checkpoint:
+        return replace(checkpoint, posture=distributed.on_main(self._fit_posture))
+
+    def _fit_posture(self) -> Posture | None:
+        """Of the training windows. To keep still is for the background class to judge."""
+        pieces, labels = sample_windows(self.store, self.splits["train"], self.window)
+        windows = repaired(self.store, self.preprocessing, pieces)
+        seen = np.flatnonzero(
+            np.logical_or.reduceat(np.isfinite(windows.points).any((1, 2)), windows.offsets)
+        )
+        if not len(seen):
+            return None
+        return replace(fit_posture(windows, seen, labels[seen], self.preprocessing.up), least_movement=0.0)
+
     def training_loss(self) -> Loss:
         if self.loss is not None:
             return self.loss
@@ -191,6 +210,21 @@ def cut_actions(store: ClipStore, recordings: np.ndarray) -> ClipStore:
     if not (seen := [clip for clip in clips if np.isfinite(clip.points).any()]):
         raise ValueError("nobody is seen during any action of the training recordings")
     return ClipStore.from_clips(seen)
+
+
+def sample_windows(store: ClipStore, recordings: np.ndarray, window: int) -> tuple[np.ndarray, np.ndarray]:
+    """Windows (N, 3) as recording, start and end, and the class (N,) of each one's middle frame."""
+    assert store.annotations is not None
+    lengths, found = (window / store.pace(store.frame_rate(recordings))).round().astype(np.int64), []
+    for i in recordings:
+        middles = np.arange(0, store.frames[i], max(lengths[i] // OVERLAP, 1))
+        starts = middles - lengths[i] // 2
+        labels = frame_classes(store.annotations[i].actions, store.frames[i], store.classes)[middles]
+        found.append(np.stack([np.full_like(starts, i), starts, starts + max(lengths[i], 1), labels], 1))
+    rows = np.concatenate(found)
+    by_class = [rows[rows[:, 3] == label] for label in np.unique(rows[:, 3])]
+    rows = np.concatenate([own[:: math.ceil(len(own) / _SAMPLED_WINDOWS)] for own in by_class])
+    return rows[:, :3], rows[:, 3]
 
 
 def _frames_for(settings: Settings) -> int:

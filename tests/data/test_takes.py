@@ -88,3 +88,9 @@ def test_only_a_split_that_is_blind_to_people_has_a_caveat():
     store = store_of({f"a/p{i % 5}_{i}": metres(seed=i) for i in range(10)})
     assert "does not speak for new people" in split_caveat(load_clips(store))
     assert split_caveat(load_clips(store, group=r"p\d")) is split_caveat(synthetic_clips(0, 1, 1)) is None
+
+
+def test_a_few_clips_of_another_view_do_not_make_all_the_rest_one_take():
+    rng = np.random.default_rng(0)
+    points = {f"a/{i}": metres(9, seed=i % 6 == 0) + rng.normal(0, 0.005, (9, 20, 3)) for i in range(24)}
+    assert np.bincount(find_takes(store_of(points), np.arange(24))).max() <= 5

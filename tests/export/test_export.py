@@ -12,7 +12,8 @@ from astm_fast.data.preprocessing import Preprocessing, preprocess
 from astm_fast.export import Pipeline, export, export_program, writing
 from astm_fast.inference import Recognizer
 from astm_fast.inference.segments import Rules, decode
-from astm_fast.runs.familiarity import Posture, Prototypes
+from astm_fast.runs.familiarity import Likeness, Posture
+from astm_fast.runs.prototypes import Prototypes
 from tests.inference import tiny
 from tests.inference.tiny import CLASSES, body
 
@@ -90,7 +91,7 @@ def _calibrated(recognizer):
     ]
     heights = np.linspace(-0.2, 0.2, run.layout.num_joints).tolist()
     posture = Posture(1, heights, most_scatter=1.1, most_tilt=100, least_movement=0.01)
-    calibrated = Recognizer(replace(run, members=members, posture=posture))
+    calibrated = Recognizer(replace(run, members=members, posture=posture, likeness=Likeness(0.3, 0.8)))
     assert 0 < np.count_nonzero(_expected(calibrated, windows)[1]) < 7
     return calibrated
 

@@ -9,13 +9,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 
 from astm_fast.inference import Recognizer
 from astm_fast.inference.export import Pipeline
+from astm_fast.runs.spec import under
 from astm_fast.training import load_checkpoint, save_checkpoint
 from tests.cli.test_inference_commands import run_command
+from tests.inference import tiny
 from tests.training.test_checkpoint import VERSION_2
-from tests.training.tiny import clips
+from tests.training.tiny import SMALL_WINDOWS, clips, recordings, train
 
 UPRIGHT = clips()[6].points[0, :40]
 FLIPPED = UPRIGHT * np.float32([1, -1, 1])
@@ -38,7 +41,9 @@ def test_a_checkpoint_with_fewer_members_still_tells(tmp_path):
     checkpoint = load_checkpoint(VERSION_2)
     checkpoint.members = checkpoint.members[1:]
     alone = Recognizer.load(save_checkpoint(checkpoint, tmp_path))
-    expected = checkpoint.members[0].prototypes.familiarity(alone.embed(UPRIGHT)[None])[0]
+    stored = under(load_file(VERSION_2), "prototypes.1.")
+    whitened = (alone.embed(UPRIGHT) - stored["centre"]) @ stored["whitening"]
+    expected = (stored["directions"] @ whitened).max() / np.linalg.norm(whitened)
     assert alone.predict(UPRIGHT).familiarity == pytest.approx(expected, abs=1e-5)
 
 
@@ -64,6 +69,45 @@ def test_a_stream_gives_no_answer_there_unless_it_is_asked_to(recognizer):
         ([], False),
         ([7], True),
     ]
+
+
+def streamed(recognizer, points, **options):
+    stream = recognizer.stream(**options)
+    return [prediction for pose in points for prediction in stream.push(pose).values()]
+
+
+def test_the_limit_can_be_set_everywhere(recognizer, tmp_path):
+    familiarity, sure = recognizer.predict(UPRIGHT).familiarity, Recognizer(tiny.sure(recognizer.checkpoint))
+    known = [recognizer.predict(UPRIGHT, min_familiarity=familiarity + step).known for step in (-0.01, 0.01)]
+    assert known == [True, False]
+    for points, limit, found in [(UPRIGHT, None, True), (UPRIGHT, 9, False), (FLIPPED, 0, True)]:
+        assert bool(sure.timeline(points, 20, min_familiarity=limit)) == found
+        assert bool(streamed(sure, points, window=20, min_familiarity=limit)) == found
+    for bad in (-1, np.nan, "0.5"):
+        with pytest.raises(ValueError, match="min_familiarity must be"):
+            recognizer.predict(UPRIGHT, min_familiarity=bad)
+    np.save(tmp_path / "a.npy", UPRIGHT)
+    command = "predict", VERSION_2, "--min-familiarity", 9
+    assert "unknown;" in run_command(*command, tmp_path / "a.npy").stdout
+    assert not run_command(*command, tmp_path / "a.npy", "--timeline", "--window", 20).stdout
+    live = run_command(*command, "-", "--window", 40, input="\n".join(map(json.dumps, UPRIGHT.tolist())))
+    assert json.loads(live.stdout.splitlines()[-1])["people"][0]["label"] == "unknown"
+
+
+@pytest.mark.filterwarnings("ignore:.*one label may not do")
+def test_a_run_of_recordings_finds_nothing_in_what_is_no_upright_body(tmp_path):
+    checkpoint = load_checkpoint(train(tmp_path, recordings(), **SMALL_WINDOWS, epochs=1))
+    for member in checkpoint.members:
+        member.model.head.classifier.bias.data[0] += 20  # it sees the first action in anything
+    eager, points = Recognizer(checkpoint), recordings()[0].points[0, :200]
+    assert eager.timeline(points) and streamed(eager, points) and eager.predict(points).known
+    assert not (eager.timeline(points, min_familiarity=2) or streamed(eager, points, min_familiarity=2))
+    noise = np.random.default_rng(0).normal(size=points.shape).astype(np.float32)
+    for odd, oddity in [(noise, "not a body"), (points * np.float32([1, -1, 1]), "upside down")]:
+        assert not (eager.timeline(odd) or streamed(eager, odd) or eager.predict(odd).known)
+        assert eager.predict(odd).oddity == oddity and eager.timeline(odd, min_familiarity=0)
+        window = torch.from_numpy(odd[: checkpoint.framing.window])[None, None]
+        assert not Pipeline(eager, True)(window)[1].any()
 
 
 def test_commands_print_unknown(recognizer, tmp_path, monkeypatch):

@@ -55,7 +55,7 @@ def test_it_holds_nothing_of_training():
     assert not folders & {"backends", "checkpoint", "kernels", "models", "nn", "ops", "report", "training"}
 
 
-@pytest.mark.parametrize("command", ["predict", "count", "pose"])
+@pytest.mark.parametrize("command", ["predict", "count", "add_class", "pose"])
 def test_it_has_the_commands_that_use_a_run(command):
     assert contents.why_left_out(f"astm_fast.cli.{command}") is None
     assert f"astm_fast.cli.{command}" in contents.modules()

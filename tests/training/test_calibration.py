@@ -3,10 +3,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 from scipy.special import softmax
 
-from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.inference import Recognizer
 from astm_fast.training import Evaluator, calibrate, load_checkpoint, save_checkpoint
 from astm_fast.training.calibration import _draws, expected_temperature, fit_temperature
@@ -61,20 +59,4 @@ def test_only_a_finished_run_with_its_own_clips_is_calibrated(ensemble, tmp_path
 def test_the_work_is_bounded_and_leaves_no_class_out():
     labels = np.repeat([0, 1, 2], [100_000, 500, 1])
     rounds = _draws(np.arange(len(labels)), labels)
-    assert np.bincount(labels[np.concatenate(rounds)]).tolist() == [682, 500, 8]
-
-
-def test_a_trained_run_knows_new_clips_of_its_classes_and_not_others(tmp_path):
-    store = synthetic_clips(train=12, test=8)
-    taught = store.subset(store.labels < 6)
-    options = {"widths": (16, 32), "frames": 8, "epochs": 30, "optimizer": "adamw", "learning_rate": 0.01}
-    with torch.random.fork_rng():
-        recognizer = Recognizer.load(train(tmp_path, taught, validation=0, **options))
-    test = store.splits["test"]
-    predictions = recognizer.predict_batch(store[i] for i in test)
-    known, familiarity = np.array([(it.known, it.familiarity) for it in predictions]).T
-    new = store.labels[test] >= 6
-    assert known[~new].mean() >= 0.9
-    assert (familiarity[~new, None] > familiarity[new]).mean() > 0.8
-    flipped = recognizer.predict_batch(store[i].points * [1, -1, 1] for i in test)
-    assert not any(it.known for it in flipped)
+    assert np.bincount(labels[np.concatenate(rounds)]).tolist() == [341, 341, 8]

@@ -68,7 +68,9 @@ def test_a_model_trains_scores_predicts_and_exports(settings, embedding, registe
     np.testing.assert_allclose(scores.logits[0], logits, atol=1e-4)
     np.testing.assert_allclose(prediction.probabilities, logits.softmax(0), atol=1e-5)
     np.testing.assert_allclose(recognizer.embed(clip), embedding(model, x)[0], atol=1e-4)
-    familiarity = checkpoint.members[0].prototypes.familiarity(embedding(model, x).numpy())
+    prototypes = checkpoint.members[0].prototypes
+    likeness = prototypes.likeness(prototypes.cosines(embedding(model, x).numpy()))
+    familiarity = checkpoint.likeness.familiarity(likeness)
     assert prediction.familiarity == pytest.approx(familiarity[0], abs=1e-3)
     assert not recognizer.predict(clip.points * np.float32([1, -1, 1])).known
     assert bool(recognizer.graphs(clip)) == (settings["model"] == "tempered")
