@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.data_options import FpsOption
+from astm_fast.cli.data_options import FormatOption, FpsOption
 from astm_fast.cli.model_options import Imports, PictureOption, import_models, parse_picture
 from astm_fast.cli.predict import LayoutName, Scored, read_all, refuse
 from astm_fast.cli.video_options import EstimatorOption, MaxPeopleOption, PoseModelOption
@@ -23,6 +23,7 @@ def add_class(
         bool, Option("--overwrite", help="Replace what is at --out or, without --out, the run itself.")
     ] = False,
     fps: FpsOption = None,
+    format: FormatOption = None,
     estimator: EstimatorOption = None,
     pose_model: PoseModelOption = None,
     max_people: MaxPeopleOption = None,
@@ -49,7 +50,7 @@ def add_class(
     recognizer = Recognizer.load(run)
     check_new_class(recognizer.checkpoint, name)
 
-    reading: Any = {"layout": layout and get_layout(layout), "scored": scored, "fps": fps}
+    reading: Any = {"layout": layout and get_layout(layout), "scored": scored, "fps": fps, "format": format}
     reading["picture"] = parse_picture(picture)
     trained_with = recognizer.checkpoint.reading.get("estimator")
     poses = PoseOptions(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.data_options import FpsOption, LayoutOption, ScoredOption
+from astm_fast.cli.data_options import FormatOption, FpsOption, LayoutOption, ScoredOption
 from astm_fast.cli.live import from_standard_input, print_events
 from astm_fast.cli.model_options import Imports, import_models
 from astm_fast.cli.predict_video import CameraOption, check_overlay_flag, from_camera, reading_of
@@ -40,6 +40,7 @@ def count(
     ] = None,
     camera: CameraOption = None,
     fps: FpsOption = None,
+    format: FormatOption = None,
     estimator: EstimatorOption = None,
     pose_model: PoseModelOption = None,
     max_people: MaxPeopleOption = None,
@@ -54,6 +55,8 @@ def count(
         raise ValueError("give --json or --csv, not both")
     if as_csv and file in (None, Path("-")):
         raise ValueError("--csv is for a file; a live count prints JSON lines")
+    if format and file in (None, Path("-")):
+        raise ValueError("--format is for files; a live stream has a frame a line, as JSON")
     if overlay:
         check_overlay_flag([file] if file else [], overlay)
 
@@ -80,7 +83,7 @@ def count(
     video = read_video(file, poses) if is_video(file) and not file.is_dir() else None
     if not video:
         options["layout"] = layout or layout_file_near(file.parent)
-    found = find_repetitions(video or file, everyone=everyone, **options)
+    found = find_repetitions(video or file, everyone=everyone, format=format, **options)
     rows = [{"file": str(file)} | asdict(repetition) for repetition in found]
     if as_json:
         print_json(rows)

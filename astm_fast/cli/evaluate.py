@@ -9,6 +9,7 @@ from typer import Argument, Option
 
 from astm_fast.cli.data_options import (
     AnnotationsOption,
+    FormatOption,
     FpsOption,
     LayoutOption,
     ProtocolOption,
@@ -37,6 +38,7 @@ def evaluate(
     scored: ScoredOption = None,
     skip_bad: SkipBadOption = None,
     fps: FpsOption = None,
+    format: FormatOption = None,
     annotations: AnnotationsOption = None,
     tier: TierOption = None,
     members: Annotated[str | None, Option(metavar="A,B", help="Fuse only these members.")] = None,
@@ -67,6 +69,7 @@ def evaluate(
         scored=scored,
         skip_bad=skip_bad,
         fps=fps,
+        format=format,
         annotations=annotations,
         tier=tier,
         precision=precision,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from astm_fast.cli.data_options import FpsOption
+from astm_fast.cli.data_options import FormatOption, FpsOption
 from astm_fast.cli.live import from_standard_input, print_live
 from astm_fast.cli.model_options import (
     Device,
@@ -65,6 +65,7 @@ def predict(
         int | None, Option(help="With -, frames to wait before an event; longer is more often right.")
     ] = None,
     fps: FpsOption = None,
+    format: FormatOption = None,
     window: Annotated[
         int | None, Option(help="Frames in a sliding window; by default as in training.")
     ] = None,
@@ -99,6 +100,8 @@ def predict(
         raise ValueError(
             f"{source} stands alone, without other files, --timeline or --csv; it prints JSON lines"
         )
+    if live and format:
+        raise ValueError("--format is for files; a live stream has a frame a line, as JSON")
     if not live and (events or delay is not None):
         raise ValueError("--events and --delay are for a live stream; --timeline finds the actions in a file")
 
@@ -130,7 +133,7 @@ def predict(
         return print_live(stream, from_standard_input(stream, fps), top, events)
 
     faults: list[str] = []
-    clips = read_all(recognizer, files, reading, poses, faults)
+    clips = read_all(recognizer, files, reading | {"format": format}, poses, faults)
     rows: Iterable[Row]
     if timeline:
         rows = (row for clip in clips for row in _segments(recognizer, clip, windows))
@@ -172,7 +175,7 @@ def read_all(
 
     paths: list[Path] = []
     for given in files:
-        found = (list_videos(given) or list_clips(given)) if given.is_dir() else [given]
+        found = (list_videos(given) or list_clips(given, reading["format"])) if given.is_dir() else [given]
         if not found:
             faults.append(f"{given}: it holds no clips")
         paths += found
@@ -181,8 +184,9 @@ def read_all(
             faults.append(str(file))
             continue
         try:
-            layout = layout_in(path.parent) if file == path else None  # a video's keypoints state theirs
-            yield replace(recognizer.read(file, **reading | {"layout": layout}), name=str(path))
+            # A video's keypoints state their layout, and are in our own format.
+            own = {"layout": layout_in(path.parent)} if file == path else {"layout": None, "format": None}
+            yield replace(recognizer.read(file, **reading | own), name=str(path))
         except ValueError as error:
             faults.append(str(error).replace(str(file), str(path)))
 

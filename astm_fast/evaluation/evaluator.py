@@ -50,6 +50,7 @@ class Evaluator:
         scored: bool | None = None,
         skip_bad: bool | None = None,
         fps: float | None = None,
+        format: str | None = None,
         annotations: str | os.PathLike[str] | None = None,
         tier: str | None = None,
         precision: str = "fp32",
@@ -66,7 +67,7 @@ class Evaluator:
             self.run.require_own(self.checkpoint)
         listed = self.run.splits() if self.run.exists() else {}
         given = {"protocol": protocol, "layout": layout, "scored": scored, "skip_bad": skip_bad, "fps": fps}
-        given |= {"annotations": annotations, "tier": tier}
+        given |= {"format": format, "annotations": annotations, "tier": tier}
         store = self._open(data, {key: value for key, value in given.items() if value is not None})
         with naming(data or run):
             self.store = in_form(store, self.checkpoint.layout, self.checkpoint.preprocessing)

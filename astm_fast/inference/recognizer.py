@@ -38,6 +38,7 @@ class Recognizer:
     model's, if the number of joints fits), and `scored` says whether the third of three channels is a
     confidence. `fps` states its frame rate, which is otherwise the file's, or else the run's. For points from
     0 to 1, `picture` states the picture's width and height, whose shape is otherwise guessed from the bones.
+    `format` names a file's format, in place of detection.
     `min_familiarity` is the limit from which a clip or a window is known; by default 0.5.
 
     Args:
@@ -84,7 +85,7 @@ class Recognizer:
         Args:
             name: the new class, which comes last in `classes`. "unknown" adds examples of what to reject.
             clips: sources that show it; three or more, and best of different people.
-            **reading: `layout`, `scored`, `fps` and `picture`, as for `predict`.
+            **reading: `layout`, `scored`, `fps`, `format` and `picture`, as for `predict`.
 
         Example:
             >>> recognizer.with_class("bow", ["a.npy", "b.npy", "c.npy"]).save("more")  # doctest: +SKIP
@@ -116,11 +117,12 @@ class Recognizer:
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
+        format: str | None = None,
         picture: Picture | None = None,
     ) -> Prediction:
         """Classify one clip, averaging the logits of `crops` temporal crops."""
         ((clip, prediction),) = self.classify(
-            [self.read(source, layout=layout, scored=scored, fps=fps, picture=picture)],
+            [self.read(source, layout=layout, scored=scored, fps=fps, format=format, picture=picture)],
             crops,
             min_familiarity,
         )
@@ -135,10 +137,13 @@ class Recognizer:
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
+        format: str | None = None,
         picture: Picture | None = None,
     ) -> list[Prediction]:
         """`predict` for each source, in order. Their lengths may differ; only a few are in memory at once."""
-        clips = self._read_each(sources, layout=layout, scored=scored, fps=fps, picture=picture)
+        clips = self._read_each(
+            sources, layout=layout, scored=scored, fps=fps, format=format, picture=picture
+        )
         answers = self.classify(clips, crops, min_familiarity)
         return [self._with_warnings(clip, prediction) for clip, prediction in answers]
 
@@ -158,15 +163,12 @@ class Recognizer:
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
+        format: str | None = None,
         picture: Picture | None = None,
     ) -> np.ndarray:
         """The pooled feature (width,) that the classifier reads; an ensemble's members side by side."""
-        return np.concatenate(
-            self.engine.score(
-                [self._repaired(source, layout=layout, scored=scored, fps=fps, picture=picture)]
-            ).embeddings,
-            1,
-        )[0]
+        clip = self._repaired(source, layout=layout, scored=scored, fps=fps, format=format, picture=picture)
+        return np.concatenate(self.engine.score([clip]).embeddings, 1)[0]
 
     def graphs(
         self,
@@ -176,6 +178,7 @@ class Recognizer:
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
+        format: str | None = None,
         picture: Picture | None = None,
     ) -> list[Any]:
         """Each block's `Graphs` for the clip's main person: `static` (K, V, V), the others (K, s, V, V).
@@ -183,7 +186,8 @@ class Recognizer:
         The list is empty for a model that has none of our spatial modules. An export has no graphs to give.
         """
         return self.engine.graphs(
-            self._repaired(source, layout=layout, scored=scored, fps=fps, picture=picture), member
+            self._repaired(source, layout=layout, scored=scored, fps=fps, format=format, picture=picture),
+            member,
         )
 
     def stream(self, window: int | None = None, hop: int | None = None, **options: Any) -> Stream:
@@ -201,6 +205,7 @@ class Recognizer:
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
+        format: str | None = None,
         picture: Picture | None = None,
     ) -> list[Segment]:
         """The actions in a long recording, by their start.
@@ -208,7 +213,7 @@ class Recognizer:
         People are labelled `together`, as one scene, if the model has several slots; otherwise each alone.
         `fps` replaces the recording's time stamps. With neither, it is taken to have the run's frame rate.
         """
-        clip = self.read(source, layout=layout, scored=scored, fps=fps, picture=picture)
+        clip = self.read(source, layout=layout, scored=scored, fps=fps, format=format, picture=picture)
         actions = find_actions(self.engine, clip, together, window, hop, min_familiarity)
         return [in_file_terms(action, clip, self.checkpoint.frame_rate) for action in actions]
 

@@ -58,6 +58,7 @@ class SourceReader:
         layout: LayoutLike | None = None,
         scored: bool | None = None,
         fps: float | None = None,
+        format: str | None = None,
         picture: Picture | None = None,
     ) -> Clip:
         """The source as the model takes it: on the model's joints, with the model's channels.
@@ -65,15 +66,22 @@ class SourceReader:
         With a `picture`, as width and height, points that are fractions of it become its pixels.
         """
         picture = check_takes_picture(self._spec.preprocessing, picture)
-        clip = self._in_form(source, layout, scored, fps)
+        clip = self._in_form(source, layout, scored, fps, format)
         return replace(clip, points=to_pixels(clip.points[None], clip.dims, picture)[0]) if picture else clip
 
     def _in_form(
-        self, source: Any, layout: LayoutLike | None, scored: bool | None, fps: float | None
+        self,
+        source: Any,
+        layout: LayoutLike | None,
+        scored: bool | None,
+        fps: float | None,
+        format: str | None,
     ) -> Clip:
         joints, wanted = self._spec.layout, self._spec.preprocessing
         defaults: Any = {"default_layout": joints, "default_scored": wanted.dims == 2}
-        clip = read_source(source, layout, scored=scored, fps=fps, reading=self._reading, **defaults)
+        clip = read_source(
+            source, layout, scored=scored, fps=fps, format=format, reading=self._reading, **defaults
+        )
         fits = clip.layout is joints and (clip.dims, clip.scored) == (wanted.dims, wanted.scored)
         if fits and not isinstance(source, Clip):  # `as_clip` has checked all that it made itself
             return clip

@@ -20,6 +20,7 @@ def find_repetitions(
     run: RunLike | None = None,
     everyone: bool = False,
     fps: float | None = None,
+    format: str | None = None,
     layout: LayoutLike | None = None,
     scored: bool | None = None,
 ) -> list[Repetition]:
@@ -30,6 +31,7 @@ def find_repetitions(
         run: a `Recognizer`, or the path of a run or an export, to label each repetition.
         everyone: give each person's repetitions. By default only those of whoever exercises longest.
         fps: the frame rate, in place of the file's own.
+        format: the file's format, in place of detection.
         layout: the skeleton, if the source does not show it. Joints with no known layout are counted too.
         scored: whether the third of three channels is a confidence, if the source does not show it.
 
@@ -40,10 +42,10 @@ def find_repetitions(
         5
     """
     if recognizer := open_run(run):
-        clip = recognizer.read(source, layout=layout, scored=scored, fps=fps)
+        clip = recognizer.read(source, layout=layout, scored=scored, fps=fps, format=format)
         clip = replace(clip, fps=clip.fps or recognizer.checkpoint.frame_rate)
     else:
-        clip = read_source(source, layout, scored=scored, fps=fps)
+        clip = read_source(source, layout, scored=scored, fps=fps, format=format)
     with naming(name_of(source, clip)):
         people = [_of_one(poses, clip) for poses in main_joints(clip)]
     longest = np.argmax([sum(one.end - one.start for one in theirs) for theirs in people])

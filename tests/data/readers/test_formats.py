@@ -131,3 +131,17 @@ def test_import_registers_a_reader_and_a_change_to_it_renews_the_cache(tmp_path,
         result = CliRunner().invoke(app, ["inspect", str(data), *flags])
         assert result.exit_code == 0, result.output
         assert set(json.loads(result.stdout)["frames"].values()) == {frames}
+
+
+@pytest.mark.parametrize("command", ["predict", "count"])
+def test_the_commands_take_a_format(tmp_path, command):
+    fixtures = Path(__file__).parents[2] / "runtime/fixtures"
+    run = [str(fixtures / "clips.astm")] if command == "predict" else []
+
+    def invoke(name, *flags):
+        path = shutil.copyfile(fixtures / "recording.npy", tmp_path / name)
+        result = CliRunner().invoke(app, [command, *run, str(path), *flags])
+        return result.exit_code, result.stdout.replace(name, "")
+
+    assert invoke("a.dat")[0] == 1
+    assert invoke("a.dat", "--format", "npy") == (0, invoke("a.npy")[1])
