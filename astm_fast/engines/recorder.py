@@ -17,7 +17,9 @@ from astm_fast.models import EMSAGCN, MBAGCN, freeze
 from astm_fast.models.chain import through
 from astm_fast.models.frame_head import FrameHead
 from astm_fast.models.frozen import own_class
+from astm_fast.models.joint_head import JointHead
 from astm_fast.models.network import Network
+from astm_fast.models.pose_rocket import StandardisedLinear
 from astm_fast.nn.layer import is_closed, treats_bodies_alike
 from astm_fast.ops.activate import Activate, add_relu, materialize
 from astm_fast.ops.batch_norm import identity_affine, is_plain_norm
@@ -38,7 +40,7 @@ def record_model(model: nn.Module, frames: int) -> tuple[Json, dict[str, np.ndar
     """The kernel calls and the weights with which `NativeModel` gives the answers of `model` in eval mode.
 
     Args:
-        model: a built-in model, with its usual head or a `FrameHead`. It is left as it is. One with a
+        model: a built-in model, with one of our heads. It is left as it is. One with a
             module, a method or a hook of one's own raises `ValueError`, since a recording holds no code.
         frames: the length T of the clips that the recording will take.
 
@@ -92,7 +94,7 @@ def _obstacle(model: nn.Module) -> str | None:
 def _misplaced(network: Network) -> list[nn.Module]:
     """The parts that are of a known class, but that no kernel takes where they stand."""
     head, layers = network.head, [layer for chain in network._chains() for layer in chain]
-    linear = [head]
+    linear = [] if isinstance(head, JointHead | StandardisedLinear) else [head]
     if isinstance(head, FrameHead):
         linear, layers = [head.reduce, head.classifier], [*layers, *head.context]
     norms = network._input_norms()
@@ -123,9 +125,16 @@ class _Recorder:
 
         def blocks(context: Context, *inputs: Tensor) -> Tensor:
             bodies, _ = network._through_blocks(inputs, context, through)
+            if isinstance(head, JointHead):
+                halves = head.pool(bodies).view(1, -1, 1, bodies.shape[3])
+                return recording.noted(context.backend, "halves", halves, x=bodies)
             return bodies if isinstance(head, FrameHead) else run(context.backend, FrameMean(bodies, None))
 
         def logits(context: Context, pooled: Tensor) -> Tensor:
+            if isinstance(head, JointHead | StandardisedLinear):
+                matrix, bias = context.remember(head, head.as_linear)
+                out = head(pooled.flatten(1))[:, None, None]
+                return recording.noted(context.backend, "linear", out, x=pooled, matrix=matrix, bias=bias)
             return (_frame_head if isinstance(head, FrameHead) else _linear)(head, pooled, context)
 
         body_shapes = [(1, self.frames, *part.shape[2:]) for part in at_zero]

@@ -7,6 +7,8 @@ from astm_fast.models.ctrgcn import CTRGCN
 from astm_fast.models.frozen import freeze
 from astm_fast.models.high_order import EMSAGCN, MBAGCN
 from astm_fast.models.network import Model
+from astm_fast.models.pose_rocket import PoseRocket
+from astm_fast.models.pose_tcn import PoseTCN
 from astm_fast.models.registry import create_model, list_models, register_model
 from astm_fast.models.stgcnpp import STGCNpp
 
@@ -20,6 +22,8 @@ __all__ = [
     "STGCN",
     "ASTMNet",
     "Model",
+    "PoseRocket",
+    "PoseTCN",
     "STGCNpp",
     "count_flops",
     "create_model",

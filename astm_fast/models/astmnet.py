@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from astm_fast.models.graph import GraphLike
+from astm_fast.models.joint_head import JointHead
 from astm_fast.models.network import Network, block_shapes
 from astm_fast.nn import ASGM, TMGM, Block, MaskedGraphConv, TemporalConv
 
@@ -29,6 +30,7 @@ class ASTMNet(Network):
         depth: in place of `widths`, this many blocks, which double the first width after each third.
         asgm_blocks: how many of the first blocks have ASGM. The rest have ST-GCN's graph convolution.
         temporal: "tmgm", or "plain" for a 9-tap convolution.
+        pooling: "mean", the paper's; or "joints" for a `JointHead`, which learns in fewer steps.
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class ASTMNet(Network):
         graph_fusion: str = "segments",
         asgm_blocks: int | None = None,
         temporal: str = "tmgm",
+        pooling: str = "mean",
     ) -> None:
         if depth is not None:
             if depth < 1:
@@ -56,6 +59,8 @@ class ASTMNet(Network):
             widths = [widths[0] * 2 ** (3 * index // max(depth, 3)) for index in range(depth)]
         if temporal not in ("tmgm", "plain"):
             raise ValueError(f"temporal must be 'tmgm' or 'plain', not {temporal!r}")
+        if pooling not in ("mean", "joints"):
+            raise ValueError(f"pooling must be 'mean' or 'joints', not {pooling!r}")
         if asgm_blocks is not None and not 0 <= asgm_blocks <= len(widths):
             raise ValueError(f"asgm_blocks must be from 0 to {len(widths)}, not {asgm_blocks}")
         options: dict[str, Any] = {
@@ -64,7 +69,7 @@ class ASTMNet(Network):
             "graph_parts": graph_parts,
             "graph_fusion": graph_fusion,
         }
-        config = options | {"asgm_blocks": asgm_blocks, "temporal": temporal}
+        config = options | {"asgm_blocks": asgm_blocks, "temporal": temporal, "pooling": pooling}
         super().__init__(
             graph, graph_args, num_point, num_class, num_person, in_channels, drop_out, widths, config
         )
@@ -78,6 +83,8 @@ class ASTMNet(Network):
             frames = TMGM(width, stride) if temporal == "tmgm" else TemporalConv(width, stride)
             self.blocks.append(Block(spatial, frames, residual=index > 0))
         self._add_head()
+        if pooling == "joints":
+            self.head = JointHead(widths[-1], self.num_point, num_class)
 
 
 class STGCN(ASTMNet):

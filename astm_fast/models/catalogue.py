@@ -15,10 +15,14 @@ from astm_fast.models.astmnet import PAPER_WIDTHS, STGCN, ASTMNet
 from astm_fast.models.ctrgcn import CTRGCN
 from astm_fast.models.high_order import EMSAGCN, MBAGCN
 from astm_fast.models.network import Model
+from astm_fast.models.pose_rocket import PoseRocket
+from astm_fast.models.pose_tcn import PoseTCN
 from astm_fast.models.registry import Arguments, DataShape, ModelSpec, add_model
 from astm_fast.models.stgcnpp import STGCNpp
 
 DEFAULT_MODEL = "astmnet"
+# The ASTM-Net of a default run on small data. Unlike the other presets, it also sets the head.
+QUICK_PRESET, _QUICK = "quick", {"widths": (64, 64, 128), "pooling": "joints"}
 
 _OUR_PRESETS = {"small": (32, 32, 64, 64, 128, 128), "shallow": (96, 96, 192)}
 _ASTM_PRESETS = {"paper": PAPER_WIDTHS, "light": PAPER_WIDTHS[:10], **_OUR_PRESETS}
@@ -63,6 +67,14 @@ class _SharedInputNorm(_BuiltIn):
         return super().fewest_weights({**arguments, "num_person": 1}, layout)
 
 
+class _OneLayer(_BuiltIn):
+    """PoseRocket's width counts features, with no square matrix between them."""
+
+    def fewest_weights(self, arguments: Mapping[str, Any], layout: Layout) -> float:
+        inputs = arguments["in_channels"] * arguments["num_person"] * layout.num_joints
+        return max(arguments["widths"][0] * arguments["num_class"], inputs)
+
+
 class _MultiBranch(_BuiltIn):
     """MB-AGCN gives each of two streams a branch, so it has to know where one ends."""
 
@@ -88,13 +100,15 @@ def _presets(name: str) -> dict[str, Arguments]:
     return {preset: {"widths": widths} for preset, widths in PRESETS[name].items()}
 
 
-add_model(_BuiltIn("astmnet", ASTMNet, _presets("astmnet")))
+add_model(_BuiltIn("astmnet", ASTMNet, _presets("astmnet") | {QUICK_PRESET: _QUICK}))
 add_model(_BuiltIn("stgcn", STGCN, _presets("stgcn")))
 add_model(_BuiltIn("agcn", AGCN, _presets("agcn")))
 add_model(_MultiBranch("mb-agcn", MBAGCN, _presets("mb-agcn"), streams="joint9+bone6"))
 add_model(_MultiStream("ems-agcn", EMSAGCN, _presets("ems-agcn"), streams="joint9,bone9,motion9"))
 add_model(_BuiltIn("ctrgcn", CTRGCN, _presets("ctrgcn")))
 add_model(_SharedInputNorm("stgcnpp", STGCNpp, _presets("stgcnpp")))
+add_model(_BuiltIn("pose-tcn", PoseTCN))
+add_model(_OneLayer("pose-rocket", PoseRocket))
 
 
 def count_flops(model: Model, frames: int = 64) -> int:

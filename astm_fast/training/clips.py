@@ -19,24 +19,28 @@ from astm_fast.data.store import ClipStore
 from astm_fast.evaluation.evaluator import Evaluator
 from astm_fast.evaluation.scores import Scores, score_clips
 from astm_fast.models import DEFAULT_MODEL
+from astm_fast.models.catalogue import QUICK_PRESET
 from astm_fast.models.registry import get_model_spec
 from astm_fast.training.calibration import calibrated
 from astm_fast.training.ensembles import fit_weights
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.plan import BATCH_SIZE, LARGE, Plan, decide_augmentation, with_partner
-from astm_fast.training.recipes import ALL_ROUND, RECIPES, TRIO
+from astm_fast.training.recipes import ALL_ROUND, COMPANIONS, RECIPES, TRIO
 from astm_fast.training.runs import Run
 from astm_fast.training.settings import Settings
 
 # On small data a model sees this many clips times the root of their number: more steps, but fewer epochs.
-# Both were chosen on validation clips. Those for large data are the field's usual, and unmeasured.
-_CLIPS_SEEN = {"default": 1_100, "best": 3_300}
+# The keys say whether its members are the quick ones, and whether the recipe is `best`. All were chosen on
+# validation clips. The numbers for large data are the field's usual, and unmeasured.
+_CLIPS_SEEN = {(True, False): 600, (True, True): 1_000, (False, False): 1_100, (False, True): 3_300}
 _LARGE_EPOCHS, _DEEP_BATCH_SIZE = {"cpu": 30, "cuda": 60}, 64
 # Few frames serve clips of up to this many; longer ones would lose their quick movements.
 _SHORT_CLIP, _FEW_FRAMES, _MORE_FRAMES = 64, 16, 32
 # A model gets the first of these that it has. With none, it keeps its constructor's defaults.
 _SHALLOW_PRESETS, _DEEP_PRESETS = ("shallow",), ("light", "paper")
+# PoseRocket standardises its features over a batch's clips, so it needs about so many. A judgement.
+_LEAST_QUICK_BATCH = 4
 _PRESET_FRAMES = {"small": _MORE_FRAMES, "light": Preprocessing.frames, "paper": Preprocessing.frames}
 
 
@@ -56,20 +60,15 @@ class ClipExperiment(Experiment):
         asked, small = plan.asked, len(train) < LARGE
         preprocessing = Preprocessing.for_store(store, train, **asked.part(Preprocessing))
         deep = device.type == "cuda" and not small
-        for preset in _DEEP_PRESETS if deep else _SHALLOW_PRESETS:
-            if plan.size_is_open and preset in get_model_spec(asked.model).presets:
-                plan.decide("preset", preset)
-        # Small data is learnt before the time is up. Each member names its streams as it starts.
-        if "preset" in plan.decided and small and asked.ensemble == 1:
-            plan.decide("streams", with_partner(TRIO, preprocessing), "three models")
-        plan.decide("streams", with_partner(ALL_ROUND, preprocessing), "one stack of streams")
+        _decide_members(plan, preprocessing, small, deep)
         if plan.is_open("frames"):
             # A recipe's preset gives the frames even to a model that lacks it.
             size = asked.preset or RECIPES[asked.recipe].get("preset") or plan.decided.get("preset", "")
             short = small and np.median(repaired(store, preprocessing).frames[train]) <= _SHORT_CLIP
             plan.decide("frames", _PRESET_FRAMES.get(size, _FEW_FRAMES if short else _MORE_FRAMES))
         plan.decide("batch_size", _DEEP_BATCH_SIZE if deep else BATCH_SIZE)
-        by_the_root = _CLIPS_SEEN.get(asked.recipe, _CLIPS_SEEN["default"]) / math.sqrt(len(train))
+        quick = plan.settings.preset == QUICK_PRESET or bool(plan.settings.companion_models())
+        by_the_root = _CLIPS_SEEN[quick, asked.recipe == "best"] / math.sqrt(len(train))
         plan.decide("epochs", round(by_the_root) if small else _LARGE_EPOCHS[device.type])
         # Only for the default model is it measured that bfloat16 costs no accuracy.
         measured = "preset" in plan.decided and asked.model == DEFAULT_MODEL
@@ -113,6 +112,24 @@ class ClipExperiment(Experiment):
     def _remark_on_test(self, monitor: Monitor, repeated: int) -> None:
         if repeated:
             monitor.say(f"{repeated} test clips are identical to a training clip, and are also scored apart")
+
+
+def _decide_members(plan: Plan, preprocessing: Preprocessing, small: bool, deep: bool) -> None:
+    """Their size and streams, and the companions. Each member names its streams as it starts."""
+    asked, presets = plan.asked, get_model_spec(plan.asked.model).presets
+    # Small data is learnt soon, and gains more from other members than from a larger one.
+    several = small and plan.size_is_open and plan.is_open("streams") and asked.ensemble == 1
+    quick = (
+        several and asked.model == DEFAULT_MODEL and (asked.batch_size or BATCH_SIZE) >= _LEAST_QUICK_BATCH
+    )
+    for preset in (QUICK_PRESET,) if quick else _DEEP_PRESETS if deep else _SHALLOW_PRESETS:
+        if plan.size_is_open and preset in presets:
+            plan.decide("preset", preset)
+    if asked.recipe == "best" or (several and not quick and "preset" in plan.decided):
+        plan.decide("streams", with_partner(TRIO, preprocessing), "three stacks of streams")
+    plan.decide("streams", with_partner(ALL_ROUND, preprocessing), "one stack of streams")
+    if quick:
+        plan.decide("companions", COMPANIONS)
 
 
 def calibrate(

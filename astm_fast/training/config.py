@@ -39,7 +39,8 @@ def resolve_settings(given: Mapping[str, Any], inherited: Mapping[str, Any] | No
         defaults |= OPTIMIZERS[chosen["optimizer"]]
     if chosen.get("loss") == "custom":
         defaults["label_smoothing"] = 0.0
-    if chosen.get("loss") == "custom" or not model.built_in:
+    companions = map(get_model_spec, Settings(companions=chosen.get("companions")).companion_models())
+    if chosen.get("loss") == "custom" or not all(spec.built_in for spec in (model, *companions)):
         # A graph would repeat whatever the user's Python code happened to do in one step.
         defaults["cuda_graph"] = False
     return Settings(**defaults | chosen)
@@ -127,7 +128,7 @@ def _nearest(key: str) -> str:
 
 def _normalised(key: str, value: Any) -> Any:
     """Paths become absolute, so that a run resumes from any folder."""
-    if key == "streams" and isinstance(value, list | tuple):
+    if key in ("streams", "companions") and isinstance(value, list | tuple):
         return ",".join(map(str, value))
     if key == "layout" and not isinstance(value, str | os.PathLike):
         return yaml.safe_load(yaml.safe_dump(get_layout(value).to_dict()))

@@ -29,13 +29,17 @@ def member_seed(seed: int, name: str) -> int:
 
 
 def member_streams(settings: Settings) -> dict[str, str]:
-    """Each member's streams by its name, in the order of training. Repeats are named "joint#2" and so on."""
+    """Each member's streams by its name, in the order of training.
+
+    Repeats are named "joint#2" and so on. A companion has its model's name, and the first member's streams.
+    """
     listed = settings.streams or get_model_spec(settings.model).streams or ALL_ROUND
     entries = ["+".join(parse_streams(entry)) for entry in listed.split(",")]
     if len(set(entries)) < len(entries):
         raise ValueError(f"streams {listed!r} lists a member twice; `ensemble` trains several on each entry")
     suffixes = ["", *(f"#{number}" for number in range(2, settings.ensemble + 1))]
-    return {entry + suffix: entry for suffix in suffixes for entry in entries}
+    own = {entry + suffix: entry for suffix in suffixes for entry in entries}
+    return own | dict.fromkeys(settings.companion_models(), entries[0])
 
 
 def build_members(
@@ -45,7 +49,7 @@ def build_members(
     classes: int,
     set_head: SetHead | None = None,
 ) -> list[Member]:
-    """`ensemble` untrained members for each comma-separated entry of `streams`."""
+    """`ensemble` untrained members for each comma-separated entry of `streams`, and the `companions`."""
     names = member_streams(settings)
     weights = settings.fusion_weights
     if isinstance(weights, str):
@@ -59,7 +63,9 @@ def build_members(
     data = DataShape(layout, classes, pre.num_person, pre.frames, pre.dims, pre.scored)
     members = []
     for (name, streams), weight in zip(names.items(), weights, strict=True):
-        member = build_member(name, streams, settings, data, member_seed(settings.seed, name), set_head)
+        # The settings of the run's model say nothing of a companion.
+        own = Settings(model=name) if name in settings.companion_models() else settings
+        member = build_member(name, streams, own, data, member_seed(settings.seed, name), set_head)
         members.append(replace(member, weight=weight))
     return members
 

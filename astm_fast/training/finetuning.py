@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from astm_fast.checkpoint import Checkpoint, Member
 from astm_fast.layouts import Layout, get_layout
 from astm_fast.layouts.names import joint_key
-from astm_fast.models import Model, STGCNpp
+from astm_fast.models import Model, PoseRocket, PoseTCN, STGCNpp
 from astm_fast.models.registry import DATA_ARGUMENTS, get_model_spec
 from astm_fast.training.settings import ModelOptions
 
@@ -22,10 +22,13 @@ def inherited_settings(source: Checkpoint, preset: str | None) -> dict[str, Any]
     """What a run takes over from the `source` that it starts from, but for what its own `preset` sets."""
     first = source.members[0]
     spec = get_model_spec(first.architecture)
+    companions = [member.name for member in source.members if _is_companion(member)]
     entries = dict.fromkeys(member.streams for member in source.members)
     inherited = {key: getattr(source.preprocessing, key) for key in _INHERITED_PREPROCESSING}
     inherited |= {"model": spec.name, "streams": ",".join(entries)}
-    if (repeats := len(source.members) // len(entries)) > 1:
+    if companions:
+        inherited["companions"] = ",".join(companions)
+    if (repeats := (len(source.members) - len(companions)) // len(entries)) > 1:
         inherited["ensemble"] = repeats
     of_the_preset = spec.preset_arguments(preset)
     arguments = {key: value for key, value in _own_arguments(first).items() if key not in of_the_preset}
@@ -39,7 +42,8 @@ def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
     """Copy `source`'s weights into `target`'s members. Returns the parts that start afresh.
 
     Those are the head if the classes differ, the weights of joints that `source` lacks, and whatever has
-    another shape because the data has other people or channels. Errors call the source `where`.
+    another shape because the data has other people or channels. A model without a graph cannot tell the
+    joints' weights apart, so all of it starts afresh on another input. Errors call the source `where`.
     """
     by_streams = {member.streams: member for member in reversed(source.members)}
     by_name = {(member.name, member.streams): member for member in source.members}
@@ -48,6 +52,11 @@ def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
     fresh = set()
     for member in target.members:
         donor = by_name.get((member.name, member.streams), by_streams.get(member.streams))
+        if _is_companion(member) or isinstance(member.model, PoseTCN | PoseRocket):
+            same_input = donor and source.layout == target.layout and _input_of(donor) == _input_of(member)
+            if not same_input or (_is_companion(member) and donor and donor.name != member.name):
+                fresh.add(member.name)
+                continue
         if donor is None:
             raise ValueError(f"{where} has no member on {member.streams!r}, only on {', '.join(by_streams)}")
         _require_same_model(member, donor, where)
@@ -66,6 +75,15 @@ def start_from(source: Checkpoint, target: Checkpoint, where: str) -> set[str]:
                 fresh.add(f"the weights of {', '.join(new)}")
         member.model.load_state_dict(state)
     return fresh
+
+
+def _is_companion(member: Member) -> bool:
+    """Any other member is named for its streams."""
+    return member.name == member.architecture
+
+
+def _input_of(member: Member) -> list[Any]:
+    return [member.config.get(key) for key in ("in_channels", "num_person")]
 
 
 def _same_joints(old: Layout, new: Layout) -> dict[int, int]:
@@ -90,6 +108,9 @@ def _copy_joints(
     assert isinstance(old, Model)
     ours, theirs = torch.tensor(list(joints.items())).unbind(1)
     tensor, given = new.state_dict()[key], old.state_dict()[key]
+    if key == "head.by_joint":  # (classes, halves, V, width)
+        tensor[:, :, ours] = given[:, :, theirs]
+        return True
     if "input_norm" not in key:  # a graph (..., V, V)
         tensor[..., ours[:, None], ours] += (given - untrained[key])[..., theirs[:, None], theirs]
         return True
@@ -168,6 +189,8 @@ def _initial_state(member: Member, **changes: Any) -> dict[str, Tensor]:
 def _part_of(member: Member, key: str) -> str:
     if not get_model_spec(member.architecture).built_in:
         return key.rpartition(".")[0] or key
+    if key.startswith("head."):
+        return "the head"
     if "input_norm" in key:
         return "the input norm"
     return "the learned graphs" if "graph" in key or "mask" in key else "the first block's input weights"

@@ -36,12 +36,14 @@ _PAPERS = _PLAIN_AUGMENTATION | {
 ALL_ROUND = "joint+motion9+pose+bone9+reach+speed"
 # Members that see different streams make different mistakes, so these gain more than three seeds would.
 TRIO = f"{ALL_ROUND},bone9+bone_motion+speed,joint+motion9+pose+speed"
+# Models without a graph, which cost little and make other mistakes than a graph network.
+COMPANIONS = "pose-tcn,pose-rocket"
 
 # Each lists what it changes in the defaults of `Settings`.
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    # Its plan also gives it more epochs.
-    "best": {"streams": TRIO},
+    # Its plan gives it `TRIO` and more epochs.
+    "best": {},
     # ASTM-Net's paper.
     "paper1": _PAPERS | {"epochs": 80, "warmup": 10 / 80, "drops": (40 / 80, 60 / 80), "weight_decay": 4e-4},
     # EMS-AGCN's and MB-AGCN's paper.

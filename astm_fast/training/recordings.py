@@ -30,9 +30,9 @@ from astm_fast.training.calibration import fit_posture
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.plan import BATCH_SIZE, Plan, decide_augmentation, with_partner
-from astm_fast.training.recipes import ALL_ROUND
+from astm_fast.training.recipes import ALL_ROUND, TRIO
 from astm_fast.training.sampling import epoch_size
-from astm_fast.training.settings import Settings
+from astm_fast.training.settings import NO_COMPANIONS, Settings
 from astm_fast.training.step import Loss
 
 # These numbers were chosen on held-out training subjects of UTKinect, but for those on large data.
@@ -86,7 +86,10 @@ class RecordingExperiment(Experiment):
                 if "drop_out" not in asked.model_arguments():
                     plan.decide("drop_out", _DROP_OUT)
         streams = _PAIR if "widths" in plan.decided and asked.ensemble == 1 else ALL_ROUND
-        plan.decide("streams", with_partner(streams, of_clips), None)
+        plan.decide("streams", with_partner(TRIO if asked.recipe == "best" else streams, of_clips), None)
+        if asked.companion_models():  # those of the run that it starts from, as a rule
+            plan.decided["companions"] = NO_COMPANIONS
+            plan.choices.append("no companions, which are for cut clips")
         suitable = min(
             _ACTIONS_A_WINDOW * float(np.median(lengths)), _BRIEF_A_WINDOW * _briefest_class(store, train)
         )

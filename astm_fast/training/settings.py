@@ -12,6 +12,8 @@ from astm_fast.models import DEFAULT_MODEL
 from astm_fast.training.recipes import OPTIMIZERS
 from astm_fast.video import PoseOptions
 
+NO_COMPANIONS = "none"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
@@ -25,6 +27,7 @@ class ModelOptions:
     graph_fusion: str | None = None
     asgm_blocks: int | None = None
     temporal: str | None = None
+    pooling: str | None = None
     temporal_kernel: int | None = None
     fusion: str | None = None
     channel_attention: bool | None = None
@@ -35,9 +38,9 @@ class ModelOptions:
 class Settings(ModelOptions, Augmentation):
     """What is asked of a run, as one flat list of keys. docs/training.md describes each.
 
-    Where `preset`, `streams`, `frames`, `epochs`, `batch_size`, `validation`, `mirror`, `noise` or
-    `hide_joints` is None, a `Plan` decides it from the data. `window` and `background_weight` concern
-    uncut recordings.
+    Where `preset`, `streams`, `companions`, `frames`, `epochs`, `batch_size`, `validation`, `mirror`,
+    `noise` or `hide_joints` is None, a `Plan` decides it from the data. `window` and `background_weight`
+    concern uncut recordings.
     """
 
     model: str = DEFAULT_MODEL
@@ -45,6 +48,7 @@ class Settings(ModelOptions, Augmentation):
     preset: str | None = None
     streams: str | None = None
     ensemble: int = 1
+    companions: str | None = None
     fusion_weights: Literal["paper", "fitted"] | tuple[float, ...] = "paper"
     init: str | None = None
 
@@ -131,6 +135,11 @@ class Settings(ModelOptions, Augmentation):
     def model_arguments(self) -> dict[str, Any]:
         """`model_args` with its short forms."""
         return self.part(ModelOptions) | (self.model_args or {})
+
+    def companion_models(self) -> list[str]:
+        """The names in `companions`."""
+        names = [name.strip() for name in (self.companions or "").split(",")]
+        return [name for name in dict.fromkeys(names) if name not in ("", NO_COMPANIONS)]
 
     def read_options(self) -> ReadOptions:
         return replace(ReadOptions(**self.part(ReadOptions)), seed=self.split_seed)

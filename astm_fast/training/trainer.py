@@ -30,6 +30,8 @@ _STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 50}
 _REPORTS, _MOST_STEPS_UNREPORTED = 25, 250
 # The time left is first printed after this many steps, not counting those that compile kernels.
 _STEPS_TO_TIME = 30
+# For that estimate: on a CPU, a step of our companions takes about this share of one of the quick preset.
+_COMPANION_COST = 0.2
 # Far below float32's limit, so that clips other than the few that are tried cannot overflow either.
 _LARGEST_LOGIT = 1e12
 
@@ -82,7 +84,11 @@ class Trainer:
             if tensor.is_floating_point() and not tensor.isinf().any()
         ]
         self._saved_at = self._clock = time.monotonic()
-        self._later_members = len(member_streams(settings)) - 1 - state.member
+        companions = settings.companion_models()
+        costs = [_COMPANION_COST if name in companions else 1 for name in member_streams(settings)]
+        self._later_members = len(costs) - 1 - state.member
+        # The time that they take, in units of this member's.
+        self._later_time = sum(costs[state.member + 1 :]) / costs[state.member]
         # The step and the time of the first read, by which the kernels have been compiled.
         self._timed_from: tuple[int, float] | None = None
 
@@ -152,7 +158,8 @@ class Trainer:
         if self._timed_from is None or self._timed_from[0] == self.state.step:
             return None
         step, then = self._timed_from
-        return self._steps_left() * (time.monotonic() - then) / (self.state.step - step)
+        steps = self.schedule.steps * (1 + self._later_time) - self.state.step
+        return steps * (time.monotonic() - then) / (self.state.step - step)
 
     def _seed_generator(self, step: int) -> None:
         """Dropout, and whatever else the model draws, then follows from the step alone."""

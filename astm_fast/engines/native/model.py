@@ -98,7 +98,7 @@ class _Network:
         self.splits = [slice(end - width, end) for end, width in zip(np.cumsum(widths), widths, strict=True)]
         _, steps, _, width = self.blocks.result.shape
         classes = self.head.result.shape[3]
-        _expect("the blocks' result", [self.blocks.result], [(1, steps, joints, width)])
+        _expect("the blocks' result", [self.blocks.result], [(1, steps, self.blocks.result.shape[2], width)])
         _expect("the head's input", self.head.inputs, [(1, steps, 1, width)])
         self.spread = None if description["spread"] is None else weights[description["spread"]]
         _expect(
