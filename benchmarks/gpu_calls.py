@@ -15,7 +15,7 @@ from astm_fast.kernels.interface import tensors_of
 from astm_fast.kernels.plans import Plan
 from astm_fast.models import create_model
 from astm_fast.ops.high_order_features import stream_channels
-from astm_fast.training.recipes import TRIO
+from astm_fast.training.recipes import ALL_ROUND
 from benchmarks.gpu_stub import Driver, as_on_a_gpu, targeting
 from benchmarks.workloads import randomise
 
@@ -24,7 +24,7 @@ class Workload(NamedTuple):
     """A model and a batch. In `training`, norms use the batch's statistics and a backward pass follows."""
 
     model: str = "astmnet"
-    preset: str = "paper"
+    preset: str | None = "paper"
     clips: int = 32
     frames: int = 64
     training: bool = True
@@ -41,7 +41,14 @@ WORKLOADS = {
     "single": Workload(clips=1, training=False),
     "small": Workload(preset="small", clips=8, frames=32),
     # The first member of the default recipe for small data sets, on NW-UCLA.
-    "clips": Workload(preset="shallow", clips=16, frames=16, layout="kinect20", people=1, in_channels=30),
+    "clips": Workload(
+        preset="quick",
+        clips=16,
+        frames=16,
+        layout="kinect20",
+        people=1,
+        in_channels=stream_channels(ALL_ROUND),
+    ),
     "agcn": Workload("agcn"),
     "ctrgcn": Workload("ctrgcn"),
     "stgcnpp": Workload("stgcnpp"),
@@ -54,7 +61,8 @@ def default_run() -> list[Workload]:
 
     Each member takes its first statistics from a forward pass, trains in bfloat16, and is scored in float32.
     """
-    members = [WORKLOADS["clips"]._replace(in_channels=stream_channels(names)) for names in TRIO.split(",")]
+    # PoseRocket is plain PyTorch.
+    members = [WORKLOADS["clips"], WORKLOADS["clips"]._replace(model="pose-tcn", preset=None)]
     phases: list[dict[str, Any]] = [{"forward_only": True}, {}, {"training": False, "dtype": torch.float32}]
     return [member._replace(**phase) for member in members for phase in phases]
 

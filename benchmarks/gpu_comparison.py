@@ -230,7 +230,7 @@ def parse_options(arguments: list[str] | None) -> argparse.Namespace:
     add, everyone = parser.add_argument, [*OURS, *PYTORCH_PEERS]
     add("--cases", nargs="+", default=["train-32", "infer-1", "infer-256"], help="-ntu: NTU's share of pairs")
     add("--contenders", nargs="+", default=everyone, choices=everyone, help="who runs")
-    add("--model", default="astmnet", choices=astm_fast.list_models(), help="the model")
+    add("--model", default="astmnet", choices=astm_fast.models.PRESETS, help="the model")
     add("--preset", default="paper", help="its size")
     add("--frames", type=int, default=64, help="of a clip")
     add("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"], help="of autocast")

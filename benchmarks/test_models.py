@@ -4,7 +4,7 @@ import functools
 
 import pytest
 
-from astm_fast import list_models
+from astm_fast.models import PRESETS
 from benchmarks.contenders import Step
 from benchmarks.workloads import Case
 
@@ -18,7 +18,7 @@ def models_and_outputs(case):
 @pytest.mark.parametrize("contender", ["eager", "ours"])
 @pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
 @pytest.mark.parametrize(("frames", "batch"), [(64, 4), (300, 1)])
-@pytest.mark.parametrize("model", list_models())
+@pytest.mark.parametrize("model", PRESETS)
 def test_model(benchmark, model, frames, batch, training, contender):
     case = Case(training, batch, model=model, frames=frames)
     benchmark.group = f"{case.shape}, {case.name}"

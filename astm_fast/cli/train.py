@@ -42,12 +42,14 @@ def train(
     out: Annotated[Path, Option("--out", metavar="RUN", help="The run's folder.")] = Path("run"),
     model: Annotated[
         str | None,
-        _setting("astmnet (default), ctrgcn, stgcnpp, stgcn, agcn, ems-agcn, mb-agcn, or your own."),
+        _setting(
+            "astmnet (default), ctrgcn, stgcnpp, stgcn, agcn, ems-agcn, mb-agcn, pose-tcn, pose-rocket, or your own."
+        ),
     ] = None,
-    preset: Annotated[str | None, _setting("shallow, small, light or paper; else chosen.")] = None,
+    preset: Annotated[str | None, _setting("quick, shallow, small, light or paper; else chosen.")] = None,
     streams: Annotated[str | None, _setting("A model for each of joint,bone,...; + stacks streams.")] = None,
     fusion_weights: Annotated[str | None, _setting("paper (default), fitted, or numbers.")] = None,
-    recipe: Annotated[str | None, _setting("default, best (an ensemble), paper1 or paper2.")] = None,
+    recipe: Annotated[str | None, _setting("default, best (slower), paper1 or paper2.")] = None,
     epochs: Annotated[int | None, _setting("Passes over the training clips; else chosen.")] = None,
     batch_size: Annotated[int | None, _setting("Clips in a step, over all processes.")] = None,
     learning_rate: Annotated[

@@ -72,7 +72,7 @@ class _OneLayer(_BuiltIn):
 
     def fewest_weights(self, arguments: Mapping[str, Any], layout: Layout) -> float:
         inputs = arguments["in_channels"] * arguments["num_person"] * layout.num_joints
-        return max(arguments["widths"][0] * arguments["num_class"], inputs)
+        return max(arguments["widths"][-1] * arguments["num_class"], inputs)
 
 
 class _MultiBranch(_BuiltIn):

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from astm_fast.models.network import Network, PoolingHead
+from astm_fast.models.pose_rocket import PoseRocket
 from astm_fast.nn import TemporalConv
 
 # The head's channels, and its convolutions' dilations. Both were chosen by judgement.
@@ -53,10 +54,10 @@ class FrameHead(PoolingHead):
 
 def add_frame_head(model: nn.Module, frames: int) -> None:
     """Swap the head of `model` for a new `FrameHead` of its width and classes, over `frames` frames."""
-    if not isinstance(model, Network):
+    if not isinstance(model, Network) or isinstance(model, PoseRocket):
         raise ValueError(
             f"{type(model).__name__} gives one class for a whole clip; a class for each frame needs one of "
-            "the built-in models, or a subclass of astm_fast.models.network.Network"
+            "the graph models, or a subclass of astm_fast.models.network.Network"
         )
     head = FrameHead(model.config["widths"][-1], model.config["num_class"], frames)
     model.head = head.train(model.training)

@@ -52,17 +52,21 @@ class RandomFilters(nn.Module):
         self.norm = nn.BatchNorm1d(count, affine=False)
 
     def forward(self, bodies: Tensor) -> Tensor:
-        channels = bodies.flatten(2).transpose(1, 2).contiguous()
-        series = sum(
-            channels.index_select(1, sources) * signs[:, None]
-            for sources, signs in zip(self.sources, self.signs, strict=True)
+        frames, (taps, count) = bodies.shape[1], self.taps.shape
+        rows = bodies.flatten(2).flatten(0, 1)
+        series = rows.new_zeros(rows.shape[0], count)
+        for sources, signs in zip(self.sources, self.signs, strict=True):
+            series.addcmul_(rows.index_select(1, sources), signs)
+        repeating_the_ends = (torch.arange(frames + taps - 1, device=rows.device) - taps // 2).clamp(
+            0, frames - 1
         )
-        with torch.autocast("cuda" if bodies.is_cuda else "cpu", enabled=False):
-            padded = F.pad(series, (len(self.taps) // 2,) * 2, mode="replicate")
-            filtered = F.conv1d(padded, self.taps.T[:, None], groups=self.taps.shape[1])
-        outputs = batch_norm_reference(filtered.transpose(1, 2), self.norm) / _SOFTNESS
-        above = (outputs[:, :, None] - self.thresholds / _SOFTNESS).clamp_(-1, 1)
-        return above.mean(1).flatten(1)[:, None, None]
+        padded = series.view(-1, frames, count).index_select(1, repeating_the_ends)
+        # As a picture with its channels last, for which the convolution is quickest.
+        picture = padded[:, None].permute(0, 3, 1, 2)
+        filtered = F.conv2d(picture, self.taps.T[:, None, None], groups=count)[:, :, 0].transpose(1, 2)
+        outputs = batch_norm_reference(filtered, self.norm) / _SOFTNESS
+        above = [(outputs - threshold).clamp_(-1, 1).mean(1) for threshold in self.thresholds / _SOFTNESS]
+        return torch.cat(above, 1)[:, None, None]
 
     def folded(self) -> dict[str, Tensor]:
         """Its tensors for the step "random_filters", with the norm and the softness worked into them."""
@@ -101,8 +105,8 @@ class StandardisedLinear(nn.Module):
 class PoseRocket(Network):
     """`RandomFilters` over all joints' channels, and a linear classifier. The arguments are `ASTMNet`'s.
 
-    `widths` is one number, that of the features. Of the graph, only the number of joints is used.
-    A training batch needs two clips or more.
+    It has one layer, so only the last of the `widths` counts: that is the number of features. Of the graph,
+    only the number of joints is used. A training batch needs two clips or more.
 
     Example:
         >>> PoseRocket(num_class=5)(torch.randn(4, 3, 16, 25, 2)).shape
@@ -124,15 +128,15 @@ class PoseRocket(Network):
         super().__init__(
             graph, graph_args, num_point, num_class, num_person, in_channels, drop_out, widths, {}
         )
-        if len(widths) > 1:
-            raise ValueError(f"pose-rocket is one layer for cut clips, and cannot have widths {list(widths)}")
         self.input_norm = self._new_input_norm(in_channels).requires_grad_(False)
-        self.filters = RandomFilters(self.num_point * in_channels, widths[0])
+        self.filters = RandomFilters(self.num_point * in_channels, widths[-1])
         self.blocks = nn.ModuleList()
-        self.drop_out, self.head = nn.Dropout(drop_out), StandardisedLinear(widths[0], num_class)
+        self.drop_out, self.head = nn.Dropout(drop_out), StandardisedLinear(widths[-1], num_class)
 
     def _through_blocks(self, inputs: Sequence[Tensor], context: Context, chain: Chain) -> Output:
-        features = self.filters(inputs[0])
+        # A filter takes small differences of large values, which bfloat16 would lose.
+        with torch.autocast("cuda" if inputs[0].is_cuda else "cpu", enabled=False):
+            features = self.filters(inputs[0].to(self.filters.taps.dtype))
         if context.backend == recording.NAME:
             folded = context.remember(self.filters, self.filters.folded)
             recording.noted(context.backend, "random_filters", features, x=inputs[0], **folded)

@@ -37,7 +37,7 @@ _SPLIT_NAMES = {"test": "test", "val": "validation", "train": "training"}
 _SHOWN_CLIPS = 12
 _SHOWN_PAIRS = 8
 # Each corruption is another pass over the clips, so a large split is sampled.
-_CORRUPTED_CLIPS = 500
+_CORRUPTED_CLIPS = 250
 
 
 def write_report(

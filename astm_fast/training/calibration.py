@@ -27,6 +27,8 @@ _LEAST_COVERED = 0.5
 _BATCH_SIZE = 32
 # How far the best temperature's logarithm usually is from `expected_temperature`'s.
 _PRIOR_SPREAD = 0.15
+# Unlike models disagree more, which flattens their mean. The median factor on six validation tasks.
+_WITH_COMPANIONS = 0.86
 # That rule holds for the cross-entropy. Another loss may leave the logits on quite another scale.
 _UNKNOWN_LOSS_SPREAD = 1.0
 
@@ -52,6 +54,8 @@ def calibrated(checkpoint: Checkpoint, experiment: Experiment, val: Scores | Non
         expected_temperature(experiment.settings.label_smoothing, clips_a_class),
         _PRIOR_SPREAD,
     )
+    if experiment.settings.companion_models():
+        temperature = round(temperature * _WITH_COMPANIONS, 3)
     if experiment.settings.loss == "custom":
         temperature, spread = 1.0, _UNKNOWN_LOSS_SPREAD
     if val:

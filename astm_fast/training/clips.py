@@ -33,7 +33,7 @@ from astm_fast.training.settings import Settings
 # On small data a model sees this many clips times the root of their number: more steps, but fewer epochs.
 # The keys say whether its members are the quick ones, and whether the recipe is `best`. All were chosen on
 # validation clips. The numbers for large data are the field's usual, and unmeasured.
-_CLIPS_SEEN = {(True, False): 600, (True, True): 1_000, (False, False): 1_100, (False, True): 3_300}
+_CLIPS_SEEN = {(True, False): 550, (True, True): 1_000, (False, False): 1_100, (False, True): 3_300}
 _LARGE_EPOCHS, _DEEP_BATCH_SIZE = {"cpu": 30, "cuda": 60}, 64
 # Few frames serve clips of up to this many; longer ones would lose their quick movements.
 _SHORT_CLIP, _FEW_FRAMES, _MORE_FRAMES = 64, 16, 32

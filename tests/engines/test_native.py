@@ -33,6 +33,7 @@ VARIANTS = [
     ("astmnet", {"graph_fusion": "summed"}),
     ("astmnet", {"graph_fusion": "summed", "graph_parts": "AB"}),
     ("astmnet", {"graph_parts": "BC", "asgm_blocks": 2, "temporal": "plain"}),
+    ("astmnet", {"pooling": "joints"}),
     ("ctrgcn", {"adaptive": False}),
     ("mb-agcn", {"fusion": "adaptive", "precomputed": True}),
     ("mb-agcn", {"fusion": "concat_se", "scored": True}),
@@ -55,8 +56,11 @@ def assert_same_answers(engine, model, x):
     np.testing.assert_allclose(embeddings, embedded, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.parametrize("per_frame", [False, True])
-@pytest.mark.parametrize(("name", "options"), VARIANTS)
+@pytest.mark.parametrize(
+    ("name", "options", "per_frame"),
+    [(*variant, False) for variant in VARIANTS]
+    + [(*variant, True) for variant in VARIANTS if variant[0] != "pose-rocket"],
+)
 def test_every_model_with_either_head(name, options, per_frame):
     model = tiny.tiny_model(name, **options)
     if per_frame:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from astm_fast import create_model, list_models
+from astm_fast import create_model
 from astm_fast.layouts import get_layout
 from astm_fast.models import AGCN, PRESETS, ASTMNet, count_flops
 from astm_fast.ops import high_order_features
@@ -15,7 +15,7 @@ from benchmarks.baseline.common import physical_graph
 from tests.models import tiny
 
 
-@pytest.mark.parametrize("name", list_models())
+@pytest.mark.parametrize("name", PRESETS)
 def test_every_model(name, on_kernels):
     torch.manual_seed(0)
     model = create_model(name, "small", num_class=3, graph=tiny.LAYOUT)

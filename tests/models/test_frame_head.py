@@ -32,7 +32,7 @@ def test_a_plain_module_is_refused():
 
 
 @pytest.mark.parametrize("prepare", [torch.nn.Module.train, torch.nn.Module.eval, freeze])
-@pytest.mark.parametrize("name", list_models())
+@pytest.mark.parametrize("name", [name for name in list_models() if name != "pose-rocket"])
 def test_the_embedding_is_the_mean_of_the_features(name, prepare):
     model = prepare(tiny.tiny_model(name))
     x = tiny.tiny_clips(model)

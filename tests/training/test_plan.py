@@ -40,7 +40,7 @@ def test_more_clips_take_more_steps_and_fewer_epochs():
     epochs = [planned(count).settings.epochs for count in counts]
     steps = [passes * math.ceil(count / 16) for passes, count in zip(epochs, counts, strict=True)]
     assert epochs == sorted(epochs, reverse=True) and steps == sorted(steps)
-    assert steps[0] >= 250 and planned(1000, "cuda").settings.epochs == epochs[2] == 35
+    assert steps[0] >= 125 and planned(1000, "cuda").settings.epochs == epochs[2] == 17
     assert [planned(40_000, device).settings.epochs for device in ("cpu", "cuda")] == [30, 60]
 
 
@@ -58,7 +58,7 @@ def test_fingers_beside_a_body_get_little_noise(name, expected):
 
 
 def test_the_best_recipe_trains_small_data_longer_and_large_data_in_an_ensemble():
-    assert planned(100, recipe="best").settings.epochs == 3 * planned(100).settings.epochs
+    assert planned(100, recipe="best").settings.epochs > 2 * planned(100).settings.epochs
     assert len(member_streams(planned(40_000, recipe="best").settings)) == 3
 
 
@@ -76,8 +76,9 @@ def test_only_the_default_model_takes_bfloat16_on_a_cpu_that_has_it(monkeypatch,
 
 
 def test_only_large_data_on_a_gpu_gets_a_deep_model():
-    assert size(planned(1000).settings) == size(planned(1000, "cuda").settings) == ("shallow", 16, 16)
-    assert size(planned(1000, length=120).settings) == size(planned(40_000).settings) == ("shallow", 32, 16)
+    assert size(planned(1000).settings) == size(planned(1000, "cuda").settings) == ("quick", 16, 16)
+    assert size(planned(1000, length=120).settings) == ("quick", 32, 16)
+    assert size(planned(40_000).settings) == ("shallow", 32, 16)
     assert size(planned(40_000, "cuda").settings) == ("light", 64, 64)
     assert size(planned(40_000, "cuda", model="agcn").settings) == ("paper", 64, 64)
 
@@ -93,6 +94,18 @@ def test_small_data_gets_three_models_unless_a_model_is_named():
         1,
         1,
     ]
+
+
+def test_only_the_default_model_gets_companions_and_fewer_epochs():
+    def chosen(count=100, **given):
+        settings = planned(count, **given).settings
+        return settings.preset, settings.companion_models(), settings.epochs
+
+    assert chosen() == ("quick", ["pose-tcn", "pose-rocket"], 55)
+    assert chosen(companions="none") == chosen(preset="quick") == ("quick", [], 55)
+    for given in ({"model": "ctrgcn"}, {"streams": "joint"}, {"preset": "shallow"}, {"batch_size": 1}):
+        assert chosen(**given) == ("shallow", [], 110)
+    assert chosen(40_000) == ("shallow", [], 30) and chosen(recipe="paper1") == ("paper", [], 80)
 
 
 def test_what_is_given_stands_and_is_not_announced():
@@ -122,7 +135,7 @@ def test_only_large_data_spares_clips_for_validation(given, count, tests_on_val,
 
 
 def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(_CLIPS_SEEN, "default", 52 * math.sqrt(32))
+    monkeypatch.setitem(_CLIPS_SEEN, (False, False), 52 * math.sqrt(32))
     options = {"widths": [8], "device": "cpu"}
     whole = astm_fast.train(clips(), tmp_path / "whole", **options)
     output = capsys.readouterr().out
@@ -148,5 +161,5 @@ def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TrainingStep, "__call__", stop_midway)
         astm_fast.train(clips(), tmp_path / "broken", quiet=True, **options)
-    monkeypatch.setitem(_CLIPS_SEEN, "default", 1)  # as if a later release chose otherwise
+    monkeypatch.setitem(_CLIPS_SEEN, (False, False), 1)  # as if a later release chose otherwise
     assert_same_weights(astm_fast.train(clips(), tmp_path / "broken", resume=True, quiet=True), whole)

@@ -1,0 +1,60 @@
+"""The models without a graph, and the head that keeps the joints."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from astm_fast import use_backend
+from astm_fast.engines.native import NativeModel
+from astm_fast.engines.recorder import record_model
+from astm_fast.models.frame_head import add_frame_head
+from astm_fast.models.joint_head import JointHead
+from astm_fast.models.pose_rocket import RandomFilters
+from tests.models import tiny
+
+
+def test_the_joint_head_tells_where_and_when():
+    head, bodies = JointHead(width=4, joints=3, num_class=2), torch.zeros(1, 5, 3, 4)
+    bodies[0, 4, 1] = 3
+    expected = torch.zeros(2, 3, 4)
+    expected[1, 1] = 1  # the second half has the steps 2 to 4
+    torch.testing.assert_close(head.pool(bodies), expected.view(1, -1))
+
+
+def test_the_filters_are_minirockets():
+    taps = RandomFilters(channels=6, features=400).taps
+    assert ((taps == 2).sum(0) == 3).all() and ((taps == -1).sum(0) == 6).all()
+
+
+def test_the_filters_see_rhythm_and_not_place():
+    torch.manual_seed(0)
+    filters, time = RandomFilters(channels=2, features=400).eval(), torch.arange(32.0).view(1, 32, 1, 1)
+    slow, quick = (torch.sin(pace * time).expand(1, 32, 1, 2) for pace in (0.2, 1.5))
+    torch.testing.assert_close(filters(slow + 3), filters(slow), rtol=0, atol=1e-4)
+    assert (filters(slow) - filters(quick)).abs().mean() > 0.1
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("pose-tcn", {}), ("pose-rocket", {}), ("astmnet", {"pooling": "joints"})]
+)
+def test_the_kernels_give_the_gradients_of_the_reference(name, options, on_kernels, monkeypatch):
+    monkeypatch.setattr(torch.nn.functional, "dropout", lambda x, *_: x)
+    model = tiny.tiny_model(name, **options)
+    x = tiny.tiny_clips(model)
+    with use_backend("reference"):
+        expected = tiny.outcome(copy.deepcopy(model), x)
+    torch.testing.assert_close(tiny.outcome(model, x), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_recorded_filter_must_read_a_channel_that_exists():
+    program, weights = record_model(tiny.tiny_model("pose-rocket"), 5)
+    sources = program["networks"][0]["blocks"]["steps"][0]["inputs"]["sources"]
+    with pytest.raises(ValueError, match="a channel that its input lacks"):
+        NativeModel(program, weights | {sources: np.full_like(weights[sources], 1000)})
+
+
+def test_random_filters_give_no_class_for_each_frame():
+    with pytest.raises(ValueError, match="one class for a whole clip"):
+        add_frame_head(tiny.tiny_model("pose-rocket"), 9)
