@@ -16,6 +16,9 @@ from astm_fast.ops.context import Context
 
 # MiniRocket's filter has nine taps: three of 2, and six of -1.
 _TAPS, _HIGH_TAPS = 9, 3
+# Those sum to 0, and see only change. This share of ours has 1 added to each tap, and also sees the pose.
+# On validation clips that gained 3 points alone, and cost nothing in the ensemble.
+_LEVEL_SHARE = 0.25
 # A filter reads the sum of up to so many channels, at a dilation of up to so many frames, and gives a feature
 # for each of so many thresholds. More channels, or more filters with fewer thresholds, gained nothing.
 _MOST_CHANNELS, _MOST_DILATION, _THRESHOLDS = 3, 2, 4
@@ -46,6 +49,7 @@ class RandomFilters(nn.Module):
         self.register_buffer("sources", torch.randint(channels, used.shape))
         self.register_buffer("signs", used * torch.randn(used.shape).sign())
         values = 3.0 * (torch.rand(_TAPS, count).argsort(0) < _HIGH_TAPS) - 1
+        values += torch.rand(count) < _LEVEL_SHARE
         places = reach + (torch.arange(_TAPS)[:, None] - _TAPS // 2) * _mostly_small(_MOST_DILATION, count)
         self.register_buffer("taps", torch.zeros(2 * reach + 1, count).scatter(0, places, values))
         self.register_buffer("thresholds", _SPREAD * torch.randn(_THRESHOLDS, count))

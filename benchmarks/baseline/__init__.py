@@ -38,4 +38,6 @@ _MODELS = {
 def baseline_of(name: str, skeleton: Skeleton, config: Mapping[str, Any]) -> Baseline:
     """The counterpart of the library's model `name` with this `config`. It has no dropout."""
     options = {key: value for key, value in config.items() if key not in ("drop_out", "precomputed")}
+    if options.pop("pooling", "mean") != "mean":
+        raise ValueError("the baseline has only the papers' head")
     return _MODELS[name](skeleton, **options)

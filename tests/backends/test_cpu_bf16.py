@@ -13,11 +13,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from astm_fast import list_models, ops, use_backend
+from astm_fast import ops, use_backend
 from astm_fast.backends import cpu, cpu_bf16, with_products_in
 from astm_fast.backends.primitive import run
 from astm_fast.kernels.interface import Activation, Norm, Weight
-from astm_fast.models import freeze
+from astm_fast.models import PRESETS, freeze
 from astm_fast.nn import Block
 from astm_fast.ops.temporal_conv import TemporalConv
 from benchmarks.workloads import calibrate, randomise, relative_error
@@ -197,7 +197,7 @@ def model_errors(name, seed):
 
 
 @pytest.mark.usefixtures("bf16_processor")
-@pytest.mark.parametrize("name", [name for name in list_models() if name != "ems-agcn"])
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "ems-agcn"])
 def test_a_models_error_is_at_most_its_baselines_under_autocast(name):
     """Over several seeds, because a gradient's error comes from the few ReLUs that rounding flips."""
     ours, pytorch = torch.tensor([model_errors(name, seed) for seed in range(4)]).mean(0).T

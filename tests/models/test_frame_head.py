@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from astm_fast import create_model, list_models, use_backend
-from astm_fast.models import freeze
+from astm_fast import create_model, use_backend
+from astm_fast.models import PRESETS, freeze
 from astm_fast.models.frame_head import FrameHead, add_frame_head
 from tests.models import tiny
 
@@ -32,7 +32,7 @@ def test_a_plain_module_is_refused():
 
 
 @pytest.mark.parametrize("prepare", [torch.nn.Module.train, torch.nn.Module.eval, freeze])
-@pytest.mark.parametrize("name", [name for name in list_models() if name != "pose-rocket"])
+@pytest.mark.parametrize("name", PRESETS)
 def test_the_embedding_is_the_mean_of_the_features(name, prepare):
     model = prepare(tiny.tiny_model(name))
     x = tiny.tiny_clips(model)

@@ -23,17 +23,21 @@ def test_the_joint_head_tells_where_and_when():
     torch.testing.assert_close(head.pool(bodies), expected.view(1, -1))
 
 
-def test_the_filters_are_minirockets():
+def test_most_filters_are_minirockets():
+    torch.manual_seed(0)
     taps = RandomFilters(channels=6, features=400).taps
-    assert ((taps == 2).sum(0) == 3).all() and ((taps == -1).sum(0) == 6).all()
+    of_change = taps[:, taps.sum(0) == 0]
+    assert ((of_change == 2).sum(0) == 3).all() and ((of_change == -1).sum(0) == 6).all()
+    assert 60 <= of_change.shape[1] <= 90 and set(taps.sum(0).tolist()) == {0, 9}
 
 
-def test_the_filters_see_rhythm_and_not_place():
+def test_the_filters_see_rhythm():
     torch.manual_seed(0)
     filters, time = RandomFilters(channels=2, features=400).eval(), torch.arange(32.0).view(1, 32, 1, 1)
     slow, quick = (torch.sin(pace * time).expand(1, 32, 1, 2) for pace in (0.2, 1.5))
-    torch.testing.assert_close(filters(slow + 3), filters(slow), rtol=0, atol=1e-4)
-    assert (filters(slow) - filters(quick)).abs().mean() > 0.1
+    later = torch.sin(1.5 * time + 2).expand(1, 32, 1, 2)
+    other_pace, other_phase = ((filters(x) - filters(quick)).abs().mean() for x in (slow, later))
+    assert other_pace > 3 * other_phase
 
 
 @pytest.mark.parametrize(
