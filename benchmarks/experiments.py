@@ -89,7 +89,7 @@ EXPERIMENTS = _DEFAULTS | _BEST | _PEERS | _MODELS
 
 
 def run_module(*arguments: object, threads: int, checkout: Path | None = None) -> tuple[str, Row]:
-    """The output of `python -m ...`, which finds the code in `checkout` first, and the seconds that it took."""
+    """The output of `python -m ...`, which finds the code in `checkout` first, and its seconds."""
     command = [sys.executable, "-m", *map(str, arguments)]
     environment = {"OMP_NUM_THREADS": str(threads)} | dict(os.environ)
     with tempfile.TemporaryFile("w+") as output:
@@ -162,7 +162,7 @@ def table(rows: list[Row]) -> str:
             tuple(row[key] for key in ("title", "train", "evaluate", "device", "dtype", "checkout")), []
         ).append(row)
     lines = [
-        "| experiment | `train` | `evaluate` | seeds | top-1 | duplicate-free | seconds | CPU seconds | run on |",
+        "| experiment | `train` | `evaluate` | seeds | top-1 | duplicate-free | seconds | CPU s | run on |",
         "|---|---|---|--:|--:|--:|--:|--:|---|",
     ]
     for (title, train, evaluate, device, dtype, checkout), group in groups.items():

@@ -43,7 +43,7 @@ def train(
     model: Annotated[
         str | None,
         _setting(
-            "astmnet (default), ctrgcn, stgcnpp, stgcn, agcn, ems-agcn, mb-agcn, pose-tcn, pose-rocket, or your own."
+            "astmnet (default), ctrgcn, stgcnpp, stgcn, agcn, ems-agcn, mb-agcn, pose-tcn, or your own."
         ),
     ] = None,
     preset: Annotated[str | None, _setting("quick, shallow, small, light or paper; else chosen.")] = None,

@@ -43,6 +43,6 @@ class JointHead(PoolingHead):
         return self.of_the_mean(mean) + _GAIN * F.linear(kept, self.by_joint.flatten(1))
 
     def as_linear(self) -> tuple[Tensor, Tensor]:
-        """The weight `(num_class, 2 * V, width)` and the bias of the one linear map that it is in eval mode."""
+        """The weight `(num_class, 2 * V, width)` and the bias of the linear map that it is in eval mode."""
         by_joint = self.by_joint.flatten(1, 2)
         return _GAIN * by_joint + self.of_the_mean.weight[:, None] / by_joint.shape[1], self.of_the_mean.bias

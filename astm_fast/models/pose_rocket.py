@@ -100,7 +100,7 @@ class StandardisedLinear(nn.Module):
         return self.gain * F.linear(batch_norm_reference(features, self.norm), self.weight, self.bias)
 
     def as_linear(self) -> tuple[Tensor, Tensor]:
-        """The weight `(num_class, 1, features)` and the bias of the one linear map that it is in eval mode."""
+        """The weight `(num_class, 1, features)` and the bias of the linear map that it is in eval mode."""
         norm: Any = self.norm
         weight = self.gain * self.weight * (norm.running_var + norm.eps).rsqrt()
         return weight[:, None], self.gain * self.bias - weight @ norm.running_mean

@@ -31,9 +31,11 @@ from astm_fast.training.runs import Run
 from astm_fast.training.settings import Settings
 
 # On small data a model sees this many clips times the root of their number: more steps, but fewer epochs.
-# The keys say whether its members are the quick ones, and whether the recipe is `best`. All were chosen on
-# validation clips. The numbers for large data are the field's usual, and unmeasured.
-_CLIPS_SEEN = {(True, False): 550, (True, True): 1_000, (False, False): 1_100, (False, True): 3_300}
+# The default members need half as many as others. Both were chosen on validation clips.
+_CLIPS_SEEN = {"quick": 550, "other": 1_100}
+# `best` has so many times the epochs.
+_BEST_FACTOR = 3
+# The field's usual for large data, and unmeasured.
 _LARGE_EPOCHS, _DEEP_BATCH_SIZE = {"cpu": 30, "cuda": 60}, 64
 # Few frames serve clips of up to this many; longer ones would lose their quick movements.
 _SHORT_CLIP, _FEW_FRAMES, _MORE_FRAMES = 64, 16, 32
@@ -68,7 +70,8 @@ class ClipExperiment(Experiment):
             plan.decide("frames", _PRESET_FRAMES.get(size, _FEW_FRAMES if short else _MORE_FRAMES))
         plan.decide("batch_size", _DEEP_BATCH_SIZE if deep else BATCH_SIZE)
         quick = plan.settings.preset == QUICK_PRESET or bool(plan.settings.companion_models())
-        by_the_root = _CLIPS_SEEN[quick, asked.recipe == "best"] / math.sqrt(len(train))
+        seen = _CLIPS_SEEN["quick" if quick else "other"] * (_BEST_FACTOR if asked.recipe == "best" else 1)
+        by_the_root = seen / math.sqrt(len(train))
         plan.decide("epochs", round(by_the_root) if small else _LARGE_EPOCHS[device.type])
         # Only for the default model is it measured that bfloat16 costs no accuracy.
         measured = "preset" in plan.decided and asked.model == DEFAULT_MODEL

@@ -33,9 +33,9 @@ def test_most_filters_are_minirockets():
 
 def test_the_filters_see_rhythm():
     torch.manual_seed(0)
-    filters, time = RandomFilters(channels=2, features=400).eval(), torch.arange(32.0).view(1, 32, 1, 1)
-    slow, quick = (torch.sin(pace * time).expand(1, 32, 1, 2) for pace in (0.2, 1.5))
-    later = torch.sin(1.5 * time + 2).expand(1, 32, 1, 2)
+    filters, time = RandomFilters(channels=2, features=400).eval(), torch.arange(256.0).view(1, -1, 1, 1)
+    slow, quick = (torch.sin(pace * time).expand(1, -1, 1, 2) for pace in (0.2, 1.5))
+    later = torch.sin(1.5 * time + 2).expand(1, -1, 1, 2)
     other_pace, other_phase = ((filters(x) - filters(quick)).abs().mean() for x in (slow, later))
     assert other_pace > 3 * other_phase
 

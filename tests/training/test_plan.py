@@ -58,7 +58,7 @@ def test_fingers_beside_a_body_get_little_noise(name, expected):
 
 
 def test_the_best_recipe_trains_small_data_longer_and_large_data_in_an_ensemble():
-    assert planned(100, recipe="best").settings.epochs > 2 * planned(100).settings.epochs
+    assert planned(100, recipe="best").settings.epochs == 3 * planned(100).settings.epochs
     assert len(member_streams(planned(40_000, recipe="best").settings)) == 3
 
 
@@ -135,7 +135,7 @@ def test_only_large_data_spares_clips_for_validation(given, count, tests_on_val,
 
 
 def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(_CLIPS_SEEN, (False, False), 52 * math.sqrt(32))
+    monkeypatch.setitem(_CLIPS_SEEN, "other", 52 * math.sqrt(32))
     options = {"widths": [8], "device": "cpu"}
     whole = astm_fast.train(clips(), tmp_path / "whole", **options)
     output = capsys.readouterr().out
@@ -161,5 +161,5 @@ def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TrainingStep, "__call__", stop_midway)
         astm_fast.train(clips(), tmp_path / "broken", quiet=True, **options)
-    monkeypatch.setitem(_CLIPS_SEEN, (False, False), 1)  # as if a later release chose otherwise
+    monkeypatch.setitem(_CLIPS_SEEN, "other", 1)  # as if a later release chose otherwise
     assert_same_weights(astm_fast.train(clips(), tmp_path / "broken", resume=True, quiet=True), whole)

@@ -9,7 +9,7 @@ A network has these keys. The model's logits are the sum over its networks.
 
     streams       null; or the "layout", "names" and "scored" of the streams that it makes of the input first
     scale, shift  the input norm: names of weights (M, 1, V, C)
-    blocks        a program from one body's channels, (1, T, V, c) for each input, to (1, steps, joints, width)
+    blocks        a program from one body's channels, (1, T, V, c) for each input, to (1, steps, v, width)
     head          a program from the mean of that over joints and people, to (1, steps, 1, classes)
     spread        null for one class a clip; or the name of a weight (steps, frames), from steps to frames
     factor        on its logits
