@@ -30,8 +30,9 @@ _STEPS_BETWEEN_READS = {"cpu": 1, "cuda": 50}
 _REPORTS, _MOST_STEPS_UNREPORTED = 25, 250
 # The time left is first printed after this many steps, not counting those that compile kernels.
 _STEPS_TO_TIME = 30
-# For that estimate: on a CPU, a step of our companions takes about this share of one of the quick preset.
-_COMPANION_COST = 0.2
+# On a CPU, a step of our companions takes about this share of one of the quick preset. It enters the time
+# left, and they are saved that much less often.
+_COMPANION_COST = 0.25
 # Far below float32's limit, so that clips other than the few that are tried cannot overflow either.
 _LARGEST_LOGIT = 1e12
 
@@ -89,6 +90,7 @@ class Trainer:
         self._later_members = len(costs) - 1 - state.member
         # The time that they take, in units of this member's.
         self._later_time = sum(costs[state.member + 1 :]) / costs[state.member]
+        self._reports = round(_REPORTS * costs[state.member])
         # The step and the time of the first read, by which the kernels have been compiled.
         self._timed_from: tuple[int, float] | None = None
 
@@ -182,7 +184,7 @@ class Trainer:
 
     def _finish_epoch(self, epoch: int) -> None:
         state, steps, epochs = self.state, self.loader.steps_per_epoch, self.schedule.epochs
-        every = max(min(epochs // _REPORTS, _MOST_STEPS_UNREPORTED // steps), 1)
+        every = max(min(epochs // self._reports, _MOST_STEPS_UNREPORTED // steps), 1)
         # Norms that do not share their statistics have drifted apart, and the first process's get saved.
         distributed.share_buffers(self.model)
         reported = (epoch + 1) % every == 0 or epoch + 1 == epochs
