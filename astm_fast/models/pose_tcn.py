@@ -19,7 +19,7 @@ from astm_fast.ops.weights import by_tap
 
 # A channel's change counts in full from about a quarter of its standard deviation on. The only value tried.
 _CHANGE_GAIN = 4.0
-# The share of input channels that a training clip loses. See docs/models.md for how it was chosen.
+# The share of input channels that a training clip loses. On validation clips, 0.1 scored the same.
 _INPUT_DROP_OUT = 0.25
 
 

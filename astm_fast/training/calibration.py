@@ -28,7 +28,7 @@ _BATCH_SIZE = 32
 # How far the best temperature's logarithm usually is from `expected_temperature`'s.
 _PRIOR_SPREAD = 0.15
 # Unlike models disagree more, which flattens their mean. The median factor on six validation tasks.
-_WITH_COMPANIONS = 0.86
+_WITH_COMPANIONS = 0.9
 # That rule holds for the cross-entropy. Another loss may leave the logits on quite another scale.
 _UNKNOWN_LOSS_SPREAD = 1.0
 

@@ -42,7 +42,7 @@ _SHORT_CLIP, _FEW_FRAMES, _MORE_FRAMES = 64, 16, 32
 # A model gets the first of these that it has. With none, it keeps its constructor's defaults.
 _SHALLOW_PRESETS, _DEEP_PRESETS = ("shallow",), ("light", "paper")
 # PoseRocket standardises its features over a batch's clips, so it needs about so many. A judgement.
-_LEAST_QUICK_BATCH = 4
+_LEAST_BATCH_FOR_COMPANIONS = 4
 _PRESET_FRAMES = {"small": _MORE_FRAMES, "light": Preprocessing.frames, "paper": Preprocessing.frames}
 
 
@@ -122,17 +122,18 @@ def _decide_members(plan: Plan, preprocessing: Preprocessing, small: bool, deep:
     asked, presets = plan.asked, get_model_spec(plan.asked.model).presets
     # Small data is learnt soon, and gains more from other members than from a larger one.
     several = small and plan.size_is_open and plan.is_open("streams") and asked.ensemble == 1
-    quick = (
-        several and asked.model == DEFAULT_MODEL and (asked.batch_size or BATCH_SIZE) >= _LEAST_QUICK_BATCH
-    )
+    batch_size = asked.batch_size or BATCH_SIZE
+    accompanied = several and asked.model == DEFAULT_MODEL and batch_size >= _LEAST_BATCH_FOR_COMPANIONS
+    # Given the steps of `best`, the paper's head does better than the quick one.
+    quick = accompanied and asked.recipe != "best"
     for preset in (QUICK_PRESET,) if quick else _DEEP_PRESETS if deep else _SHALLOW_PRESETS:
         if plan.size_is_open and preset in presets:
             plan.decide("preset", preset)
-    if asked.recipe == "best" or (several and not quick and "preset" in plan.decided):
+    if accompanied:
+        plan.decide("companions", COMPANIONS)
+    elif asked.recipe == "best" or (several and "preset" in plan.decided):
         plan.decide("streams", with_partner(TRIO, preprocessing), "three stacks of streams")
     plan.decide("streams", with_partner(ALL_ROUND, preprocessing), "one stack of streams")
-    if quick:
-        plan.decide("companions", COMPANIONS)
 
 
 def calibrate(

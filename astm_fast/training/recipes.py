@@ -42,7 +42,7 @@ COMPANIONS = "pose-tcn,pose-rocket"
 # Each lists what it changes in the defaults of `Settings`.
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
-    # Its plan gives it `TRIO` and more epochs.
+    # Its plan gives it more epochs, and a larger model or more members.
     "best": {},
     # ASTM-Net's paper.
     "paper1": _PAPERS | {"epochs": 80, "warmup": 10 / 80, "drops": (40 / 80, 60 / 80), "weight_decay": 4e-4},

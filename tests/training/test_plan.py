@@ -102,6 +102,7 @@ def test_only_the_default_model_gets_companions_and_fewer_epochs():
         return settings.preset, settings.companion_models(), settings.epochs
 
     assert chosen() == ("quick", ["pose-tcn", "pose-rocket"], 55)
+    assert chosen(recipe="best") == ("shallow", ["pose-tcn", "pose-rocket"], 165)
     assert chosen(companions="none") == chosen(preset="quick") == ("quick", [], 55)
     for given in ({"model": "ctrgcn"}, {"streams": "joint"}, {"preset": "shallow"}, {"batch_size": 1}):
         assert chosen(**given) == ("shallow", [], 110)
