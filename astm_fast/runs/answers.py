@@ -65,12 +65,13 @@ def with_class(run: Spec, name: str, embeddings: Sequence[np.ndarray], bodies: S
         embeddings: each member's (N, width), of the new class's clips.
         bodies: the repaired coordinates (T, V, D) of each clip's main person.
     """
+    is_action = not is_unknown(name)
     members = [
-        replace(member, prototypes=member.prototypes and member.prototypes.with_mean(own))
+        replace(member, prototypes=member.prototypes and member.prototypes.with_mean(own, is_action))
         for member, own in zip(run.members, embeddings, strict=True)
     ]
     run = replace(run, members=members, added=(*run.added, name))
-    if is_unknown(name):
+    if not is_action:
         return replace(run, rejects=True)
     posture = run.posture and run.posture.widened(bodies, np.zeros(len(bodies)), run.layout)
     return replace(run, posture=posture, long_frames=max(run.long_frames, *map(len, bodies)))

@@ -21,6 +21,9 @@ _FLOOR_WIDTH = 512
 # A class that was not learnt has a cosine near 0, and would make every clip familiar. So its typical cosine
 # counts as at least this share of the best class's. A judgement.
 _LEAST_TYPICAL = 1 / 3
+# The network has not drawn the clips of an added class together, so their cosines count this much more. On
+# the validation tasks, more made few further clips of the class known, and more of other actions.
+_UNFITTED = 1.15
 # These only keep degenerate data from dividing by zero.
 _LEAST_VARIANCE_SHARE, _EPSILON = 1e-4, 1e-12
 
@@ -86,10 +89,16 @@ class Prototypes:
         scales = np.isin(classes, counted) / typical.clip(min=max(_LEAST_TYPICAL * typical.max(), _EPSILON))
         return replace(self, scales=scales.astype(np.float32))
 
-    def with_mean(self, embeddings: np.ndarray) -> "Prototypes":
-        """With one more prototype, last: the mean of these `embeddings` (N, C), with the usual scale."""
+    def with_mean(self, embeddings: np.ndarray, counted: bool = True) -> "Prototypes":
+        """With one more prototype, last: the mean of these `embeddings` (N, C).
+
+        Its scale is the usual one, raised by what the noise in a mean of N clips takes from a cosine. Unless
+        it is `counted`, it makes no clip familiar.
+        """
         direction = _directions(embeddings.mean(0, keepdims=True) - self.centre, self.damping)
-        scales = np.append(self.scales, np.median(self.scales[self.scales > 0]))
+        usual, count = np.median(self.scales[self.scales > 0]), len(embeddings)
+        scale = counted * _UNFITTED * usual * np.sqrt((usual**2 + count - 1) / count)
+        scales = np.append(self.scales, np.float32(scale))
         return replace(self, directions=np.concatenate([self.directions, direction]), scales=scales)
 
     def cosines(self, embeddings: Array) -> Array:
