@@ -91,16 +91,10 @@ class Recognizer:
             >>> recognizer.with_class("bow", ["a.npy", "b.npy", "c.npy"]).save("more")  # doctest: +SKIP
         """
         check_new_class(self.checkpoint, name)
-        repaired = [
-            repair_clip(clip, self.layout, self.preprocessing) for clip in self._read_each(clips, **reading)
-        ]
+        repaired = list(self._repair_each(clips, **reading))
         if not repaired:
             raise ValueError(f"the class {name!r} needs at least one clip")
-        size = self.engine.batch_size
-        batches = [
-            self.engine.score(repaired[i : i + size]).embeddings for i in range(0, len(repaired), size)
-        ]
-        embeddings = [np.concatenate(own) for own in zip(*batches, strict=True)]
+        embeddings = self._embeddings(repaired)
         if not all(np.isfinite(own).all() for own in embeddings):
             raise ValueError(f"the model's scores for the clips of {name!r} are not finite")
         bodies = [clip.points[0, :, :, : self.preprocessing.dims] for clip in repaired]
@@ -166,9 +160,16 @@ class Recognizer:
         format: str | None = None,
         picture: Picture | None = None,
     ) -> np.ndarray:
-        """The pooled feature (width,) that the classifier reads; an ensemble's members side by side."""
-        clip = self._repaired(source, layout=layout, scored=scored, fps=fps, format=format, picture=picture)
-        return np.concatenate(self.engine.score([clip]).embeddings, 1)[0]
+        """The pooled feature (width,) that the classifier reads; an ensemble's members side by side.
+
+        A list of N paths, `Clip`s or arrays of whole clips gives (N, width).
+        """
+        reading: Any = {"layout": layout, "scored": scored, "fps": fps, "format": format, "picture": picture}
+        if not _is_list_of_sources(source):
+            return np.concatenate(self.engine.score([self._repaired(source, **reading)]).embeddings, 1)[0]
+        if not source:
+            raise ValueError("the list of clips is empty")
+        return np.concatenate(self._embeddings(self._repair_each(source, **reading)), 1)
 
     def graphs(
         self,
@@ -249,3 +250,21 @@ class Recognizer:
 
     def _repaired(self, source: Any, **reading: Any) -> RepairedClip:
         return repair_clip(self.read(source, **reading), self.layout, self.preprocessing)
+
+    def _repair_each(self, sources: Iterable[Any], **reading: Any) -> Iterator[RepairedClip]:
+        for clip in self._read_each(sources, **reading):
+            yield repair_clip(clip, self.layout, self.preprocessing)
+
+    def _embeddings(self, clips: Iterable[RepairedClip]) -> list[np.ndarray]:
+        """Each member's (N, width), worked out in batches."""
+        remaining, batches = iter(clips), []
+        while batch := list(islice(remaining, self.engine.batch_size)):
+            batches.append(self.engine.score(batch).embeddings)
+        return [np.concatenate(own) for own in zip(*batches, strict=True)]
+
+
+def _is_list_of_sources(source: Any) -> bool:
+    """Nested lists of numbers, and a list of frames (V, C), are the points of one clip."""
+    return isinstance(source, list | tuple) and all(
+        isinstance(item, str | os.PathLike | Clip) or getattr(item, "ndim", 0) >= 3 for item in source
+    )

@@ -73,6 +73,18 @@ def test_the_embedding_is_what_the_heads_read():
     np.testing.assert_allclose(logits.softmax(0), recognizer.predict(body()).probabilities, atol=1e-6)
 
 
+def test_embed_takes_a_list_of_clips_and_a_list_of_frames(one_slot):
+    clips = [body(seed=seed)[: 10 + seed] for seed in range(one_slot.engine.batch_size + 1)]
+    rows = one_slot.embed(clips)
+    np.testing.assert_allclose(rows, [one_slot.embed(clip) for clip in clips], atol=1e-5)
+    for one_clip in (list(clips[0]), clips[0].tolist()):
+        np.testing.assert_allclose(one_slot.embed(one_clip), rows[0], atol=1e-5)
+    with pytest.raises(ValueError, match="clip 1"):
+        one_slot.embed([clips[0], clips[0][:, :3]])
+    with pytest.raises(ValueError, match="empty"):
+        one_slot.embed([])
+
+
 def test_graphs_are_the_main_persons(two_slots):
     still, lively = body(pace=0.01), body(seed=1)
     blocks = two_slots.graphs(np.stack([still, lively]))
