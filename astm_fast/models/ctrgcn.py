@@ -18,7 +18,7 @@ from astm_fast.models.original import (
     convolution,
     renamed,
 )
-from astm_fast.nn import Block, ChannelGraphConv, FourBranches
+from astm_fast.nn import Block, ChannelGraphConv, FourBranches, Projection
 
 # The tensors of a spatial module whose third axis is the embeddings' depth.
 _WITH_DEPTH = "embedding", "embedding_bias", "expand"
@@ -62,6 +62,16 @@ class CTRGCN(Loadable):
             spatial = ChannelGraphConv(before, width, self.adjacency, depth, adaptive)
             self.blocks.append(Block(spatial, FourBranches(width, stride), residual=index > 0))
         self._add_head()
+        self._draw_as_the_original()
+
+    def _draw_as_the_original(self) -> None:
+        """Its weights have a variance of 2 over a layer's outputs, where our modules go by the inputs."""
+        weights = [(self.head.weight, self.config["num_class"])]
+        for block, width in zip(self.blocks, self.config["widths"], strict=True):
+            weights += [(block.spatial.weight, width), (block.temporal.reduce, width // 4)]
+            weights += [(part.weight, width) for part in block.modules() if isinstance(part, Projection)]
+        for weight, outputs in weights:
+            nn.init.normal_(weight, std=(2 / outputs) ** 0.5)
 
     def _block_entries(self, block: State, index: int) -> Entries:
         if "spatial.learned_graph" in block:

@@ -159,6 +159,8 @@ class Experiment(ABC):
         monitor.say(line.format(**self.machine()))
         if self.plan.choices:
             monitor.say(f"Chosen for these {noun}: {', '.join(self.plan.choices)}")
+        if remark := self.plan.size_remark():
+            monitor.say(remark)
 
     def _seen(self, split: str) -> np.ndarray:
         """The digests that a clip of `split` must not repeat. Validation clips steer a run, so they count."""

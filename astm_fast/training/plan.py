@@ -15,6 +15,7 @@ from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.sides import why_not_mirror
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import named_parts
+from astm_fast.models.registry import get_model_spec
 from astm_fast.training.settings import Settings
 
 # From this many training clips on, a data set can spare some for validation, and can feed a deep model.
@@ -58,6 +59,20 @@ class Plan:
     def size_is_open(self) -> bool:
         """Whether nobody has named the model's size. Whoever does means one model, not an ensemble."""
         return self.asked.preset is None and "widths" not in self.asked.model_arguments()
+
+    def size_remark(self) -> str | None:
+        """A sentence for whoever would compare a model of a size that we chose with its paper's figures."""
+        model = get_model_spec(self.asked.model)
+        if not (self.size_is_open and model.built_in and "paper" in model.presets):
+            return None
+        chosen = model.preset_arguments(self.settings.preset) | self.settings.model_arguments()
+        ours, papers = chosen["widths"], model.presets["paper"]["widths"]
+        if tuple(ours) == tuple(papers):
+            return None
+        return (
+            f"This {model.name} is smaller than its paper's: it has {len(ours)} blocks up to {max(ours)} "
+            f"wide, not {len(papers)} up to {max(papers)}. --preset paper trains the full size"
+        )
 
 
 def with_partner(streams: str, preprocessing: Preprocessing) -> str:

@@ -13,6 +13,7 @@ import torch
 
 from astm_fast import create_model, use_backend
 from astm_fast.models import CTRGCN, freeze
+from benchmarks.baseline import baseline_of
 from benchmarks.workloads import relative_error
 from tests.models import tiny
 
@@ -182,3 +183,14 @@ def test_a_users_script_may_compile_the_model(name, on_kernels):
     x, compiled = tiny.tiny_clips(model), copy.deepcopy(model)
     forward = torch.compile(compiled, backend="aot_eager", fullgraph=True)
     tiny.assert_close(tiny.outcome(compiled, x, forward), tiny.outcome(model, x))
+
+
+def test_ctrgcn_draws_each_layer_with_a_variance_of_two_over_its_outputs():
+    torch.manual_seed(0)
+    model = CTRGCN(num_class=40, widths=(128, 256))
+    theirs = baseline_of("ctrgcn", model.layout, model.config).load(model.state_dict())
+    layers = [layer for layer in theirs.modules() if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear)]
+    large = [layer.weight for layer in layers if layer.weight.numel() > 1000]
+    assert len(large) > 20
+    for weight in large:
+        assert weight.var().item() * weight[:, 0].numel() == pytest.approx(2, rel=0.2)

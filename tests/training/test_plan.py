@@ -109,6 +109,14 @@ def test_only_the_default_model_gets_companions_and_fewer_epochs():
     assert chosen(40_000) == ("shallow", [], 30) and chosen(recipe="paper1") == ("paper", [], 80)
 
 
+def test_a_chosen_size_that_is_not_the_papers_is_remarked_on():
+    assert "3 blocks up to 192 wide, not 10 up to 256" in planned(100, model="ctrgcn").size_remark()
+    assert planned(40_000, "cuda", model="ctrgcn").size_remark() is None
+    for given in ({"preset": "small"}, {"widths": [8]}, {"recipe": "paper1"}):
+        assert planned(100, model="ctrgcn", **given).size_remark() is None
+    assert planned(100, model="pose-tcn").size_remark() is None
+
+
 def test_what_is_given_stands_and_is_not_announced():
     assert [planned(100, preset=name).settings.frames for name in ("small", "light", "paper")] == [32, 64, 64]
     plan = planned(100, widths=[8], streams="bone", frames=5, epochs=3, batch_size=7)
