@@ -11,11 +11,11 @@ from astm_fast.data import Clip
 from astm_fast.data.preprocessing import Preprocessing, preprocess
 from astm_fast.export import Pipeline, export, export_program, writing
 from astm_fast.inference import Recognizer
-from astm_fast.inference.segments import Rules, decode
 from astm_fast.runs.familiarity import Likeness, Posture
 from astm_fast.runs.prototypes import Prototypes
+from astm_fast.runs.windows import Rules
 from tests.inference import tiny
-from tests.inference.tiny import CLASSES, body
+from tests.inference.tiny import CLASSES, body, decode
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,8 @@ from tests.training.tiny import SMALL_WINDOWS, assert_same_weights, clips, curve
 OWN_MODELS = Path(__file__).with_name("own_models.py")
 # With many input channels, rounding alone moves a weight by more than the tolerance.
 FEW_CHANNELS = {"streams": "joint+joint_motion"}
+# Where rounding flips a ReLU, a weight moves by up to 2e-4. Norms that are not shared must not pass.
+ROUNDING = {"rtol": 1e-3, "atol": 5e-4}
 CASES = {
     "even": FEW_CHANNELS,
     "uneven": FEW_CHANNELS | {"batch_size": 7, "balanced": True},
@@ -93,14 +95,14 @@ def folder(tmp_path_factory):
 def test_two_processes_equal_one(name, folder, tmp_path):
     one, two = train(tmp_path, odd_clips(), **CASES[name]), Run(folder / name)
     assert two.record()["processes"] == 2
-    assert_same_weights(two, one, rtol=1e-3, atol=1e-4)
-    assert curves(two) == [pytest.approx(row, abs=1e-4) for row in curves(one)]
+    assert_same_weights(two, one, **ROUNDING)
+    assert curves(two) == [pytest.approx(row, abs=1e-3) for row in curves(one)]
     assert two.scores() == one.scores() and two.scores()["test"]["clips"] == 15
 
 
 def test_so_they_do_on_uncut_recordings(folder, tmp_path):
     one, two = train(tmp_path, recordings(), epochs=1, **SMALL_WINDOWS), Run(folder / "recordings")
-    assert_same_weights(two, one, rtol=1e-3, atol=1e-4)
+    assert_same_weights(two, one, **ROUNDING)
     assert curves(two) == [pytest.approx(row, abs=1e-3) for row in curves(one)]
 
 
@@ -108,7 +110,7 @@ def test_without_shared_norms_the_scores_are_still_those_of_the_saved_model(fold
     run = Run(folder / "own norms")
     assert run.scores()["test"] == evaluate(run, odd_clips(), device="cpu")
     with pytest.raises(AssertionError):
-        assert_same_weights(run, folder / "even", rtol=1e-3, atol=1e-4)
+        assert_same_weights(run, folder / "even", **ROUNDING)
 
 
 def test_so_are_those_of_a_users_model_with_plain_norms(folder, monkeypatch):

@@ -116,7 +116,7 @@ def test_the_extra_installs_only_releases_that_are_admitted():
 
 def test_without_the_extra_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
-    with pytest.raises(ValueError, match=r"videos need av.*astm-fast\[video\]"):
+    with pytest.raises(ValueError, match=r"videos need av.*pip install .+\[video\]"):
         read_video("a.mp4")
 
 
