@@ -57,6 +57,7 @@ def test_each_tools_file_gives_its_actions(name, case):
         ("boris_events_v7", "export.csv", "(s),0.0", "(s),2.5", "has a time offset"),
         ("boris_events_v7", "export.csv", "squat,,,STOP", "squat,,,START", "line 19: this START has no STOP"),
         ("boris_events_v7", "export.csv", "squat,,,START", "squat,,,STOP", "line 19: .* follows no START"),
+        ("boris_events_v7", "export.csv", "4.000", "9.000", "lasts 9 s and its 1 recordings .* 4 s"),
         ("boris_aggregated", "export.tsv", "8.000", "12.000", "lasts 12 s and its 2 recordings .* 8 s"),
         ("audacity_labels", "take1.txt", "2.800000", "1.800000", "line 2: it starts at 2 and ends at 1.8"),
         ("activitynet_json", "gt.json", "2.8", "NaN", "action 2: it starts at 2 and ends at nan"),

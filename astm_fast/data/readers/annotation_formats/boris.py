@@ -112,9 +112,15 @@ def _playlist(
     videos, lengths = _first_player(rows[0].get("playlist", "")), _numbers(rows[0].get("lengths", ""))
     if not all(videos) or len(videos) != len(lengths):  # version 7 states only the sum of the lengths
         videos, lengths = list(dict.fromkeys(row["file"] for row in rows)), []
-    if len(videos) > 1 and not lengths:
-        lengths = [context.seconds_of(video, fps) for video in videos]
+    if not lengths and (len(videos) > 1 or rows[0].get("total")):
         total = parse_seconds(rows[0].get("total", ""), line, "the total length")
+        try:
+            lengths = [context.seconds_of(video, fps) for video in videos]
+        except ValueError:
+            if len(videos) > 1:
+                raise
+            lengths = [total]  # whoever matches the rows with the recordings says what is wrong
+        # Even a single video may have had others before it, on which nothing was marked.
         if abs(sum(lengths) - total) > _LENGTH_TOLERANCE * len(videos):
             raise ValueError(
                 f"line {line}: the observation lasts {total:g} s and its {len(videos)} recordings with "
