@@ -51,6 +51,7 @@ _PACKAGES = (
     "repetitions",
     "report",
     "runs",
+    "sklearn",
     "testing",
     "training",
 )

@@ -18,7 +18,7 @@ KERNELS = Path(astm_fast.kernels.__path__[0])
 LAYERS = [
     *("files", "devices", "distributed", "layouts", "bindings", "kernels", "backends", "ops", "nn", "models"),
     *("testing", "data", "video", "runs", "checkpoint", "engines", "inference", "evaluation"),
-    *("repetitions", "export", "training", "report", "cli", "__main__"),
+    *("repetitions", "export", "training", "sklearn", "report", "cli", "__main__"),
 ]
 # Within data/, making batches and reading files know nothing of each other.
 APART = [("data.pipeline", "data.readers"), ("data.pipeline", "data.loading")]

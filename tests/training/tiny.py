@@ -14,6 +14,7 @@ TINY = {"widths": (8, 16), "frames": 6, "epochs": 2, "batch_size": 12, "device":
 # Tests compare weights up to rounding, which AdamW magnifies where a gradient is almost 0.
 TINY["optimizer"] = "sgd"
 SMALL_WINDOWS = {"frames": 12, "streams": "joint+pose", "batch_size": 15, "validation": 0.3, "mirror": 0}
+FOLDED = {"folds": "group", "group": r"p\d", "layout": "kinect20", "epochs": 1, "validation": None}
 
 
 @functools.cache
@@ -51,3 +52,14 @@ def write_folder(folder, store=None, names=None):
 
 def assert_same_weights(a, b, **tolerances):
     torch.testing.assert_close(weights(a), weights(b), **{"rtol": 0, "atol": 0} | tolerances)
+
+
+@functools.cache
+def few_clips():
+    """Those of three classes."""
+    return clips().subset(clips().labels < 3)
+
+
+def write_people(folder):
+    """`few_clips`, as two of each class by each of the people p0, p1 and p2."""
+    return write_folder(folder, few_clips(), lambda i: f"p{i // 6}_{i % 6}")
