@@ -126,6 +126,7 @@ def test_extending_trains_models_of_ones_own():
     assert (type(attention).__name__, attention.heads) == ("JointAttention", 2)
     assert load_checkpoint("runs/narrow").members[0].config["width"] == 16
     assert names["run"].scores()["test"]["top1"] > 0.5
+    assert load_checkpoint("runs/own").members[0].architecture == "gru"
     assert export(Recognizer.load("runs/attentive"), "attentive.pt2", frames=9) < 1e-4
 
 

@@ -18,8 +18,8 @@ from astm_fast.cli.data_options import (
     TierOption,
 )
 from astm_fast.cli.model_options import Device, Imports, MinFamiliarity, Precision, import_models
+from astm_fast.cli.rows import print_csv
 
-Split = Annotated[str, Option(help="test, val, train or all.")]
 Corrupt = Annotated[
     str | None,
     Option(metavar="rnd|cfo|ni|legs", help="Drop joints, hide the hands, add noise, or hide the legs."),
@@ -32,7 +32,9 @@ def evaluate(
     data: Annotated[
         Path | None, Argument(help="Labelled clips or recordings; by default the run's own.")
     ] = None,
-    split: Split = "test",
+    split: Annotated[
+        str, Option(help="test, val, train, all, or the folds of a run that has them.")
+    ] = "test",
     protocol: ProtocolOption = None,
     layout: LayoutOption = None,
     scored: ScoredOption = None,
@@ -49,12 +51,16 @@ def evaluate(
     device: Device = "auto",
     precision: Precision = "fp32",
     as_json: AsJson = False,
+    as_csv: Annotated[bool, Option("--csv", help="Print a row for each clip or recording.")] = False,
     imports: Imports = None,
 ) -> None:
     """Score a run: accuracy on clips; frame accuracy, F1 and mean average precision on recordings."""
     from astm_fast import distributed
     from astm_fast.evaluation import Evaluator
+    from astm_fast.evaluation.rows import score_rows
 
+    if as_json and as_csv:
+        raise ValueError("choose one of --json and --csv")
     import_models(imports)
     names = [name.strip().lower() for name in members.split(",")] if members else None
     corrupt = corrupt and corrupt.lower()
@@ -76,13 +82,16 @@ def evaluate(
         min_familiarity=min_familiarity,
     )
     with distributed.process_group(evaluator.device):
-        summary = evaluator.summary(corrupt, crops, seed)
+        scores: Any = (score_rows if as_csv else Evaluator.summary)(evaluator, corrupt, crops, seed)
     if not distributed.is_main():
         return
-    if as_json:
-        typer.echo(json.dumps(summary, indent=2))
+    if as_csv:
+        print_csv(scores)
+    elif as_json:
+        typer.echo(json.dumps(scores, indent=2))
     else:
-        print_scores(summary, f"{split}, {corrupt}" if corrupt else split)
+        title = "folds" if "folds" in scores else split
+        print_scores(scores, f"{title}, {corrupt}" if corrupt else title)
 
 
 def print_scores(summary: dict[str, Any], title: str) -> None:
@@ -91,6 +100,8 @@ def print_scores(summary: dict[str, Any], title: str) -> None:
         _print_timeline_scores(summary, title)
     elif summary["clips"]:
         _print_clip_scores(summary, title)
+    if "folds" in summary:
+        _print_spread(summary, noun)
     if "unknown" in summary:
         line = (
             "{unknown:.1%} of these clips are called unknown; with those as wrong, top-1 is {top1_known:.1%}."
@@ -104,6 +115,18 @@ def print_scores(summary: dict[str, Any], title: str) -> None:
         typer.echo(
             f"The score says nothing about classes that are in no scored {noun}: {', '.join(untested)}"
         )
+
+
+def _print_spread(summary: dict[str, Any], noun: str) -> None:
+    name, text = ("Top-1", "{:.1%}".format) if noun == "clip" else ("F1 at IoU 0.5", "{:.3f}".format)
+    spread = summary["spread"]
+    typer.echo(f"Each {noun} is scored by the fold that did not train on it, and not by the final model.")
+    if noun == "recording" and summary["interval"]:
+        typer.echo(f"{name} has the 95% interval {' to '.join(map(text, summary['interval']))}.")
+    if spread["sd"] is not None:
+        mean, sd, lowest, highest = (text(spread[key]) for key in ("mean", "sd", "lowest", "highest"))
+        count = len(summary["folds"])
+        typer.echo(f"{name} over {count} folds: mean {mean}, standard deviation {sd}, {lowest} to {highest}.")
 
 
 def _print_timeline_scores(summary: dict[str, Any], title: str) -> None:

@@ -62,6 +62,9 @@ def train(
     format: FormatOption = None,
     protocol: ProtocolOption = None,
     group: GroupOption = None,
+    folds: Annotated[
+        str | None, _setting("Cross-validate: a number of folds, or one for each --group.", "N|group")
+    ] = None,
     annotations: AnnotationsOption = None,
     tier: TierOption = None,
     ignore: IgnoreOption = None,
@@ -70,7 +73,9 @@ def train(
     estimator: EstimatorOption = None,
     pose_model: PoseModelOption = None,
     max_people: MaxPeopleOption = None,
-    init: Annotated[Path | None, _setting("Fine-tune this run's weights.", "RUN")] = None,
+    init: Annotated[
+        Path | None, _setting("Fine-tune this run, or a checkpoint of an original.", "RUN")
+    ] = None,
     device: Annotated[str | None, _setting("auto (default), cpu, cuda or cuda:N.")] = None,
     precision: Annotated[str | None, _setting("auto (default), fp32, bf16 or fp16.")] = None,
     config: Annotated[Path | None, _setting("A YAML file of settings; flags go on top.", "FILE")] = None,
@@ -113,8 +118,8 @@ def train_and_report(
         raise typer.Exit(130) from None
     if not is_main():
         return
-    if scores := run.scores():
-        split = "test" if "test" in scores else "val"
+    scores = run.scores()
+    for split in [name for name in ("folds", "test") if name in scores] or scores:
         print_scores(scores[split], split)
     typer.echo(f"Run: {run}")
     if report:

@@ -1,5 +1,6 @@
 """Clips as a `torch.utils.data.Dataset`, for a training loop of one's own."""
 
+import os
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +18,10 @@ from astm_fast.data.store import ClipStore
 
 
 class ClipDataset(Dataset[tuple[Tensor, int]]):
-    """Items are (model input (C, T, V, M), class index). Augmentation draws on torch's global generator."""
+    """Items are (model input (C, T, V, M), class index). Augmentation draws on torch's global generator.
+
+    `source` and `options` are those of `open_dataset`, by which a run finds the data again.
+    """
 
     def __init__(
         self,
@@ -26,7 +30,10 @@ class ClipDataset(Dataset[tuple[Tensor, int]]):
         preprocessing: Preprocessing,
         streams: str,
         augmentation: Augmentation | None,
+        source: PathLike | None = None,
+        options: dict[str, Any] | None = None,
     ) -> None:
+        self.source, self.options = source, options or {}
         self.store, self.indices, self.preprocessing = store, indices, preprocessing
         self.streams, self.augmentation = streams, augmentation
         self.classes, self.layout, self.num_person = store.classes, store.layout, preprocessing.num_person
@@ -90,4 +97,5 @@ def open_dataset(
     )
     augmentation = Augmentation() if augment is True else augment or None
     indices = everything if split is None else store.splits[split]
-    return ClipDataset(store, indices, preprocessing, streams, augmentation)
+    source = None if isinstance(path, ClipStore) else os.path.abspath(os.path.expanduser(path))
+    return ClipDataset(store, indices, preprocessing, streams, augmentation, source, options)

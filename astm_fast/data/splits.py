@@ -35,6 +35,11 @@ def tests_on_val(store: ClipStore) -> bool:
     return bool(store.origin.get(_TESTS_ON_VAL))
 
 
+def is_drawn(store: ClipStore) -> bool:
+    """Whether its test clips were drawn, since neither the data nor a protocol names any."""
+    return store.split_by in ("random", "group")
+
+
 def split_caveat(store: ClipStore) -> str | None:
     """What to tell the user of a drawn split: points can show that clips are one take, but not whose."""
     if store.split_by != "random":
@@ -112,21 +117,17 @@ def hold_out(
         return clips, clips[:0]
     group = group or store.group
     grouped = bool(group or store.groups)
-    keys = dict(
-        zip(clips, _groups(store, clips, group) if grouped else find_takes(store, clips), strict=True)
-    )
+    keys = dict(zip(clips, kept_together(store, clips, group), strict=True))
     indices, labels = store.occurrences(clips)
-    members: dict[object, list[int]] = {}
+    members: dict[str, list[int]] = {}
     for position, index in enumerate(indices):
         members.setdefault(keys[index], []).append(position)
     sizes = np.bincount(labels)
     wanted = np.round(sizes * share)
 
-    def lot(key: object) -> tuple[bool, int, bytes]:
+    def lot(key: str) -> tuple[bool, int, bytes]:
         """Takes with a rare class come first, to have it tested, and one that is most of a class last."""
-        own = members[key]
-        name = key if grouped else min(store.ids[indices[position]] for position in own)
-        draw = hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
+        own, draw = members[key], draw_lot(seed, key)
         if grouped:
             return False, 0, draw
         of_classes = sizes[list(set(labels[own].tolist()))]
@@ -144,6 +145,21 @@ def hold_out(
             counts[classes] += more
     is_held = np.isin(clips, indices[held])
     return clips[~is_held], clips[is_held]
+
+
+def kept_together(store: ClipStore, clips: np.ndarray, group: str | None = None) -> list[str]:
+    """For each of `clips`, the name of its group or, without groups, the first id in its take."""
+    if (group := group or store.group) or store.groups:
+        return _groups(store, clips, group)
+    takes, first = find_takes(store, clips), {}
+    for name, take in sorted(zip((store.ids[i] for i in clips), takes, strict=True), reverse=True):
+        first[take] = name
+    return [first[take] for take in takes]
+
+
+def draw_lot(seed: int, name: str) -> bytes:
+    """A key that sorts names at random, and alike everywhere."""
+    return hashlib.sha256(f"{seed}/{name}".encode(errors="replace")).digest()
 
 
 def parse_split(name: str) -> tuple[str | None, str]:

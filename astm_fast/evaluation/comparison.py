@@ -1,28 +1,45 @@
-"""Comparing two groups of runs, seed by seed."""
+"""Comparing runs: each side's score and size, and a paired test of each against the first."""
 
 import glob
 import os
+import statistics
+import warnings
+from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from astm_fast.bindings.streams import stream_channels
+from astm_fast.checkpoint import Checkpoint
 from astm_fast.data.datasets import Data
-from astm_fast.evaluation.evaluator import Evaluator
-from astm_fast.evaluation.metrics import paired_test
+from astm_fast.evaluation.evaluator import FOLDS, Evaluator
+from astm_fast.evaluation.metrics import hits, mcnemar_test, paired_test, wilson_interval
+from astm_fast.evaluation.pooling import (
+    CLIP_METRICS,
+    RECORDING_METRICS,
+    interval_of,
+    metric_of,
+    pseudo_values,
+)
+from astm_fast.evaluation.scores import Scores
+from astm_fast.models import count_flops
 from astm_fast.runs.folder import RunFolder
 
-CLIP_METRICS = ("top1", "top5", "mean_class")
-# F1 and mean average precision are those at an IoU of 0.5.
-RECORDING_METRICS = ("f1", "map", "frame_accuracy")
 METRICS = CLIP_METRICS + RECORDING_METRICS
+# These are the share of clips that are right, within so many guesses.
+_GUESSES = {"top1": 1, "top5": 5}
 Runs = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def find_runs(runs: Runs) -> dict[int, RunFolder]:
+def find_runs(runs: Runs) -> dict[int, list[RunFolder]]:
     """Runs by seed, from a folder of runs, a pattern such as `runs/full-*`, or a list of these."""
     if isinstance(runs, str | os.PathLike):
         runs = [runs] if os.path.exists(runs) else str(runs).split(",")
-    by_seed: dict[int, RunFolder] = {}
+    by_seed = defaultdict(list)
     for entry in runs:
         paths = [Path(entry)] if os.path.exists(entry) else sorted(map(Path, glob.glob(os.fspath(entry))))
         folders = [
@@ -32,64 +49,177 @@ def find_runs(runs: Runs) -> dict[int, RunFolder]:
         ]
         found = [run for run in map(RunFolder, folders) if run.exists()]
         if not found:
-            raise ValueError(f"{entry}: found no runs; expected a folder of runs, a pattern or a list")
+            raise ValueError(f"{entry}: found no runs; expected a run, a folder of runs, a pattern or a list")
         for run in found:
-            seed = run.saved_settings()["seed"]
-            if by_seed.setdefault(seed, run) is not run:
-                raise ValueError(
-                    f"{by_seed[seed]} and {run} have the same seed, {seed}; a side needs one of each"
-                )
-    return by_seed
+            by_seed[run.saved_settings()["seed"]].append(run)
+    return dict(sorted(by_seed.items()))
 
 
 def compare(
-    runs_a: Runs,
-    runs_b: Runs,
+    *sides: Runs,
     data: Data | None = None,
-    *,
     metric: str | None = None,
     corrupt: str | None = None,
+    split: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """A's score minus B's, paired by seed, with the interval and the t-test of `paired_test`.
+    """What `astm-fast compare --json` prints: the `metric`, and under `rows` a row for each side.
+
+    A row after the first has the paired test of its score minus the first's. With two sides, the test of
+    the first minus the second also stands at the top level, with their `seeds` and their scores `a` and `b`.
 
     Args:
-        runs_a, runs_b: each a folder of runs, a pattern such as `runs/full-*`, or a list of these.
+        *sides: each a run; or several, as a folder of runs, a pattern such as `runs/full-*`, or a list.
+            Those of one side differ in their seeds or, as folds do, in their test clips.
         data: labelled clips; by default each run's own.
         metric: one of `CLIP_METRICS` or of `RECORDING_METRICS`; by default the first that suits the data.
         corrupt: a robustness test, such as "rnd".
+        split: by default "test", or "folds" if all the runs are cross-validated and no `data` is named.
         **options: those of `Evaluator`.
+
+    Example:
+        >>> compare("runs/full", "runs/no-c")["p"]  # doctest: +SKIP
+        0.031
     """
+    if not sides:
+        raise ValueError("name the runs to compare")
     if metric is not None and metric not in METRICS:
         raise ValueError(f"unknown metric {metric!r}; expected one of {', '.join(METRICS)}")
-    a, b = find_runs(runs_a), find_runs(runs_b)
-    seeds = sorted(a)
-    if seeds != sorted(b) or len(seeds) < 2:
-        raise ValueError(
-            f"both sides need the same two or more seeds, but A has {seeds} and B has {sorted(b)}"
-        )
+    found = list(map(find_runs, sides))
+    all_folded = all(run.folds() for side in found for runs in side.values() for run in runs)
+    options["split"] = split or (FOLDS if all_folded and data is None else "test")
+    results: list[dict[int, _Result]] = []
+    for by_seed in found:
+        results.append({})
+        for seed, runs in by_seed.items():
+            results[-1][seed] = _score(runs, data, metric, corrupt, options)
+            metric = results[-1][seed].metric
 
-    pairs = []
-    for seed in seeds:
-        first, second = (_finished(run, data, options) for run in (a[seed], b[seed]))
-        if _scored_ids(first) != _scored_ids(second):
-            raise ValueError(f"{a[seed]} and {b[seed]} are scored on different clips")
-        suitable = RECORDING_METRICS if first.store.annotations else CLIP_METRICS
-        metric = metric or suitable[0]
-        if metric not in suitable:
-            raise ValueError(f"{metric} does not suit this data; expected one of {', '.join(suitable)}")
-        scores = (evaluator.summary(corrupt)[metric] for evaluator in (first, second))
-        pairs.append([score["0.5"] if isinstance(score, dict) else score for score in scores])
-    scores_a, scores_b = map(list, zip(*pairs, strict=True))
-    return {"metric": metric, "seeds": seeds, "a": scores_a, "b": scores_b} | paired_test(scores_a, scores_b)
-
-
-def _finished(run: RunFolder, data: Data | None, options: dict[str, Any]) -> Evaluator:
-    evaluator = Evaluator(run, data, **options)
-    if evaluator.checkpoint.progress:
-        raise ValueError(f"{run} has not finished training")
-    return evaluator
+    rows = [_row(name, side) for name, side in zip(map(_name, sides), results, strict=True)]
+    for row, side in zip(rows[1:], results[1:], strict=True):
+        if reason := _why_unpaired(side, results[0]):
+            warnings.warn(f"{rows[0]['name']} and {row['name']} get no paired test: {reason}", stacklevel=2)
+        else:
+            row["against_first"] = _test(side, results[0])
+    comparison = {"metric": metric, "rows": rows}
+    if len(rows) == 2 and rows[1]["against_first"]:
+        scores = {"seeds": rows[0]["seeds"], "a": rows[0]["scores"], "b": rows[1]["scores"]}
+        comparison |= scores | _test(*results)
+    return comparison
 
 
-def _scored_ids(evaluator: Evaluator) -> set[str]:
-    return {evaluator.store.ids[i] for i in evaluator.indices}
+@dataclass(frozen=True)
+class _Result:
+    """Of one seed of one side. The mean of `values`, which are independent and follow `ids`, is its score."""
+
+    metric: str
+    ids: list[str]
+    values: np.ndarray
+    by_fold: list[float]
+    parameters: int
+    flops: int | None
+
+    @property
+    def score(self) -> float:
+        return float(self.values.mean())
+
+
+def _score(
+    runs: list[RunFolder], data: Data | None, metric: str | None, corrupt: str | None, options: dict[str, Any]
+) -> _Result:
+    parts, ids = [], set[str]()
+    for run in runs:
+        evaluator = Evaluator(run, data, **options)
+        if evaluator.checkpoint.progress:
+            raise ValueError(f"{run} has not finished training")
+        suitable = RECORDING_METRICS if evaluator.store.annotations else CLIP_METRICS
+        if (metric := metric or suitable[0]) not in suitable:
+            raise ValueError(f"{metric} does not suit the data of {run}; expected {', '.join(suitable)}")
+        own = {evaluator.store.ids[i] for i in evaluator.indices}
+        if ids & own:
+            raise ValueError(
+                f"{runs[0]} and {run} are on one side, and have the same seed and some of the same test "
+                "clips; to give each a row, name them one by one"
+            )
+        ids |= own
+        parts += evaluator.by_part(corrupt)
+    assert metric
+    summaries = [part.summary() for part in parts]
+    by_fold = [metric_of(summary, metric) for summary in summaries if metric in summary]
+    if not by_fold:
+        raise ValueError(f"{runs[0]} has only clips of the class unknown to be scored on")
+    if metric in CLIP_METRICS:
+        values = _clip_values(parts, metric)
+    else:
+        values = pseudo_values([recording for part in parts for recording in part.timelines], metric)
+    return _Result(metric, sorted(ids), values, by_fold, *_size(evaluator.checkpoint))
+
+
+def _clip_values(parts: list[Scores], metric: str) -> np.ndarray:
+    """Whether each clip is right, in the order of their ids. For `mean_class`, a rare class's weigh more."""
+    right = np.concatenate([hits(part.logits, part.labels, _GUESSES.get(metric, 1)) for part in parts])
+    values = right.astype(np.float64)
+    if metric == "mean_class":
+        names = [part.classes[label] for part in parts for label in part.labels]
+        _, classes, sizes = np.unique(names, return_inverse=True, return_counts=True)
+        values *= len(right) / len(sizes) / sizes[classes]
+    return values[np.argsort([clip for part in parts for clip in part.ids])]
+
+
+def _size(checkpoint: Checkpoint) -> tuple[int, int | None]:
+    """The parameters of all members, and their operations for one clip or window, if those can be counted."""
+    members, form = checkpoint.members, checkpoint.preprocessing
+    parameters = sum(parameter.numel() for member in members for parameter in member.model.parameters())
+    with suppress(RuntimeError, TypeError):  # a model of the user's may need real values to run
+        rest = checkpoint.layout.num_joints, form.num_person
+        shapes = ((stream_channels(member.streams, form.dims, form.scored), *rest) for member in members)
+        pairs = zip(members, shapes, strict=True)
+        return parameters, sum(count_flops(member.model, form.frames, shape) for member, shape in pairs)
+    return parameters, None
+
+
+def _name(side: Runs) -> str:
+    return ",".join(os.fspath(entry) for entry in ([side] if isinstance(side, str | os.PathLike) else side))
+
+
+def _row(name: str, side: dict[int, _Result]) -> dict[str, Any]:
+    """With several seeds, the interval and the spread are over those. With one, over its clips and folds."""
+    first, scores = next(iter(side.values())), [result.score for result in side.values()]
+    interval = interval_of(np.array(scores) if len(side) > 1 else first.values)
+    if len(side) == 1 and first.metric in _GUESSES:
+        interval = wilson_interval(int(first.values.sum()), len(first.values))
+    spread = scores if len(side) > 1 else first.by_fold
+    return {
+        "name": name,
+        "seeds": list(side),
+        "folds": len(first.by_fold),
+        "scored": len(first.ids),
+        "score": statistics.mean(scores),
+        "scores": scores,
+        "interval": interval,
+        "sd": statistics.stdev(spread) if len(spread) > 1 else None,
+        "parameters": first.parameters,
+        "flops": first.flops,
+        "against_first": None,
+    }
+
+
+def _why_unpaired(side: dict[int, _Result], first: dict[int, _Result]) -> str | None:
+    if list(side) != list(first) and max(len(side), len(first)) > 1:
+        return f"they need the same seeds, and have {list(first)} and {list(side)}"
+    for a, b in zip(side.values(), first.values(), strict=True):
+        if a.ids != b.ids or len(a.values) != len(b.values):
+            return "they are scored on different clips"
+    return "a single one is scored" if len(side) == len(a.values) == 1 else None
+
+
+def _test(side: dict[int, _Result], other: dict[int, _Result]) -> dict[str, Any]:
+    """Of `side` minus `other`."""
+    if len(side) > 1:
+        scores = ([result.score for result in own.values()] for own in (side, other))
+        return {"test": "seeds"} | paired_test(*scores)
+    (a,), (b,) = side.values(), other.values()
+    if a.metric in _GUESSES:
+        return {"test": "mcnemar"} | mcnemar_test(a.values > 0, b.values > 0)
+    test = "clips" if a.metric in CLIP_METRICS else "recordings"
+    return {"test": test} | paired_test(a.values.tolist(), b.values.tolist())

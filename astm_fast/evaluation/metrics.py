@@ -1,4 +1,4 @@
-"""Accuracy from logits `(clips, classes)` and labels `(clips,)`, and the paired test that compares runs."""
+"""Accuracy from logits `(clips, classes)` and labels `(clips,)`, and the paired tests that compare runs."""
 
 import math
 from collections.abc import Sequence
@@ -24,12 +24,16 @@ def per_class_accuracy(logits: np.ndarray, labels: np.ndarray) -> np.ndarray:
         return counts.diagonal() / counts.sum(1)
 
 
+def hits(logits: np.ndarray, labels: np.ndarray, guesses: int = 1) -> np.ndarray:
+    """For each clip, whether its class is among the likeliest `guesses`. A tie goes to the earlier class."""
+    return (np.argsort(-logits, axis=1, kind="stable")[:, :guesses] == labels[:, None]).any(1)
+
+
 def accuracy(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-    """`top1`, `top5` and `mean_class` as fractions. A tie goes to the earlier class."""
-    hits = np.argsort(-logits, axis=1, kind="stable")[:, :5] == labels[:, None]
+    """`top1`, `top5` and `mean_class` as fractions."""
     return {
-        "top1": float(hits[:, 0].mean()),
-        "top5": float(hits.any(1).mean()),
+        "top1": float(hits(logits, labels).mean()),
+        "top5": float(hits(logits, labels, 5).mean()),
         "mean_class": float(np.nanmean(per_class_accuracy(logits, labels))),
     }
 
@@ -75,6 +79,26 @@ def calibration_error(logits: np.ndarray, labels: np.ndarray) -> float:
 def cross_entropy(logits: np.ndarray, labels: np.ndarray) -> float:
     logits = logits.astype(np.float64)
     return float(np.mean(np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]))
+
+
+def mcnemar_test(a: np.ndarray, b: np.ndarray) -> dict[str, float]:
+    """McNemar's exact test of whether each clip is right, (N,), for two models, and the gap in accuracy.
+
+    Its 95% interval is Agresti and Min's, which adds half a clip to each of the four outcomes.
+    """
+    from scipy import stats  # slow to import
+
+    only_a, only_b, total = int((a & ~b).sum()), int((b & ~a).sum()), len(a) + 2
+    middle = (only_a - only_b) / total
+    margin = _Z_95 * math.sqrt(((only_a + only_b + 1) / total - middle**2) / total)
+    return {
+        "difference": (only_a - only_b) / len(a),
+        "low": max(middle - margin, -1.0),
+        "high": min(middle + margin, 1.0),
+        "only_a": only_a,
+        "only_b": only_b,
+        "p": float(stats.binomtest(only_a, only_a + only_b).pvalue) if only_a + only_b else 1.0,
+    }
 
 
 def paired_test(a: Sequence[float], b: Sequence[float]) -> dict[str, float | None]:

@@ -1,6 +1,7 @@
 """The scores of labelled clips: of each member, of their fusion, and without the duplicates."""
 
 import functools
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,6 +39,7 @@ class Scores:
         duplicate: (N,), true for a clip whose points the run has seen before.
         known: (N,), as in a `Prediction`.
         rejected: for each further clip, of the class "unknown", whether it is rightly not known.
+        to_reject: the indices of those in their store.
     """
 
     ids: list[str]
@@ -50,6 +52,39 @@ class Scores:
     indices: np.ndarray
     known: np.ndarray
     rejected: np.ndarray
+    to_reject: np.ndarray
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scores"]) -> "Scores":
+        """Those of several runs with the same classes, as of one, with the members that all have."""
+        first = parts[0]
+        arrays: Any = {
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name, value in vars(first).items()
+            if isinstance(value, np.ndarray)
+        }
+        names = [name for name in first.members if all(name in part.members for part in parts)]
+        weights = [dict(zip(part.members, part.weights, strict=True)) for part in parts]
+        return cls(
+            ids=[clip for part in parts for clip in part.ids],
+            members={name: np.concatenate([part.members[name] for part in parts]) for name in names},
+            weights=[statistics.mean(own[name] for own in weights) for name in names],
+            classes=first.classes,
+            **arrays,
+        )
+
+    @property
+    def probabilities(self) -> np.ndarray:
+        """(N, classes)."""
+        return torch.from_numpy(self.logits).softmax(1).numpy()
+
+    def suspects(self) -> np.ndarray:
+        """The rows of the clips that are taken for another class, from the least likely label upwards.
+
+        Where no clip has trained the model that scored it, wrong labels gather at the top.
+        """
+        order = np.argsort(self.probabilities[np.arange(len(self.ids)), self.labels], kind="stable")
+        return order[(self.logits.argmax(1) != self.labels)[order]]
 
     def summary(self) -> dict[str, Any]:
         """Scores as fractions: of the fusion, then under `members` of each member."""
@@ -160,6 +195,7 @@ def score_clips(
         indices[taught],
         known[taught],
         ~known[~taught],
+        indices[~taught],
     )
 
 

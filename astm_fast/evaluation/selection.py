@@ -14,23 +14,27 @@ from typing import Any
 import numpy as np
 
 from astm_fast.data.seen import SeenClips
-from astm_fast.data.splits import parse_split
+from astm_fast.data.splits import is_drawn, parse_split
 from astm_fast.data.store import ClipStore
 
 # A run's splits, as `RunFolder.splits` gives them.
 Listed = dict[str, dict[str, Any]]
-_DRAWN = ("random", "group")
 
 
 class NothingUnseenError(ValueError):
     """Parts of every test recording have trained the run."""
 
 
+def is_own_data(store: ClipStore, listed: Listed) -> bool:
+    """Whether `store` has the names of the run's clips, and no others."""
+    return {clip for clips in listed.values() for clip in clips} == set(store.ids)
+
+
 def has_listed_names(store: ClipStore, listed: Listed, seen: SeenClips) -> bool:
     """Whether `store` is the run's own data, going by its names. A drawn split may have gained clips."""
+    if not is_drawn(store):
+        return is_own_data(store, listed)
     names = {clip for clips in listed.values() for clip in clips}
-    if store.split_by not in _DRAWN:
-        return names == set(store.ids)
     has_all = bool(names) and names <= set(store.ids)
     if has_all and not seen.copies(store, np.arange(len(store))).any():
         warnings.warn(
@@ -52,7 +56,7 @@ def select(
         own: go by the run's lists, since a drawn split changes when clips are added.
         of_cut_clips: the run was trained on those, and not on recordings.
     """
-    everything, drawn = np.arange(len(store)), store.split_by in _DRAWN
+    everything, drawn = np.arange(len(store)), is_drawn(store)
     indices = _listed_clips(store, name, listed, split) if own else store.splits.get(split, everything[:0])
     if split != "test":
         return indices
@@ -131,7 +135,7 @@ def _named_as_seen(store: ClipStore, listed: Listed, serial: bool) -> np.ndarray
     digests = {_in_split(clip): digest for clip, (_, digest) in seen.items()}
     tested = listed.get("test", {}).items()
     name_of: Callable[[str], str]
-    if store.split_by not in ("data", *_DRAWN):  # a protocol's file names identify recordings
+    if store.split_by != "data" and not is_drawn(store):  # a protocol's file names identify recordings
         name_of, names = basename, set(map(basename, seen))
     elif any(digests.get(_in_split(clip), digest) != digest for clip, (_, digest) in tested):
         name_of, names = str, set(seen)  # the run's own splits reuse names, so the folder is part of them

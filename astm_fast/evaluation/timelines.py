@@ -24,6 +24,12 @@ class TimelineScores:
     duplicates: int = 0
     classes: Sequence[str] = ()
 
+    @classmethod
+    def joined(cls, parts: Sequence["TimelineScores"]) -> "TimelineScores":
+        """Those of several runs with the same classes, as of one."""
+        timelines = [recording for part in parts for recording in part.timelines]
+        return cls(timelines, sum(part.duplicates for part in parts), parts[0].classes)
+
     def summary(self) -> dict[str, Any]:
         occurring = {action.label for recording in self.timelines for action in recording.true}
         untested = [name for name in self.classes if name not in occurring]

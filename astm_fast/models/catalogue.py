@@ -111,12 +111,18 @@ add_model(_BuiltIn("pose-tcn", PoseTCN))
 add_model(_OneLayer("pose-rocket", PoseRocket))
 
 
-def count_flops(model: Model, frames: int = 64) -> int:
-    """The floating-point operations in the products of one clip's forward pass, with every slot filled."""
+def count_flops(model: nn.Module, frames: int = 64, shape: tuple[int, int, int] | None = None) -> int:
+    """The floating-point operations in the products of one clip's forward pass, with every slot filled.
+
+    A model that is no `Model` needs the `shape` of its input: channels, joints and people.
+    """
     from torch.utils.flop_counter import FlopCounterMode  # imports Triton, which takes long
 
     shapes_only = copy.deepcopy(model).to("meta", torch.float32).eval()
-    x = torch.empty(1, model.in_channels, frames, model.num_point, model.num_person, device="meta")
+    if shape is None:
+        assert isinstance(model, Model), "only our models know their input"
+        shape = model.in_channels, model.num_point, model.num_person
+    x = torch.empty(1, shape[0], frames, *shape[1:], device="meta")
     with FlopCounterMode(display=False) as counter:
         shapes_only(x)
     return counter.get_total_flops()

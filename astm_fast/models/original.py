@@ -59,6 +59,11 @@ def _tensors_of(source: Source, label: str) -> State:
     return {name.removeprefix("module."): value for name, value in content.items()}
 
 
+def read_original(path: str | os.PathLike[str]) -> State:
+    """The tensors in a checkpoint of an original, by name. No code that the file names is run."""
+    return _tensors_of(path, str(path))
+
+
 def within(state: State, prefix: str) -> State:
     """The entries of one submodule."""
     return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}

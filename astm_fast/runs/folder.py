@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -23,6 +23,15 @@ from astm_fast.runs.storage import CHECKPOINT_FILE
 
 RECORD_FILE, SETTINGS_FILE, SPLITS_FILE = "run.json", "settings.yaml", "splits.json"
 SCORES_FILE, SEEN_FILE = "scores.json", "seen.safetensors"
+FOLDS_FILE, FOLDS_FOLDER = "folds.json", "folds"
+
+
+class Fold(NamedTuple):
+    """One fold of a cross-validated run: its number or its group, the ids that it tests, and its own run."""
+
+    name: str
+    clips: list[str]
+    run: "RunFolder"
 
 
 class RunFolder:
@@ -77,6 +86,19 @@ class RunFolder:
         """Each split's clips by id, each with its label and the digest of its points."""
         return self._read_json(SPLITS_FILE)
 
+    def folds(self) -> list[Fold]:
+        """The folds of a cross-validated run, finished or not. Any other run has none."""
+        if not ((self.path / FOLDS_FILE).is_file() and self.exists()):
+            return []
+        listed = self._read_json(FOLDS_FILE)
+        if not isinstance(listed, dict) or listed.get("run", "") != self.record().get("id"):
+            return []  # it is another run's, or somebody else's file
+        folds = enumerate(listed["folds"].items(), 1)
+        return [Fold(name, clips, RunFolder(self.fold_path(number))) for number, (name, clips) in folds]
+
+    def fold_path(self, number: int) -> Path:
+        return self.path / FOLDS_FOLDER / str(number)
+
     def seen(self) -> SeenClips:
         """Its training and validation clips, and those of the runs that it was fine-tuned from."""
         try:
@@ -85,7 +107,7 @@ class RunFolder:
             raise ValueError(f"{self.path / SEEN_FILE}: it is damaged: {error}") from None
 
     def scores(self) -> dict[str, Any]:
-        """The summary of the finished run's scores on "val" and "test", where it has those."""
+        """The summary of the finished run's scores on "val", "test" and "folds", where it has those."""
         return self._read_json(SCORES_FILE)
 
     def source(self) -> str:

@@ -3,7 +3,7 @@
 import textwrap
 import warnings
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -37,6 +37,7 @@ class Experiment(ABC):
         plan: with nothing left open.
         splits: the indices in `store` of the "train", "val" and "test" clips.
         loss, optimizer: the user's own, where the settings call them "custom".
+        folds: the indices that each fold tests, by its name, if the run is cross-validated.
         noun, unit: what the store holds, and what the model sees at once.
     """
 
@@ -50,6 +51,7 @@ class Experiment(ABC):
     device: torch.device
     loss: Loss | None = None
     optimizer: OptimizerFactory | None = None
+    folds: dict[str, np.ndarray] = field(default_factory=dict)
 
     @staticmethod
     @abstractmethod
@@ -146,7 +148,8 @@ class Experiment(ABC):
             monitor.say(f"Left out: {left_out}{hint}")
         if store.layout.name.startswith("derived"):
             monitor.say(f"Tree, derived from the data:\n{textwrap.indent(draw_tree(store.layout), '  ')}")
-        self._remark_on_test(monitor, int(np.isin(store.digests[test], self._seen("test")).sum()))
+        if len(test) or not self.folds:
+            self._remark_on_test(monitor, int(np.isin(store.digests[test], self._seen("test")).sum()))
         tested, taught = (action_classes(store, clips) for clips in (test, self.splits["train"]))
         if unseen := np.setdiff1d(tested, taught).tolist():
             names = ", ".join(store.classes[label] for label in unseen)

@@ -7,8 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from astm_fast.training.callbacks import Callback, Epoch
 
 # These three are judgements: a bar that looks alive, curves that lag little, and two digits of a duration.
 _SECONDS_BETWEEN_DRAWS, _SECONDS_BETWEEN_FLUSHES, _MOST_OF_A_UNIT = 0.2, 10, 100
@@ -22,16 +25,33 @@ _CURVES = {
 
 
 class Monitor:
-    """Prints unless `quiet`, and writes curves under `tensorboard` if that and its package are there."""
+    """Prints unless `quiet`, and writes curves under `tensorboard` if that and its package are there.
 
-    def __init__(self, tensorboard: Path | None, quiet: bool) -> None:
-        self.tensorboard = tensorboard
+    That of a `fold` shows only the bars and the time left.
+    """
+
+    def __init__(
+        self,
+        tensorboard: Path | None,
+        quiet: bool,
+        callbacks: Sequence[Callback] = (),
+        fold: str | None = None,
+    ) -> None:
+        self.tensorboard, self.quiet, self.callbacks, self.fold = tensorboard, quiet, callbacks, fold
         self.console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._writer: Any = None
         self._announced = False
 
     def say(self, text: str) -> None:
-        self.console.print(text)
+        if self.fold is None:
+            self.console.print(text)
+
+    def call_back(self, history: Sequence[Mapping[str, Any]], epochs: int) -> bool:
+        """Tell every callback of the last epoch in `history`. Says whether one of them ends the training."""
+        epoch = Epoch(**history[-1], epochs=epochs, step=len(history), fold=self.fold)
+        answers = [callback(epoch) for callback in self.callbacks]
+        # A tracker's logging function may return some object, which must not pass for True.
+        return any(answer is True or answer is np.True_ for answer in answers)
 
     @contextmanager
     def bar(self, name: str, done: int = 0) -> Iterator[Callable[[int, int | None], None]]:
@@ -54,7 +74,8 @@ class Monitor:
         """Say once in a run how much of it is left."""
         if seconds and not self._announced:
             self._announced = True
-            self.say(f"{steps:,} steps to go, in about {_duration(seconds)}")
+            where = "" if self.fold is None else " in this fold"
+            self.console.print(f"{steps:,} steps to go{where}, in about {_duration(seconds)}")
 
     def epoch(self, row: Mapping[str, Any], epochs: int, seconds_left: float | None) -> None:
         line = f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}"

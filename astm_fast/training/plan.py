@@ -82,12 +82,12 @@ def with_partner(streams: str, preprocessing: Preprocessing) -> str:
     )
 
 
-def decide_validation(plan: Plan, clips: int, tests_on_val: bool) -> None:
+def decide_validation(plan: Plan, clips: int, only_if_asked: bool) -> None:
     """The share of that many training clips to hold out.
 
-    Where the data's own validation clips serve as its test split, no others are called "val" unasked.
+    It is `only_if_asked` where the data's own validation clips serve as its test split, or folds validate.
     """
-    share = _VALIDATION if clips >= LARGE and not tests_on_val else 0.0
+    share = _VALIDATION if clips >= LARGE and not only_if_asked else 0.0
     plan.decide(
         "validation", _VALIDATION_FOR_FUSION if plan.asked.fusion_weights == "fitted" else share, None
     )

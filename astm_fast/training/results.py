@@ -11,6 +11,7 @@ from astm_fast.checkpoint import (
     Checkpoint,
     save_checkpoint,
 )
+from astm_fast.evaluation.evaluator import FOLDS, Evaluator
 from astm_fast.evaluation.selection import named_copies, without_sources
 from astm_fast.runs.folder import seen_by
 from astm_fast.training.experiment import Experiment
@@ -29,6 +30,8 @@ def finish(run: Run, experiment: Experiment, checkpoint: Checkpoint) -> None:
         for split in ("val", "test")
         if len(experiment.splits[split])
     }
+    if experiment.folds and run.folds():
+        scores[FOLDS] = Evaluator(run, experiment.store, FOLDS, experiment.device).summary()
     distributed.on_main(lambda: run.write_scores(scores))
 
 

@@ -19,7 +19,16 @@ import safetensors.numpy
 from astm_fast.data.seen import SeenClips
 from astm_fast.data.store import ClipStore
 from astm_fast.files import write_atomically
-from astm_fast.runs.folder import RECORD_FILE, SCORES_FILE, SEEN_FILE, SETTINGS_FILE, SPLITS_FILE, RunFolder
+from astm_fast.runs.folder import (
+    FOLDS_FILE,
+    FOLDS_FOLDER,
+    RECORD_FILE,
+    SCORES_FILE,
+    SEEN_FILE,
+    SETTINGS_FILE,
+    SPLITS_FILE,
+    RunFolder,
+)
 from astm_fast.runs.storage import CHECKPOINT_FILE, is_foreign
 from astm_fast.training.config import read_config
 from astm_fast.training.recipes import from_format_1
@@ -63,7 +72,9 @@ class Run(RunFolder):
         return self.replacement() if self.replacement().started() else self
 
     def has_weights(self) -> bool:
-        return self.checkpoint.exists() or self.replacement().checkpoint.exists()
+        runs = self, self.replacement()
+        folds = (fold.run for run in runs for fold in run.folds())
+        return any(run.checkpoint.exists() for run in (*runs, *folds))
 
     def settings(self) -> Settings:
         saved = read_config(self._file(SETTINGS_FILE))
@@ -113,13 +124,30 @@ class Run(RunFolder):
                     "choose another folder"
                 )
 
-    def require_free(self) -> None:
-        """Refuse a folder that holds a run. A run that never saved is free."""
-        if self.has_weights():
+    def for_new_run(self, overwrite: bool) -> "Run":
+        """Where a new run trains. A run that never saved leaves its folder free."""
+        if not self.has_weights():
+            return self
+        if not overwrite:
             raise ValueError(
                 f"{self.path} already holds a run; continue it with --resume, replace it with --overwrite, "
                 "or choose another folder"
             )
+        return self.replacement()
+
+    def require_room_for_folds(self, count: int) -> None:
+        """Refuse a folder in which so many folds would replace anything but this run's own folds."""
+        own = len(self.folds())
+        places = [Run(self.fold_path(number)) for number in range(own + 1, count + 1)]
+        taken = [place.path for place in places if place.exists() or place.path.is_file()]
+        if not own and os.path.lexists(self.path / FOLDS_FILE):
+            taken.append(self.path / FOLDS_FILE)
+        if (self.path / FOLDS_FOLDER).is_file():
+            taken.append(self.path / FOLDS_FOLDER)
+        if taken:
+            raise ValueError(f"{taken[0]} stands where this run's folds would go; choose another folder")
+        for place in places:
+            place._require_ours()
 
     def require_unedited(self) -> None:
         """Refuse a settings file that no longer says what the run began with."""
@@ -132,25 +160,31 @@ class Run(RunFolder):
                 )
 
     def start(
-        self, settings: Settings, record: dict[str, Any], splits: dict[str, Any], seen: SeenClips
+        self,
+        settings: Settings,
+        record: dict[str, Any],
+        splits: dict[str, Any],
+        seen: SeenClips,
+        folds: Mapping[str, list[str]],
     ) -> None:
         """Clear an earlier run's files, and no others, and describe the new one."""
-        self.path.mkdir(exist_ok=True)
+        self.path.mkdir(parents=True, exist_ok=True)
         shutil.rmtree(self.replacement(), ignore_errors=True)
-        self._remove_curves()
-        for name in _FILES:
-            (self.path / name).unlink(missing_ok=True)
+        self._clear()
         fixed = {key: value for key, value in asdict(settings).items() if key not in MACHINE_KEYS}
         inputs = json.dumps([fixed, splits["train"], splits["val"]], sort_keys=True)
         run_id = hashlib.sha256(inputs.encode()).hexdigest()[:16]
         self.write_record(record | {"id": run_id, "settings": fixed})
         self._write(SETTINGS_FILE, settings.to_yaml())
         write_atomically(self.path / SEEN_FILE, safetensors.numpy.save(vars(seen)))
+        if folds:
+            self._write(FOLDS_FILE, json.dumps({"run": run_id, "folds": folds}) + "\n")
         self._write(SPLITS_FILE, json.dumps(splits) + "\n")
 
     def adopt_replacement(self) -> None:
         """Put the finished replacement in this run's place."""
         self._remove_curves()
+        self._remove_folds()
         (self.path / _REPORT).unlink(missing_ok=True)
         self.replacement().path.rename(self.path / _MOVING_IN)
         self._move_in()
@@ -165,6 +199,26 @@ class Run(RunFolder):
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(file, target)
         shutil.rmtree(folder)
+
+    def _clear(self) -> None:
+        self._remove_curves()
+        self._remove_folds()
+        for name in _FILES:
+            (self.path / name).unlink(missing_ok=True)
+
+    def _remove_folds(self) -> None:
+        """Their own files, and their folders if that empties them."""
+        if not (folds := [Run(fold.run) for fold in self.folds()]):
+            return
+        for fold in folds:
+            fold._clear()
+        for folder in [
+            *(path for fold in folds for path in (fold.tensorboard, fold.path)),
+            self.path / FOLDS_FOLDER,
+        ]:
+            with suppress(OSError):
+                folder.rmdir()
+        (self.path / FOLDS_FILE).unlink()
 
     def _remove_curves(self) -> None:
         """Only the members' own: TensorBoard's folder may be shared with other projects."""

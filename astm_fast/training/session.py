@@ -1,7 +1,7 @@
 """`train`: from data and settings to a finished run, or on from where a run stopped."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -9,30 +9,20 @@ from typing import Any
 import torch
 
 from astm_fast import distributed
-from astm_fast.checkpoint import (
-    Checkpoint,
-    Member,
-    decode_checkpoint,
-    encode_checkpoint,
-    save_checkpoint,
-)
 from astm_fast.data.datasets import Data
 from astm_fast.devices import choose_device
-from astm_fast.models import Model, count_flops
-from astm_fast.models.registry import get_model_spec
-from astm_fast.training.assembly import assemble, new_settings
+from astm_fast.training.assembly import new_settings
+from astm_fast.training.callbacks import Callback, checked_callbacks
 from astm_fast.training.config import checked, merged, read_config
 from astm_fast.training.custom import custom_parts, require_custom_parts
-from astm_fast.training.experiment import Experiment
+from astm_fast.training.fitting import begin, complete
+from astm_fast.training.folds import train_folds
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.optimizers import OptimizerFactory
-from astm_fast.training.results import finish
-from astm_fast.training.resume import resumed_experiment, resumed_settings, saved_checkpoint
+from astm_fast.training.resume import resumed_settings
 from astm_fast.training.runs import Run
 from astm_fast.training.setup import set_up_experiment
-from astm_fast.training.state import TrainingState
 from astm_fast.training.step import Loss
-from astm_fast.training.trainer import Trainer
 
 
 def train(
@@ -45,6 +35,7 @@ def train(
     quiet: bool = False,
     loss: str | Loss | None = None,
     optimizer: str | OptimizerFactory | None = None,
+    callbacks: Iterable[Callback] | None = None,
     **settings: Any,
 ) -> Run:
     """Train a model or an ensemble, and score the result.
@@ -61,11 +52,16 @@ def train(
             For recordings they are (N, classes, T) and (N, T).
         optimizer: "adamw", "sgd", or a function from the model to a `torch.optim.Optimizer`. The schedule
             scales the rates that it starts with.
-        **settings: fields of `Settings`, which go on top of `config`.
+        callbacks: functions that are given an `Epoch` as each one ends. One that returns True ends the
+            training, and the run is finished as it stands. One that raises leaves it to be resumed.
+        **settings: fields of `Settings`, which go on top of `config`. `folds` cross-validates.
+
+    Example:
+        >>> train("my_folder", "run", folds=5).scores()["folds"]["top1"]  # doctest: +SKIP
     """
     if resume and overwrite:
         raise ValueError("choose one of --resume and --overwrite")
-    custom = custom_parts(loss, optimizer)
+    custom, callbacks = custom_parts(loss, optimizer), checked_callbacks(callbacks)
     settings |= {"loss": loss, "optimizer": optimizer} | dict.fromkeys(custom, "custom")
     given = merged(read_config(config) if config else {}, checked(settings))
     folder = Run(out)
@@ -81,84 +77,36 @@ def train(
         resume = distributed.on_main(lambda: resume and folder.latest().started())
         if data is None and not resume:
             raise ValueError("name the data to train on; only a run that is being resumed knows its own")
-        run = distributed.on_main(lambda: _working_run(folder, resume, overwrite))
+        run = distributed.on_main(lambda: folder.latest() if resume else folder.for_new_run(overwrite))
         main = distributed.is_main()
-        monitor = Monitor(run.tensorboard if main else None, quiet or not main)
+        monitor = Monitor(run.tensorboard if main else None, quiet or not main, callbacks)
         data = distributed.on_main(run.source) if data is None else data
         if resume:
             chosen = distributed.on_main(lambda: resumed_settings(run, given))
         else:
             chosen = distributed.on_main(lambda: new_settings(folder, given))
         require_custom_parts(chosen, custom)
+        if chosen.folds and distributed.world_size() > 1:
+            raise ValueError("--folds trains in one process; start it without torchrun")
         inherited_frames = not resume and "init" in given and "frames" not in given
         experiment = replace(set_up_experiment(data, chosen, device, monitor, inherited_frames), **custom)
-        saved = None
-        if resume:
-            saved = _shared_checkpoint(lambda: saved_checkpoint(run))
-            experiment = resumed_experiment(run, data, experiment, saved)
-        checkpoint = _shared_checkpoint(lambda: assemble(run, data, experiment, resume, saved, monitor))
-        assert checkpoint is not None
+        if experiment.folds and not resume:
+            folder.require_room_for_folds(len(experiment.folds))
+        experiment, checkpoint = begin(run, data, experiment, resume, monitor)
         try:
-            _train_members(run, experiment, checkpoint, monitor)
+            if checkpoint.progress and experiment.folds:
+                train_folds(run, data, experiment, monitor)
+            complete(run, experiment, checkpoint, monitor)
         except FloatingPointError as error:
             raise FloatingPointError(
                 f"{error}; {_kept(folder, run)}. A lower learning_rate usually helps"
             ) from None
-        finish(run, experiment, checkpoint)
         if run.path != folder.path:
             distributed.on_main(folder.adopt_replacement)
-    return folder
-
-
-def _shared_checkpoint(make: Callable[[], Checkpoint | None]) -> Checkpoint | None:
-    """Made by the first process, for all. It travels as its file would, since a model need not pickle."""
-    if distributed.world_size() == 1:
-        return make()
-
-    def make_and_encode() -> tuple[dict[str, Any], dict[str, torch.Tensor]] | None:
-        checkpoint = make()
-        return encode_checkpoint(checkpoint) if checkpoint else None
-
-    encoded = distributed.on_main(make_and_encode)
-    return decode_checkpoint(*encoded) if encoded else None
-
-
-def _working_run(folder: Run, resume: bool, overwrite: bool) -> Run:
-    if resume:
-        return folder.latest()
-    if overwrite and folder.has_weights():
-        return folder.replacement()
-    folder.require_free()
     return folder
 
 
 def _kept(folder: Run, run: Run) -> str:
     if run.path != folder.path:
         return "the earlier run is kept"
-    return "the last good checkpoint is kept" if run.checkpoint.exists() else "nothing was saved"
-
-
-def _train_members(run: Run, experiment: Experiment, checkpoint: Checkpoint, monitor: Monitor) -> None:
-    if checkpoint.progress is None:
-        return
-
-    def save(state: TrainingState) -> None:
-        begun = checkpoint.members[: state.member + 1]
-        run.write_history(state.history)
-        save_checkpoint(replace(checkpoint, members=begun, progress=state.to_progress()), run.checkpoint)
-
-    state = TrainingState.from_progress(checkpoint.progress)
-    for member in checkpoint.members[state.member :]:
-        monitor.say(_describe(member, experiment.preprocessing.frames, experiment.unit))
-        if state.step:
-            monitor.say(f"Resuming after step {state.step}")
-        Trainer(member, experiment, state, monitor, save).run()
-        state = state.next_member()
-
-
-def _describe(member: Member, frames: int, unit: str) -> str:
-    parameters = sum(parameter.numel() for parameter in member.model.parameters())
-    line = f"{member.architecture} on {member.streams}: {parameters:,} parameters"
-    if get_model_spec(member.architecture).built_in and isinstance(member.model, Model):
-        line += f", {count_flops(member.model, frames) / 1e9:.3g} GFLOPs a {unit}"
-    return line
+    return "the last good checkpoint is kept" if run.has_weights() else "nothing was saved"

@@ -64,6 +64,8 @@ class Settings(ModelOptions, Augmentation):
     format: str | None = None
     skip_bad: bool = False
     validation: float | None = None
+    folds: int | Literal["group"] | None = None
+    pool_splits: bool = False
     split_seed: int = 0
 
     estimator: str | None = None
@@ -117,6 +119,8 @@ class Settings(ModelOptions, Augmentation):
             for key, neutral in OPTIMIZERS["custom"].items():
                 if getattr(self, key) != neutral:
                     raise ValueError(f"{key} does not apply to an optimizer of your own; set it in there")
+        if self.pool_splits and not self.folds:
+            raise ValueError("pool_splits says which clips the folds divide, so it needs --folds")
         if self.loss == "custom" and self.label_smoothing:
             raise ValueError("label_smoothing does not apply to a loss of your own; set it in there")
         if twice := sorted(self.part(ModelOptions).keys() & (self.model_args or {}).keys()):
@@ -157,6 +161,7 @@ _RULES = (
     ("max_people ensemble epochs batch_size frames window num_person", "above 0", lambda x: x > 0),
     ("learning_rate weight_decay_growth background_weight fps", "above 0", lambda x: x > 0),
     ("weight_decay checkpoint_minutes", "0 or more", lambda x: x >= 0),
+    ("folds", "2 or more, or group", lambda x: x == "group" or x >= 2),
     ("seed split_seed", "from 0 to 2**32 - 1", lambda x: 0 <= x < 2**32),
     ("validation momentum label_smoothing drop_out", "at least 0 and below 1", lambda x: 0 <= x < 1),
     ("warmup drops", "given as a share of the whole run, at least 0 and below 1", lambda x: 0 <= x < 1),

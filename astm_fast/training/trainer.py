@@ -94,13 +94,14 @@ class Trainer:
         # The step and the time of the first read, by which the kernels have been compiled.
         self._timed_from: tuple[int, float] | None = None
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Says whether the run goes on, which a callback may deny."""
         if self.state.optimizer:
             self.step.restore(self.state.optimizer)
         else:
             self._start_statistics()
         steps = self.loader.steps_per_epoch
-        name, state = self.member.name, self.state
+        name, state, goes_on = self.member.name, self.state, True
         with (
             closing(self.step),
             self.monitor.curves(name, state.history),
@@ -111,8 +112,10 @@ class Trainer:
                 if self.experiment.optimizer is None:
                     self.step.set_weight_decay(self.schedule.weight_decay(epoch))
                 self._train_until((epoch + 1) * steps, advance)
-                self._finish_epoch(epoch)
+                if not (goes_on := self._finish_epoch(epoch)):
+                    break
         self.model.cpu().eval()
+        return goes_on
 
     def _start_statistics(self) -> None:
         """Start the norms' running statistics from the first batch's.
@@ -182,7 +185,7 @@ class Trainer:
             state.loss_sum += loss
             state.top1_sum += top1
 
-    def _finish_epoch(self, epoch: int) -> None:
+    def _finish_epoch(self, epoch: int) -> bool:
         state, steps, epochs = self.state, self.loader.steps_per_epoch, self.schedule.epochs
         every = max(min(epochs // self._reports, _MOST_STEPS_UNREPORTED // steps), 1)
         # Norms that do not share their statistics have drifted apart, and the first process's get saved.
@@ -205,6 +208,11 @@ class Trainer:
         if reported:
             self._save()
             self.monitor.epoch(state.history[-1], epochs, self._seconds_left())
+        ended = distributed.on_main(lambda: self.monitor.call_back(state.history, epochs))
+        if ended and not reported:
+            self._require_finite()
+            self._save()
+        return not ended
 
     def _validate(self) -> dict[str, float | None]:
         _, items = self._validation

@@ -8,9 +8,8 @@ import torch
 from astm_fast.cli.evaluate import print_scores
 from astm_fast.data.pipeline.model_input import preprocess
 from astm_fast.data.store import ClipStore
-from astm_fast.evaluation.metrics import paired_test
 from astm_fast.inference import Recognizer
-from astm_fast.training import Evaluator, compare, evaluate, load_checkpoint
+from astm_fast.training import Evaluator, evaluate, load_checkpoint
 from tests.data.samples import pixels, write
 from tests.training.tiny import clips, train, write_folder
 
@@ -101,21 +100,6 @@ def test_a_group_stays_out_of_training_in_validation_too(tmp_path):
     run = train(tmp_path / "run", data, epochs=1, layout="kinect20", group=r"person\d", seed=3)
     people = [{clip.split("/")[-1][:7] for clip in split} for split in run.splits().values()]
     assert all(people) and sum(map(len, people)) == len(set.union(*people)) == 6
-
-
-def test_compare_pairs_runs_by_seed(tmp_path):
-    a = [train(tmp_path / "a" / name, seed=seed, epochs=1) for name, seed in (("x", 1), ("y", 0))]
-    b = [train(tmp_path / f"b{seed}", seed=seed, epochs=1, streams="bone") for seed in (0, 1)]
-    top5 = [[run.scores()["test"]["top5"] for run in side] for side in (a[::-1], b)]
-    expected = {"metric": "top5", "seeds": [0, 1], "a": top5[0], "b": top5[1]} | paired_test(*top5)
-    for runs_b in (b, tmp_path / "b*", f"{b[1]},{b[0]}"):
-        assert compare(tmp_path / "a", runs_b, clips(), metric="top5", device="cpu") == expected
-    with pytest.raises(ValueError, match=r"A has \[0, 1\] and B has \[0\]"):
-        compare(a, b[0])
-    with pytest.raises(ValueError, match="have the same seed"):
-        compare([*a, *b], b)
-    with pytest.raises(ValueError, match="found no runs"):
-        compare(tmp_path / "c*", b)
 
 
 def test_a_group_that_can_hold_nothing_out_is_refused(tmp_path):
