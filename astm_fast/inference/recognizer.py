@@ -16,6 +16,7 @@ from astm_fast.data.pipeline.preprocessing import RepairedClip, repair_clip
 from astm_fast.data.readers.errors import naming
 from astm_fast.engines.choice import engine_for, load_run, save_run
 from astm_fast.engines.engine import Engine
+from astm_fast.inference.explanation import Explanation, explain_clip
 from astm_fast.inference.segments import Segment
 from astm_fast.inference.sources import SourceReader
 from astm_fast.inference.stream import Stream
@@ -170,6 +171,29 @@ class Recognizer:
         if not source:
             raise ValueError("the list of clips is empty")
         return np.concatenate(self._embeddings(self._repair_each(source, **reading)), 1)
+
+    def explain(
+        self,
+        source: Any,
+        against: str | None = None,
+        *,
+        label: str | None = None,
+        action: Segment | None = None,
+        **reading: Any,
+    ) -> Explanation:
+        """How much each joint and each frame of a clip speaks for its class, and against another one.
+
+        Args:
+            against: that other class; by default the likeliest of the rest.
+            label: the class to explain; by default the likeliest, or that of `action`.
+            action: one that `timeline` found in `source`, to explain in place of the whole.
+            **reading: `layout`, `scored`, `fps`, `format` and `picture`, as for `predict`.
+
+        Example:
+            >>> recognizer.explain("clip.csv", against="clap").top(2)  # doctest: +SKIP
+            [('right_hand', 2.9), ('right_wrist', 2.1)]
+        """
+        return explain_clip(self.engine, self.read(source, **reading), label, against, action)
 
     def graphs(
         self,

@@ -172,7 +172,7 @@ class Task(ABC):
             alike[window.shape].append(i)
         for indices in alike.values():
             batch = repair(np.stack([windows[i] for i in indices]), self.layout, self.preprocessing)
-            for i, points, frames, order, people in zip(indices, *batch, strict=True):
+            for i, points, frames, order, people, _ in zip(indices, *batch, strict=True):
                 if people:
                     left_out = tuple(sorted(order[slots:people].tolist()))
                     own = points[:people, sliding.margin : frames - sliding.margin]

@@ -40,16 +40,22 @@ def keep(x: Array, kept: Array) -> Array:
 
 def close_pauses(x: Array) -> Array:
     """`x` with its long empty stretches moved to the end. Filled in, they would outweigh the action."""
+    order = pauses_last(x)
+    return x if order is None else take_frames(x, order)
+
+
+def pauses_last(x: Array) -> Array | None:
+    """The order of frames (N, 1, T, 1) that `close_pauses` gives, or None if it is surely their own."""
     xp = namespace(x)
     in_view = seen_in(x).any(3).any(1)[:, None, :, None]
     if surely(in_view):
-        return x
+        return None
     frames = _Detections(xp.where(in_view, 0.0, np.nan)[None])
     if frames.complete:
-        return x
+        return None
     pause = frames.frame(frames.latest + 1) - frames.frame(frames.latest) - 1
     dropped = ~in_view & (pause > _LONGEST_GAP)
-    return take_frames(x, xp.argsort(xp.where(dropped, frames.t + x.shape[3], frames.t), 2))
+    return xp.argsort(xp.where(dropped, frames.t + x.shape[3], frames.t), 2)
 
 
 def mend(x: Array, layout: Layout, preprocessing: PreprocessingOptions) -> Array:

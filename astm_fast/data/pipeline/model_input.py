@@ -53,7 +53,7 @@ def repair_batch(
     fps: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Raw clips padded with NaN, (N, M, T, V, C), as repaired ones (N, num_person, T, V, C) and windows."""
-    points, frames, _, _ = repair(points, layout, preprocessing)
+    points, frames, *_ = repair(points, layout, preprocessing)
     slots, longest = preprocessing.num_person, points.shape[2]
     empty = [torch.full_like(points[:, :1], torch.nan) for _ in range(points.shape[1], slots)]
     zero = torch.zeros_like(frames)

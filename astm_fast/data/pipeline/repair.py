@@ -20,7 +20,7 @@ from astm_fast.data.array_ops import (
 )
 from astm_fast.data.missing import is_sentinel, rate_confidence
 from astm_fast.data.people import are_fragments
-from astm_fast.data.pipeline.gaps import close_pauses, keep, mend, seen_in
+from astm_fast.data.pipeline.gaps import close_pauses, keep, mend, pauses_last, seen_in
 from astm_fast.data.pipeline.options import PreprocessingOptions
 from astm_fast.data.pipeline.picture import match_picture
 from astm_fast.data.ranking import (
@@ -38,13 +38,14 @@ class Repaired(NamedTuple):
     """Clip n is the first `frames[n]` frames of `points` (N, M, T, V, C), with at most a person a slot.
 
     `order` (N, all people) gives each person's index in the input, the main one first. Its first `people[n]`
-    are real, and the others are absent or fragments.
+    are real, and the others are absent or fragments. `trimmed` (N,) frames were dropped at the start.
     """
 
     points: Array
     frames: Array
     order: Array
     people: Array
+    trimmed: Array
 
 
 def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -> Repaired:
@@ -53,9 +54,10 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
     full = preprocessing.repair == "full"
     x = _real_points(permute(points, 4, 0, 1, 2, 3), preprocessing)
     if preprocessing.trim:
-        x, frames = _trim(close_pauses(_drop_loops(x)) if full else x, repeats=full)
+        x, frames, trimmed = _trim(close_pauses(_drop_loops(x)) if full else x, repeats=full)
     else:
         frames = namespace(x).ones_like(seen_in(x)[:, 0, :, 0]).sum(1)
+        trimmed = 0 * frames
     partial = are_partial(x) if preprocessing.repair != "off" and x.shape[2] > 1 else None
     if preprocessing.repair != "off":
         x = mend(x, layout, preprocessing)
@@ -65,10 +67,20 @@ def repair(points: Array, layout: Layout, preprocessing: PreprocessingOptions) -
         order = _rank_people(x[:dims], preprocessing, partial)
         x = take_people(x, order[:, :slots])
     if order.shape[1] > slots and preprocessing.trim:
-        x, frames = _trim(x, repeats=False)
+        x, frames, more = _trim(x, repeats=False)
+        trimmed = trimmed + more
     if full and preprocessing.bone_lengths:
         x = match_picture(x, layout, preprocessing)
-    return Repaired(permute(x, 1, 2, 3, 4, 0), frames, order, people)
+    return Repaired(permute(x, 1, 2, 3, 4, 0), frames, order, people, trimmed)
+
+
+def source_frames(points: np.ndarray, repaired: Repaired, preprocessing: PreprocessingOptions) -> np.ndarray:
+    """For each frame that the repair made of one raw clip (1, M, T, V, C), its index in that clip."""
+    order = None
+    if preprocessing.trim and preprocessing.repair == "full":
+        order = pauses_last(_drop_loops(_real_points(permute(points, 4, 0, 1, 2, 3), preprocessing)))
+    frames = repaired.trimmed[0] + np.arange(repaired.frames[0])
+    return frames if order is None else order.ravel()[frames]
 
 
 def count_people(points: Array, preprocessing: PreprocessingOptions) -> Array:
@@ -146,14 +158,15 @@ def _same_frames(x: Array, other: Array) -> Array:
     return ((x == other) | ((x != x) & (other != other))).all(0).all(3).all(1)
 
 
-def _trim(x: Array, repeats: bool) -> tuple[Array, Array]:
+def _trim(x: Array, repeats: bool) -> tuple[Array, Array, Array]:
     """Drop the empty frames at either end and, with `repeats`, the copies of the first and the last frame.
 
-    Returns the clips moved to frame 0, and their lengths (N). A clip with nobody keeps one frame.
+    Returns the clips moved to frame 0, their lengths (N), and by how many frames (N) they have moved. A clip
+    with nobody keeps one frame.
     """
     xp, length = namespace(x), x.shape[3]
     if xp is np and _moves_at_both_ends(x):
-        return x, np.full(x.shape[1], length)
+        return x, np.full(x.shape[1], length), np.zeros(x.shape[1], np.int64)
     t = arange(length, x)
     may_start = may_end = seen_in(x).any(3).any(1)
     if repeats:
@@ -166,7 +179,7 @@ def _trim(x: Array, repeats: bool) -> tuple[Array, Array]:
     if xp is np:  # where a shape may depend on the data
         t = t[: frames.max()]
     moved = take_frames(x, xp.minimum(first + t, last)[:, None, :, None])
-    return keep(moved, (t < frames)[:, None, :, None]), frames[:, 0]
+    return keep(moved, (t < frames)[:, None, :, None]), frames[:, 0], first[:, 0]
 
 
 def _moves_at_both_ends(x: np.ndarray) -> bool:
