@@ -20,6 +20,13 @@ from astm_fast.cli.model_options import (
     import_models,
     parse_picture,
 )
+from astm_fast.cli.predict_explain import (
+    AgainstOption,
+    ExplainOption,
+    check_explain_flags,
+    draw_explanation,
+    only_clip,
+)
 from astm_fast.cli.predict_video import (
     CameraOption,
     OverlayOption,
@@ -75,6 +82,8 @@ def predict(
         Option("--together/--apart", help="In windows, label people as one scene, or each alone."),
     ] = None,
     overlay: OverlayOption = None,
+    explain: ExplainOption = None,
+    against: AgainstOption = None,
     camera: CameraOption = None,
     estimator: EstimatorOption = None,
     pose_model: PoseModelOption = None,
@@ -93,6 +102,7 @@ def predict(
         raise ValueError("give either files or --camera")
     if overlay:
         check_overlay_flag(files, overlay)
+    check_explain_flags(explain, against, files, live)
     if as_json and as_csv:
         raise ValueError("give --json or --csv, not both")
     if live and (len(files) > 1 or timeline or as_csv):
@@ -133,13 +143,15 @@ def predict(
         return print_live(stream, from_standard_input(stream, fps), top, events)
 
     faults: list[str] = []
-    clips = read_all(recognizer, files, reading | {"format": format}, poses, faults)
+    clips: Iterable[Clip] = read_all(recognizer, files, reading | {"format": format}, poses, faults)
+    if explain:
+        clips = only_clip(clips, files[0])
     rows: Iterable[Row]
     if timeline:
         rows = (row for clip in clips for row in _segments(recognizer, clip, windows))
     else:
         rows = _classify(recognizer, clips, crops, top, min_familiarity)
-    if overlay:
+    if overlay or explain:
         rows = list(rows)
     if as_json:
         print_json(rows)
@@ -150,6 +162,8 @@ def predict(
     refuse(faults)
     if overlay:
         draw_overlay(files[0], poses, rows, overlay)
+    if explain:
+        draw_explanation(run, recognizer, clips, rows, against, explain)
 
 
 def refuse(faults: list[str]) -> None:

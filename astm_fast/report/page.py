@@ -3,9 +3,7 @@
 import io
 import os
 import warnings
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +15,7 @@ from markupsafe import Markup
 from matplotlib.figure import Figure
 
 from astm_fast import __version__
-from astm_fast.data import Clip
-from astm_fast.data.datasets import Data
+from astm_fast.data.datasets import Data, data_path
 from astm_fast.data.pipeline.corruptions import corruptions_for
 from astm_fast.evaluation import metrics
 from astm_fast.evaluation.evaluator import Evaluator
@@ -28,13 +25,14 @@ from astm_fast.files import write_atomically
 from astm_fast.inference import Recognizer
 from astm_fast.nn import Graphs
 from astm_fast.report import figures, graphs
-from astm_fast.report.skeletons import clip_svg
+from astm_fast.report.mistakes import VideoLinks, confused_clips, probabilities_of
+from astm_fast.report.setup import describe_setup
+from astm_fast.report.skeletons import with_vertical
 from astm_fast.report.timelines import class_colours, lay_out_timelines
 from astm_fast.training.runs import Run
 
 REPORT_FILE = "report.html"
 _SPLIT_NAMES = {"test": "test", "val": "validation", "train": "training"}
-_SHOWN_CLIPS = 12
 _SHOWN_PAIRS = 8
 # Each corruption is another pass over the clips, so a large split is sampled.
 _CORRUPTED_CLIPS = 250
@@ -56,13 +54,16 @@ def write_report(
         if evaluator.store.annotations:
             template, content = "recordings.html", _of_recordings(evaluator)
         else:
-            template, content = "clips.html", _of_clips(evaluator)
+            videos = VideoLinks(run.record()["data"] if data is None else data_path(data), run.path)
+            template, content = "clips.html", _of_clips(evaluator, videos)
         page = _template(template).render(
             content,
             title=run.path.resolve().name,
             version=__version__,
             record=run.record(),
             settings=run.settings(),
+            setup=describe_setup(run),
+            noun="recordings" if checkpoint.task.per_frame else "clips",
             other_data=data is not None,
             checkpoint=checkpoint,
             parameters=sum(p.numel() for member in checkpoint.members for p in member.model.parameters()),
@@ -94,15 +95,15 @@ def _of_recordings(evaluator: Evaluator) -> dict[str, Any]:
     }
 
 
-def _of_clips(evaluator: Evaluator) -> dict[str, Any]:
-    scores = evaluator.scores()
+def _of_clips(evaluator: Evaluator, videos: VideoLinks) -> dict[str, Any]:
+    scores, recognizer = evaluator.scores(), Recognizer(evaluator.checkpoint, evaluator.device)
     summary, confusion = scores.summary(), metrics.confusion_matrix(scores.logits, scores.labels)
     return {
         "summary": summary,
         "by_class": _worst_first(summary["per_class"]),
         "without_clips": [scores.classes[i] for i in np.flatnonzero(confusion.sum(axis=1) == 0).tolist()],
         "confusion": _confusion(confusion, scores.classes),
-        "clips": _confused_clips(evaluator, scores),
+        "clips": confused_clips(recognizer, evaluator.store, scores, videos),
         "robustness": _robustness(evaluator, scores),
         "graphs": _graphs(evaluator, scores),
     }
@@ -160,41 +161,6 @@ def _confusion(confusion: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def _probabilities(scores: Scores) -> np.ndarray:
-    return torch.from_numpy(scores.logits).softmax(1).numpy()
-
-
-def _confused_clips(evaluator: Evaluator, scores: Scores) -> list[dict[str, Any]]:
-    """The worst mistakes, each kind in turn; then, if those are few, the closest calls."""
-    probabilities, said = _probabilities(scores), scores.logits.argmax(1)
-    of_truth = probabilities[np.arange(len(said)), scores.labels]
-    kinds: Counter[tuple[int, int]] = Counter()
-    ranked: list[tuple[bool, int, int, int]] = []
-    for row in np.argsort(of_truth, kind="stable"):
-        kinds[scores.labels[row], said[row]] += 1
-        ranked.append(
-            (said[row] == scores.labels[row], kinds[scores.labels[row], said[row]], len(ranked), row)
-        )
-    mistakes = int((said != scores.labels).sum())
-    shown = _SHOWN_CLIPS if mistakes > _SHOWN_CLIPS // 2 else _SHOWN_CLIPS // 2
-    return [
-        {
-            "svg": Markup(clip_svg(_for_drawing(evaluator.store[scores.indices[row]], evaluator))),
-            "id": scores.ids[row],
-            "right": right,
-            "truth": (scores.classes[scores.labels[row]], of_truth[row]),
-            "said": (scores.classes[said[row]], probabilities[row].max()),
-        }
-        for right, _, _, row in sorted(ranked)[:shown]
-    ]
-
-
-def _for_drawing(clip: Clip, evaluator: Evaluator) -> Clip:
-    """With the vertical axis that the training clips showed."""
-    up = evaluator.checkpoint.preprocessing.up
-    return clip if up is None else replace(clip, layout=replace(clip.require_layout(), up=up))
-
-
 def _robustness(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
     rows = np.sort(np.random.default_rng(0).permutation(len(scores.ids))[:_CORRUPTED_CLIPS])
     sample = (evaluator.checkpoint, evaluator.store, scores.indices[rows], np.zeros(0, np.uint64))
@@ -207,7 +173,7 @@ def _robustness(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
 
 def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any] | None:
     """The first member's graphs for the clip of which the run is surest, in the block that uses `C` most."""
-    row = int(_probabilities(scores)[np.arange(len(scores.ids)), scores.labels].argmax())
+    row = int(probabilities_of(scores)[np.arange(len(scores.ids)), scores.labels].argmax())
     clip = evaluator.store[scores.indices[row]]
     blocks = Recognizer(evaluator.checkpoint).graphs(clip)
     # A model of the user's may pool the joints, and a graph over those pools cannot be drawn on the skeleton.
@@ -226,7 +192,8 @@ def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any] | None:
         "adaptive": None if adaptive is None else _inline(graphs.adaptive_graphs(adaptive.numpy())),
         "links": _inline(
             graphs.strongest_links(
-                _for_drawing(clip, evaluator), (fused if adaptive is None else adaptive).numpy()
+                with_vertical(clip, evaluator.checkpoint.preprocessing.up),
+                (fused if adaptive is None else adaptive).numpy(),
             )
         ),
     }

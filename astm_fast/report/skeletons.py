@@ -2,6 +2,8 @@
 
 import io
 import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -10,6 +12,10 @@ from astm_fast.data import Clip, NobodyError
 from astm_fast.layouts import Layout
 
 SIDE_COLOURS = {"left": "#2166ac", "right": "#d6604d", "middle": "#4a5057"}
+# In radians. Seen a little from the side, a 3D clip shows what moves towards the camera.
+OBLIQUE = 0.35
+# The side of an SVG figure, in its own units.
+SVG_SIZE = 400
 
 
 def bones_by_side(layout: Layout) -> dict[str, np.ndarray]:
@@ -19,6 +25,11 @@ def bones_by_side(layout: Layout) -> dict[str, np.ndarray]:
     for joint, parent in enumerate(layout.parents):
         bones.setdefault(sides.get(joint, "middle"), []).append((joint, parent))
     return {side: np.array(pairs) for side, pairs in bones.items()}
+
+
+def with_vertical(clip: Clip, up: int | None) -> Clip:
+    """The clip with that vertical axis, such as the one that a run's training clips showed, if any."""
+    return clip if up is None else replace(clip, layout=replace(clip.require_layout(), up=up))
 
 
 def flatten(clip: Clip, turn: float = 0.0) -> np.ndarray:
@@ -51,26 +62,46 @@ def _vertical(points: np.ndarray, layout: Layout) -> tuple[int, float]:
     return axis, -np.sign(torso[axis]) or (1.0 if dims == 2 else -1.0)
 
 
-def _evenly(frames: int, most: int) -> np.ndarray:
+def evenly(frames: int, most: int) -> np.ndarray:
     return np.linspace(0, frames - 1, min(frames, most)).round().astype(int)
 
 
 def clip_svg(clip: Clip, most_frames: int = 40, seconds: float = 2.4) -> str:
     """The clip as an `<svg>` element that plays in a loop, without scripts."""
-    flat = flatten(clip, turn=0.35)
-    flat = 200 * flat[:, _evenly(flat.shape[1], most_frames)].swapaxes(0, 1)
-    paths = []
-    for side, bones in bones_by_side(clip.require_layout()).items():
-        frames = [
-            "".join("M{:.0f} {:.0f}L{:.0f} {:.0f}".format(*line) for line in _lines(people, bones)) or "M0 0"
-            for people in flat
-        ]
-        paths.append(
-            f'<path stroke="{SIDE_COLOURS[side]}" d="{frames[len(frames) // 2]}">'
-            f'<animate attributeName="d" dur="{seconds}s" repeatCount="indefinite" calcMode="discrete" '
-            f'values="{";".join(frames)}"/></path>'
+    flat = svg_points(clip, most_frames)
+    bones = svg_bones(flat, clip.require_layout(), seconds, still=flat.shape[1] // 2)
+    return f'<svg class="skeleton" viewBox="0 0 {SVG_SIZE} {SVG_SIZE}">{bones}</svg>'
+
+
+def svg_points(clip: Clip, most_frames: int) -> np.ndarray:
+    """(M, T, V, 2) in the units of an SVG figure, for evenly spread frames."""
+    return SVG_SIZE * flatten(clip, OBLIQUE)[:, evenly(clip.points.shape[1], most_frames)]
+
+
+def svg_bones(flat: np.ndarray, layout: Layout, seconds: float, still: int) -> str:
+    """A moving path for each side of the body."""
+    return "".join(
+        svg_path(
+            [_lines(people, bones) for people in flat.swapaxes(0, 1)], SIDE_COLOURS[side], 5, seconds, still
         )
-    return f'<svg class="skeleton" viewBox="0 0 200 200">{"".join(paths)}</svg>'
+        for side, bones in bones_by_side(layout).items()
+    )
+
+
+def svg_path(
+    frames: Sequence[Iterable[Sequence[float]]], colour: str, width: float, seconds: float, still: int
+) -> str:
+    """Each frame's lines (x1, y1, x2, y2) in a loop. Where nothing can move, frame `still` is shown."""
+    shapes = [
+        "".join("M{:.0f} {:.0f}L{:.0f} {:.0f}".format(*line) for line in lines) or "M0 0" for lines in frames
+    ]
+    # The caps are a style, since matplotlib's figures in the same page have one that beats any attribute.
+    return (
+        f'<path stroke="{colour}" stroke-width="{width:.0f}" style="stroke-linecap: round" '
+        f'd="{shapes[still]}">'
+        f'<animate attributeName="d" dur="{seconds}s" repeatCount="indefinite" calcMode="discrete" '
+        f'values="{";".join(shapes)}"/></path>'
+    )
 
 
 def _lines(people: np.ndarray, bones: np.ndarray) -> list[list[float]]:
@@ -79,11 +110,34 @@ def _lines(people: np.ndarray, bones: np.ndarray) -> list[list[float]]:
     return ends[np.isfinite(ends).all(axis=1)].tolist()
 
 
-def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 300) -> bytes:
-    """The clip as a GIF, with numbered joints; a 3D clip from the front and from the side."""
+def draw_bones(
+    pen: ImageDraw.ImageDraw, people: np.ndarray, bones: dict[str, np.ndarray], width: int
+) -> None:
+    """One frame's `people` (M, V, 2) in pixels, with the bones that `bones_by_side` gave."""
+    for side, pairs in bones.items():
+        for line in _lines(people, pairs):
+            pen.line(line, SIDE_COLOURS[side], width=width)
+
+
+def gif_frames(total: int, fps: float, most: int) -> tuple[np.ndarray, float]:
+    """Which of so many frames a GIF shows, and for how many milliseconds each. It cannot go below 20."""
     if not 0 < fps < math.inf:
         raise ValueError(f"fps must be positive, not {fps}")
-    layout, total = clip.require_layout(), clip.points.shape[1]
+    shown = evenly(total, min(most, math.ceil(total * 50 / fps)))
+    return shown, min(1000 * total / fps / len(shown), 200.0)
+
+
+def encode_gif(pictures: Iterable[Image.Image], milliseconds: float | list[float]) -> bytes:
+    first, *rest = pictures
+    file = io.BytesIO()
+    first.save(file, "GIF", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+    return file.getvalue()
+
+
+def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 300) -> bytes:
+    """The clip as a GIF, with numbered joints; a 3D clip from the front and from the side."""
+    shown, milliseconds = gif_frames(clip.points.shape[1], fps, most_frames)
+    layout = clip.require_layout()
     turns = (0.0, math.pi / 2) if clip.dims == 3 else (0.0,)
     views = [(flatten(clip, turn) + np.array([i, 0])).clip(-1, 3) * size for i, turn in enumerate(turns)]
     bones, font = bones_by_side(layout), ImageFont.load_default(11)
@@ -91,8 +145,6 @@ def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 
     numbers = [Image.new("1", (28, 14)) for _ in layout.joints]
     for joint, mask in enumerate(numbers):
         ImageDraw.Draw(mask).text((0, 0), str(joint), 1, font)
-    # A GIF cannot show a frame for less than 20 ms.
-    shown = _evenly(total, min(most_frames, math.ceil(total * 50 / fps)))
 
     def picture(frame: int) -> Image.Image:
         image = Image.new("P", (size * len(views), size), "white")
@@ -100,9 +152,7 @@ def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 
         pen.text((8, 6), f"frame {clip.frame_number(frame)}", "black", font)
         for row, side in enumerate(("left", "right") if layout.pairs else ()):
             pen.text((8, 22 + 14 * row), side, SIDE_COLOURS[side], font)
-        for side, pairs in bones.items():
-            for line in _lines(np.concatenate([view[:, frame] for view in views]), pairs):
-                pen.line(line, SIDE_COLOURS[side], width=3)
+        draw_bones(pen, np.concatenate([view[:, frame] for view in views]), bones, width=3)
         for person in views[0][:, frame]:
             for joint in np.flatnonzero(np.isfinite(person).all(axis=1)):
                 x, y = person[joint]
@@ -110,8 +160,4 @@ def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 
                 pen.bitmap((round(x) + 5, round(y) - 6), numbers[joint], "#666666")
         return image
 
-    first, *rest = map(picture, shown)
-    file = io.BytesIO()
-    duration = min(1000 * total / fps / len(shown), 200.0)
-    first.save(file, "GIF", save_all=True, append_images=rest, duration=duration, loop=0)
-    return file.getvalue()
+    return encode_gif(map(picture, shown), milliseconds)

@@ -44,6 +44,12 @@ def plain_text(names: Iterable[str]) -> dict[str, Any]:
     return {"parse_math": False, "usetex": False, "fontfamily": [*_fonts_for(beyond_ascii), "sans-serif"]}
 
 
+def font_file(text: str) -> str:
+    """For a picture, whose lines take one font each: one that has the script of `text`."""
+    family = _fonts_for(frozenset(c for c in text if not c.isascii()))[-1]
+    return font_manager.findfont(font_manager.FontProperties(family=[family]))
+
+
 @lru_cache(maxsize=16)
 def _fonts_for(characters: frozenset[str]) -> tuple[str, ...]:
     """The base font, then installed fonts that have the characters which it lacks."""

@@ -91,6 +91,17 @@ def test_the_command_finds_actions_in_a_file_and_in_a_stream():
     assert {json.loads(line)["kind"] for line in lines} == {"started", "ended"}
 
 
+@pytest.mark.parametrize("kind", ["clips", "recordings"])
+def test_an_export_explains_its_answer(kind):
+    recognizer, clip = Recognizer.load(FIXTURES / f"{kind}.astm"), RECORDING[:CLIP_FRAMES].copy()
+    (label, first), (other, second) = recognizer.predict(clip).top(2)
+    why = recognizer.explain(clip, other)
+    assert (why.label, why.lead) == (label, pytest.approx(np.log(first / second), abs=1e-3))
+    clip[:, 7] = np.nan
+    hidden = dict(recognizer.predict(clip).top(len(recognizer.classes)))
+    assert why.joints[7] == pytest.approx(why.lead - np.log(hidden[label] / hidden[other]), abs=1e-3)
+
+
 def test_the_command_counts_and_labels_repetitions(tmp_path):
     way_out = 1 - np.abs(np.arange(4 * 40) % 40 / 20 - 1)
     points = RECORDING[:1].repeat(len(way_out), axis=0)
@@ -180,5 +191,7 @@ def test_what_needs_the_full_package_says_so(tmp_path):
 
     result = CliRunner().invoke(app, ["train", "data"])
     assert result.exit_code == 1 and "`astm-fast train` needs the full package" in result.output
+    result = CliRunner().invoke(app, ["predict", str(CLIPS), "clip.npy", "--explain", "why.gif"])
+    assert result.exit_code == 1 and "--explain needs the full package" in result.output
     listed = CliRunner().invoke(app, ["--help"]).output.partition("Commands:")[2]
     assert "\n  predict " in listed and "\n  train " not in listed
