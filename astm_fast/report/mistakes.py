@@ -10,10 +10,9 @@ from typing import Any
 from urllib.parse import quote
 
 import numpy as np
-import torch
 from markupsafe import Markup
 
-from astm_fast.data import ClipStore
+from astm_fast.evaluation.evaluator import Evaluator
 from astm_fast.evaluation.scores import Scores
 from astm_fast.inference import Recognizer
 from astm_fast.report.explanations import deciding_joints, explanation_svg
@@ -55,15 +54,9 @@ def _videos_in(folder: Path) -> dict[str, Path]:
     return {key: folder / name for name in names for key in (os.path.splitext(name)[0], name)}
 
 
-def probabilities_of(scores: Scores) -> np.ndarray:
-    return torch.from_numpy(scores.logits).softmax(1).numpy()
-
-
-def confused_clips(
-    recognizer: Recognizer, store: ClipStore, scores: Scores, videos: VideoLinks
-) -> list[dict[str, Any]]:
+def confused_clips(evaluator: Evaluator, scores: Scores, videos: VideoLinks) -> list[dict[str, Any]]:
     """The worst mistakes, each kind in turn; then the closest calls, to fill a row."""
-    probabilities, said, truth = probabilities_of(scores), scores.logits.argmax(1), scores.labels
+    probabilities, said, truth = scores.probabilities, scores.logits.argmax(1), scores.labels
     kinds: Counter[tuple[int, int]] = Counter()
     ranked: list[tuple[bool, int, int, int]] = []
     for row in np.argsort(probabilities[np.arange(len(said)), truth], kind="stable"):
@@ -71,8 +64,10 @@ def confused_clips(
         ranked.append((said[row] == truth[row], kinds[truth[row], said[row]], len(ranked), row))
     shown = _ROW * min(max(math.ceil((said != truth).sum() / _ROW), 1), _MOST_ROWS)
     # A second person doubles both the passes and the cost of each, and every training ends with a report.
-    explained = _ROW * max(_MOST_ROWS // recognizer.preprocessing.num_person, 1)
-    up, classes = recognizer.preprocessing.up, scores.classes
+    explained = _ROW * max(_MOST_ROWS // evaluator.checkpoint.preprocessing.num_person, 1)
+    store, up, classes = evaluator.store, evaluator.checkpoint.preprocessing.up, scores.classes
+    models = {part.fold: part.checkpoint for part in evaluator.parts}
+    recognizer_of = cache(lambda fold: Recognizer(models[fold], evaluator.device))
 
     def card(place: int, row: int, right: bool) -> dict[str, Any]:
         clip, why = store[scores.indices[row]], None
@@ -80,6 +75,7 @@ def confused_clips(
         with suppress(ValueError):
             if place < explained:
                 against = None if right else classes[truth[row]]
+                recognizer = recognizer_of(evaluator.part_of(scores.indices[row]).fold)
                 why = recognizer.explain(clip, against, label=classes[said[row]])
         likeliest = np.argsort(-scores.logits[row], kind="stable")
         link, seconds = videos.to(scores.ids[row]), why and clip.seconds(why.peak)

@@ -19,13 +19,14 @@ from astm_fast.data.datasets import Data, data_path
 from astm_fast.data.pipeline.corruptions import corruptions_for
 from astm_fast.evaluation import metrics
 from astm_fast.evaluation.evaluator import Evaluator
-from astm_fast.evaluation.scores import Scores, score_clips
+from astm_fast.evaluation.scores import Scores
 from astm_fast.evaluation.selection import NothingUnseenError
 from astm_fast.files import write_atomically
 from astm_fast.inference import Recognizer
 from astm_fast.nn import Graphs
 from astm_fast.report import figures, graphs
-from astm_fast.report.mistakes import VideoLinks, confused_clips, probabilities_of
+from astm_fast.report.folds import describe_folds
+from astm_fast.report.mistakes import VideoLinks, confused_clips
 from astm_fast.report.setup import describe_setup
 from astm_fast.report.skeletons import with_vertical
 from astm_fast.report.timelines import class_colours, lay_out_timelines
@@ -43,18 +44,18 @@ def write_report(
 ) -> Path:
     """Score the run and write `report.html` into its folder. `data` is as for `evaluate`.
 
-    A run without test clips is scored on its validation clips or, failing those, its training clips.
+    A run without test clips is scored by its folds; failing those, on its validation or its training clips.
     """
     run = Run(run)
     split, evaluator = _best_split(run, data, device)
     checkpoint, history = evaluator.checkpoint, run.history()
+    videos = VideoLinks(run.record()["data"] if data is None else data_path(data), run.path)
     with warnings.catch_warnings(), matplotlib.rc_context(_svg_settings()):
         # The browser draws the text, so it does not matter which fonts are installed here.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         if evaluator.store.annotations:
             template, content = "recordings.html", _of_recordings(evaluator)
         else:
-            videos = VideoLinks(run.record()["data"] if data is None else data_path(data), run.path)
             template, content = "clips.html", _of_clips(evaluator, videos)
         page = _template(template).render(
             content,
@@ -63,6 +64,7 @@ def write_report(
             record=run.record(),
             settings=run.settings(),
             setup=describe_setup(run),
+            folds=describe_folds(evaluator, videos),
             noun="recordings" if checkpoint.task.per_frame else "clips",
             other_data=data is not None,
             checkpoint=checkpoint,
@@ -75,7 +77,7 @@ def write_report(
 
 
 def _best_split(run: Run, data: Data | None, device: str | torch.device | None) -> tuple[str, Evaluator]:
-    listed = run.splits()
+    listed = run.splits() | ({"test": True} if run.folds() else {})  # which the folds may stand for
     splits = [name for name in _SPLIT_NAMES if data is not None or listed.get(name)]
     try:
         return splits[0], Evaluator(run, data, splits[0], device)
@@ -96,14 +98,14 @@ def _of_recordings(evaluator: Evaluator) -> dict[str, Any]:
 
 
 def _of_clips(evaluator: Evaluator, videos: VideoLinks) -> dict[str, Any]:
-    scores, recognizer = evaluator.scores(), Recognizer(evaluator.checkpoint, evaluator.device)
+    scores = evaluator.scores()
     summary, confusion = scores.summary(), metrics.confusion_matrix(scores.logits, scores.labels)
     return {
         "summary": summary,
         "by_class": _worst_first(summary["per_class"]),
         "without_clips": [scores.classes[i] for i in np.flatnonzero(confusion.sum(axis=1) == 0).tolist()],
         "confusion": _confusion(confusion, scores.classes),
-        "clips": confused_clips(recognizer, evaluator.store, scores, videos),
+        "clips": confused_clips(evaluator, scores, videos),
         "robustness": _robustness(evaluator, scores),
         "graphs": _graphs(evaluator, scores),
     }
@@ -163,17 +165,16 @@ def _confusion(confusion: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
 
 def _robustness(evaluator: Evaluator, scores: Scores) -> dict[str, Any]:
     rows = np.sort(np.random.default_rng(0).permutation(len(scores.ids))[:_CORRUPTED_CLIPS])
-    sample = (evaluator.checkpoint, evaluator.store, scores.indices[rows], np.zeros(0, np.uint64))
     corruptions = corruptions_for(evaluator.store.layout)
     logits = {"clean": scores.logits[rows]}
-    logits |= {name.upper(): score_clips(*sample, evaluator.device, name).logits for name in corruptions}
+    logits |= {name.upper(): evaluator.scores(name, only=scores.indices[rows]).logits for name in corruptions}
     top1 = {name: metrics.accuracy(values, scores.labels[rows])["top1"] for name, values in logits.items()}
     return {"svg": _inline(figures.robustness(top1)), "clips": len(rows), "corruptions": corruptions}
 
 
 def _graphs(evaluator: Evaluator, scores: Scores) -> dict[str, Any] | None:
     """The first member's graphs for the clip of which the run is surest, in the block that uses `C` most."""
-    row = int(probabilities_of(scores)[np.arange(len(scores.ids)), scores.labels].argmax())
+    row = int(scores.probabilities[np.arange(len(scores.ids)), scores.labels].argmax())
     clip = evaluator.store[scores.indices[row]]
     blocks = Recognizer(evaluator.checkpoint).graphs(clip)
     # A model of the user's may pool the joints, and a graph over those pools cannot be drawn on the skeleton.
