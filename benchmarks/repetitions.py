@@ -9,13 +9,14 @@ in `astm_fast/repetitions` were chosen on the RepCount recordings at the even pl
 import argparse
 import csv
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from astm_fast.data import Clip, as_clip
 from astm_fast.repetitions import Repetition, RepetitionCounter, find_repetitions
-from astm_fast.repetitions.finder import RepetitionFinder
+from astm_fast.repetitions.finder import USUAL_FPS, RepetitionFinder
 from astm_fast.repetitions.postures import main_joints
 
 
@@ -36,10 +37,17 @@ def main() -> None:
     parser.add_argument(
         "--push", action="store_true", help="live, push each frame alone, which takes a minute"
     )
+    parser.add_argument(
+        "--every", type=int, default=1, help="keep every so many frames, as a slow camera does"
+    )
     options = parser.parse_args()
     with (options.folder / "counts.csv").open(encoding="utf-8") as file:
         rows = sorted(csv.DictReader(file), key=lambda row: row["file"])
     clips = [as_clip(options.folder / "recordings" / row["file"]) for row in rows]
+    clips = [
+        replace(clip, points=clip.points[:, :: options.every], fps=USUAL_FPS / options.every)
+        for clip in clips
+    ]
     truth, frames = np.array([int(row["count"]) for row in rows]), sum(clip.points.shape[1] for clip in clips)
 
     print("| | recordings | within one | exact | mean relative error |\n|---|---|--:|--:|--:|")

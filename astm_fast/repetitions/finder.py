@@ -74,7 +74,8 @@ class RepetitionFinder:
         postures, found = self._state[0], []
         for first in range(0, len(poses), _POSES_AT_ONCE):
             before = postures.end
-            postures.add(poses[first : first + _POSES_AT_ONCE], keep=self.history if self._live else before)
+            keep = self.history if self._live else before
+            postures.add(poses[first : first + _POSES_AT_ONCE], self.fps, keep)
             for after in range(before, postures.end, _FRAMES_AT_ONCE):
                 found += self._advance(*self._state, after, min(after + _FRAMES_AT_ONCE, postures.end))
         return found
@@ -83,7 +84,7 @@ class RepetitionFinder:
         if not self._state:
             return []
         postures, before = self._state[0], self._state[0].end
-        postures.flush()
+        postures.flush(self.fps)
         return self._advance(*self._state, before, postures.end, final=True)
 
     def _advance(

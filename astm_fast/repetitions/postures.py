@@ -11,6 +11,9 @@ from astm_fast.layouts import Layout, is_mediapipe, named_parts
 
 # A median of five frames removes glitches of one or two, and gives each pose this many frames late.
 MEDIAN_DELAY = 2
+# If the five span more seconds, as below 22 frames a second, it takes the middle three, or quick movement
+# would pass for jitter. Both do as well at 24 a second, on half of the RepCount recordings.
+_LONGEST_MEDIAN = 0.18
 # These would let the head, the hands and the feet outweigh the limbs.
 _DETAILS = re.compile(
     r"(left_|right_)?(eye|ear|mouth|pinky|index|thumb|hand_tip|heel|foot_index|\w+_toe)(_.*)?"
@@ -64,16 +67,19 @@ class Postures:
         self.dims, self.width = first_pose.shape[1], first_pose.size + first_pose.shape[1]
         self._raw, self._filled = first_pose[None], np.repeat(first_pose[None], 2 * MEDIAN_DELAY, 0)
         self._pose, self._travel = first_pose[None], np.zeros(self.dims)
-        self._newest = np.zeros(self.width + 1)
+        self._newest, self._seen_at = np.zeros(self.width + 1), np.zeros(2 * MEDIAN_DELAY, int)
         self._origin = self._features(self._pose, np.zeros(1))[0]
         # Row i has the pose of frame `start + i`, and the sum of the features of all frames before it.
         self._poses: np.ndarray = np.zeros((1, *first_pose.shape), np.float32)
         self._sums: np.ndarray = np.zeros((1, len(self._origin)))
 
-    def add(self, poses: np.ndarray, keep: int) -> None:
+    def add(self, poses: np.ndarray, fps: float, keep: int) -> None:
         """At least `keep` earlier frames stay at hand."""
         seen = ~np.isnan(poses[..., 0]).all(axis=1)
-        steady, jitter = self._steady(poses[seen])
+        seen_at = np.concatenate([self._seen_at, self.end + np.flatnonzero(seen)])
+        self._seen_at = seen_at[-2 * MEDIAN_DELAY :]
+        spans = seen_at[2 * MEDIAN_DELAY :] - seen_at[: -2 * MEDIAN_DELAY]
+        steady, jitter = self._steady(poses[seen], spans > _LONGEST_MEDIAN * fps)
         features = self._features(steady, jitter) - self._origin
         self._pose, self._newest = steady[-1:], features[-1]
         self._make_room(len(poses), keep)
@@ -82,9 +88,9 @@ class Postures:
         self._sums[row + 1 : row + 1 + len(poses)] = self._sums[row] + np.cumsum(features[latest], axis=0)
         self.end += len(poses)
 
-    def flush(self) -> None:
+    def flush(self, fps: float) -> None:
         """Let the last poses through the median."""
-        self.add(np.repeat(self._raw, MEDIAN_DELAY, 0), keep=self.end)
+        self.add(np.repeat(self._raw, MEDIAN_DELAY, 0), fps, keep=self.end)
 
     def means(self, edges: np.ndarray) -> np.ndarray:
         """The mean features between consecutive `edges`. The first pose and the last hold beyond the ends."""
@@ -105,7 +111,7 @@ class Postures:
         size = math.hypot(*(np.fmax.reduce(before) - np.fmin.reduce(before)))
         return math.sqrt(np.fmax.reduce(np.square(after - before).sum(axis=1))) / (size or math.inf)
 
-    def _steady(self, poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _steady(self, poses: np.ndarray, is_sparse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The latest steady pose and those of `poses`, each with its jitter as a sum of squares."""
         raw = np.concatenate([self._raw, poses])
         travel = np.cumsum(_centres(np.diff(raw, axis=0, prepend=self._raw)), axis=0)[:, None]
@@ -117,10 +123,14 @@ class Postures:
         self._raw, self._filled = raw[-1:], filled[-2 * MEDIAN_DELAY :]
         a, b, c, d, e = (filled[shift : shift + len(poses)] for shift in range(2 * MEDIAN_DELAY + 1))
         # Of four values, only the middle two can be the median of five. This is far quicker than sorting.
-        a, b = np.maximum(np.minimum(a, b), np.minimum(c, d)), np.minimum(np.maximum(a, b), np.maximum(c, d))
-        median = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), e))
+        one = np.maximum(np.minimum(a, b), np.minimum(c, d))
+        other = np.minimum(np.maximum(a, b), np.maximum(c, d))
+        if is_sparse.any():
+            sparse = is_sparse[:, None, None]
+            one, other, e = np.where(sparse, b, one), np.where(sparse, d, other), np.where(sparse, c, e)
+        median = np.maximum(np.minimum(one, other), np.minimum(np.maximum(one, other), e))
         # Jitter is what the median removes from values that also scatter. A lone spike is simply gone.
-        removed = np.fmax(np.minimum(np.square(c - median), np.square(a - b)), 0)
+        removed = np.fmax(np.minimum(np.square(c - median), np.square(one - other)), 0)
         return np.concatenate([self._pose, median]), np.append(0, np.einsum("tvd->t", removed))
 
     def _features(self, poses: np.ndarray, jitter: np.ndarray) -> np.ndarray:

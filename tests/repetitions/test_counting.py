@@ -75,6 +75,16 @@ def test_any_frame_rate(fps, count):
     assert_found(count(filmed(points), fps), spans)
 
 
+@both_ways
+@pytest.mark.parametrize("slow", ["camera", "estimator"])
+def test_quick_repetitions_at_ten_poses_a_second(slow, count):
+    """An estimator that cannot keep up leaves frames empty."""
+    points = filmed(workout(60, *[("left", 18)] * 8, 120)[0], jitter=8)
+    points[np.arange(len(points)) % 3 > 0] = np.nan
+    found = count(points[::3], 10) if slow == "camera" else count(points, 30)
+    assert len(found) in (7, 8)
+
+
 def wandering(rng, shape, memory):
     """Noise with a variance of 1, which keeps this share of itself from frame to frame."""
     noise = rng.normal(size=shape)
