@@ -18,6 +18,7 @@ from astm_fast.data.readers.raw_clip import RawClip
 _BLOCK_BYTES, _SIGNATURE = 512, 0x50
 # The format's own limits.
 _MOST_PARAMETER_BYTES, _MOST_AXES = 255 * _BLOCK_BYTES, 7
+_MOST_HEADER_FRAMES = 0xFFFF
 # By the file's processor (Intel, DEC, MIPS): the order of bytes, and the byte with the sign of the scale.
 _PROCESSORS = {84: ("<", 15), 85: ("<", 13), 86: (">", 12)}
 # These parameters list the points that are a model's results, and no places.
@@ -25,13 +26,19 @@ _OTHER_QUANTITIES = re.compile(r"(ANGLES|FORCES|MOMENTS|POWERS|REACTIONS|SCALARS
 
 
 def read_c3d(path: Path) -> RawClip:
-    _check_header(path)
+    held = _check_header(path)
     ezc3d = require("ezc3d", "C3D files")
     try:
         content = ezc3d.c3d(str(path))
     except (OSError, RuntimeError, ValueError, LookupError, MemoryError) as error:
         raise ValueError(f"the file is damaged ({error})") from None
     places = content["data"]["points"][:3].T  # (frames, points, 3), with NaN where a residual is negative
+    # Rotations are stored after the frames, so with them the file's size tells nothing.
+    if held > max(len(places), _MOST_HEADER_FRAMES) and not content["data"]["rotations"].size:
+        raise ValueError(
+            f"it holds {held:,} frames or more, of which only {len(places):,} can be read; "
+            f"export it as TRC, or in parts of up to {_MOST_HEADER_FRAMES:,} frames"
+        )
     markers = group_markers(_marker_labels(content["parameters"]["POINT"])[: places.shape[1]])
     indices = np.array(markers.indices)
     check_points_shape((len(indices), len(places), len(markers.names), 3))
@@ -47,8 +54,11 @@ def read_c3d(path: Path) -> RawClip:
     return RawClip(points, False, markers.names, partial=True, facts=facts)
 
 
-def _check_header(path: Path) -> None:
-    """ezc3d believes the header, so see first that the file holds what it claims."""
+def _check_header(path: Path) -> int:
+    """ezc3d believes the header, so see first that the file holds what it claims.
+
+    Returns how many frames it holds before its last block, which may be padding.
+    """
     with path.open("rb") as file:
         header = file.read(_BLOCK_BYTES)
         file.seek(max(header[0] - 1, 0) * _BLOCK_BYTES)
@@ -68,6 +78,7 @@ def _check_header(path: Path) -> None:
         _check_parameters(parameters, order)
     except struct.error:
         raise ValueError("its parameters are damaged or cut short") from None
+    return int(held - _BLOCK_BYTES // value_bytes) // max(4 * points + analog, 1)
 
 
 def _check_parameters(section: bytes, order: str) -> None:

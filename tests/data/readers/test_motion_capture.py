@@ -100,6 +100,13 @@ def test_a_damaged_c3d_parameter_is_refused(tmp_path):
         read_clip(tmp_path / "a.c3d")
 
 
+def test_c3d_frames_beyond_the_headers_count_are_not_lost_without_a_word(tmp_path):
+    points = np.ones((66_000, 1, 3))
+    assert read_clip(c3d(tmp_path / "a.c3d", ["C7"], points[:65_535])).points.shape[1] == 65_535
+    with pytest.raises(ValueError, match=r"a.c3d: .* only 65,535 can be read; export it as TRC"):
+        read_clip(c3d(tmp_path / "a.c3d", ["C7"], points))
+
+
 def test_c3d_keeps_the_files_frame_numbers():
     pytest.importorskip("ezc3d")
     clip = read_clip(CASES / "markers_and_angles.c3d")
