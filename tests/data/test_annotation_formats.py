@@ -65,6 +65,7 @@ def test_each_tools_file_gives_its_actions(name, case):
         ("activitynet_json", "gt.json", "v_take1", "v_other", "action 1: there is no recording 'other'"),
         ("mstcn_ground_truth", "groundTruth/take1.txt", "wave\n", "wave\nwave\n", "labels 140 frames"),
         ("one_hot_table", "labels-hand/take1.csv", "\n80,0,0,1", "\n80,0,0,2", "line 82: wave is neither"),
+        ("one_hot_table", "labels-hand/take1.csv", "\n80,0,0,1", "", "line 82: frame 81 follows 79"),
         ("elan_eaf", "take1.eaf", ' TIME_VALUE="400"', "", "action 1 of tier 'movement' has no time"),
         ("elan_eaf", "take1.eaf", "?>", '?><!DOCTYPE a [<!ENTITY b "c">]>', "it has a DOCTYPE"),
         ("cvat_video_xml", "annotations.xml", "?>", '?><!DOCTYPE a [<!ENTITY b "c">]>', "it has a DOCTYPE"),
@@ -152,6 +153,38 @@ def test_a_cvat_track_has_steps_gaps_and_attributes(case):
         load_clips(data)
     assert actions(data, tier="label") == {"take1": [(3, 9, "person"), (30, 36, "person")]}
     assert actions(data, tier="doing") == {"take1": [(3, 6, "sit"), (6, 9, "wave"), (30, 36, "wave")]}
+
+
+def test_a_name_that_fits_two_analysed_videos_is_refused(case):
+    data = case("label_studio_timeline")
+    for day in ("monday", "tuesday"):
+        (data / day).mkdir()
+        shutil.copy(data / "take1.csv", data / day / "take1DLC_resnet50_studyshuffle1_10.csv")
+    (data / "take1.csv").unlink()
+    with pytest.raises(ValueError, match=r"'take1.mp4' could be monday/.* or tuesday/"):
+        load_clips(data)
+
+
+def test_two_uploads_of_one_name_are_not_merged(case):
+    data = case("label_studio_timeline")
+    (task,) = json.loads((data / "project-1.json").read_text())
+    other = task | {"id": 2, "data": {"video": "/data/upload/1/99999999-take1.mp4"}}
+    (data / "project-1.json").write_text(json.dumps([task, other]))
+    with pytest.raises(ValueError, match=r"tasks 1 and 2 both have a video 'take1.mp4'"):
+        load_clips(data)
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "first"),
+    [
+        ("label_studio_timeline", "project-1.json", '"annotations"'),
+        ("activitynet_json", "gt.json", '"v_take1"'),
+        ("cvat_video_xml", "annotations.xml", "<meta>"),
+    ],
+)
+def test_a_named_file_may_have_much_before_its_first_action(folder, name, first, case):
+    data = case(folder, name, (first, " " * 70_000 + first))
+    assert actions(data, annotations=data / name) == {"take1": USUAL}
 
 
 def test_activitynets_subsets_are_splits(case):

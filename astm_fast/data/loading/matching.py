@@ -3,11 +3,12 @@
 import os
 import re
 import unicodedata
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 from astm_fast.data.classes import class_key
@@ -25,8 +26,8 @@ _ADDITIONS = re.compile(r"(dlc|deepcut)_.*shuffle\d.*$|^v_|^[0-9a-f]{8}-")
 _EXTENSION = re.compile(r"\.[^\W\d]\w{1,7}$")
 
 _Parts = tuple[str, ...]
-# By the end of a path: the ids of the files that have it, each with its whole path.
-_Tails = dict[_Parts, list[tuple[str, _Parts]]]
+# By the end of a path: the whole paths that have it, in order, each with its file's id.
+_Tails = dict[_Parts, list[tuple[_Parts, str]]]
 
 
 @dataclass
@@ -131,11 +132,13 @@ class _Finder:
                 bare = (*parts[:-1], _ADDITIONS.sub("", "".join(parts[-1:])))
                 for start in range(len(parts)):
                     self._folders.add(parts[:start])
-                    self._as_named[parts[start:]].append((entry.id, parts))
-                    self._as_videos[bare[start:]].append((entry.id, bare))
+                    self._as_named[parts[start:]].append((parts, entry.id))
+                    self._as_videos[bare[start:]].append((bare, entry.id))
+        for paths in chain(self._as_named.values(), self._as_videos.values()):
+            paths.sort()
 
     def find(self, name: str, table: Path, is_tools: bool) -> list[str]:
-        """The ids that `name` may mean, sought in the nearest folder around `table` that has recordings.
+        """Ids that `name` may mean, sought in the nearest folder around `table` that has recordings.
 
         A tool knew the video in some other place, so the folders in its name need not be ours.
         """
@@ -161,8 +164,16 @@ class _Finder:
 
 def _find(parts: _Parts, folder: _Parts, tails: _Tails) -> list[str]:
     """By the path from `folder`, then the end of a path within it, then a path from further up."""
-    exact = [entry for entry, whole in tails.get(folder + parts, ()) if whole == folder + parts]
-    ending = exact or [entry for entry, whole in tails.get(parts, ()) if whole[: len(folder)] == folder]
-    ends = (parts[start:] for start in range(len(parts)))
-    longer = (entry for end in ends for entry, whole in tails.get(end, ()) if whole == end)
+
+    def within(start: _Parts, end: _Parts) -> list[tuple[_Parts, str]]:
+        """Thousands of files may have a name. Each has two paths at most, so three show any doubt."""
+        paths = tails.get(end, [])
+        first = bisect_left(paths, (start,))
+        return [(whole, entry) for whole, entry in paths[first : first + 3] if whole[: len(start)] == start]
+
+    def exactly(path: _Parts) -> list[str]:
+        return [entry for whole, entry in within(path, path) if whole == path]
+
+    ending = exactly(folder + parts) or [entry for _, entry in within(folder, parts)]
+    longer = (entry for start in range(len(parts)) for entry in exactly(parts[start:]))
     return sorted(set(ending or list(longer)[:1]))

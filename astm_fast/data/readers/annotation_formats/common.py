@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from astm_fast.data.limits import MAX_FILE_BYTES
 from astm_fast.data.readers.annotations import SEPARATORS, TITLE_LINES, find_columns, plain_name
 
 # A sign is sought in so many bytes. It is a judgement, with room for SimBA's hundreds of columns.
@@ -48,6 +49,13 @@ class Head:
         with path.open("rb") as file:
             self.text = file.read(_HEAD_BYTES).decode("utf-8-sig", "replace")
             self._is_whole = not file.read(1)
+
+    def holds(self, *signs: str) -> bool:
+        """In a named file they are sought to its end, since much may come before the first action."""
+        if not self.vouched or self.path.stat().st_size > MAX_FILE_BYTES:
+            return all(sign in self.text for sign in signs)
+        content = self.path.read_bytes()
+        return all(sign.encode() in content for sign in signs)
 
     @cached_property
     def lines(self) -> list[str]:

@@ -82,7 +82,7 @@ def _time_slots(document: Any, key: str) -> tuple[str, str]:
 
 
 def is_cvat(head: Head) -> bool:
-    return bool(re.search(r"<annotations>\s*<version>", head.text)) and "<track " in head.text
+    return bool(re.search(r"<annotations>\s*<version>", head.text)) and head.holds("<track ")
 
 
 def read_cvat(path: Path, context: Context) -> Iterator[Annotation]:
@@ -109,14 +109,14 @@ def read_cvat(path: Path, context: Context) -> Iterator[Annotation]:
 
 
 def is_label_studio(head: Head) -> bool:
-    return '"timelinelabels"' in head.text
+    return head.holds('"timelinelabels"')
 
 
 def read_label_studio(path: Path, context: Context) -> Iterator[Annotation]:
     """Frames count from 1, and include the end. The tiers are the names of the `TimelineLabels` tags."""
     tasks, numbers = json.loads(path.read_bytes()), count(1)
     tiers: dict[str, list[tuple[str, Any]]] = defaultdict(list)
-    videos = []
+    videos: dict[str, object] = {}
     for task in tasks if isinstance(tasks, list) else [tasks]:
         if "data" not in task:
             raise ValueError("its tasks have no `data`; export it as JSON, not JSON-MIN")
@@ -128,10 +128,15 @@ def read_label_studio(path: Path, context: Context) -> Iterator[Annotation]:
                 f"task {task.get('id')} has {len(done)} annotations; keep one, or mark it as the ground truth"
             )
         for annotation in done:
-            videos.append(_video_of(task))
+            if (video := _video_of(task)) in videos:
+                raise ValueError(
+                    f"tasks {videos[video]} and {task.get('id')} both have a video {video!r}; keep one, "
+                    "or name each one's recording under its `data`"
+                )
+            videos[video] = task.get("id")
             for result in annotation["result"]:
                 if result["type"] == "timelinelabels":
-                    tiers[result["from_name"]].append((videos[-1], result["value"]))
+                    tiers[result["from_name"]].append((video, result["value"]))
     for video, value in tiers[context.choose_tier(tiers, tiers) or ""]:
         for span in value["ranges"]:
             for label in value.get("timelinelabels") or [""]:
@@ -152,7 +157,7 @@ def _video_of(task: dict[str, Any]) -> str:
 
 
 def is_activitynet(head: Head) -> bool:
-    return '"segment"' in head.text and '"annotations"' in head.text and '"label"' in head.text
+    return head.holds('"segment"', '"annotations"', '"label"')
 
 
 def read_activitynet(path: Path, _: Context) -> Iterator[Annotation]:

@@ -18,6 +18,8 @@ _ROLES_IN_CLIPS = ("frame", "time", "person", "label", "video")
 # SimBA's own features that can be all 0 and 1: counts of doubtful parts, and those of regions of interest.
 _SIMBA_FEATURE = re.compile(r"(?i)low_prob_detections.*|.* (in zone|facing)")
 
+_Rows = Iterator[tuple[int, list[str]]]
+
 
 def _runs(file: str, frames: Iterable[tuple[int, list[str]]]) -> Iterator[Annotation]:
     """From each frame's line and labels. The last row has no label, and spans all the frames."""
@@ -61,7 +63,7 @@ def _separator(head: Head) -> str:
     return separator_of(head.lines[len(head.lines) // 2])
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path) -> _Rows:
     """The lines and cells of the header and of the rows below it, which all have its width."""
     head = Head(path)
     width = len(_top(head)[0])
@@ -73,9 +75,23 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
             yield reader.line_num, row
 
 
-def _flagged(path: Path, first: int) -> Iterator[tuple[int, list[str]]]:
+def _in_step(rows: _Rows) -> _Rows:
+    """Rows are taken in their order, so one that is missing or out of place would move the later labels."""
+    previous = step = None
+    for line, row in rows:
+        number = int(row[0]) if row[0].strip().isdecimal() else None
+        if number is not None and previous is not None:
+            step = step or number - previous
+            if step <= 0 or number != previous + step:
+                raise ValueError(
+                    f"line {line}: frame {number} follows {previous}; give every frame, in order"
+                )
+        previous = number
+        yield line, row
+
+
+def _flagged(rows: _Rows, first: int) -> Iterator[tuple[int, list[str]]]:
     """Each row's line, and the names of those columns from `first` on in which it has a 1."""
-    rows = _rows(path)
     names = next(rows)[1][first:]
     for line, row in rows:
         flags = dict(zip(names, map(str.strip, row[first:]), strict=True))
@@ -94,7 +110,7 @@ def is_one_hot(head: Head) -> bool:
 
 
 def read_one_hot(path: Path, _: Context) -> Iterator[Annotation]:
-    return _runs(path.stem.removesuffix("_labels"), _flagged(path, 1))
+    return _runs(path.stem.removesuffix("_labels"), _flagged(_in_step(_rows(path)), 1))
 
 
 def _first_behaviour(names: list[str], rows: Iterable[list[str]]) -> int:
@@ -122,4 +138,4 @@ def read_simba(path: Path, _: Context) -> Iterator[Annotation]:
     names = next(rows)
     if (first := _first_behaviour(names, rows)) == len(names):
         raise ValueError(f"its last column, {names[-1]}, starts as a behaviour but is not all 0 and 1")
-    return _runs(path.name, _flagged(path, first))
+    return _runs(path.name, _flagged(_rows(path), first))
