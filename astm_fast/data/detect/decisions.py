@@ -14,6 +14,7 @@ from astm_fast.data.detect.hints import HOLISTIC_ROWS, MOST_FRAMES, Hints, Readi
 from astm_fast.data.detect.skeleton import choose_layout, choose_numbering
 from astm_fast.data.readers.raw_clip import RawClip, scatter_joints
 from astm_fast.data.readers.timing import choose_time_unit, parse_times
+from astm_fast.layouts import LAYOUTS, joint_key
 
 
 def decide(sample: Sequence[RawClip], hints: Hints) -> Reading:
@@ -52,6 +53,7 @@ def decide(sample: Sequence[RawClip], hints: Hints) -> Reading:
 
 def arrange(raw: RawClip, reading: Reading, hints: Hints) -> RawClip:
     """The clip with points (M, T, V, C), or (N, V, C) if it has rows, and numbered joints in their places."""
+    raw = _expected_markers(raw, hints) if raw.markers else raw
     points = raw.points
     if raw.bare:
         points = order_axes(points, reading.axes)
@@ -66,6 +68,17 @@ def arrange(raw: RawClip, reading: Reading, hints: Hints) -> RawClip:
         raw = replace(raw, joints=None)
     check_points_shape(points.shape if raw.rows is None else (1, 1, *points.shape[1:]))
     return replace(raw, points=points, bare=False, joint_numbers=None)
+
+
+def _expected_markers(raw: RawClip, hints: Hints) -> RawClip:
+    """A take with over half of a known marker set loses its others, which could pass for those it lacks."""
+    names = raw.joints or ()
+    for layout in (layout for layout in hints.expected if layout.name not in LAYOUTS):
+        wanted = set(layout.joint_keys)
+        kept = [i for i, name in enumerate(names) if joint_key(name) in wanted]
+        if 2 * len(kept) > len(wanted):
+            return replace(raw, points=raw.points.take(kept, axis=-2), joints=[names[i] for i in kept])
+    return raw
 
 
 def _commonest_form(sample: Sequence[RawClip], reading: Reading, hints: Hints) -> list[RawClip]:

@@ -51,7 +51,7 @@ def read_c3d(path: Path) -> RawClip:
         facts |= {"fps": rate, "times": elapsed / rate}
     if len(indices) > 1:
         facts["person_ids"] = np.array(markers.subjects, object)[:, None].repeat(len(places), axis=1)
-    return RawClip(points, False, markers.names, partial=True, facts=facts)
+    return RawClip(points, False, markers.names, partial=True, markers=True, facts=facts)
 
 
 def _check_header(path: Path) -> int:

@@ -66,6 +66,7 @@ class RawClip:
         joints, joint_numbers: each joint's name, or its number in rising order. With both, the numbers may
             be mere names.
         partial: a joint that was never seen may be left out of those.
+        markers: the names are markers' labels, so another name is another marker and no other spelling.
         centred: the points are centred on a joint, so that only a whole body of zeros is missing.
         untracked: nothing says that a person keeps their slot from frame to frame.
         single_frame: the format is one that keeps a file for each frame.
@@ -84,6 +85,7 @@ class RawClip:
     layout_in_3d: Layout | None = None
     joint_numbers: Sequence[int] | None = None
     partial: bool = False
+    markers: bool = False
     centred: bool = False
     untracked: bool = False
     single_frame: bool = False

@@ -17,7 +17,7 @@ _LEADING = ("Frame#", "Time (s)")
 
 def read_trc(path: Path) -> RawClip:
     """The rows give the frames and their times. The header's counts are often wrong, and are not used."""
-    return replace(read_csv(path, _find_header), partial=True)
+    return replace(read_csv(path, _find_header), partial=True, markers=True)
 
 
 def _find_header(lines: Sequence[str]) -> Header:

@@ -84,6 +84,18 @@ def test_a_marker_set_gets_a_tree_and_its_vertical_though_a_take_lacks_a_marker(
     assert_allclose(lacking[:, 1:], walk(0)[:, 1:, axes], atol=1e-3)
 
 
+@pytest.mark.parametrize("others", [["LMED"], ["LMED", "RMED"]])
+def test_another_marker_does_not_stand_in_for_one_that_a_take_lacks(save, tmp_path, others):
+    for i in range(4):
+        save(f"data/{'walk' if i % 2 else 'run'}/take{i}", MARKERS, walk(i))
+    reading = load_clips(tmp_path / "data").origin["reading"]
+    points = np.concatenate([walk()[:, :-1], walk()[:, : len(others)] + 50], axis=1)
+    clip = read_clip(save("new", MARKERS[:-1] + others, points), reading=reading)
+    assert clip.layout.joints == tuple(MARKERS)
+    assert_allclose(clip.points[0, :, :-1], walk()[:, :-1], atol=1e-3)
+    assert np.isnan(clip.points[0, :, -1]).all()
+
+
 def test_c3d_labels_go_on_after_255(tmp_path):
     labels = [f"M{i}a" for i in range(300)]
     points = np.random.default_rng(0).uniform(1, 2, (2, 300, 3))
