@@ -66,12 +66,11 @@ class CTRGCN(Loadable):
 
     def _draw_as_the_original(self) -> None:
         """Its weights have a variance of 2 over a layer's outputs, where our modules go by the inputs."""
-        weights = [(self.head.weight, self.config["num_class"])]
-        for block, width in zip(self.blocks, self.config["widths"], strict=True):
-            weights += [(block.spatial.weight, width), (block.temporal.reduce, width // 4)]
-            weights += [(part.weight, width) for part in block.modules() if isinstance(part, Projection)]
-        for weight, outputs in weights:
-            nn.init.normal_(weight, std=(2 / outputs) ** 0.5)
+        for part in self.modules():
+            if isinstance(part, ChannelGraphConv | Projection | nn.Linear):
+                nn.init.normal_(part.weight, std=(2 / part.weight.shape[-2]) ** 0.5)
+            elif isinstance(part, FourBranches):  # each branch is a layer of its own there
+                nn.init.normal_(part.reduce, std=(2 / (len(part.reduce) // 4)) ** 0.5)
 
     def _block_entries(self, block: State, index: int) -> Entries:
         if "spatial.learned_graph" in block:

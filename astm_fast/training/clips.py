@@ -31,8 +31,8 @@ from astm_fast.training.runs import Run
 from astm_fast.training.settings import Settings
 
 # On small data a model sees this many clips times the root of their number: more steps, but fewer epochs.
-# The default members need half as many as others. Both were chosen on validation clips.
-_CLIPS_SEEN = {"quick": 550, "other": 1_100}
+# It was chosen on validation clips, on which half as many lose a point.
+_CLIPS_SEEN = 1_100
 # `best` has so many times the epochs.
 _BEST_FACTOR = 3
 # The field's usual for large data, and unmeasured.
@@ -69,8 +69,7 @@ class ClipExperiment(Experiment):
             short = small and np.median(repaired(store, preprocessing).frames[train]) <= _SHORT_CLIP
             plan.decide("frames", _PRESET_FRAMES.get(size, _FEW_FRAMES if short else _MORE_FRAMES))
         plan.decide("batch_size", _DEEP_BATCH_SIZE if deep else BATCH_SIZE)
-        quick = plan.settings.preset == QUICK_PRESET or bool(plan.settings.companion_models())
-        seen = _CLIPS_SEEN["quick" if quick else "other"] * (_BEST_FACTOR if asked.recipe == "best" else 1)
+        seen = _CLIPS_SEEN * (_BEST_FACTOR if asked.recipe == "best" else 1)
         by_the_root = seen / math.sqrt(len(train))
         plan.decide("epochs", round(by_the_root) if small else _LARGE_EPOCHS[device.type])
         # Only for the default model is it measured that bfloat16 costs no accuracy.

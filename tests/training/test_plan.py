@@ -13,7 +13,7 @@ from astm_fast.data import Clip
 from astm_fast.data.store import ClipStore
 from astm_fast.layouts import get_layout
 from astm_fast.training import TrainingStep
-from astm_fast.training.clips import _CLIPS_SEEN, ClipExperiment
+from astm_fast.training.clips import ClipExperiment
 from astm_fast.training.config import resolve_settings
 from astm_fast.training.ensembles import member_streams
 from astm_fast.training.plan import Plan, decide_validation
@@ -40,7 +40,7 @@ def test_more_clips_take_more_steps_and_fewer_epochs():
     epochs = [planned(count).settings.epochs for count in counts]
     steps = [passes * math.ceil(count / 16) for passes, count in zip(epochs, counts, strict=True)]
     assert epochs == sorted(epochs, reverse=True) and steps == sorted(steps)
-    assert steps[0] >= 125 and planned(1000, "cuda").settings.epochs == epochs[2] == 17
+    assert steps[0] >= 125 and planned(1000, "cuda").settings.epochs == epochs[2] == 35
     assert [planned(40_000, device).settings.epochs for device in ("cpu", "cuda")] == [30, 60]
 
 
@@ -96,14 +96,14 @@ def test_small_data_gets_three_models_unless_a_model_is_named():
     ]
 
 
-def test_only_the_default_model_gets_companions_and_fewer_epochs():
+def test_only_the_default_model_gets_companions():
     def chosen(count=100, **given):
         settings = planned(count, **given).settings
         return settings.preset, settings.companion_models(), settings.epochs
 
-    assert chosen() == ("quick", ["pose-tcn", "pose-rocket"], 55)
-    assert chosen(recipe="best") == ("shallow", ["pose-tcn", "pose-rocket"], 165)
-    assert chosen(companions="none") == chosen(preset="quick") == ("quick", [], 55)
+    assert chosen() == ("quick", ["pose-tcn", "pose-rocket"], 110)
+    assert chosen(recipe="best") == ("shallow", ["pose-tcn", "pose-rocket"], 330)
+    assert chosen(companions="none") == chosen(preset="quick") == ("quick", [], 110)
     for given in ({"model": "ctrgcn"}, {"streams": "joint"}, {"preset": "shallow"}, {"batch_size": 1}):
         assert chosen(**given) == ("shallow", [], 110)
     assert chosen(40_000) == ("shallow", [], 30) and chosen(recipe="paper1") == ("paper", [], 80)
@@ -144,7 +144,7 @@ def test_only_large_data_spares_clips_for_validation(given, count, tests_on_val,
 
 
 def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(_CLIPS_SEEN, "other", 52 * math.sqrt(32))
+    monkeypatch.setattr("astm_fast.training.clips._CLIPS_SEEN", 52 * math.sqrt(32))
     options = {"widths": [8], "device": "cpu"}
     whole = astm_fast.train(clips(), tmp_path / "whole", **options)
     output = capsys.readouterr().out
@@ -170,5 +170,5 @@ def test_a_run_prints_and_stores_its_choices_and_resumes_with_them(tmp_path, mon
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TrainingStep, "__call__", stop_midway)
         astm_fast.train(clips(), tmp_path / "broken", quiet=True, **options)
-    monkeypatch.setitem(_CLIPS_SEEN, "other", 1)  # as if a later release chose otherwise
+    monkeypatch.setattr("astm_fast.training.clips._CLIPS_SEEN", 1)  # as if a later release chose otherwise
     assert_same_weights(astm_fast.train(clips(), tmp_path / "broken", resume=True, quiet=True), whole)
