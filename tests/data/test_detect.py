@@ -73,6 +73,14 @@ def test_a_doubt_about_a_data_set_is_raised_once(tmp_path):
         load_clips(data_set(tmp_path / "data", lambda i: pixels(seed=i) + np.float32([0, 0, 2.5])))
 
 
+@pytest.mark.parametrize("frames", [1, 20])
+def test_depth_that_was_scaled_like_x_and_y_is_no_confidence(frames):
+    points = np.random.default_rng(0).random((frames, 33, 3)) ** [1, 1, 0.2]
+    points = (points - points.min(1, keepdims=True)) / np.ptp(points, axis=1, keepdims=True)
+    assert np.median(points[..., 2]) > 0.6 and not as_clip(points).scored
+    assert as_clip(points * [0.9, 0.9, 1]).scored
+
+
 def test_metres_beside_pixels_could_be_a_score():
     with pytest.raises(ValueError, match="z or a confidence"):
         as_clip(pixels() + np.float32([0, 0, 2.5]))
