@@ -8,7 +8,7 @@ moved to another class.
 
 import shutil
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import typer
@@ -44,7 +44,7 @@ def main(
     assignments: Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE")] = None,
 ) -> None:
     """Swap labels, cross-validate, and count the swapped clips in the report's list."""
-    settings = {"folds": 5} | parse_assignments(assignments or [])
+    settings: dict[str, Any] = {"folds": 5} | parse_assignments(assignments or [])
     split = "*" if settings.get("pool_splits") else "train"
     copy = work / f"{data.name}-{share}-{seed}{'-pooled' * (split == '*')}"
     swapped = swap_labels(data, copy, split, share, seed)

@@ -193,7 +193,7 @@ def _row(name: str, side: dict[int, _Result]) -> dict[str, Any]:
         "name": name,
         "seeds": list(side),
         "folds": len(first.by_fold),
-        "scored": len(first.ids),
+        "scored": len(first.values if first.metric in CLIP_METRICS else first.ids),
         "score": statistics.mean(scores),
         "scores": scores,
         "interval": interval,

@@ -17,7 +17,7 @@ def score_rows(
     evaluator: Evaluator, corruption: str | None = None, crops: int = 1, seed: int = 0
 ) -> list[Row]:
     """The rows of what `evaluator` scores. Under cross-validation, each also names its `fold`."""
-    rows = []
+    rows: list[Row] = []
     for part, scores in zip(evaluator.parts, evaluator.by_part(corruption, crops, seed), strict=True):
         own = _of_clips(scores, evaluator.store.ids) if isinstance(scores, Scores) else _of_recordings(scores)
         rows += own if part.fold is None else [row | {"fold": part.fold} for row in own]

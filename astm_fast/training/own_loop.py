@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from astm_fast import distributed
 from astm_fast.checkpoint import Checkpoint, Member, decode_checkpoint, encode_checkpoint
 from astm_fast.data.dataset import ClipDataset
 from astm_fast.data.store import ClipStore
@@ -56,6 +57,8 @@ def make_run(
     """
     if not isinstance(dataset, ClipDataset):
         raise TypeError(f"expected the data set that open_dataset gives, not a {type(dataset).__name__}")
+    if distributed.world_size() > 1:
+        raise ValueError("make_run is for one process; call it in the first, after destroy_process_group()")
     store = dataset.store if classes is None else _with_classes(dataset.store, list(classes))
     if len(store.splits["train"]) and not np.isin(store.splits["train"], dataset.indices).any():
         raise ValueError('give the clips that trained the model, as in open_dataset(data, "train")')

@@ -14,7 +14,8 @@ import pytest
 import astm_fast
 from astm_fast import Recognizer
 from astm_fast.data.synthetic import synthetic_recordings
-from astm_fast.training import Evaluator, Run, evaluate
+from astm_fast.evaluation.rows import score_rows
+from astm_fast.training import Evaluator, Run, compare, evaluate
 from astm_fast.training.folds import FoldJob
 from tests.cli.test_training_commands import cli
 from tests.training.tiny import FOLDED, SMALL_WINDOWS, clips, few_clips, train, write_people
@@ -104,6 +105,9 @@ def test_recordings(tmp_path):
     assert (summary["recordings"], summary["found"]) == (4, sum(fold["found"] for fold in own))
     assert summary["interval"][0] <= summary["f1"]["0.5"] <= summary["interval"][1]
     assert [fold["f1"] for fold in summary["folds"]] == [fold["f1"]["0.5"] for fold in own]
+    rows, (row,) = score_rows(Evaluator(run, store)), compare(run, data=store)["rows"]
+    assert len(rows) == 4 and sum(row["actions"] for row in rows) == summary["actions"]
+    assert (row["score"], *row["interval"]) == pytest.approx((summary["f1"]["0.5"], *summary["interval"]))
 
 
 @pytest.mark.parametrize(
