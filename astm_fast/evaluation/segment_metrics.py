@@ -1,4 +1,4 @@
-"""How well found actions agree with true ones: frame accuracy, segmental F1 and mean average precision."""
+"""How well found actions agree with true ones: frame accuracy, segmental F1, average precision, counts."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -28,15 +28,21 @@ def score_timelines(recordings: Sequence[Timelines]) -> dict[str, Any]:
 
     `f1`, `precision`, `recall` and `map` have a value for each of `IOUS`, under its text. `classes` gives
     each class's counts and scores at the last of them. The mean precision is over classes that truly occur.
+
+    Counts are compared for each class in each recording. `count_error` is the sum of their differences, as a
+    share of the true actions, and `counts_within_one` the share of recordings with no difference above one.
     """
     actions = Counter(action.label for recording in recordings for action in recording.true)
     found = Counter(action.label for recording in recordings for action in recording.found)
     frames = sum(recording.end - recording.start for recording in recordings)
+    miscounts = [_miscounts(recording) for recording in recordings]
     scores: dict[str, Any] = {
         "recordings": len(recordings),
         "actions": actions.total(),
         "found": found.total(),
         "frame_accuracy": _share(sum(map(_right_frames, recordings)), frames),
+        "count_error": sum(map(sum, miscounts)) / max(actions.total(), 1),
+        "counts_within_one": _share(sum(max(own, default=0) <= 1 for own in miscounts), len(recordings)),
         **{name: {} for name in ("f1", "precision", "recall", "map")},
     }
     for iou in IOUS:
@@ -96,6 +102,13 @@ def _class_scores(verdicts: list[tuple[float, bool]], actions: int) -> dict[str,
         "f1": _share(2 * right.sum(), actions + len(right)),
         "average_precision": _share(interpolated[right].sum(), actions),
     }
+
+
+def _miscounts(recording: Timelines) -> list[int]:
+    """By how many the count of each true or found class is off."""
+    surplus = Counter(action.label for action in recording.found)
+    surplus.subtract(action.label for action in recording.true)
+    return [abs(count) for count in surplus.values()]
 
 
 def _right_frames(recording: Timelines) -> int:
