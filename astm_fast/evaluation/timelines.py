@@ -51,13 +51,14 @@ def score_recordings(
     labels = {action.label for i in indices for action in store.annotations[i].actions}
     labels -= {label for label in labels if is_rejected(label, classes)}
     taught = {label: classes[number] for label, number in class_numbers(classes, labels).items()}
-    timelines = []
+    timelines, form = [], checkpoint.preprocessing
     for i in indices:
         true = [
             Segment(start, end, taught[label])
             for start, end, label in store.annotations[i].actions
             if label in taught
         ]
-        found = find_actions(engine, store[i], min_familiarity=min_familiarity)
+        clip = store[i].to_form(checkpoint.layout, form.dims, form.scored)
+        found = find_actions(engine, clip, min_familiarity=min_familiarity)
         timelines.append(Timelines(store.ids[i], true, found, 0, int(store.frames[i])))
     return TimelineScores(timelines, duplicates, classes)
