@@ -155,7 +155,7 @@ def _build(member: MemberSpec, run: RunSpec, state: dict[str, Tensor]) -> Member
         raise ValueError("it describes a larger model than it holds")
     with torch.random.fork_rng(devices=[]):
         model = kind.rebuild(member.arguments, graph)
-        if run.task.per_frame:
-            add_frame_head(model, run.preprocessing.frames)
+        if run.framing:
+            add_frame_head(model, run.preprocessing.frames, run.framing.phases)
     model.load_state_dict(state)
     return Member(**vars(replace(member, architecture=kind.name)), model=model.eval())

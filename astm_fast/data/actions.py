@@ -11,6 +11,8 @@ from astm_fast.data.clip import Clip
 
 # The class of the frames that belong to no action. It comes after the actions.
 BACKGROUND = "(background)"
+# A model tells an action's beginning, middle and ending apart: the fewest parts whose cycle has a direction.
+PHASES = 3
 _BACKGROUND_NAMES = {"", "-", BACKGROUND, "background", "none", "nothing", "no action", "null", "nan", "n/a"}
 # Uneven times are stored for every so many frames, about a second's, and for both ends of each pause.
 _STORED_EVERY = 32
@@ -93,12 +95,33 @@ def _timing(clip: Clip) -> tuple[tuple[int, float], ...]:
 
 
 def frame_classes(actions: Sequence[Action], frames: int, classes: Sequence[str]) -> np.ndarray:
-    """Each frame's index in `classes`, or `len(classes)` for the background: (frames,).
-
-    Where actions overlap, the shorter one gets the frames, so that a long one cannot hide it.
-    """
+    """Each frame's index in `classes`, or `len(classes)` for the background: (frames,)."""
     number = {name: i for i, name in enumerate(classes)}
     labels = np.full(frames, len(classes), np.int64)
-    for action in sorted(actions, key=lambda action: (action.start - action.end, action)):
+    for action in _longest_first(actions):
         labels[action.start : action.end] = number[action.label]
     return labels
+
+
+def frame_labels(actions: Sequence[Action], frames: int, classes: Sequence[str], window: float) -> np.ndarray:
+    """Each frame's class times `PHASES`, plus its phase: (frames,). The background has only phase 0."""
+    firsts = {name: i * PHASES for i, name in enumerate(classes)}
+    labels = np.full(frames, len(classes) * PHASES, np.int64)
+    for start, end, label in _longest_first(actions):
+        edge = edge_frames(np.array(end - start), window)
+        for phase, begin in enumerate([start, start + edge, end - edge]):
+            labels[begin:end] = firsts[label] + phase
+    return labels
+
+
+def edge_frames(lengths: np.ndarray, window: float) -> np.ndarray:
+    """How long the beginning and the ending are of actions with these `lengths`: a third of them each.
+
+    It is at most half a `window`, since a model cannot tell them from the middle with no edge in view.
+    """
+    return np.minimum(lengths / PHASES, window / 2).round().astype(np.int64)
+
+
+def _longest_first(actions: Sequence[Action]) -> list[Action]:
+    """Where actions overlap, the shorter one gets the frames, so that a long one cannot hide it."""
+    return sorted(actions, key=lambda action: (action.start - action.end, action))

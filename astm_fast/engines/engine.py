@@ -24,7 +24,7 @@ InputMaker = Callable[[str, Crop], Any]
 class BatchScores(NamedTuple):
     """Of N clips: calibrated, fused `logits` (N, outputs), their `familiarity` (N,), and each member's own.
 
-    With a class for each frame, the logits are (N, classes, steps).
+    With a class for each frame, the logits are (N, actions * phases + 1, steps).
     """
 
     logits: np.ndarray

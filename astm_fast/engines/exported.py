@@ -13,6 +13,7 @@ from astm_fast.engines.engine import Engine
 from astm_fast.engines.native import NativeModel, model_input
 from astm_fast.runs.exported import ExportedRun
 from astm_fast.runs.spec import MemberSpec
+from astm_fast.runs.tasks import FrameTask
 
 
 class NativeEngine(Engine):
@@ -36,9 +37,13 @@ class NativeEngine(Engine):
     def _fits(self, member: MemberSpec, model: NativeModel) -> bool:
         run, form = self.spec, self.spec.preprocessing
         channels = stream_channels(member.streams, form.dims, form.scored)
-        steps = (form.frames,) if run.task.per_frame else ()
+        logits = (
+            (len(run.task.background), form.frames)
+            if isinstance(run.task, FrameTask)
+            else (len(run.classes),)
+        )
         return (
             model.input_shape == (channels, form.frames, run.layout.num_joints, form.num_person)
-            and model.logits_shape == (len(run.classes), *steps)
+            and model.logits_shape == logits
             and (not member.prototypes or member.prototypes.centre.shape == (model.embedding_width,))
         )

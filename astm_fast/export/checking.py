@@ -10,6 +10,8 @@ from astm_fast.data.pipeline.preprocessing import repair_clip
 from astm_fast.export.windows import graph_fps, steps_to_frames
 from astm_fast.inference.recognizer import Recognizer
 from astm_fast.runs import RunSpec
+from astm_fast.runs.tasks import FrameTask
+from astm_fast.runs.windows import by_class
 
 # Each output by its name.
 Answers = dict[str, np.ndarray]
@@ -25,17 +27,20 @@ def answers(
     fps = graph_fps(run, batch.shape[2], fps)
     clips = [recognizer.read(Clip(points, scored=scored, fps=fps), picture=picture) for points in batch]
     repaired = [repair_clip(clip, run.layout, run.preprocessing) for clip in clips]
-    if run.task.per_frame:
+    task, more = run.task, {}
+    if isinstance(task, FrameTask):
         by_step = recognizer.engine.probabilities(repaired).probabilities.swapaxes(1, 2)
         probabilities = steps_to_frames(run, batch.shape[2]) @ by_step
-        probabilities[[bool(run.task.oddity(clip.points)) for clip in repaired]] = run.task.background
+        probabilities[[bool(task.oddity(clip.points)) for clip in repaired]] = task.background
+        more["phases"] = probabilities[..., :-1].reshape(*probabilities.shape[:2], len(task.actions), -1)
+        probabilities = by_class(probabilities, len(task.actions))
         familiarity = 1 - probabilities[..., -1]
     else:
         predictions = [prediction for _, prediction in recognizer.classify(clips)]
         probabilities = np.array([prediction.probabilities for prediction in predictions])
         familiarity = np.array([prediction.familiarity for prediction in predictions])
     embedding = np.concatenate(recognizer.engine.score(repaired).embeddings, 1)
-    return {"probabilities": probabilities, "familiarity": familiarity, "embedding": embedding}
+    return {"probabilities": probabilities, "familiarity": familiarity, "embedding": embedding} | more
 
 
 def largest_difference(found: Runner, expected: Runner, batches: Iterable[np.ndarray]) -> float:

@@ -11,9 +11,8 @@ from astm_fast.export.marks import read_points
 from astm_fast.export.network import Networks
 from astm_fast.export.windows import graph_fps, steps_to_frames
 from astm_fast.inference.recognizer import Recognizer
-from astm_fast.runs.tasks import check_fps
-
-OUTPUTS = ("probabilities", "familiarity", "embedding")
+from astm_fast.runs.tasks import FrameTask, check_fps
+from astm_fast.runs.windows import by_class
 
 
 class Pipeline(nn.Module):
@@ -24,7 +23,8 @@ class Pipeline(nn.Module):
 
     Args:
         recognizer: the run, which must have come from a checkpoint.
-        all_outputs: give the tuple of probabilities, familiarity and embedding instead.
+        all_outputs: give the tuple of probabilities, familiarity and embedding instead, and then the
+            phases if the run has them.
         fps, picture: of all the points that it will be given, as for `Recognizer.predict`.
 
     Example:
@@ -47,6 +47,8 @@ class Pipeline(nn.Module):
             raise ValueError("a window lasts as long as the run's own, so --frames gives its rate, not --fps")
         self.fps, self.picture = fps, check_takes_picture(self.run.preprocessing, picture)
         self.networks = Networks(recognizer)
+        names = ("probabilities", "familiarity", "embedding", "phases")
+        self.outputs = names[: 3 + self.run.has_phases if all_outputs else 1]
         self.eval()
 
     def forward(self, points: Tensor) -> Tensor | tuple[Tensor, ...]:
@@ -62,18 +64,19 @@ class Pipeline(nn.Module):
         if run.posture and (self.all_outputs or run.task.per_frame):
             usual = run.posture.reasons(bodies, windows[:, FRAMES], layout) == 0
         familiarity = torch.where(usual, familiarity, 0)
-        if run.task.per_frame:
+        task, phases = run.task, []
+        if isinstance(task, FrameTask):
             to_frames = probabilities.new_tensor(steps_to_frames(run, points.shape[2]))
             probabilities = torch.where(
                 usual[:, None, None],
                 to_frames @ probabilities.transpose(1, 2),
-                probabilities.new_tensor(run.task.background),
+                probabilities.new_tensor(task.background),
             )
+            phases = [probabilities[..., :-1].unflatten(2, (len(task.actions), -1))]
+            probabilities = by_class(probabilities, len(task.actions))
             familiarity = 1 - probabilities[..., -1]
 
-        outputs = (
-            [probabilities, familiarity, torch.cat(embeddings, 1)] if self.all_outputs else [probabilities]
-        )
+        outputs = [probabilities, familiarity, torch.cat(embeddings, 1), *phases][: len(self.outputs)]
         nobody = bodies[..., 0].isnan().flatten(1).all(1)
         outputs = [torch.where(nobody.reshape(-1, *[1] * (y.ndim - 1)), torch.nan, y) for y in outputs]
         return tuple(outputs) if self.all_outputs else outputs[0]

@@ -5,8 +5,10 @@ from torch import Tensor, nn
 
 from astm_fast.bindings.streams import parse_streams, stream_channels
 from astm_fast.checkpoint import Checkpoint
+from astm_fast.data.actions import PHASES
 from astm_fast.engines.member_model import MemberModel
 from astm_fast.inference.recognizer import Recognizer
+from astm_fast.models.frame_head import class_logits
 from astm_fast.runs.answers import answer
 
 
@@ -34,11 +36,18 @@ class Networks(nn.Module):
         self.channels = [
             stream_channels(name, run.preprocessing.dims, run.preprocessing.scored) for name in self.streams
         ]
+        self.outputs = ("logits", "embedding", "phase_logits")[: 2 + run.has_phases]
         self.eval()
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor) -> tuple[Tensor, ...]:
         logits, _, embeddings = self.by_member(x)
-        return logits, torch.cat(embeddings, 1)
+        return self.answers(logits, torch.cat(embeddings, 1))
+
+    def answers(self, logits: Tensor, embedding: Tensor) -> tuple[Tensor, ...]:
+        """The `outputs`, from the run's own logits and embedding."""
+        return (
+            (class_logits(logits, PHASES), embedding, logits) if self.run.has_phases else (logits, embedding)
+        )
 
     def by_member(self, x: Tensor) -> tuple[Tensor, Tensor, list[Tensor]]:
         """The logits, the familiarity but for the posture, and the members' embeddings apart."""

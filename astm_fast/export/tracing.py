@@ -9,7 +9,7 @@ from torch import nn
 from torch.export import Dim, ExportedProgram
 
 from astm_fast.data.limits import check_shape
-from astm_fast.export.graph import OUTPUTS, Pipeline
+from astm_fast.export.graph import Pipeline
 from astm_fast.export.marks import has_spare_depth
 from astm_fast.export.network import Networks
 from astm_fast.export.windows import fixed_frames
@@ -73,17 +73,15 @@ def whole_graph(
     if not preprocessing.scored:
         most = preprocessing.dims + has_spare_depth(recognizer.checkpoint) + 1
         free[4] = Dim("channels", min=preprocessing.dims, max=most)
-    outputs = OUTPUTS if all_outputs else OUTPUTS[:1]
-    return Graph(
-        Pipeline(recognizer, all_outputs, **source), "points", (_EXAMPLE_BATCH, *clip), free, outputs
-    )
+    pipeline = Pipeline(recognizer, all_outputs, **source)
+    return Graph(pipeline, "points", (_EXAMPLE_BATCH, *clip), free, pipeline.outputs)
 
 
 def network_graph(networks: Networks) -> Graph:
     """From the model input of one clip, with every shape fixed."""
     preprocessing, joints = networks.run.preprocessing, networks.run.layout.num_joints
     shape = (1, sum(networks.channels), preprocessing.frames, joints, preprocessing.num_person)
-    return Graph(networks, "input", shape, {}, ("logits", "embedding"))
+    return Graph(networks, "input", shape, {}, networks.outputs)
 
 
 def export_program(

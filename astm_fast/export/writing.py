@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from astm_fast import __version__
 from astm_fast.data import Clip
@@ -135,7 +136,10 @@ def _whole_graph(
         | {key: value for key, value in source.items() if value}
     )
     if run.task.per_frame:
-        metadata["rules"] = window_plan(run, frames).rules._asdict()
+        plan = window_plan(run, frames)
+        metadata["rules"] = plan.rules._asdict()
+        if plan.durations:
+            metadata["durations"] = plan.durations._asdict()
     content, runner = _GRAPH_WRITERS[suffix](graph, metadata)
 
     probes = probe_clips(run, people, frames)
@@ -160,7 +164,10 @@ def _network(recognizer: Recognizer, suffix: str) -> Exported:
 
     def expected(points: np.ndarray) -> Answers:
         scores = recognizer.engine.score(repaired(points))
-        return {"logits": scores.logits, "embedding": np.concatenate(scores.embeddings, 1)}
+        outputs = networks.answers(
+            *map(torch.from_numpy, (scores.logits, np.concatenate(scores.embeddings, 1)))
+        )
+        return {name: output.numpy() for name, output in zip(networks.outputs, outputs, strict=True)}
 
     probes = probe_clips(run, run.preprocessing.num_person, EXAMPLE_FRAMES)
     return Exported(

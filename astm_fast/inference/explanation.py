@@ -18,7 +18,7 @@ from astm_fast.inference.hiding import joint_groups, without_joints, without_mom
 from astm_fast.inference.segments import Segment
 from astm_fast.runs.prediction import at_least_one
 from astm_fast.runs.tasks import NotFiniteError
-from astm_fast.runs.windows import Window
+from astm_fast.runs.windows import Window, by_class
 
 Item = TypeVar("Item")
 
@@ -204,7 +204,7 @@ def _view_of_frames(engine: Engine, clip: Clip, people: np.ndarray, frames: rang
         for batch in _batches(excerpts(copies), engine.batch_size):
             votes = task.vote(engine.probabilities, [excerpt[2:] for excerpt in batch], sliding)
             for (row, own, _, _), vote in zip(batch, votes, strict=True):
-                totals[row] += vote.scores[own].sum(0) if vote else 0
+                totals[row] += by_class(vote.scores[own].sum(0), len(task.actions)) if vote else 0
         return np.log(totals + np.finfo(np.float32).tiny)
 
     # Each window is repaired again, and the picture's shape must be matched only once.

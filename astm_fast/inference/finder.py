@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from astm_fast.data.actions import PHASES
+from astm_fast.inference.durations import DurationDecoder
 from astm_fast.inference.segments import Event, Segmenter
 from astm_fast.runs.windows import SlidingWindows, Vote, Window
 
@@ -16,15 +18,16 @@ class ActionFinder:
 
     def __init__(self, classes: Sequence[str], sliding: SlidingWindows, first: int) -> None:
         self.first = first
-        self._segmenter = Segmenter(classes, sliding.rules, first)
+        self._decoder = (
+            DurationDecoder(classes, first) if sliding.durations else Segmenter(classes, sliding.rules, first)
+        )
         self._sliding = sliding
         self._last_ends: list[int | None] = [None] * len(sliding.strides)
-        self._votes = np.zeros((0, len(classes) + 1))
+        self._votes = np.zeros((0, len(classes) * (PHASES if sliding.durations else 1) + 1))
 
     def follow(self, sliding: SlidingWindows) -> None:
         """Go on at another frame rate."""
         self._sliding = sliding
-        self._segmenter.rules = sliding.rules
 
     def due(self, end: int, final: bool = False) -> list[Window]:
         """The new windows among the frames before `end`. If it is `final`, they reach up to it."""
@@ -39,7 +42,7 @@ class ActionFinder:
         return windows
 
     def add(self, window: Window, vote: Vote | None) -> None:
-        start, end = (edge - self._segmenter.frames for edge in (window.start, window.end))
+        start, end = (edge - self._decoder.frames for edge in (window.start, window.end))
         if vote is not None and end > 0:
             self._votes[max(start, 0) : end] += window.weight * vote.scores[max(-start, 0) :]
 
@@ -48,15 +51,17 @@ class ActionFinder:
         if (voted := self._last_ends[0]) is None:
             return []
         waiting = 0 if final else self._sliding.delay - self._sliding.lookahead
-        count = voted - waiting - self._segmenter.frames
-        events = []
-        if count > 0:
-            votes, self._votes = self._votes[:count], self._votes[count:]
-            events = self._segmenter.push(votes / votes.sum(axis=1, keepdims=True))
-        return events + self._segmenter.close() if final else events
+        count = voted - waiting - self._decoder.frames
+        if count <= 0 and not final:
+            return []
+        first = self._decoder.frames
+        votes = self._votes[: voted - first]
+        events = self._decoder.read(votes / votes.sum(axis=1, keepdims=True), count, self._sliding, final)
+        self._votes = self._votes[self._decoder.frames - first :]
+        return events
 
     def _make_room(self, end: int) -> None:
         """A frame that gets no vote is background."""
-        new = np.zeros((end - self._segmenter.frames - len(self._votes), self._votes.shape[1]))
+        new = np.zeros((end - self._decoder.frames - len(self._votes), self._votes.shape[1]))
         new[:, -1] = np.finfo(float).tiny
         self._votes = np.concatenate([self._votes, new])

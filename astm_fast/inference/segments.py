@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from astm_fast.runs.windows import Rules
+from astm_fast.runs.windows import Rules, SlidingWindows
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,11 @@ class Segmenter:
         self._action: _Run | None = None
         self._interruption: _Run | None = None
         self._candidate: _Run | None = None
+
+    def read(self, probabilities: np.ndarray, ripe: int, sliding: SlidingWindows, final: bool) -> list[Event]:
+        """Settle the first `ripe` of the frames that come next, and end the action if they are `final`."""
+        self.rules = sliding.rules
+        return self.push(probabilities[:ripe]) + (self.close() if final else [])
 
     def push(self, probabilities: np.ndarray) -> list[Event]:
         """Take the next frames (T, classes + 1), whose last column is the background."""

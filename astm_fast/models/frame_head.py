@@ -1,5 +1,6 @@
 """A class for each frame, from the blocks of any `Network`."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -52,12 +53,29 @@ class FrameHead(PoolingHead):
         ).squeeze(3)
 
 
-def add_frame_head(model: nn.Module, frames: int) -> None:
-    """Swap the head of `model` for a new `FrameHead` of its width and classes, over `frames` frames."""
+def class_logits(logits: Tensor, phases: int) -> Tensor:
+    """From logits `(N, actions * phases + 1, frames)` to those of the classes, `(N, actions + 1, frames)`."""
+    return torch.cat([logits[:, :-1].unflatten(1, (-1, phases)).logsumexp(2), logits[:, -1:]], 1)
+
+
+def add_frame_head(model: nn.Module, frames: int, phases: int = 1) -> None:
+    """Swap the head of `model` for a new `FrameHead` of its width and classes.
+
+    Args:
+        frames: the logits are spread over this many.
+        phases: each class but the last, the background, gets so many logits side by side: one for each part
+            of an action, from its start to its end.
+
+    Example:
+        >>> model = astm_fast.create_model("astmnet", num_class=5, widths=(8, 16))
+        >>> add_frame_head(model, frames=64, phases=3)
+        >>> model(torch.randn(4, 3, 64, 25, 2)).shape
+        torch.Size([4, 13, 64])
+    """
     if not isinstance(model, Network) or isinstance(model, PoseRocket):
         raise ValueError(
             f"{type(model).__name__} gives one class for a whole clip; a class for each frame needs one of "
             "the graph models, or a subclass of astm_fast.models.network.Network"
         )
-    head = FrameHead(model.config["widths"][-1], model.config["num_class"], frames)
+    head = FrameHead(model.config["widths"][-1], (model.config["num_class"] - 1) * phases + 1, frames)
     model.head = head.train(model.training)

@@ -100,6 +100,11 @@ class RunSpec:
         return [name for column, name in enumerate((*self.classes, *self.added)) if column not in rejected]
 
     @property
+    def has_phases(self) -> bool:
+        """Whether its models give several logits for each action in a frame; see `Framing`."""
+        return bool(self.framing and self.framing.durations)
+
+    @property
     def task(self) -> Task:
         """How its scores become answers: for whole clips, or for each frame."""
         shared = self.layout, self.preprocessing, self.typical_frames, self.frame_rate, self.posture
@@ -204,6 +209,8 @@ def _check(spec: RunSpec) -> None:
         raise ValueError("it has no member with a positive fusion weight")
     if any(member.arguments.get("num_class", classes) != classes for member in spec.members):
         raise ValueError(f"its {classes} class names do not fit its models")
+    if spec.framing and len(spec.framing.durations) not in (0, classes - 1):
+        raise ValueError("its actions' durations do not fit its classes")
     if not 0 < spec.likeness.limit < spec.likeness.typical:
         raise ValueError(f"its limit for known clips is {spec.likeness}")
     fitted = [len(member.prototypes.scales) if member.prototypes else 0 for member in spec.members]

@@ -10,6 +10,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from astm_fast.bindings.streams import USUAL_FPS
+from astm_fast.data.actions import PHASES
 from astm_fast.data.clip import TOO_DOUBTFUL, Clip, NobodyError
 from astm_fast.data.limits import MAX_FRAMES, check_shape
 from astm_fast.data.pipeline.preprocessing import Preprocessing, RepairedClip, repair_clip
@@ -18,7 +20,17 @@ from astm_fast.data.readers.errors import naming
 from astm_fast.layouts import Layout
 from astm_fast.runs.familiarity import KNOWN, Posture
 from astm_fast.runs.prediction import Prediction, at_least_one
-from astm_fast.runs.windows import Rules, SlidingWindows, Stride, Vote, Window, spreading, taper
+from astm_fast.runs.windows import (
+    Durations,
+    Rules,
+    SlidingWindows,
+    Stride,
+    Vote,
+    Window,
+    by_class,
+    spreading,
+    taper,
+)
 
 # The numbers below were chosen on UTKinect's training subjects, some of whom were held out for it.
 # A model of cut clips has no background class. Its evidence for an action, the probability times the
@@ -30,6 +42,12 @@ _LIVE_HOPS, _TIMELINE_HOPS = 8, 4
 _CLIP_DELAY, _FRAME_DELAY = 1 / 3, 1 / 4
 # From a model of cut clips, an action lasts at least this share of a window.
 _SHORTEST = 1 / 4
+# With a model of phases, a doubtful start waits for this share of a typical action more.
+_PATIENCE = 3 / 4
+
+# Windows and waits follow a typical action's length only up to so many seconds, so that a live start comes
+# within a few seconds however long the actions are. A judgement.
+_LONGEST_TIMED = 5
 
 # Windows that a whole clip gives the model at once, so that its length costs no memory.
 _WINDOWS_AT_ONCE = 16
@@ -61,9 +79,11 @@ class Framing:
     Attributes:
         window: what the model sees at once.
         shortest: a shorter action is dropped.
-        bridge: two actions of one class are joined across a gap of up to this.
+        bridge: without `durations`, two actions of one class are joined across a gap of up to this.
         smoothing: the probabilities are averaged over this many frames.
         confidence: an action starts only once the mean probability of its frames so far reaches this.
+        durations: each action's typical length. A run that has them tells each action's phases apart.
+        spread: the standard deviation of the logarithm of an action's length, within its class.
     """
 
     window: int
@@ -71,8 +91,18 @@ class Framing:
     bridge: int = 0
     smoothing: int = 1
     confidence: float = 0.0
+    durations: tuple[float, ...] = ()
+    spread: float = 1.0
+
+    @property
+    def phases(self) -> int:
+        """The logits that its models have for each action."""
+        return PHASES if self.durations else 1
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "durations", tuple(self.durations))
+        if not all(1 / MAX_FRAMES <= number <= MAX_FRAMES for number in (*self.durations, self.spread)):
+            raise ValueError(f"durations and their spread must be above 0 and at most {MAX_FRAMES:,}")
         if not 0 <= self.confidence < 1:
             raise ValueError(f"confidence must be at least 0 and below 1, not {self.confidence!r}")
         for name, least in {"window": 1, "shortest": 1, "bridge": 0, "smoothing": 1}.items():
@@ -113,11 +143,6 @@ class Task(ABC):
     def _sliding(
         self, pace: float, window: int | None, hop: int | None, delay: int | None, live: bool
     ) -> SlidingWindows: ...
-
-    @property
-    def background(self) -> np.ndarray:
-        """The probabilities (actions + 1,) of a frame in which nothing known happens."""
-        return np.eye(1, len(self.actions) + 1, len(self.actions))[0]
 
     def with_limit(self, min_familiarity: float | None) -> "Task":
         """The same with another `min_familiarity`, if one is given."""
@@ -196,7 +221,8 @@ class ClipTask(Task):
     def vote(self, score: Scorer, excerpts: Excerpts, sliding: SlidingWindows) -> list[Vote | None]:
         repaired = self._repair_windows([points for _, points in excerpts], sliding)
         votes: list[Vote | None] = [None] * len(excerpts)
-        for i, prediction in zip(repaired, self._predict(score, list(repaired.values())), strict=True):
+        clips = [clip._replace(points=_looped(clip.points, sliding.loops)) for clip in repaired.values()]
+        for i, prediction in zip(repaired, self._predict(score, clips), strict=True):
             evidence = np.full(len(self.actions) + 1, _LEAST_EVIDENCE)
             # Or a limit below the usual one would let in nothing that could beat the background.
             weight = 1 - (1 - prediction.familiarity) * min(self.min_familiarity / KNOWN, 1)
@@ -226,16 +252,23 @@ class ClipTask(Task):
     ) -> SlidingWindows:
         """The model is sure only of a window that fits the action, so three lengths are tried.
 
-        Its training clips were each repaired alone, so the windows have no margin.
+        Its training clips were each repaired alone, so the windows have no margin. A stream cannot wait for
+        a long action, so it plays the last few seconds over and over; runs up to format 3 do wait.
         """
-        window = window or _frames(self.typical_frames * pace)
+        prompt_run = live and not window and self.preprocessing.repair_version > 1
+        loops = (
+            round(self.typical_frames / timed_action(self.typical_frames, self.frame_rate))
+            if prompt_run
+            else 1
+        )
+        window = window or _frames(self.typical_frames * pace / loops)
         hop = hop or max(window // (_LIVE_HOPS if live else _TIMELINE_HOPS), 1)
         strides = [Stride(window, hop, window)]
         for length in (_frames(window / 2), 2 * window):
             strides.append(Stride(length, _frames(length * max(hop / window, 1 / _TIMELINE_HOPS)), length))
         shortest, prompt = _frames(window * _SHORTEST), _frames(window * _CLIP_DELAY)
         delay, bridge = _live_waits(delay, shortest - 1, prompt) if live else (2 * window, shortest - 1)
-        return SlidingWindows(tuple(strides), delay, absence=window // 2, rules=Rules(shortest, bridge))
+        return SlidingWindows(tuple(strides), delay, window // 2, Rules(shortest, bridge), loops=loops)
 
 
 @dataclass(frozen=True)
@@ -245,6 +278,11 @@ class FrameTask(Task):
     per_frame = True
 
     framing: Framing
+
+    @property
+    def background(self) -> np.ndarray:
+        """The probabilities (actions * phases + 1,) of a frame in which nothing known happens."""
+        return np.append(np.zeros(len(self.actions) * self.framing.phases), 1)
 
     def classify(self, score: Scorer, clips: Sequence[Clip], crops: int) -> list[Prediction]:
         if crops > 1:
@@ -272,7 +310,7 @@ class FrameTask(Task):
         if not len(seen):
             raise NobodyError(f"{clip.name or 'the clip'}: nobody is in it: {TOO_DOUBTFUL}")
         first, last, sliding = int(seen[0]), int(seen[-1]) + 1, self.sliding(clip.fps)
-        ends, total = sliding.strides[0].ends(first, None, last, final=True), np.zeros(len(self.actions) + 1)
+        ends, total = sliding.strides[0].ends(first, None, last, final=True), 0 * self.background
         usual, oddities = self.with_limit(min(self.min_familiarity, KNOWN)), []
         for start in range(0, len(ends), _WINDOWS_AT_ONCE):
             windows = [sliding.ending_at(end, first, last) for end in ends[start : start + _WINDOWS_AT_ONCE]]
@@ -284,8 +322,8 @@ class FrameTask(Task):
         return self._prediction(total, last - first, max(oddities, key=oddities.count, default=None))
 
     def _prediction(self, scores: np.ndarray, frames: int, oddity: str | None) -> Prediction:
-        """From scores (actions + 1,) with the background last. It is `known` if an action is the likelier."""
-        actions = scores[:-1].astype(np.float64) + 1e-30
+        """From the scores (actions * phases + 1,) of a vote. It is `known` if an action is the likelier."""
+        actions = by_class(scores, len(self.actions))[:-1].astype(np.float64) + 1e-30
         familiarity = min(float(actions.sum() / scores.sum()), 1.0)
         probabilities = (actions / actions.sum()).astype(np.float32)
         return Prediction(
@@ -304,7 +342,10 @@ class FrameTask(Task):
         """One window labels all of its frames, so two that overlap do, unless an answer is awaited."""
         framing = self.framing
         window = window or _frames(framing.window * pace)
-        action = min(self.typical_frames * pace, window)
+        typical = (
+            timed_action(self.typical_frames, self.frame_rate) if framing.durations else self.typical_frames
+        )
+        action = min(typical * pace, window)
         hop = hop or _frames(action / _LIVE_HOPS if live else window / 2)
         absence, bridge = int(action // 2), round(framing.bridge * pace)
         # Training fills a gap from the frames on both its sides, also where a window begins or ends in it.
@@ -315,7 +356,17 @@ class FrameTask(Task):
         wait = min(window, max(delay, _frames(window / _LIVE_HOPS)))
         rules = Rules(_frames(framing.shortest * pace), bridge, framing.confidence)
         smoothing = _frames(framing.smoothing * pace)
-        return SlidingWindows((Stride(window, hop, wait),), delay, absence, rules, smoothing, margin)
+        sliding = SlidingWindows((Stride(window, hop, wait),), delay, absence, rules, smoothing, margin)
+        if not framing.durations:
+            return sliding
+        lengths = tuple(frames * pace for frames in framing.durations)
+        durations = Durations(lengths, framing.spread, framing.window * pace)
+        return replace(sliding, durations=durations, patience=_frames(action * _PATIENCE))
+
+
+def timed_action(frames: float, frame_rate: float | None) -> float:
+    """The length that windows and waits are made for, if a typical action has so many `frames`."""
+    return max(min(frames, _LONGEST_TIMED * (frame_rate or USUAL_FPS)), 1)
 
 
 def check_fps(fps: object) -> None:
@@ -332,6 +383,12 @@ def _centred(window: Window, points: np.ndarray, sliding: SlidingWindows) -> np.
     start = (frames - window.length) // 2 - window.before
     padded[:, start : start + points.shape[1]] = points
     return padded
+
+
+def _looped(points: np.ndarray, loops: int) -> np.ndarray:
+    """Points (M, T, V, C), played forwards and backwards in turn so that nothing jumps."""
+    earlier = (loops - 1) * points.shape[1]
+    return np.pad(points, [(0, 0), (earlier, 0), (0, 0), (0, 0)], "reflect") if earlier else points
 
 
 def _live_waits(delay: int | None, bridge: int, usual_delay: int) -> tuple[int, int]:

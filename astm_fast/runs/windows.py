@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from astm_fast.data.array_ops import Array, namespace
 from astm_fast.runs.prediction import Prediction
 
 # A window in which someone is seen in less than this share of the frames is not classified. A judgement.
@@ -18,6 +19,18 @@ class Rules(NamedTuple):
     shortest: int = 1
     bridge: int = 0
     confidence: float = 0.0
+
+
+class Durations(NamedTuple):
+    """How long actions last; see `inference.durations`.
+
+    Each class has its `typical` frames, and `spread` is the deviation of the logarithms of the lengths from
+    those. `window` is the run's own, which bounds the `edge_frames`.
+    """
+
+    typical: tuple[float, ...]
+    spread: float
+    window: float
 
 
 class Window(NamedTuple):
@@ -43,7 +56,7 @@ class Window(NamedTuple):
 
 
 class Vote(NamedTuple):
-    """What a window says: `scores` (frames, actions + 1), with the background last and tapered at the ends.
+    """What a window says: `scores` (frames, actions * phases + 1), with the background last, and tapered.
 
     `prediction` is of the whole window or, with a class for each frame, of its newest frames.
     """
@@ -80,6 +93,9 @@ class SlidingWindows:
         smoothing: each window's probabilities are averaged over so many.
         margin: the repair reads so many on either side of a window, as far as they have come.
         fps: the recording's rate, if it states one.
+        durations: those of a run that knows its actions' phases.
+        patience: with those, how much longer than the delay a doubtful start may wait.
+        loops: a model of cut clips sees each window so many times in a row.
     """
 
     strides: tuple[Stride, ...]
@@ -89,6 +105,9 @@ class SlidingWindows:
     smoothing: int = 1
     margin: int = 0
     fps: float | None = None
+    durations: Durations | None = None
+    patience: int = 0
+    loops: int = 1
 
     @property
     def window(self) -> int:
@@ -112,6 +131,12 @@ class SlidingWindows:
         length, hop, _ = stride or self.strides[0]
         start = max(end - length, first)
         return Window(start, end, min(self.margin, start - first), min(self.margin, last - end), hop / length)
+
+
+def by_class(probabilities: Array, actions: int) -> Array:
+    """From the probabilities of the phases (..., actions * phases + 1) to the classes' (..., actions + 1)."""
+    phases = probabilities[..., :-1].reshape(*probabilities.shape[:-1], actions, -1)
+    return namespace(probabilities).concatenate([phases.sum(-1), probabilities[..., -1:]], axis=-1)
 
 
 @lru_cache(maxsize=16)

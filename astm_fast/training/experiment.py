@@ -84,6 +84,10 @@ class Experiment(ABC):
     def set_head(self, model: nn.Module) -> None:
         """Give a new model the head that the task needs."""
 
+    def continuing(self, saved: Checkpoint) -> "Experiment":
+        """With what the task must keep of the `saved` run that it resumes."""
+        return self
+
     def described(self, checkpoint: Checkpoint) -> Checkpoint:
         """The untrained `checkpoint`, with what else the task stores in it."""
         return checkpoint

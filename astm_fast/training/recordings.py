@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from astm_fast import distributed
 from astm_fast.checkpoint import Checkpoint
-from astm_fast.data.actions import BACKGROUND, frame_classes
+from astm_fast.data.actions import BACKGROUND, PHASES, frame_classes
 from astm_fast.data.clip import Clip
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
@@ -22,10 +22,11 @@ from astm_fast.data.pipeline.repaired_store import repaired
 from astm_fast.data.pipeline.windows import OVERLAP, WindowBatcher
 from astm_fast.data.store import ClipStore
 from astm_fast.evaluation.timelines import score_recordings
-from astm_fast.models.frame_head import add_frame_head
+from astm_fast.models.frame_head import add_frame_head, class_logits
 from astm_fast.models.registry import get_model_spec
 from astm_fast.runs import Framing
 from astm_fast.runs.familiarity import Posture
+from astm_fast.runs.tasks import timed_action
 from astm_fast.training.calibration import fit_posture
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.monitor import Monitor
@@ -38,7 +39,7 @@ from astm_fast.training.step import Loss
 # These numbers were chosen on held-out training subjects of UTKinect, but for those on large data.
 # A window holds this many actions of the median length, so that each is seen with what surrounds it.
 _ACTIONS_A_WINDOW, _SHORTEST_WINDOW = 3, 24
-# It holds at most this many of the briefest class, or resizing would lose them.
+# It holds at most this many of the briefest class, or a rare fall would drown among long walks.
 _BRIEF_A_WINDOW = 10
 # The model takes at least so many frames, and enough that its blocks leave so many steps.
 _FRAMES, _STEPS = 32, 16
@@ -51,15 +52,26 @@ _MANY_ACTIONS, _WIDE_PRESET = 2_000, "shallow"
 # A model sees this many windows times the root of the number of actions, and the data at least so often.
 _WINDOWS_SEEN, _LEAST_EPOCHS = 1_500, 4
 # Most false actions are doubtful ones.
-_CONFIDENCE = 0.6
+_CONFIDENCE = 0.4
+# A frame's weight in the loss falls with this power of its stretch's length, since brief actions count too.
+_EVENING = 0.75
+# The least spread of a class's lengths, so that a few alike do not rule out another tempo. A judgement.
+_LEAST_SPREAD = 0.25
+# A normal distribution's standard deviation is so many times its median absolute deviation.
+_NORMAL_DEVIATIONS = 1.48
 # The actions that the camera and the sides are judged by: so many of each class, up to so many frames.
 _SAMPLED_ACTIONS, _SAMPLED_FRAMES = 40, 300
 # The posture is fitted to at most so many windows of each class, and of the background. A judgement.
 _SAMPLED_WINDOWS = 200
 
 
+@dataclass(frozen=True)
 class RecordingExperiment(Experiment):
+    """`begun_with` is the framing of the run that it resumes, whose models may know no phases."""
+
     noun, unit = "recordings", "window"
+
+    begun_with: Framing | None = None
 
     @staticmethod
     def why_unsuitable(asked: Settings, classes: int) -> str | None:
@@ -91,7 +103,8 @@ class RecordingExperiment(Experiment):
             plan.decided["companions"] = NO_COMPANIONS
             plan.choices.append("no companions, which are for cut clips")
         suitable = min(
-            _ACTIONS_A_WINDOW * float(np.median(lengths)), _BRIEF_A_WINDOW * _briefest_class(store, train)
+            _ACTIONS_A_WINDOW * timed_action(float(np.median(lengths)), store.frame_rate(train)),
+            _BRIEF_A_WINDOW * float(_typical_lengths(store, train).min()),
         )
         plan.decide("window", window := asked.window or max(round(suitable), _SHORTEST_WINDOW))
         plan.decide("frames", min(_frames_for(plan.settings), window))
@@ -113,6 +126,10 @@ class RecordingExperiment(Experiment):
         return [*self.store.classes, BACKGROUND]
 
     @property
+    def phases(self) -> bool:
+        return not self.begun_with or self.begun_with.phases > 1
+
+    @property
     def window(self) -> int:
         assert self.settings.window, "`make_plan` decides it"
         return self.settings.window
@@ -120,7 +137,7 @@ class RecordingExperiment(Experiment):
     def items(self, split: str, streams: str, augmented: bool) -> tuple[Batcher, np.ndarray]:
         where = self.store, self.splits[split], self.window, self.frame_rate
         batcher = WindowBatcher(
-            *where, self.preprocessing, streams, self.augmentation(augmented), self.device
+            *where, self.preprocessing, streams, self.augmentation(augmented), self.device, self.phases
         )
         return batcher, np.arange(0, len(batcher.labels), 1 if augmented else OVERLAP)
 
@@ -128,10 +145,14 @@ class RecordingExperiment(Experiment):
         return action_lengths(self.store, self.splits["train"])
 
     def set_head(self, model: nn.Module) -> None:
-        add_frame_head(model, self.preprocessing.frames)
+        add_frame_head(model, self.preprocessing.frames, PHASES if self.phases else 1)
 
     def described(self, checkpoint: Checkpoint) -> Checkpoint:
-        return replace(checkpoint, framing=choose_framing(self.store, self.splits["train"], self.window))
+        framing = self.begun_with or choose_framing(self.store, self.splits["train"], self.window)
+        return replace(checkpoint, framing=framing)
+
+    def continuing(self, saved: Checkpoint) -> Experiment:
+        return replace(self, begun_with=saved.framing)
 
     def calibrated(self, checkpoint: Checkpoint) -> Checkpoint:
         return replace(checkpoint, posture=distributed.on_main(self._fit_posture))
@@ -149,10 +170,10 @@ class RecordingExperiment(Experiment):
 
     def training_loss(self) -> Loss:
         if self.loss is not None:
-            return self.loss
-        return FrameLoss(
-            len(self.store.classes), self.settings.background_weight, self.settings.label_smoothing
-        )
+            return PhaseLoss(self.loss) if self.phases else self.loss
+        phases, evening = (PHASES, _EVENING) if self.phases else (1, 0)
+        weight, smoothing = self.settings.background_weight, self.settings.label_smoothing
+        return FrameLoss(len(self.store.classes) * phases, weight, smoothing, evening)
 
     def summary(self, checkpoint: Checkpoint, split: str, copies: np.ndarray) -> dict[str, Any]:
         recordings = self.store, self.splits[split], self.device
@@ -170,23 +191,44 @@ class RecordingExperiment(Experiment):
 
 
 class FrameLoss(nn.Module):
-    """The cross-entropy of logits (N, classes + 1, T), whose last class, the background, has its own weight.
+    """The cross-entropy of logits (N, labels + 1, T), whose last label, the background, has its own weight.
 
-    It divides by the number of frames, not by their weights, so that the shares of several processes add up.
+    Within a window, the frames of a long stretch of one label weigh less, by the power `evening` of its
+    length. Every window weighs the same, so that the shares of several processes add up.
     """
 
     weights: Tensor
 
-    def __init__(self, classes: int, background_weight: float, label_smoothing: float) -> None:
+    def __init__(self, labels: int, background_weight: float, label_smoothing: float, evening: float) -> None:
         super().__init__()
-        self.register_buffer("weights", torch.tensor([1.0] * classes + [background_weight]))
-        self.label_smoothing = label_smoothing
+        self.register_buffer("weights", torch.tensor([1.0] * labels + [background_weight]))
+        self.label_smoothing, self.evening = label_smoothing, evening
 
     def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
         losses = F.cross_entropy(
             logits, labels, self.weights, reduction="none", label_smoothing=self.label_smoothing
         )
-        return losses.mean()
+        stretches = F.pad((labels[:, 1:] != labels[:, :-1]).cumsum(1), (1, 0))
+        lengths = (stretches[:, :, None] == stretches[:, None]).sum(2)
+        shares = (lengths + 1.0) ** -self.evening
+        return (losses * (shares / shares.mean(1, keepdim=True))).mean()
+
+
+class PhaseLoss(nn.Module):
+    """The user's loss `of_classes`, plus the cross-entropy of each frame's phase within its true class.
+
+    It takes logits (N, classes * phases + 1, T) and labels (N, T) that count phases. `of_classes` gets logits
+    (N, classes + 1, T) and labels that count classes, so it need not know of phases.
+    """
+
+    def __init__(self, of_classes: Loss) -> None:
+        super().__init__()
+        self.of_classes = of_classes
+
+    def forward(self, logits: Tensor, labels: Tensor) -> Tensor:
+        by_class, classes = class_logits(logits, PHASES), labels // PHASES
+        of_phases = by_class.gather(1, classes[:, None]) - logits.gather(1, labels[:, None])
+        return self.of_classes(by_class, classes) + of_phases.mean()
 
 
 def action_lengths(store: ClipStore, recordings: np.ndarray) -> np.ndarray:
@@ -239,21 +281,29 @@ def _frames_for(settings: Settings) -> int:
 
 def choose_framing(store: ClipStore, train: np.ndarray, window: int) -> Framing:
     """Rules for decoding that would keep nearly all of the training actions, and keep repeats apart."""
-    lengths = action_lengths(store, train)
-    quarter = float(np.median(lengths)) / 4
-    short = min(float(np.quantile(lengths, 0.1)), _briefest_class(store, train))
+    lengths, labels = action_lengths(store, train), _action_labels(store, train)
+    typical = _typical_lengths(store, train)
+    quarter = timed_action(float(np.median(lengths)), store.frame_rate(train)) / 4
+    short = min(float(np.quantile(lengths, 0.1)), float(typical.min()))
     shortest = max(int(min(0.6 * short, quarter)), 1)
     pauses = _pauses_between_repeats(store, train)
     bridge = int(min(quarter, np.quantile(pauses, 0.1) / 2) if pauses else quarter)
-    smoothing = shortest - 1 if shortest % 2 == 0 else shortest
-    return Framing(window, shortest, bridge, smoothing, _CONFIDENCE)
+    spread = _NORMAL_DEVIATIONS * float(np.median(np.abs(np.log(lengths / typical[labels]))))
+    return Framing(
+        window, shortest, bridge, 1, _CONFIDENCE, tuple(typical.tolist()), max(spread, _LEAST_SPREAD)
+    )
 
 
-def _briefest_class(store: ClipStore, recordings: np.ndarray) -> float:
-    """The median length of the class in which that is least. A rare fall must not drown among long walks."""
-    lengths, labels = action_lengths(store, recordings), store.occurrences(recordings)[1]
-    labels = labels[labels < len(store.classes)]
-    return min(float(np.median(lengths[labels == label])) for label in np.unique(labels))
+def _action_labels(store: ClipStore, recordings: np.ndarray) -> np.ndarray:
+    labels = store.occurrences(recordings)[1]
+    return labels[labels < len(store.classes)]
+
+
+def _typical_lengths(store: ClipStore, recordings: np.ndarray) -> np.ndarray:
+    """Each class's median length. One that does not occur has that of all actions."""
+    lengths, labels = action_lengths(store, recordings), _action_labels(store, recordings)
+    by_class = (lengths[labels == label] for label in range(len(store.classes)))
+    return np.array([np.median(own if len(own) else lengths) for own in by_class])
 
 
 def _pauses_between_repeats(store: ClipStore, recordings: np.ndarray) -> list[float]:

@@ -45,7 +45,8 @@ def resumed_experiment(run: Run, data: Data, experiment: Experiment, saved: Chec
     preprocessing = (saved or experiment).preprocessing
     if distributed.on_main(run.is_format_1):  # which knew no vertical
         preprocessing = replace(preprocessing, up=None, repair_version=1)
-    return replace(experiment, splits=splits, preprocessing=preprocessing)
+    experiment = replace(experiment, splits=splits, preprocessing=preprocessing)
+    return experiment.continuing(saved) if saved else experiment
 
 
 def _listed_splits(

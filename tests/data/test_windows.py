@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from astm_fast.data import Clip, ClipStore, load_clips
-from astm_fast.data.actions import Action, frame_classes
+from astm_fast.data.actions import Action, frame_classes, frame_labels
 from astm_fast.data.pipeline.augmentation import NO_AUGMENTATION
 from astm_fast.data.pipeline.model_input import preprocess
 from astm_fast.data.pipeline.preprocessing import Preprocessing, repair_clip
@@ -31,6 +31,11 @@ def test_the_shorter_of_two_actions_gets_their_common_frames():
     actions = [Action(3, 5, "b"), Action(1, 7, "a")]
     for order in (actions, actions[::-1]):
         assert frame_classes(order, 8, "ab").tolist() == [2, 0, 0, 1, 1, 0, 0, 2]
+
+
+def test_phases_are_thirds_but_an_edge_lasts_at_most_half_a_window():
+    actions = [Action(1, 4, "a"), Action(4, 10, "a"), Action(11, 20, "b")]
+    assert "".join(map(str, frame_labels(actions, 21, "ab", window=4))) == "601200112263344444556"
 
 
 @pytest.mark.parametrize("augmentation", [None, replace(NO_AUGMENTATION, min_crop=0.5, warp=0.8)])

@@ -10,6 +10,7 @@ import astm_fast
 from astm_fast.data import Clip
 from astm_fast.data.preprocessing import Preprocessing, preprocess
 from astm_fast.export import Pipeline, export, export_program, writing
+from astm_fast.export.network import Networks
 from astm_fast.inference import Recognizer
 from astm_fast.runs.familiarity import Likeness, Posture
 from astm_fast.runs.prototypes import Prototypes
@@ -182,22 +183,34 @@ def test_onnx_of_an_ensemble_of_every_model(tmp_path):
 def test_onnx_of_a_model_of_frames_takes_windows(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
-    model = Recognizer(replace(tiny.frame_checkpoint(), temperature=20.0), precision="bf16")
+    model = Recognizer(tiny.phase_checkpoint(), precision="bf16")
     assert export(model, tmp_path / "m.onnx") < 1e-4
     session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     metadata = {key: json.loads(it) for key, it in session.get_modelmeta().custom_metadata_map.items()}
     assert (metadata["classes"][-1], metadata["frame_rate"]) == ("(background)", 10)
+    assert (Rules(**metadata["rules"]), metadata["durations"]["typical"]) == (Rules(2, 1), [6, 9, 12, 15])
     assert session.get_inputs()[0].shape == ["batch", 1, 16, 20, "channels"]
     window = tiny.recording()[7:23]
-    probabilities, nobody = session.run(None, {"points": np.stack([window, 0 * window])[:, None]})[0]
-    found, expected = (
-        decode(probabilities, model.classes, Rules(**metadata["rules"])),
-        Recognizer(model.checkpoint).timeline(window),
-    )
-    assert expected and [(it.start, it.end, it.label) for it in found] == [
-        (it.start, it.end, it.label) for it in expected
-    ]
+    points = np.stack([window, 0 * window])[:, None]
+    (probabilities, nobody), (phases, _) = session.run(["probabilities", "phases"], {"points": points})
+    assert (probabilities.shape, phases.shape) == ((16, 5), (16, 4, 3))
+    np.testing.assert_allclose(phases.sum(-1), probabilities[:, :-1], atol=1e-6)
     assert np.isnan(nobody).all()
+
+
+def test_the_graph_and_the_rules_of_a_run_without_phases_give_its_timeline():
+    model, window = Recognizer(replace(tiny.frame_checkpoint(), temperature=20.0)), tiny.recording()[7:23]
+    probabilities, _, _ = Pipeline(model, all_outputs=True)(torch.from_numpy(window)[None, None])
+    found = decode(probabilities[0].numpy(), model.classes, model.task.sliding().rules)
+    expected = [(it.start, it.end, it.label) for it in model.timeline(window)]
+    assert expected and [(it.start, it.end, it.label) for it in found] == expected
+
+
+def test_the_network_of_a_run_with_phases_still_gives_logits_of_classes():
+    model = Recognizer(tiny.phase_checkpoint())
+    x = preprocess([model.read(body())], model.layout, model.preprocessing, "joint+joint_motion")
+    logits, _, by_phase = Networks(model)(x)
+    torch.testing.assert_close(logits.softmax(1)[:, 0], by_phase.softmax(1)[:, :3].sum(1))
 
 
 def test_torch_export(tmp_path):
@@ -241,7 +254,7 @@ def test_bad_requests(one_slot, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("make", [tiny.checkpoint, tiny.frame_checkpoint])
+@pytest.mark.parametrize("make", [tiny.checkpoint, tiny.frame_checkpoint, tiny.phase_checkpoint])
 def test_an_astm_file_answers_as_its_run_and_is_not_exported_again(make, tmp_path):
     recognizer = Recognizer(make())
     assert export(recognizer, tmp_path / "m.astm") < 1e-4

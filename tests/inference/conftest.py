@@ -24,6 +24,11 @@ def of_frames():
     return Recognizer(tiny.frame_checkpoint())
 
 
-@pytest.fixture(params=["of_clips", "of_frames"])
+@pytest.fixture(scope="session")
+def of_phases():
+    return Recognizer(tiny.phase_checkpoint())
+
+
+@pytest.fixture(params=["of_clips", "of_frames", "of_phases"])
 def either(request):
     return request.getfixturevalue(request.param)

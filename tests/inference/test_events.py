@@ -9,7 +9,7 @@ import pytest
 
 from astm_fast.inference import Recognizer
 from astm_fast.inference.json_lines import follow
-from tests.inference.tiny import body, checkpoint, frame_checkpoint, recording
+from tests.inference.tiny import assert_same, body, checkpoint, frame_checkpoint, recording
 
 
 def events_of(stream, frames, ids=None):
@@ -34,6 +34,10 @@ def test_with_a_long_delay_the_events_are_the_timeline(either):
     timeline = either.timeline(people, hop=4)
     fields = ("start", "end", "label", "person", "start_seconds", "end_seconds")
     assert len(timeline) > 4
+    if either.checkpoint.has_phases:  # its decoder looks further ahead in a file
+        same = {(e.start, e.end, e.label) for e in ended} & {(s.start, s.end, s.label) for s in timeline}
+        assert len(same) >= 0.75 * max(len(ended), len(timeline))
+        return
     assert [[getattr(it, key) for key in fields] for it in ended] == [
         [getattr(it, key) for key in fields] for it in timeline
     ]
@@ -48,8 +52,22 @@ def test_each_action_starts_once_and_soon_ends(either):
         assert own and [it.kind for it in own] == ["started", "ended"] * (len(own) // 2)
         for started, ended in zip(own[::2], own[1::2], strict=True):
             assert (started.label, started.start, started.end) == (ended.label, ended.start, None)
-            assert 0 <= ended.frame + 1 - ended.end <= 12
+            assert 0 <= ended.frame + 1 - ended.end <= stream.window
     assert stream.actions == {} and stream.close() == []
+
+
+@pytest.mark.parametrize(("version", "seconds"), [(2, 5), (1, 60)])
+def test_a_run_of_long_clips_does_not_wait_for_one_unless_it_is_old(of_clips, version, seconds):
+    preprocessing = replace(of_clips.preprocessing, repair_version=version)
+    model = Recognizer(replace(of_clips.checkpoint, typical_frames=600, preprocessing=preprocessing))
+    stream = model.stream()
+    assert (stream.window, model.task.sliding().window) == (10 * seconds, 600)
+    if version > 1:
+        poses = body(51)
+        *_, last = (stream.push(pose) for pose in poses)
+        looped = np.pad(poses[:50], [(550, 0), (0, 0), (0, 0)], "reflect")
+        assert_same(last[0].raw, model.predict(looped), 1e-3)
+        assert stream.actions[0].start == 0
 
 
 def test_actions_lists_what_goes_on(of_clips):

@@ -159,8 +159,9 @@ def test_a_model_of_ones_own_is_explained_by_what_it_reads():
 
 
 @pytest.mark.filterwarnings("ignore:the clip has 60 frames")
-def test_a_run_on_recordings_explains_each_action_that_it_finds(of_frames):
-    points = tiny.recording()
+@pytest.mark.parametrize("kind", ["of_frames", "of_phases"])
+def test_a_run_on_recordings_explains_each_action_that_it_finds(kind, request):
+    points, of_frames = tiny.recording(), request.getfixturevalue(kind)
     actions = of_frames.timeline(points)
     assert actions
     for action in actions:
@@ -169,7 +170,8 @@ def test_a_run_on_recordings_explains_each_action_that_it_finds(of_frames):
         assert why.explained.tolist() == list(range(action.start, action.end))
         assert not np.delete(why.frames, why.explained).any()
     why = of_frames.explain(points, action=max(actions, key=lambda action: action.end - action.start))
-    assert why.lead > 0 and why.joints.any() and why.frames.any()
+    assert why.joints.any() and why.frames.any()
+    assert why.lead > 0 or kind == "of_phases"  # there, the phases' order and the lengths have a say too
     (label, first), (other, second) = of_frames.predict(points).top(2)
     assert of_frames.explain(points, other).lead == pytest.approx(np.log(first / second), abs=0.05)
     assert of_frames.explain(points, "(background)").label == label

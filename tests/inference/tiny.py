@@ -59,18 +59,23 @@ def sure(checkpoint):
     return replace(checkpoint, temperature=0.02, frame_rate=10.0)
 
 
-def frame_checkpoint(**preprocessing):
+def frame_checkpoint(durations=(), **preprocessing):
     """With a class for each frame: four actions and the background."""
     run = checkpoint(trim=False, crop=1.0, **preprocessing)
     model = run.members[0].model
-    add_frame_head(model, run.preprocessing.frames)
+    framing = Framing(16, shortest=2, bridge=1, smoothing=3, durations=durations)
+    add_frame_head(model, run.preprocessing.frames, framing.phases)
     randomise(model.head)
     windows = torch.from_numpy(recording()).reshape(4, 1, 15, 20, 3)
     x = preprocess_reference(windows, run.layout, run.preprocessing, run.members[0].streams)
     with torch.no_grad():
         model.head.classifier.bias -= model(x).mean((0, 2))
-    framing = Framing(16, shortest=2, bridge=1, smoothing=3)
     return replace(sure(run), classes=[*CLASSES[:-1], BACKGROUND], framing=framing)
+
+
+def phase_checkpoint():
+    """As `frame_checkpoint`, but it tells each action's phases apart, as a run that is trained now does."""
+    return replace(frame_checkpoint(durations=(6, 9, 12, 15)), temperature=1.0)
 
 
 def recording(seed=0):

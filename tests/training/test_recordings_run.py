@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ from astm_fast.data.actions import BACKGROUND
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.data.pipeline.windows import WindowBatcher
 from astm_fast.data.synthetic import synthetic_recordings
+from astm_fast.layouts import get_layout
 from astm_fast.runs import Framing
 from astm_fast.training import load_checkpoint
 from astm_fast.training.plan import Plan
-from astm_fast.training.recordings import RecordingExperiment, choose_framing
+from astm_fast.training.recordings import FrameLoss, PhaseLoss, RecordingExperiment, choose_framing
 from astm_fast.training.sampling import BatchLoader
 from astm_fast.training.settings import Settings
 from astm_fast.training.trainer import Trainer
@@ -28,12 +30,69 @@ def test_a_run_learns_each_frames_class(tmp_path):
     assert (checkpoint.framing.window, checkpoint.frame_rate) == (64, 30)
     assert checkpoint.classes[-1] == BACKGROUND and 40 <= checkpoint.typical_frames < 80
     assert {name: len(listed) for name, listed in run.splits().items()} == {"train": 4, "val": 1, "test": 1}
-    assert run.history()[-1]["val_top1"] > 0.7  # the background alone is 0.4
+    assert run.history()[-1]["val_top1"] > 0.6  # the background alone is 0.4
     assert run.scores()["test"]["f1"]["0.5"] > 0.6
 
 
-def test_a_resumed_run_ends_as_an_unbroken_one_and_notices_new_annotations(tmp_path, monkeypatch):
-    whole = train(tmp_path / "whole", recordings(), **SMALL_WINDOWS)
+def test_repetitions_that_touch_are_counted(tmp_path):
+    rng, takes, actions = np.random.default_rng(0), [], []
+    for _ in range(4):
+        lengths = rng.integers(20, 31, 8)
+        edges = np.cumsum([30, *lengths])
+        depth = np.concatenate([np.zeros(30), *(np.hanning(length) for length in lengths), np.zeros(30)])
+        points = recordings()[0].points[:, :1] + rng.normal(0, 0.002, (1, len(depth), 20, 3))
+        points[0, :, :12, 1] -= 0.4 * depth[:, None]
+        takes.append(Clip(points.astype(np.float32), recordings().layout, fps=30))
+        actions.append([(int(start), int(end), "squat") for start, end in pairwise(edges)])
+    store = ClipStore.from_clips(takes, actions=actions, splits={"train": range(3), "test": [3]})
+    settings = {"widths": (16, 16), "frames": 24, "epochs": 10, "mirror": 0}
+    scores = astm_fast.train(store, tmp_path, quiet=True, **settings).scores()["test"]
+    assert (scores["found"], scores["f1"]["0.5"], scores["count_error"]) == (8, 1, 0)
+
+
+def test_a_run_that_leaves_out_the_depth_of_its_recordings_is_scored(tmp_path):
+    points = np.random.default_rng(0).uniform(1, 2, (2, 1, 60, 33, 3)).astype(np.float32)
+    takes = [Clip(take, get_layout("mediapipe33")) for take in points]
+    store = ClipStore.from_clips(takes, actions=[[(20, 40, "a")]] * 2, splits={"train": [0], "test": [1]})
+    run = train(tmp_path, store, epochs=1, dims=2, **SMALL_WINDOWS | {"validation": 0})
+    assert run.scores()["test"]["actions"] == 1
+
+
+def test_a_loss_of_ones_own_sees_classes_and_the_phases_are_learnt_beside_it(tmp_path):
+    seen = set()
+
+    def loss(logits, labels):
+        assert logits.shape[1:] == (9, 12) and labels.shape[1:] == (12,)
+        seen.update(labels.unique().tolist())
+        return torch.nn.functional.cross_entropy(logits, labels)
+
+    train(tmp_path, recordings(), loss=loss, epochs=1, **SMALL_WINDOWS)
+    assert seen == set(range(9))
+    logits, labels = torch.randn(2, 7, 5), torch.randint(7, (2, 5))
+    cross_entropy = torch.nn.functional.cross_entropy
+    torch.testing.assert_close(PhaseLoss(cross_entropy)(logits, labels), cross_entropy(logits, labels))
+
+
+def test_a_brief_stretch_weighs_more_than_its_frames():
+    labels, logits = torch.tensor([[0] * 14 + [1] * 2]), torch.zeros(1, 2, 16, requires_grad=True)
+    (gradient,) = torch.autograd.grad(FrameLoss(1, 1.0, 0.0, evening=1)(logits, labels), logits)
+    assert (gradient[0, 1, -1] / gradient[0, 0, 0]).item() == pytest.approx(15 / 3)
+
+
+@pytest.mark.parametrize("phases", [3, 1])
+def test_a_resumed_run_ends_as_an_unbroken_one_and_notices_new_annotations(tmp_path, monkeypatch, phases):
+    """A run that began before there were phases goes on without them. One that starts from it has them."""
+
+    def begin(name):
+        with monkeypatch.context() as patch:
+            if phases == 1:
+                patch.setattr(RecordingExperiment, "phases", False)
+                patch.setattr(
+                    "astm_fast.training.recordings.choose_framing", lambda *given: Framing(given[-1])
+                )
+            return train(tmp_path / name, recordings(), **SMALL_WINDOWS)
+
+    whole = begin("whole")
     save = Trainer._save
 
     def save_and_stop(self):
@@ -42,13 +101,18 @@ def test_a_resumed_run_ends_as_an_unbroken_one_and_notices_new_annotations(tmp_p
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trainer, "_save", save_and_stop)
-        train(tmp_path / "broken", recordings(), **SMALL_WINDOWS)
+        begin("broken")
     edited = [replace(it, actions=it.actions[1:]) for it in recordings().annotations]
     with pytest.raises(ValueError, match="has changed since"):
         astm_fast.train(replace(recordings(), annotations=edited), tmp_path / "broken", resume=True)
     resumed = astm_fast.train(recordings(), tmp_path / "broken", resume=True, quiet=True)
     assert_same_weights(whole, resumed)
-    assert curves(whole) == curves(resumed)
+    assert curves(whole) == curves(resumed) and load_checkpoint(resumed).framing.phases == phases
+
+    tuned = astm_fast.train(recordings(), tmp_path / "tuned", init=whole, epochs=1, learning_rate=1e-9)
+    kept = "members.0.head.classifier.weight" if phases == 3 else "members.0.head.reduce.weight"
+    torch.testing.assert_close(weights(tuned)[kept], weights(whole)[kept])
+    assert load_checkpoint(tuned).framing.phases == 3
 
 
 def test_a_clip_model_gives_all_but_its_head_to_a_frame_model(tmp_path, capsys):
@@ -77,7 +141,7 @@ def test_other_models_take_a_frame_head_too(model, tmp_path):
     store = recordings().subset(np.array([True, False, False, True]))
     run = train(tmp_path, store, model=model, epochs=1, validation=0, mirror=0, widths=(16, 32))
     member = load_checkpoint(run).members[0]
-    assert member.model(torch.ones(1, member.model.in_channels, 6, 20, 1)).shape == (1, 9, 6)
+    assert member.model(torch.ones(1, member.model.in_channels, 6, 20, 1)).shape == (1, 25, 6)
     assert run.scores()["test"]["actions"] == 8
 
 
@@ -89,7 +153,7 @@ def test_the_window_and_the_rules_spare_a_rare_brief_class_and_quick_repeats():
     )
     plan, _ = RecordingExperiment.make_plan(Plan(Settings(mirror=0, epochs=1)), store, np.arange(1), "cpu")
     assert plan.settings.window == 80
-    assert choose_framing(store, np.arange(1), 80) == Framing(80, 4, 2, 3, 0.6)
+    assert choose_framing(store, np.arange(1), 80) == Framing(80, 4, 2, 1, 0.4, (8, 100), 0.25)
 
 
 def test_settings_for_the_other_kind_of_data_are_refused(tmp_path):

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from astm_fast.bindings.features import WINDOW_FIELDS
-from astm_fast.data.actions import frame_classes
+from astm_fast.data.actions import PHASES, frame_labels
 from astm_fast.data.pipeline.augmentation import Augmentation
 from astm_fast.data.pipeline.batches import Batcher
 from astm_fast.data.pipeline.preprocessing import Preprocessing
@@ -23,12 +23,13 @@ _SPANS_A_PIECE = 2 * OVERLAP
 class WindowBatcher(Batcher):
     """A `Batcher` whose items are overlapping spans of the `recordings` (R,) of `store`.
 
-    `labelled` gives each span's classes as (N, T), with the background after the store's classes. Spans reach
-    half their length beyond either end of a recording, where nobody is seen, as at the start of a stream.
+    `labelled` gives each span's `frame_labels` as (N, T), and `labels` are the classes of their middles.
+    Spans reach half their length past a recording's ends, where nobody is seen, as at the start of a stream.
 
     Args:
         window: the frames that the model sees at once. Augmentation crops spans to that length on average.
         frame_rate: that of `window`. In a recording at another rate, a window lasts as long.
+        phases: whether the labels tell an action's phases apart.
     """
 
     def __init__(
@@ -41,13 +42,15 @@ class WindowBatcher(Batcher):
         streams: Streams,
         augmentation: Augmentation | None = None,
         device: torch.device | str = "cpu",
+        phases: bool = False,
     ) -> None:
         mean_crop = (1 + augmentation.min_crop) / 2 if augmentation else 1
         lengths = window / mean_crop / store.pace(frame_rate)
         self._pieces, self._spans = _cut(store, recordings, lengths.round().clip(min=2).astype(np.int64))
         super().__init__(store, preprocessing, streams, augmentation, device=device)
 
-        edges, classes = _label_runs(store, self._pieces)
+        edges, labels = _label_runs(store, self._pieces, window / store.pace(frame_rate))
+        classes = labels // PHASES
         piece, start, length = self._spans.T
         piece_frames = self._pieces[:, 2] - self._pieces[:, 1]
         firsts = (np.cumsum(piece_frames) - piece_frames)[piece] + start
@@ -58,7 +61,7 @@ class WindowBatcher(Batcher):
         self.idle = (first_run == last_run) & (self.labels == len(store.classes))
         home = self._points.device
         self._firsts, self._edges, self._classes = (
-            torch.from_numpy(it).to(home) for it in (firsts, edges, classes)
+            torch.from_numpy(it).to(home) for it in (firsts, edges, labels if phases else classes)
         )
 
     def _source(self, raw: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -109,15 +112,15 @@ def _cut(store: ClipStore, recordings: np.ndarray, lengths: np.ndarray) -> tuple
     return np.array(pieces, np.int64).reshape(-1, 3), np.concatenate(spans)
 
 
-def _label_runs(store: ClipStore, pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """With the pieces laid end to end: the frame at which each run of one class begins, and that class."""
+def _label_runs(store: ClipStore, pieces: np.ndarray, windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With the pieces laid end to end: the frame at which each run of one label begins, and that label."""
     assert store.annotations is not None
-    background, offset, current = len(store.classes), 0, None
+    background, offset, current = len(store.classes) * PHASES, 0, None
     edges, classes = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
     for recording, start, end in pieces.tolist():
         if recording != current:
             actions, current = store.annotations[recording].actions, recording
-            whole = frame_classes(actions, store.frames[recording], store.classes)
+            whole = frame_labels(actions, store.frames[recording], store.classes, windows[recording])
         beyond = max(-start, 0), max(end - len(whole), 0)
         labels = np.pad(whole[max(start, 0) : end], beyond, constant_values=background)
         begins = np.flatnonzero(np.diff(labels, prepend=-1))
