@@ -1,6 +1,6 @@
 """`astm-fast predict`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields, replace
 from functools import cache, partial
 from pathlib import Path
@@ -36,7 +36,7 @@ from astm_fast.cli.predict_video import (
     keypoint_files,
     reading_of,
 )
-from astm_fast.cli.rows import Row, describe, print_csv, print_json, print_text
+from astm_fast.cli.rows import TOTAL_FIELDS, Row, describe, print_csv, print_json, print_text, totals
 from astm_fast.cli.video_options import EstimatorOption, MaxPeopleOption, PoseModelOption
 
 if TYPE_CHECKING:
@@ -64,6 +64,9 @@ def predict(
         Option(
             "--timeline", help="Find the actions in long recordings. A run trained on such does so anyway."
         ),
+    ] = False,
+    summary: Annotated[
+        bool, Option("--summary", help="In place of a timeline's actions, give each class's count and time.")
     ] = False,
     events: Annotated[
         bool, Option("--events", help="With -, print only when an action starts or ends.")
@@ -105,10 +108,10 @@ def predict(
     check_explain_flags(explain, against, files, live)
     if as_json and as_csv:
         raise ValueError("give --json or --csv, not both")
-    if live and (len(files) > 1 or timeline or as_csv):
+    if live and (len(files) > 1 or timeline or summary or as_csv):
         source = "-" if camera is None else "--camera"
         raise ValueError(
-            f"{source} stands alone, without other files, --timeline or --csv; it prints JSON lines"
+            f"{source} stands alone, with no other file, --timeline, --summary or --csv; it prints JSON lines"
         )
     if live and format:
         raise ValueError("--format is for files; a live stream has a frame a line, as JSON")
@@ -121,7 +124,7 @@ def predict(
 
     import_models(imports)
     recognizer = Recognizer.load(run, device, precision)
-    timeline = timeline or recognizer.task.per_frame
+    timeline = timeline or summary or recognizer.task.per_frame
     if (live or timeline) and crops > 1:
         raise ValueError("--crops is for whole clips; windows overlap already")
     if not (live or timeline) and (window, hop, together) != (None, None, None):
@@ -147,18 +150,26 @@ def predict(
     if explain:
         clips = only_clip(clips, files[0])
     rows: Iterable[Row]
+    printed: Iterable[Row]
+    header: Sequence[str] = ()
     if timeline:
-        rows = (row for clip in clips for row in _segments(recognizer, clip, windows))
+        timelines = ((clip.name, _segments(recognizer, clip, windows)) for clip in clips)
+        rows = (row for _, actions in timelines for row in actions)
+        header = ["file", *(field.name for field in fields(Segment))]
     else:
         rows = _classify(recognizer, clips, crops, top, min_familiarity)
-    if overlay or explain:
-        rows = list(rows)
-    if as_json:
-        print_json(rows)
-    elif as_csv:
-        print_csv(rows, ["file", *(field.name for field in fields(Segment))] if timeline else ())
+    if summary:
+        found = list(timelines)
+        rows, header = [row for _, actions in found for row in actions], TOTAL_FIELDS
+        printed = [row for file, actions in found for row in totals(file, recognizer.classes, actions)]
     else:
-        print_text(rows)
+        printed = rows = list(rows) if overlay or explain else rows
+    if as_json:
+        print_json(printed)
+    elif as_csv:
+        print_csv(printed, header)
+    else:
+        print_text(printed)
     refuse(faults)
     if overlay:
         draw_overlay(files[0], poses, rows, overlay)

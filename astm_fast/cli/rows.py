@@ -1,7 +1,8 @@
-"""The answers of `astm-fast predict`, a row for each clip or action, as text, JSON or CSV."""
+"""The answers of `astm-fast predict`, a row for each clip, action or class, as text, JSON or CSV."""
 
 import csv
 import json
+import math
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from astm_fast.inference import Prediction
 
 Row = dict[str, Any]
+TOTAL_FIELDS = ("file", "label", "count", "frames", "seconds")
 
 
 def describe(prediction: "Prediction", top: int) -> Row:
@@ -26,13 +28,26 @@ def describe(prediction: "Prediction", top: int) -> Row:
     }
 
 
+def totals(file: str, classes: Sequence[str], actions: Sequence[Row]) -> list[Row]:
+    """A row of `TOTAL_FIELDS` for each class. The seconds are None if the `actions` have none."""
+    timed = all(action["start_seconds"] is not None for action in actions)
+    rows = []
+    for label in classes:
+        own = [action for action in actions if action["label"] == label]
+        frames = sum(action["end"] - action["start"] for action in own)
+        seconds = math.fsum(one["end_seconds"] - one["start_seconds"] for one in own) if timed else None
+        rows.append(dict(zip(TOTAL_FIELDS, (file, label, len(own), frames, seconds), strict=True)))
+    return rows
+
+
 def print_json(rows: Iterable[Row]) -> None:
     typer.echo(json.dumps(list(rows), indent=2))
 
 
 def print_text(rows: Iterable[Row]) -> None:
     for row in rows:
-        typer.echo(f"{row['file']}: {_prediction_text(row) if 'top' in row else action_text(row)}")
+        text = _prediction_text if "top" in row else _total_text if "count" in row else action_text
+        typer.echo(f"{row['file']}: {text(row)}")
 
 
 def print_csv(rows: Iterable[Row], header: Sequence[str] = ()) -> None:
@@ -59,6 +74,14 @@ def span_text(row: Row) -> str:
     if row["start_seconds"] is not None:
         when += f" ({row['start_seconds']:.2f} to {row['end_seconds']:.2f} s)"
     return when
+
+
+def _total_text(row: Row) -> str:
+    if not row["count"]:
+        return f"{row['label']}: 0 times"
+    times = "once" if row["count"] == 1 else f"{row['count']} times"
+    seconds = "" if row["seconds"] is None else f" ({row['seconds']:.2f} s)"
+    return f"{row['label']}: {times}, {row['frames']} frames{seconds}"
 
 
 def _prediction_text(row: Row) -> str:

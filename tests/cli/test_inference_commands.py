@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from typer.testing import CliRunner
 from astm_fast.checkpoint import save_checkpoint
 from astm_fast.cli import app
 from astm_fast.inference import Recognizer
-from tests.inference.tiny import body, checkpoint, frame_checkpoint, recording, sure
+from tests.inference.tiny import body, checkpoint, frame_checkpoint, phase_checkpoint, recording, sure
 from tests.training.tiny import train, write_folder
 
 
@@ -88,6 +89,29 @@ def test_timeline():
     assert run_command(*arguments, "--csv").stdout.splitlines()[0] == ",".join(rows[0])
     when = f"frames 0 to {expected[0].end} (0.00 to {expected[0].end / 20:.2f} s)"
     assert run_command(*arguments).stdout.startswith(f"clips/deeper/b.npy: person 0, {when}: ")
+
+
+def test_a_summary_counts_and_times_each_class():
+    run = save_checkpoint(phase_checkpoint(), "run")
+    np.save("long.npy", recording())
+    recognizer = Recognizer.load(run)
+    arguments, found = (
+        ("predict", run, "long.npy", "--timeline", "--summary"),
+        recognizer.timeline("long.npy"),
+    )
+    rows = json.loads(run_command(*arguments, "--json").stdout)
+    assert [row["label"] for row in rows] == recognizer.classes and len(found) > 1
+    for row, line in zip(rows, run_command(*arguments).stdout.splitlines(), strict=True):
+        lengths = [action.end - action.start for action in found if action.label == row["label"]]
+        assert (row["file"], row["count"], row["frames"]) == ("long.npy", len(lengths), sum(lengths))
+        assert row["seconds"] == pytest.approx(sum(lengths) / 10)
+        assert line.endswith(f", {sum(lengths)} frames ({row['seconds']:.2f} s)" if lengths else ": 0 times")
+    header, _, formula, *_ = run_command(*arguments, "--csv").stdout.splitlines()
+    assert header == "file,label,count,frames,seconds" and formula.startswith("long.npy,'=1+1,")
+
+    run = save_checkpoint(replace(phase_checkpoint(), frame_rate=None), "untimed")
+    rows = json.loads(run_command("predict", run, "long.npy", "--summary", "--json").stdout)
+    assert {row["seconds"] for row in rows} == {None}
 
 
 def test_a_run_of_recordings_gives_a_timeline_unasked():
