@@ -34,8 +34,11 @@ from astm_fast.runs.windows import (
 
 # The numbers below were chosen on UTKinect's training subjects, some of whom were held out for it.
 # A model of cut clips has no background class. Its evidence for an action, the probability times the
-# familiarity, must beat this. Raised to the power, a few sure windows outvote many that fit badly.
-_LEAST_EVIDENCE, _POWER = 0.65, 4
+# familiarity, must lie this share of the way from chance to 1. Raised to the power, a few sure windows
+# outvote many that fit badly.
+_ABOVE_CHANCE, _POWER = 1 / 3, 4
+# Runs up to format 3 are surer of themselves, and their evidence must beat this.
+_OLD_LEAST_EVIDENCE = 0.65
 # So many windows end within one typical action: live, and in a timeline from a model of cut clips.
 _LIVE_HOPS, _TIMELINE_HOPS = 8, 4
 # A live stream waits for this share of a typical action, with a model of cut clips and of frames.
@@ -211,6 +214,16 @@ class ClipTask(Task):
 
     per_frame = False
 
+    @property
+    def _is_old(self) -> bool:
+        """Whether it is of format 3 or earlier, and must answer as it did then."""
+        return self.preprocessing.repair_version == 1
+
+    @property
+    def _least_evidence(self) -> float:
+        chance = 1 / max(len(self.actions), 2)
+        return _OLD_LEAST_EVIDENCE if self._is_old else chance + _ABOVE_CHANCE * (1 - chance)
+
     def classify(self, score: Scorer, clips: Sequence[Clip], crops: int) -> list[Prediction]:
         repaired = [repair_clip(clip, self.layout, self.preprocessing) for clip in clips]
         try:
@@ -223,7 +236,7 @@ class ClipTask(Task):
         votes: list[Vote | None] = [None] * len(excerpts)
         clips = [clip._replace(points=_looped(clip.points, sliding.loops)) for clip in repaired.values()]
         for i, prediction in zip(repaired, self._predict(score, clips), strict=True):
-            evidence = np.full(len(self.actions) + 1, _LEAST_EVIDENCE)
+            evidence = np.full(len(self.actions) + 1, self._least_evidence)
             # Or a limit below the usual one would let in nothing that could beat the background.
             weight = 1 - (1 - prediction.familiarity) * min(self.min_familiarity / KNOWN, 1)
             evidence[:-1] = prediction.probabilities * weight if prediction.known else 0
@@ -255,12 +268,9 @@ class ClipTask(Task):
         Its training clips were each repaired alone, so the windows have no margin. A stream cannot wait for
         a long action, so it plays the last few seconds over and over; runs up to format 3 do wait.
         """
-        prompt_run = live and not window and self.preprocessing.repair_version > 1
-        loops = (
-            round(self.typical_frames / timed_action(self.typical_frames, self.frame_rate))
-            if prompt_run
-            else 1
-        )
+        loops = 1
+        if live and not (window or self._is_old):
+            loops = round(self.typical_frames / timed_action(self.typical_frames, self.frame_rate))
         window = window or _frames(self.typical_frames * pace / loops)
         hop = hop or max(window // (_LIVE_HOPS if live else _TIMELINE_HOPS), 1)
         strides = [Stride(window, hop, window)]

@@ -32,12 +32,14 @@ def assert_decodes_to(found, votes, model, shortest, bridge):
     assert [it.confidence for it in found] == pytest.approx([it.confidence for it in expected], abs=2e-3)
 
 
-@pytest.mark.parametrize(("window", "hop"), [(8, 2), (16, 8)])
-def test_windows_of_three_lengths_vote_with_a_model_of_clips(of_clips, window, hop):
+@pytest.mark.parametrize(("window", "hop", "version", "least"), [(8, 2, 2, 7 / 15), (16, 8, 1, 0.65)])
+def test_windows_of_three_lengths_vote_with_a_model_of_clips(of_clips, window, hop, version, least):
+    preprocessing = replace(of_clips.preprocessing, repair_version=version)
+    of_clips = Recognizer(replace(of_clips.checkpoint, preprocessing=preprocessing))
     votes = np.zeros((60, len(CLASSES) + 1))
     for length in (window // 2, window, 2 * window):
         for start in starts_of(60, length, length * hop // window):
-            evidence = np.append(of_clips.predict(RECORDING[start : start + length]).probabilities, 0.65)
+            evidence = np.append(of_clips.predict(RECORDING[start : start + length]).probabilities, least)
             votes[start : start + length] += np.hanning(length + 2)[1:-1, None] * evidence**4
     assert_decodes_to(
         of_clips.timeline(RECORDING, window, hop), votes, of_clips, window // 4, window // 4 - 1
