@@ -2,8 +2,9 @@
 
     python -m benchmarks.repetitions FOLDER
 
-FOLDER holds `counts.csv`, with the columns `file` and `count`, and those files in `recordings/`. The numbers
-in `astm_fast/repetitions` were chosen on the RepCount recordings at the even places of the sorted names.
+FOLDER holds `counts.csv`, with the columns `file` and `count`, and those files in `recordings/`, beside an
+`annotations.csv` with each repetition's `file`, `start` and `end`. The numbers in `astm_fast/repetitions`
+were chosen on the RepCount recordings at the even places of the sorted names.
 """
 
 import argparse
@@ -15,6 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from astm_fast.data import Clip, as_clip
+from astm_fast.evaluation.segment_metrics import match
+from astm_fast.inference.segments import Segment
 from astm_fast.repetitions import Repetition, RepetitionCounter, find_repetitions
 from astm_fast.repetitions.finder import USUAL_FPS, RepetitionFinder
 from astm_fast.repetitions.postures import main_joints
@@ -31,6 +34,12 @@ def frame_by_frame(clip: Clip) -> list[Repetition]:
     return [one for pose in clip.points[0] for one in counter.push(pose)] + counter.close()
 
 
+def f1(true: list[list[Segment]], found: list[list[Repetition]], iou: float, every: int) -> float:
+    segments = [[Segment(one.start * every, one.end * every, "") for one in theirs] for theirs in found]
+    matches = [index for pair in zip(true, segments, strict=True) for index in match(*pair, iou)]
+    return 2 * sum(index is not None for index in matches) / (len(matches) + sum(map(len, true)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -43,6 +52,10 @@ def main() -> None:
     options = parser.parse_args()
     with (options.folder / "counts.csv").open(encoding="utf-8") as file:
         rows = sorted(csv.DictReader(file), key=lambda row: row["file"])
+    spans: dict[str, list[Segment]] = {row["file"]: [] for row in rows}
+    with (options.folder / "recordings" / "annotations.csv").open(encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            spans[row["file"]].append(Segment(int(row["start"]), int(row["end"]), ""))
     clips = [as_clip(options.folder / "recordings" / row["file"]) for row in rows]
     clips = [
         replace(clip, points=clip.points[:, :: options.every], fps=USUAL_FPS / options.every)
@@ -50,7 +63,8 @@ def main() -> None:
     ]
     truth, frames = np.array([int(row["count"]) for row in rows]), sum(clip.points.shape[1] for clip in clips)
 
-    print("| | recordings | within one | exact | mean relative error |\n|---|---|--:|--:|--:|")
+    print("| | recordings | within one | exact | mean relative error | F1 at 0.25 | F1 at 0.5 |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     notes = []
     for name, count in {
         "files": find_repetitions,
@@ -63,7 +77,10 @@ def main() -> None:
         for half, chosen in {"even": np.s_[::2], "odd": np.s_[1::2], "all": np.s_[:]}.items():
             wrong, relative = errors[chosen], (errors / truth.clip(min=1))[chosen].mean()
             within_one, exact = np.mean(wrong <= 1), np.mean(wrong == 0)
-            print(f"| {name} | {half} | {within_one:.0%} | {exact:.0%} | {relative:.3f} |")
+            true = list(spans.values())[chosen]
+            loose, strict = (f1(true, found[chosen], iou, options.every) for iou in (0.25, 0.5))
+            counts = f"{within_one:.0%} | {exact:.0%} | {relative:.3f}"
+            print(f"| {name} | {half} | {counts} | {loose:.2f} | {strict:.2f} |")
     delays = np.array(
         [(one.frame + 1 - one.end) / (one.end - one.start) for theirs in found for one in theirs]
     )

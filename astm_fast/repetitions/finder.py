@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from astm_fast.repetitions.postures import MEDIAN_DELAY, Postures
 USUAL_FPS = 30.0
 # A repetition is nearly back at this share of its way out. A cosine then needs a sixth as long again.
 _NEARLY_BACK, _REST_OF_THE_WAY = 0.05, 1 / 6
+# Missed repetitions are looked for so many of a cycle's lengths before it, must go out and back by this share
+# of its way, and are smoothed over this share of its length. On half of the RepCount recordings, 2 to 8
+# lengths and 0.4 to 0.6 of the way do about as well.
+_LOOK_BACK, _LEAST_WAY, _SMOOTHING = 4, 0.5, 0.25
 # So many poses, frames of stretches and cycles are worked on at a time, to stay in the processor's cache.
 _POSES_AT_ONCE, _FRAMES_AT_ONCE, _CYCLES_AT_ONCE = 2048, 256, 64
 
@@ -96,8 +100,34 @@ class RepetitionFinder:
             chains.forget(after - self.history / 2)
             links += chains.add(Cycles(*(field[row : row + _CYCLES_AT_ONCE] for field in cycles)))
         links += chains.decide(math.inf if final else until)
-        # A doubtful cycle can wait for a second one until its own frames are gone.
-        return [self._measure(postures, link) for link in links if max(link.start, 0) >= postures.start]
+        found = []
+        for link in links:
+            # A doubtful cycle can wait for a second one until its own frames are gone.
+            if max(link.start, 0) >= postures.start:
+                while missed := self._missed_before(postures, link):
+                    found.append(self._measure(postures, missed))
+                found.append(self._measure(postures, link))
+        return found
+
+    def _missed_before(self, postures: Postures, link: Link) -> Link | None:
+        """The earliest uncounted movement like `link` in the pause before it.
+
+        A cut, a slip of the estimator or a shift of the body spoils a cycle's fit. But once `link` has shown
+        the exercise's direction, all other movement can be ignored.
+        """
+        length = link.end - link.start
+        first = max(link.start - _LOOK_BACK * length, self._last_end, postures.start)
+        if link.start - first < length / 2:
+            return None
+        frames, last = round(_SMOOTHING * length), min(link.end, postures.end)
+        way_out = -postures.along(link.direction[: postures.width], first, last, frames)
+        first += frames // 2
+        own = link.start - first
+        turn = _first_turn(way_out[: own + length // 4], _LEAST_WAY * np.ptp(way_out[own:]))
+        if turn is None or turn >= own:
+            return None
+        turn += first
+        return replace(link, start=turn - length // 2, end=min(turn + length // 2, link.start + length // 8))
 
     def _measure(self, postures: Postures, link: Link) -> Repetition:
         """A cycle's ends lie on a coarse grid, so they are found again, outwards from its turning point."""
@@ -118,6 +148,14 @@ class RepetitionFinder:
             distance=postures.distance(start, turn),
             frame=self._first + known - 1 if self._live else None,
         )
+
+
+def _first_turn(way_out: np.ndarray, height: float) -> int | None:
+    """Where `way_out` first turns after a rise and before a fall, each of more than `height`."""
+    has_risen = np.logical_or.accumulate(way_out - np.minimum.accumulate(way_out) > height)
+    tops = np.maximum.accumulate(np.where(has_risen, way_out, -np.inf))
+    has_fallen = tops - way_out > height
+    return int(tops[: has_fallen.argmax()].argmax()) if has_fallen.any() else None
 
 
 def _way_back(way_out: np.ndarray, length: int) -> int:

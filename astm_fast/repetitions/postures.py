@@ -100,10 +100,10 @@ class Postures:
         frames = np.maximum(np.diff(edges), 1).astype(np.float32)
         return np.asarray((sums[1:] - sums[:-1]).astype(np.float32) / frames[:, None])
 
-    def along(self, direction: np.ndarray, start: int, end: int) -> np.ndarray:
-        """Each of these frames' features, projected on a direction."""
+    def along(self, direction: np.ndarray, start: int, end: int, frames: int = 1) -> np.ndarray:
+        """The mean features of each run of `frames` from `start` to `end`, projected on a direction."""
         sums = self._sums[start - self.start : end + 1 - self.start, :-1] @ direction
-        return np.asarray(sums[1:] - sums[:-1])
+        return np.asarray(sums[frames:] - sums[:-frames]) / frames
 
     def distance(self, first: int, second: int) -> float:
         """The longest way of any joint between two frames, over the diagonal of the first pose's box."""

@@ -151,6 +151,23 @@ def test_damage_does_not_change_the_count(damage, count):
     )
 
 
+@both_ways
+@pytest.mark.parametrize("spoilt", [[0], [3], [2, 3]])
+def test_a_repetition_counts_though_the_estimator_slips_in_it(spoilt, count):
+    points, spans = workout(20, *[("left", 40)] * 7, 30)
+    for start, _ in (spans[index] for index in spoilt):
+        points[start + 20 :, 13:] += np.random.default_rng(start).normal(0, 0.5, (4, 2))
+    assert_found(count(filmed(points)), spans)
+
+
+@both_ways
+def test_a_slip_or_a_twitch_in_a_pause_is_no_repetition(count):
+    points, spans = workout(20, *[("left", 40)] * 3, 120, *[("left", 40)] * 3, 30)
+    points[160:200] += perform("left", 0.2 * pulse(40)) - BODY
+    points[180:, 13:] += np.random.default_rng(0).normal(0, 0.5, (4, 2))
+    assert_found(count(filmed(points)), spans)
+
+
 def test_a_movement_along_z_counts_in_any_units_and_with_no_layout():
     points, spans = workout(20, *[("squat", 40)] * 3, 20)
     solid = np.concatenate([0 * points + BODY, (points - BODY)[..., 1:] + 3], axis=-1)[:, 3:]
