@@ -81,6 +81,7 @@ class Postures:
         spans = seen_at[2 * MEDIAN_DELAY :] - seen_at[: -2 * MEDIAN_DELAY]
         steady, jitter = self._steady(poses[seen], spans > _LONGEST_MEDIAN * fps)
         features = self._features(steady, jitter) - self._origin
+        features[0] = self._newest  # with its jitter, for lost frames to repeat
         self._pose, self._newest = steady[-1:], features[-1]
         self._make_room(len(poses), keep)
         row, latest = self.end - self.start, np.cumsum(seen)

@@ -9,7 +9,7 @@ from astm_fast import RepetitionCounter, find_repetitions
 from astm_fast.data import Clip
 from astm_fast.layouts import get_layout
 from astm_fast.repetitions.finder import RepetitionFinder
-from astm_fast.repetitions.postures import main_joints
+from astm_fast.repetitions.postures import Postures, main_joints
 from tests.repetitions.exercises import BODY, filmed, perform, pulse, workout
 
 SQUATS = [("squat", 40)] * 6
@@ -209,6 +209,18 @@ def test_pieces_of_any_length_agree():
     assert [(one.start, one.end, one.frame) for one in pushed] == [
         (one.start, one.end, one.frame) for one in as_if_live(points)
     ]
+
+
+def test_a_lost_frame_repeats_the_one_before_in_pieces_of_any_length():
+    points = filmed(workout(("squat", 40))[0], jitter=8)
+    points[20:24] = np.nan
+    means = []
+    for pieces in (1, len(points)):
+        postures = Postures(points[0], None)
+        for piece in np.split(points, pieces):
+            postures.add(piece, fps=30, keep=len(points))
+        means.append(postures.means(np.arange(len(points))))
+    np.testing.assert_allclose(*means, atol=1e-5)
 
 
 def test_memory_does_not_grow():
