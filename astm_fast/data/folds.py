@@ -1,13 +1,13 @@
 """Dividing clips into the folds of a cross-validation."""
 
-import re
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from astm_fast.data.splits import draw_lot, grouped_by, is_drawn, kept_together
-from astm_fast.data.store import ClipStore
+from astm_fast.data.store import ClipStore, Indices
+from astm_fast.data.takes import with_9_before_10
 
 # A number of folds, or one for each group.
 Folds = int | Literal["group"]
@@ -31,11 +31,14 @@ def drawn_by(store: ClipStore) -> str:
     return "group" if grouped_by(store) else "random"
 
 
-def draw_folds(store: ClipStore, clips: np.ndarray, folds: Folds, seed: int = 0) -> dict[str, np.ndarray]:
+def draw_folds(
+    store: ClipStore, clips: np.ndarray, folds: Folds, seed: int = 0, seen: Indices = ()
+) -> dict[str, np.ndarray]:
     """Divide the `clips` of `store`, given as indices, into folds, by the folds' names.
 
     Each group stays whole or, without groups, each take. Within that, every fold gets about the same share
-    of each class. The draw depends only on `seed` and the ids, not on their order.
+    of each class. The draw depends only on `seed` and the ids, not on their order. The clips that the
+    starting weights have `seen` can test nothing, so their groups or takes are in no fold.
     """
     if folds == "group" and not grouped_by(store):
         raise ValueError(
@@ -45,15 +48,23 @@ def draw_folds(store: ClipStore, clips: np.ndarray, folds: Folds, seed: int = 0)
     units: dict[str, list[int]] = {}
     for clip, name in zip(clips.tolist(), kept_together(store, clips), strict=True):
         units.setdefault(name, []).append(clip)
-    if len(units) < (2 if folds == "group" else folds):
+    least = 2 if folds == "group" else folds
+    if len(units) < least:
         found = f"{grouped_by(store)} finds only {len(units)}"
         if not grouped_by(store):
             found = (
                 f"by their names and points there are only {len(units)} takes, unless --group says otherwise"
             )
         raise ValueError(f"--folds {folds} keeps each group or take whole, and {found}")
+    spent, count = set(seen), len(units)
+    units = {name: own for name, own in units.items() if spent.isdisjoint(own)}
+    if len(units) < least:
+        raise ValueError(
+            f"--folds {folds} needs {least} groups or takes to test, and clips of {count - len(units)} of "
+            f"the {count} have trained the run that --init names; start from one that has seen other data"
+        )
     if folds == "group":
-        return {name: np.array(units[name]) for name in sorted(units, key=_with_9_before_10)}
+        return {name: np.array(units[name]) for name in sorted(sorted(units), key=with_9_before_10)}
 
     labels = {name: store.occurrences(own)[1] for name, own in units.items()}
     sizes = np.bincount(np.concatenate(list(labels.values())))
@@ -67,7 +78,3 @@ def draw_folds(store: ClipStore, clips: np.ndarray, folds: Folds, seed: int = 0)
         counts[fold, classes] += more
         chosen[fold] += units[name]
     return {str(number): np.sort(own) for number, own in enumerate(chosen, 1)}
-
-
-def _with_9_before_10(name: str) -> tuple[str, str]:
-    return re.sub(r"\d+", lambda number: number[0].zfill(20), name), name

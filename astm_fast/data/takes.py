@@ -102,9 +102,14 @@ def _sharing(keys: Iterable[Hashable]) -> list[list[int]]:
     return [positions[key] for key in sorted(positions, key=str) if len(positions[key]) > 1]
 
 
+def with_9_before_10(name: str) -> str:
+    """A key that sorts the numbers in names by their values."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), name)
+
+
 def _blocks(names: list[str], labels: list[int]) -> Iterator[np.ndarray]:
-    """The positions of each class's clips, in the order of their names, with 9 before 10."""
-    padded = [re.sub(r"\d+", lambda number: number[0].zfill(20), name) for name in names]
+    """The positions of each class's clips, in the order of their names."""
+    padded = list(map(with_9_before_10, names))
     for clips in _sharing(labels):
         yield from np.array_split(sorted(clips, key=padded.__getitem__), len(clips) // _BLOCK + 1)
 

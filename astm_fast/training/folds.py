@@ -71,6 +71,11 @@ def train_folds(run: Run, data: Data, experiment: Experiment, monitor: Monitor) 
         return
     noun, aside = experiment.noun, len(experiment.splits["test"])
     count = sum(len(job.store.splits["test"]) for job in jobs)
+    if spent := sum(map(len, jobs[0].store.splits.values())) - count:
+        monitor.say(
+            f"{spent:,} {noun} are in no fold, and only train: {experiment.settings.init} has seen them, or "
+            "others of their group or take."
+        )
     if aside:
         monitor.say(
             f"{len(jobs)} folds divide the {count:,} training {noun}. The data's own {aside:,} test {noun} "
@@ -79,7 +84,8 @@ def train_folds(run: Run, data: Data, experiment: Experiment, monitor: Monitor) 
         if caveat := split_caveat(jobs[0].store):
             monitor.say(f"As for the folds: {caveat[0].lower()}{caveat[1:]}")
     else:
-        monitor.say(f"{len(jobs)} folds divide all {count:,} {noun}, and test each of them once.")
+        which = "the other" if spent else "all"
+        monitor.say(f"{len(jobs)} folds divide {which} {count:,} {noun}, and test each of them once.")
     for number, job in enumerate(jobs, 1):
         job.train()
         group = "" if job.name == str(number) else f" ({job.name})"

@@ -39,8 +39,10 @@ def set_up_experiment(
         return plan_experiment(data, store, asked, device, inherited_frames)
     store = pooled(store, asked.pool_splits)
     experiment = plan_experiment(data, store, asked, device, inherited_frames)
+    pool, inherited = store.splits["train"], seen_by(asked.init)
+    seen = pool[inherited.copies(store, pool) | inherited.cut_from(store, pool)] if asked.init else pool[:0]
     with naming(data):
-        folds = draw_folds(store, store.splits["train"], asked.folds, asked.split_seed)
+        folds = draw_folds(store, pool, asked.folds, asked.split_seed, seen)
         _require_trainable(experiment, folds)
     return replace(experiment, folds=folds)
 
@@ -80,7 +82,6 @@ def plan_experiment(
 def _require_trainable(experiment: Experiment, folds: dict[str, np.ndarray]) -> None:
     """Refuse, before any has trained, a fold that could not learn or that has nothing new to test."""
     store, settings = experiment.store, experiment.settings
-    inherited = seen_by(settings.init)
     untaught = 0
     for name, test in folds.items():
         train = np.setdiff1d(store.splits["train"], test)
@@ -90,11 +91,6 @@ def _require_trainable(experiment: Experiment, folds: dict[str, np.ndarray]) -> 
         untaught += not np.isin(action_classes(store, test), taught).any()
         if np.isin(store.digests[test], store.digests[train]).all():
             raise ValueError(f"all {experiment.noun} of fold {name} are copies of others; remove the copies")
-        if settings.init and (inherited.copies(store, test) | inherited.cut_from(store, test)).all():
-            raise ValueError(
-                f"all {experiment.noun} of fold {name} have trained {settings.init}, so they cannot test a "
-                "run that starts from it"
-            )
     if untaught == len(folds):
         raise ValueError(
             f"each class lies in a single fold, so no fold could learn what it is tested on; --group should "

@@ -97,6 +97,15 @@ def test_the_datas_own_test_clips_stay_aside_unless_pooled(tmp_path, capsys):
     assert list(pooled.scores()) == ["folds"] and evaluate(pooled, store)["clips"] == 18
 
 
+def test_no_fold_tests_a_person_whom_the_starting_weights_have_seen(data, tmp_path, capsys):
+    some = few_clips().subset(np.isin(np.arange(18), [0, 1]))  # two of the six clips of p0
+    start = train(tmp_path / "start", replace(some, splits={"train": np.arange(2)}), validation=0)
+    run = astm_fast.train(data, tmp_path / "tuned", init=start, **FOLDED)
+    assert "6 clips are in no fold" in capsys.readouterr().out
+    assert {fold.name: len(fold.run.splits()["train"]) for fold in run.folds()} == {"p1": 12, "p2": 12}
+    assert (evaluate(run)["clips"], evaluate(run)["duplicates"], len(run.splits()["train"])) == (12, 0, 18)
+
+
 def test_recordings(tmp_path):
     store = synthetic_recordings(train=3, test=1)
     store = replace(store, splits={"train": np.arange(len(store))})
@@ -185,7 +194,7 @@ def test_folds_made_by_hand_are_not_replaced(folded, data, tmp_path):
         ({"folds": 4}, "finds only 3"),
         ({"group": "^[^/]+"}, "each class lies in a single fold"),
         ({"folds": None, "pool_splits": True}, "needs --folds"),
-        ({"init": True}, "so they cannot test a run that starts from it"),
+        ({"init": True}, "3 of the 3 have trained the run that --init names"),
     ],
 )
 def test_what_cannot_be_cross_validated_is_refused_at_once(changes, message, folded, data, tmp_path):
