@@ -69,7 +69,7 @@ def _flat(row: Row, metric: str) -> Row:
     test, (low, high) = row["against_first"] or {}, row["interval"] or (None, None)
     flat = {"run": row["name"], "seeds": len(row["seeds"]), "folds": row["folds"], "scored": row["scored"]}
     flat |= {metric: row["score"], "low": low, "high": high}
-    flat |= {key: row[key] for key in ("sd", "parameters", "flops")}
+    flat |= {key: row[key] for key in ("sd", "duplicates", "duplicate_free", "parameters", "flops")}
     flat |= {"difference": test.get("difference")}
     flat |= {f"difference_{key}": test.get(key) for key in ("low", "high")}
     return flat | {"p": None if test.get("p") is None else f"{test['p']:.3g}", "test": test.get("test")}
@@ -95,6 +95,8 @@ def _table(result: dict[str, Any]) -> list[list[str]]:
         f"{_TITLES[metric]}, %": column(of("score"), _percent),
         "95% interval": column(of("interval"), lambda ends: " to ".join(map(_percent, ends))),
         "SD": column(of("sd"), _percent),
+        "duplicates": column([count or None for count in of("duplicates")], "{:,}".format),
+        "without them, %": column(of("duplicate_free"), _percent),
         "parameters": column(of("parameters"), "{:,}".format),
         "GFLOPs": column(of("flops"), lambda flops: f"{flops / 1e9:.3g}"),
         "against first": column([test.get("difference") for test in tests], lambda gap: f"{100 * gap:+.1f}"),

@@ -110,11 +110,17 @@ def compare(
 
 @dataclass(frozen=True)
 class _Result:
-    """Of one seed of one side. The mean of `values`, which are independent and follow `ids`, is its score."""
+    """Of one seed of one side. The mean of `values`, which are independent and follow `ids`, is its score.
+
+    `duplicate_free` is the score of the clips that the run has not seen, if it has seen some but not all.
+    """
 
     metric: str
     ids: list[str]
     values: np.ndarray
+    interval: list[float] | None
+    duplicates: int
+    duplicate_free: float | None
     by_fold: list[float]
     parameters: int
     flops: int | None
@@ -148,22 +154,40 @@ def _score(
     by_fold = [metric_of(summary, metric) for summary in summaries if metric in summary]
     if not by_fold:
         raise ValueError(f"{runs[0]} has only clips of the class unknown to be scored on")
+    duplicates, duplicate_free = sum(summary["duplicates"] for summary in summaries), None
+    interval: list[float] | None
     if metric in CLIP_METRICS:
-        values = _clip_values(parts, metric)
+        right, classes, new = _by_clip(parts, metric)
+        weights = _weights(classes)
+        values = right * weights
+        # Kish's count: so many clips of equal weight would give a score that is as uncertain.
+        count = float(weights.sum() ** 2 / np.square(weights).sum())
+        interval = wilson_interval(count * float(np.average(right, weights=weights)), count)
+        if duplicates and new.any():
+            duplicate_free = float(np.average(right[new], weights=_weights(classes[new])))
     else:
         values = pseudo_values([recording for part in parts for recording in part.timelines], metric)
-    return _Result(metric, sorted(ids), values, by_fold, *_size(evaluator.checkpoint))
+        interval = interval_of(values)
+    rest = duplicates, duplicate_free, by_fold, *_size(evaluator.checkpoint)
+    return _Result(metric, sorted(ids), values, interval, *rest)
 
 
-def _clip_values(parts: list[Scores], metric: str) -> np.ndarray:
-    """Whether each clip is right, in the order of their ids. For `mean_class`, a rare class's weigh more."""
+def _by_clip(parts: list[Scores], metric: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """In the order of their ids: whether each clip is right, its class, and whether it is new to the run.
+
+    Only `mean_class` tells the classes apart.
+    """
     right = np.concatenate([hits(part.logits, part.labels, _GUESSES.get(metric, 1)) for part in parts])
-    values = right.astype(np.float64)
-    if metric == "mean_class":
-        names = [part.classes[label] for part in parts for label in part.labels]
-        _, classes, sizes = np.unique(names, return_inverse=True, return_counts=True)
-        values *= len(right) / len(sizes) / sizes[classes]
-    return values[np.argsort([clip for part in parts for clip in part.ids])]
+    classes = ["" if metric in _GUESSES else part.classes[label] for part in parts for label in part.labels]
+    new = ~np.concatenate([part.duplicate for part in parts])
+    order = np.argsort([clip for part in parts for clip in part.ids])
+    return right[order], np.array(classes)[order], new[order]
+
+
+def _weights(classes: np.ndarray) -> np.ndarray:
+    """For each clip, so that every class weighs the same. Their mean is 1."""
+    _, own, sizes = np.unique(classes, return_inverse=True, return_counts=True)
+    return len(classes) / len(sizes) / sizes[own]
 
 
 def _size(checkpoint: Checkpoint) -> tuple[int, int | None]:
@@ -185,9 +209,7 @@ def _name(side: Runs) -> str:
 def _row(name: str, side: dict[int, _Result]) -> dict[str, Any]:
     """With several seeds, the interval and the spread are over those. With one, over its clips and folds."""
     first, scores = next(iter(side.values())), [result.score for result in side.values()]
-    interval = interval_of(np.array(scores) if len(side) > 1 else first.values)
-    if len(side) == 1 and first.metric in _GUESSES:
-        interval = wilson_interval(int(first.values.sum()), len(first.values))
+    free = [result.duplicate_free for result in side.values() if result.duplicate_free is not None]
     spread = scores if len(side) > 1 else first.by_fold
     return {
         "name": name,
@@ -196,7 +218,9 @@ def _row(name: str, side: dict[int, _Result]) -> dict[str, Any]:
         "scored": len(first.values if first.metric in CLIP_METRICS else first.ids),
         "score": statistics.mean(scores),
         "scores": scores,
-        "interval": interval,
+        "interval": interval_of(np.array(scores)) if len(side) > 1 else first.interval,
+        "duplicates": max(result.duplicates for result in side.values()),
+        "duplicate_free": statistics.mean(free) if len(free) == len(side) else None,
         "sd": statistics.stdev(spread) if len(spread) > 1 else None,
         "parameters": first.parameters,
         "flops": first.flops,

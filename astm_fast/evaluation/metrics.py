@@ -38,7 +38,7 @@ def accuracy(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
     }
 
 
-def wilson_interval(right: int, clips: int) -> list[float]:
+def wilson_interval(right: float, clips: float) -> list[float]:
     """The 95% interval of an accuracy. Wilson's stays honest with few clips, and when all are right."""
     middle = right + _Z_95**2 / 2
     margin = _Z_95 * math.sqrt(right * (clips - right) / clips + _Z_95**2 / 4)

@@ -22,14 +22,10 @@ def metric_of(summary: Mapping[str, Any], metric: str) -> float:
     return summary[metric]["0.5"] if isinstance(summary[metric], dict) else summary[metric]
 
 
-def joined(results: Sequence[Any]) -> Any:
-    """Several `Scores` as one, or several `TimelineScores`."""
-    return type(results[0]).joined(results)
-
-
 def pooled_summary(by_fold: Mapping[str, Scores | TimelineScores]) -> dict[str, Any]:
     """The summary of all folds' answers together, with each one's scores and the `spread` of the first."""
-    pooled = joined(list(by_fold.values()))
+    parts: list[Any] = list(by_fold.values())
+    pooled = type(parts[0]).joined(parts)
     summary, of_clips = pooled.summary(), isinstance(pooled, Scores)
     count, metrics = ("clips", CLIP_METRICS) if of_clips else ("recordings", RECORDING_METRICS)
     folds = [

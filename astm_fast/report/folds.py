@@ -6,7 +6,6 @@ from markupsafe import Markup
 
 from astm_fast.data.folds import drawn_by
 from astm_fast.evaluation.evaluator import FOLDS, Evaluator
-from astm_fast.evaluation.pooling import joined
 from astm_fast.evaluation.scores import Scores
 from astm_fast.evaluation.selection import is_own_data
 from astm_fast.report.mistakes import VideoLinks
@@ -27,7 +26,7 @@ def describe_folds(evaluator: Evaluator, videos: VideoLinks) -> dict[str, Any] |
     if folds.store.annotations:
         return section
     # Where the folds' scores head the page, it draws their worst mistakes anyway.
-    return section | _suspects(folds, joined(results), videos, 0 if on_top else _DRAWN)
+    return section | _suspects(folds, Scores.joined(results), videos, 0 if on_top else _DRAWN)
 
 
 def _suspects(folds: Evaluator, scores: Scores, videos: VideoLinks, drawn: int) -> dict[str, Any]:

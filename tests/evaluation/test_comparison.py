@@ -8,14 +8,14 @@ from scipy import stats
 
 from astm_fast.cli.tables import latex, markdown
 from astm_fast.evaluation import Evaluator, compare
-from astm_fast.evaluation.metrics import mcnemar_test, paired_test
+from astm_fast.evaluation.metrics import mcnemar_test, paired_test, wilson_interval
 from astm_fast.evaluation.pooling import pseudo_values
 from astm_fast.evaluation.segment_metrics import Timelines
 from astm_fast.inference.segments import Segment
 from astm_fast.models import count_flops
 from astm_fast.training import load_checkpoint
 from tests.cli.test_training_commands import cli
-from tests.training.tiny import FOLDED, train, write_people
+from tests.training.tiny import FOLDED, few_clips, train, write_people
 
 
 @pytest.fixture(scope="module")
@@ -57,6 +57,24 @@ def test_two_single_runs_are_paired_by_clip(metric, runs):
         assert (result["only_a"], result["only_b"]) == (sum(right_a & ~right_b), sum(right_b & ~right_a))
     else:  # the classes have as many clips each
         assert result["p"] == pytest.approx(stats.ttest_rel(1.0 * right_a, 1.0 * right_b).pvalue)
+
+
+@pytest.mark.parametrize("metric", ["top1", "mean_class"])
+def test_clips_that_trained_a_run_are_counted_and_scored_apart(metric, runs):
+    summary = Evaluator(runs / "a/x", split="all").summary()
+    (row,) = compare(runs / "a/x", split="all", metric=metric)["rows"]
+    assert row["duplicates"] == summary["duplicates"] == 12
+    assert row["duplicate_free"] == pytest.approx(summary["duplicate_free"][metric])
+    assert "| duplicates | without them, % |" in cli("compare", runs / "a/x", "--split", "all").stdout
+    assert "duplicates" not in cli("compare", runs / "a/x").stdout
+
+
+def test_the_interval_of_the_mean_over_unequal_classes(runs):
+    labels = few_clips().labels
+    data = few_clips().subset((labels == 0) | ((labels == 1) & (np.cumsum(labels == 1) <= 2)))
+    (row,) = compare(runs / "a/x", data=data, split="all", metric="mean_class")["rows"]
+    # The mean of two shares, of 6 and of 2 clips, varies as one share of 4 / (1 / 6 + 1 / 2) = 6 clips does.
+    assert (row["scored"], *row["interval"]) == pytest.approx((8, *wilson_interval(6 * row["score"], 6)))
 
 
 def test_mcnemars_test():
