@@ -76,6 +76,15 @@ def stepper(model: nn.Module, optimizer: torch.optim.Optimizer, bf16: bool) -> C
     return step
 
 
+def setup_of(options: argparse.Namespace) -> Result:
+    return {"seed": options.seed, "bf16": options.bf16, "device": torch.device(options.device).type}
+
+
+def require_same_setup(result: Result, path: Path, options: argparse.Namespace, flag: str) -> None:
+    if (began := {key: result[key] for key in setup_of(options)}) != setup_of(options):
+        raise SystemExit(f"{path} began with {began}; pass the same, or choose another {flag}")
+
+
 def train_stream(store: ClipStore, stream: str, options: argparse.Namespace) -> Result:
     """Every epoch's top-1 on the test split, and the logits of the best epoch and of the last."""
     clips = [
@@ -89,16 +98,14 @@ def train_stream(store: ClipStore, stream: str, options: argparse.Namespace) -> 
     optimizer = torch.optim.SGD(model.parameters(), **SGD, fused=True)
     step = stepper(model, optimizer, options.bf16)
 
-    setup = {"seed": options.seed, "bf16": options.bf16, "device": device.type}
-    result: Result = {**setup, "seconds": 0.0, "cpu_seconds": 0.0, "top1": []}
+    result: Result = {**setup_of(options), "seconds": 0.0, "cpu_seconds": 0.0, "top1": []}
     path = options.work / f"{stream}.pt"
     if path.exists():
         saved = torch.load(path, weights_only=True)
         model.load_state_dict(saved["model"])
         optimizer.load_state_dict(saved["optimizer"])
         result = saved["result"]
-        if (began := {key: result[key] for key in setup}) != setup:
-            raise SystemExit(f"{path} began with {began}; pass the same, or choose another --work")
+        require_same_setup(result, path, options, "--work")
 
     for epoch in range(len(result["top1"]), EPOCHS):
         wall, cpu, rng = (
@@ -182,7 +189,9 @@ def main() -> None:
         return time_steps(store, options.bf16)
     paths = {stream: options.results / f"{stream}.json" for stream in STREAMS}
     for stream in options.streams:
-        if not paths[stream].exists():
+        if paths[stream].exists():
+            require_same_setup(json.loads(paths[stream].read_text()), paths[stream], options, "--results")
+        else:
             for folder in (options.work, options.results):
                 folder.mkdir(parents=True, exist_ok=True)
             result = train_stream(store, stream, options)
