@@ -10,6 +10,8 @@ from astm_fast.training.settings import Settings
 
 # These are shown even at their defaults.
 _ALWAYS = ("model", "recipe", "learning_rate", "seed")
+# Of a model from another loop these are only assumed, for its calibration.
+_ASSUMED = ("loss", "label_smoothing")
 # Of these only the file's name is shown, since a report is passed around and a path tells of its machine.
 _PATHS = ("init", "layout", "annotations", "pose_model")
 
@@ -19,14 +21,16 @@ def describe_setup(run: Run) -> dict[str, Any]:
     record, settings, defaults = run.record(), run.settings(), asdict(Settings())
     main: list[tuple[str, str, bool]] = []
     rest: list[tuple[str, str, bool]] = []
+    elsewhere = settings.epochs is None  # `train` leaves nothing open
     for key, value in sorted(asdict(settings).items()):
-        if value is not None:
+        if value is not None and not (elsewhere and (key in _ASSUMED or value == defaults[key])):
             row = key, _as_text(key, value), key in record.get("decided", ())
             (main if key in _ALWAYS or value != defaults[key] else rest).append(row)
     return {
         "sizes": {name: len(clips) for name, clips in run.splits().items()},
         "split_by": record.get("split_by"),
         "test_share": TEST_SHARE,
+        "elsewhere": elsewhere,
         "main": main,
         "rest": rest,
     }

@@ -35,6 +35,7 @@ def make_run(
     classes: Sequence[str] | None = None,
     name: str | None = None,
     model_args: Mapping[str, Any] | None = None,
+    seed: int = 0,
     overwrite: bool = False,
     device: str | torch.device | None = None,
 ) -> Run:
@@ -48,6 +49,7 @@ def make_run(
         classes: the names of the model's logits, if they are not `dataset.classes` in that order.
         name: the model's registered name, where a function builds it, and not its class.
         model_args: the arguments that a model of your own was built with, but for those from the data.
+        seed: the one that trained the model, by which `compare` pairs runs.
         overwrite: replace the run in `out`.
         device: by default the GPU, if there is one.
 
@@ -73,7 +75,7 @@ def make_run(
     member = Member(
         dataset.streams, dataset.streams, architecture=spec.name, arguments=arguments, model=model
     )
-    plan = Plan(_settings(dataset, spec.name, model_args))
+    plan = Plan(_settings(dataset, spec.name, model_args, seed))
     experiment = ClipExperiment(plan, store, splits, form, choose_device(device))
     checkpoint = _restored(new_checkpoint(experiment, [member]), dataset)
 
@@ -107,7 +109,7 @@ def _name_of(model: nn.Module) -> str:
     )
 
 
-def _settings(dataset: ClipDataset, name: str, model_args: Mapping[str, Any] | None) -> Settings:
+def _settings(dataset: ClipDataset, name: str, model_args: Mapping[str, Any] | None, seed: int) -> Settings:
     """Its loss is unknown, as a loss of the user's is, so only validation clips set its temperature."""
     form, keys = dataset.preprocessing, {field.name for field in fields(Settings)}
     stated = {key: value for key, value in dataset.options.items() if key in keys - {"seed"}}
@@ -115,7 +117,7 @@ def _settings(dataset: ClipDataset, name: str, model_args: Mapping[str, Any] | N
     stated |= {"frames": form.frames, "num_person": form.num_person, "repair": form.repair}
     stated |= {"model": name, "model_args": model_args and dict(model_args), "streams": dataset.streams}
     stated |= {"loss": "custom", "label_smoothing": 0.0, "split_seed": dataset.options.get("seed")}
-    return Settings(**checked(stated))
+    return Settings(**checked(stated | {"seed": seed}))
 
 
 @torch.no_grad()

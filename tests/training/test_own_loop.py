@@ -10,6 +10,7 @@ from astm_fast import Recognizer, create_model
 from astm_fast.data import open_dataset
 from astm_fast.evaluation import compare
 from astm_fast.models import registry
+from astm_fast.report.setup import describe_setup
 from astm_fast.training import evaluate, load_checkpoint, make_run
 from astm_fast.training.originals import load_init
 from tests.models.test_originals import CASES, NAMES, original_state
@@ -50,6 +51,14 @@ def test_a_model_becomes_a_run(dataset, tmp_path):
     make_run(model, dataset, tmp_path, classes=classes, overwrite=True)
     assert Recognizer.load(run).classes == classes and evaluate(run) == run.scores()["test"]
     assert_answers_as(run, model, dataset)
+
+
+def test_such_runs_state_their_seeds_and_no_settings_of_a_training_that_never_was(dataset, tmp_path):
+    runs = [make_run(ours(), dataset, tmp_path / str(seed), seed=seed) for seed in (3, 4)]
+    assert compare(tmp_path)["rows"][0]["seeds"] == [3, 4]
+    setup = describe_setup(runs[0])
+    shown = {key for key, _, _ in setup["main"] + setup["rest"]}
+    assert {"frames", "streams", "seed"} <= shown and not {"learning_rate", "optimizer", "loss"} & shown
 
 
 def test_a_model_of_ones_own(dataset, tmp_path, monkeypatch):
