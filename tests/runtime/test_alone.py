@@ -1,6 +1,7 @@
 """Tests that need only the runtime and pytest. `.ci/check-installs` runs them in an install of it.
 
 fixtures/ holds two small exports, a synthetic recording, and what their checkpoints said about it in PyTorch.
+For a new export version, export tests/training/version4*.safetensors again.
 """
 
 import json

@@ -14,6 +14,7 @@ from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.layouts import get_layout
 from astm_fast.runs import Framing
 from astm_fast.training import Checkpoint, Member, load_checkpoint, save_checkpoint
+from tests.runtime.answers import answers, assert_same_answers
 
 # Written by format version 1, with random parameters. Never write it again: it stands for users' files.
 VERSION_1 = Path(__file__).with_name("version1.safetensors")
@@ -28,6 +29,20 @@ VERSION_1_LOGITS = [
 VERSION_2 = Path(__file__).with_name("version2.safetensors")
 # Format version 3, with a class for each frame, trained on synthetic recordings. Nor this one.
 VERSION_3 = Path(__file__).with_name("version3.safetensors")
+# Format version 4, nor these: small default members with examples to reject and an added class, and a run on
+# recordings with phases. The runtime's fixtures are their exports, and hold their answers.
+VERSION_4 = {"clips": "version4.safetensors", "recordings": "version4_frames.safetensors"}
+
+
+@pytest.mark.parametrize("kind", VERSION_4)
+def test_a_version_4_checkpoint_opens_whole_and_answers_as_it_did(kind, tmp_path):
+    original, fixtures = (
+        Path(__file__).with_name(VERSION_4[kind]),
+        Path(__file__).parents[1] / "runtime/fixtures",
+    )
+    expected = json.loads((fixtures / f"{kind}.json").read_text(encoding="utf-8"))
+    for path in (original, save_checkpoint(load_checkpoint(original), tmp_path)):
+        assert_same_answers(answers(Recognizer.load(path), np.load(fixtures / "recording.npy")), expected)
 
 
 def test_a_version_3_checkpoint_opens_whole_and_predicts_as_it_did(tmp_path):
