@@ -66,5 +66,5 @@ def add_class(
     elif target.suffix.lower() in EXPORT_SUFFIXES:
         with_pytorch("export", run).export(recognizer, target)
     else:
-        with_pytorch("runs.folder", run).pass_on_record(run, recognizer.save(target), clips)
+        with_pytorch("training.runs", run).save_derived(run, target, recognizer.save, clips)
     typer.echo(f"{target}: {len(recognizer.classes)} classes, with {name!r} from {len(clips)} clips")

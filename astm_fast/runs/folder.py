@@ -2,22 +2,17 @@
 
 import json
 import os
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.numpy
 import yaml
 
-from astm_fast.data.clip import Clip
 from astm_fast.data.datasets import SYNTHETIC
 from astm_fast.data.loading.options import ReadOptions
 from astm_fast.data.seen import SeenClips
-from astm_fast.data.store import ClipStore
-from astm_fast.files import write_atomically
 from astm_fast.runs.spec import RunSpec
 from astm_fast.runs.storage import CHECKPOINT_FILE
 
@@ -138,22 +133,6 @@ class RunFolder:
             return json.loads(self._file(name).read_bytes())
         except json.JSONDecodeError as error:
             raise ValueError(f"{self.path / name}: not valid JSON: {error}") from None
-
-
-def pass_on_record(source: str | os.PathLike[str], checkpoint: Path, clips: Sequence[Clip]) -> None:
-    """Make the folder of a `checkpoint` that came from the run `source`, and learnt `clips` too, a run's.
-
-    So it is tested on the same clips, and never on those that taught it.
-    """
-    old, new = RunFolder(source), RunFolder(checkpoint)
-    if not (old.started() and new.path.is_dir()):
-        return
-    indices = np.arange(len(clips))
-    seen = seen_by(old) + SeenClips.of(ClipStore.from_clips(clips), indices, indices[:0])
-    (new.path / SCORES_FILE).unlink(missing_ok=True)
-    write_atomically(new.path / SEEN_FILE, safetensors.numpy.save(vars(seen)))
-    for name in (SETTINGS_FILE, SPLITS_FILE, RECORD_FILE):
-        write_atomically(new.path / name, (old.path / name).read_bytes())
 
 
 def seen_by(folder: str | os.PathLike[str] | None) -> SeenClips:

@@ -6,7 +6,7 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -16,6 +16,7 @@ import filelock
 import numpy as np
 import safetensors.numpy
 
+from astm_fast.data.clip import Clip
 from astm_fast.data.seen import SeenClips
 from astm_fast.data.store import ClipStore
 from astm_fast.files import write_atomically
@@ -28,6 +29,7 @@ from astm_fast.runs.folder import (
     SETTINGS_FILE,
     SPLITS_FILE,
     RunFolder,
+    seen_by,
 )
 from astm_fast.runs.storage import CHECKPOINT_FILE, is_foreign
 from astm_fast.training.config import read_config
@@ -200,10 +202,10 @@ class Run(RunFolder):
             shutil.move(file, target)
         shutil.rmtree(folder)
 
-    def _clear(self) -> None:
+    def _clear(self, names: Sequence[str] = _FILES) -> None:
         self._remove_curves()
         self._remove_folds()
-        for name in _FILES:
+        for name in names:
             (self.path / name).unlink(missing_ok=True)
 
     def _remove_folds(self) -> None:
@@ -245,3 +247,30 @@ class Run(RunFolder):
 
     def _write(self, name: str, text: str) -> None:
         write_atomically(self.path / name, text.encode())
+
+
+def save_derived(source: Path, target: Path, save: Callable[[Path], object], clips: Sequence[Clip]) -> None:
+    """`save` a checkpoint that came from the run `source`, and learnt `clips` too, to a file or a folder.
+
+    A folder gets the source's record, so it is tested on the same clips, and never on those that taught it.
+    It keeps nothing that speaks of the checkpoint that it held before.
+    """
+    old, new = Run(source), Run(target)
+    names_a_file = target.suffix == Path(CHECKPOINT_FILE).suffix and not target.is_dir()
+    if not new.exists() and (names_a_file or not old.started()):
+        save(target)
+        return
+    record = {}
+    if old.started():
+        indices = np.arange(len(clips))
+        seen = seen_by(old) + SeenClips.of(ClipStore.from_clips(clips), indices, indices[:0])
+        record[SEEN_FILE] = safetensors.numpy.save(vars(seen))
+        record |= {name: old._file(name).read_bytes() for name in (RECORD_FILE, SETTINGS_FILE, SPLITS_FILE)}
+    with new.locked():
+        save(new.path)
+        if new.path.resolve() != old.path.resolve():
+            new._clear([name for name in _FILES if name != CHECKPOINT_FILE])
+        for name in (SCORES_FILE, _REPORT):
+            (new.path / name).unlink(missing_ok=True)
+        for name, content in record.items():
+            write_atomically(new.path / name, content)

@@ -148,6 +148,28 @@ def test_the_command_leaves_its_source_alone_and_its_run_can_be_scored(run, seve
     assert Recognizer.load(source).classes == seven.classes
 
 
+def test_the_command_replaces_a_run_as_a_whole_and_nobody_elses_files(run, tmp_path):
+    data = write_folder(tmp_path / "data", STORE.subset(STORE.labels == 6))
+    clips, own = sorted((data / NEW).iterdir())[:3], tmp_path / "project"
+    own.mkdir()
+    for name in ("settings.yaml", "scores.json"):
+        (own / name).write_text("mine")
+    refused = run_command("add-class", run, NEW, *clips, "--out", own, "--overwrite", code=1)
+    assert "not a run's" in refused.stderr
+    run_command("add-class", run, NEW, *clips, "--out", own / "model.safetensors")
+    run_command("add-class", own, NEXT, *clips, "--overwrite")
+    assert Recognizer.load(own).classes[-2:] == [NEW, NEXT]
+    others = {path.name: path.read_text() for path in own.iterdir() if path.name != "model.safetensors"}
+    assert others == {"settings.yaml": "mine", "scores.json": "mine"}
+
+    folder = shutil.copytree(run, tmp_path / "folder")
+    (folder / "report.html").write_text("of the model before")
+    run_command("add-class", folder / "model.safetensors", NEW, *clips, "--overwrite")
+    assert [path.name for path in folder.glob("*.[ch]*")] == ["metrics.csv"]
+    run_command("add-class", own, "third", *clips, "--out", folder, "--overwrite")
+    assert [path.name for path in folder.glob("[!.]*.*")] == ["model.safetensors"]
+
+
 def test_a_class_named_unknown_is_learnt_as_what_to_reject(tmp_path):
     names = [*STORE.classes[:2], "UNKNOWN", *STORE.classes[3:]]
     store = replace(STORE, classes=names).subset(STORE.labels < 5)
