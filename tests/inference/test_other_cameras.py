@@ -81,6 +81,14 @@ def test_a_stated_picture_is_believed_in_clips_timelines_and_streams(in_pixels):
     assert_same(answers[-1][0][0], answers[-1][1][0])
 
 
+@pytest.mark.parametrize("mark", [-1, 9999])
+def test_a_picture_does_not_make_a_place_of_a_missing_joints_mark(in_pixels, mark):
+    lost, marked = landmarks()[None, ..., :2], landmarks()[None, ..., :2]
+    lost[:, 5:12, 15], marked[:, 5:12, 15] = np.nan, mark
+    found, expected = (in_pixels.predict(Clip(own, MEDIAPIPE), picture=PICTURE) for own in (marked, lost))
+    assert_same(found, expected)
+
+
 @pytest.mark.parametrize("picture", [(0, 9), (16,), "16x9", 1.5, (np.nan, 1)])
 def test_a_picture_is_a_width_and_a_height(in_pixels, picture):
     with pytest.raises(ValueError, match="a width and a height"):

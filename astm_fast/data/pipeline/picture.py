@@ -8,6 +8,7 @@ however the body leans. As in `repair`, points are `x` (C, N, M, T, V), in NumPy
 from typing import Any
 
 from astm_fast.data.array_ops import Array, arange, cast, namespace, permute, surely
+from astm_fast.data.missing import is_sentinel
 from astm_fast.data.pipeline.options import Picture, PreprocessingOptions, check_picture
 from astm_fast.layouts import Layout
 
@@ -73,8 +74,10 @@ def to_pixels(points: Array, dims: int, picture: Picture) -> Array:
     xp, channel = namespace(points), arange(points.shape[4], points)
     # MediaPipe measures z like x.
     sides = xp.where(channel == 1, cast(height, points), xp.where(channel < dims, cast(width, points), 1))
-    fractions = _may_be_fractions(permute(points[..., :2], 4, 0, 1, 2, 3))
-    return xp.where(fractions[:, None, None, None, None], points * sides, points)
+    # Once stretched, the mark of a missing joint would pass for a place.
+    placed = ~is_sentinel([points[..., axis] for axis in range(dims)])[..., None]
+    fractions = _may_be_fractions(permute(xp.where(placed, points[..., :2], 0), 4, 0, 1, 2, 3))
+    return xp.where(fractions[:, None, None, None, None] & placed, points * sides, points)
 
 
 def check_takes_picture(preprocessing: PreprocessingOptions, picture: Any) -> Picture | None:
