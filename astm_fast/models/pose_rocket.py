@@ -137,8 +137,11 @@ class PoseRocket(Network):
         self.blocks = nn.ModuleList()
         self.drop_out, self.head = nn.Dropout(drop_out), StandardisedLinear(widths[-1], num_class)
 
+    def _start(self, x: Tensor) -> Context:
+        """A filter takes small differences of large values, which bfloat16 would lose, in its input too."""
+        return super()._start(x)._replace(dtype=self.filters.taps.dtype)
+
     def _through_blocks(self, inputs: Sequence[Tensor], context: Context, chain: Chain) -> Output:
-        # A filter takes small differences of large values, which bfloat16 would lose.
         with torch.autocast("cuda" if inputs[0].is_cuda else "cpu", enabled=False):
             features = self.filters(inputs[0].to(self.filters.taps.dtype))
         if context.backend == recording.NAME:

@@ -9,9 +9,11 @@ import torch
 from astm_fast import use_backend
 from astm_fast.engines.native import NativeModel
 from astm_fast.engines.recorder import record_model
+from astm_fast.models import network
 from astm_fast.models.frame_head import add_frame_head
 from astm_fast.models.joint_head import JointHead
 from astm_fast.models.pose_rocket import RandomFilters
+from astm_fast.ops.context import Context
 from tests.models import tiny
 
 
@@ -50,6 +52,14 @@ def test_the_kernels_give_the_gradients_of_the_reference(name, options, on_kerne
     with use_backend("reference"):
         expected = tiny.outcome(copy.deepcopy(model), x)
     torch.testing.assert_close(tiny.outcome(model, x), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_the_filters_keep_their_precision_where_a_gpu_has_bfloat16(monkeypatch):
+    model = tiny.tiny_model("pose-rocket")
+    x = tiny.tiny_clips(model)
+    expected = model.embed(x)
+    monkeypatch.setattr(network, "start_context", lambda *_: Context("triton", torch.bfloat16))
+    torch.testing.assert_close(model.embed(x), expected)
 
 
 def test_a_recorded_filter_must_read_a_channel_that_exists():

@@ -7,6 +7,7 @@ import torch
 import astm_fast
 from astm_fast.data.clip import Clip
 from astm_fast.data.store import ClipStore
+from astm_fast.data.synthetic import synthetic_clips
 from astm_fast.export import export
 from astm_fast.layouts import get_layout
 from astm_fast.models.joint_head import JointHead
@@ -79,3 +80,11 @@ def test_fine_tuning_on_recordings_leaves_the_companions_out(default, tmp_path):
     options = STILL | {key: SMALL_WINDOWS[key] for key in ("frames", "batch_size", "mirror")}
     (tuned,) = models(astm_fast.train(recordings(), tmp_path, init=default, quiet=True, **options))
     torch.testing.assert_close(list(tuned.blocks.parameters()), list(models(default)[0].blocks.parameters()))
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:training goes on without a CUDA graph")
+def test_each_member_learns_on_a_gpu_in_one_graph(tmp_path):
+    run = astm_fast.train(synthetic_clips(), tmp_path, device="cuda", epochs=12, quiet=True)
+    scores = [member["top1"] for member in run.scores()["test"]["members"].values()]
+    assert len(scores) == 3 and min(scores) > 0.85
