@@ -12,8 +12,8 @@ from astm_fast.data.readers.errors import naming
 from astm_fast.engines.engine import Engine
 from astm_fast.engines.native import NativeModel, model_input
 from astm_fast.runs.exported import ExportedRun
+from astm_fast.runs.frame_task import FrameTask
 from astm_fast.runs.spec import MemberSpec
-from astm_fast.runs.tasks import FrameTask
 
 
 class NativeEngine(Engine):

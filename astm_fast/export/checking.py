@@ -10,7 +10,7 @@ from astm_fast.data.pipeline.preprocessing import repair_clip
 from astm_fast.export.windows import graph_fps, steps_to_frames
 from astm_fast.inference.recognizer import Recognizer
 from astm_fast.runs import RunSpec
-from astm_fast.runs.tasks import FrameTask
+from astm_fast.runs.frame_task import FrameTask
 from astm_fast.runs.windows import by_class
 
 # Each output by its name.

@@ -11,7 +11,8 @@ from astm_fast.export.marks import read_points
 from astm_fast.export.network import Networks
 from astm_fast.export.windows import graph_fps, steps_to_frames
 from astm_fast.inference.recognizer import Recognizer
-from astm_fast.runs.tasks import FrameTask, check_fps
+from astm_fast.runs.frame_task import FrameTask
+from astm_fast.runs.tasks import check_fps
 from astm_fast.runs.windows import by_class
 
 

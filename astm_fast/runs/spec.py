@@ -11,9 +11,11 @@ from astm_fast import __version__
 from astm_fast.data.classes import is_unknown
 from astm_fast.data.pipeline.preprocessing import Preprocessing
 from astm_fast.layouts import Layout
+from astm_fast.runs.clip_task import ClipTask
 from astm_fast.runs.familiarity import Likeness, Posture
+from astm_fast.runs.frame_task import FrameTask, Framing
 from astm_fast.runs.prototypes import Prototypes
-from astm_fast.runs.tasks import ClipTask, FrameTask, Framing, Task
+from astm_fast.runs.tasks import Task
 
 # Of the description, which checkpoints and exports share.
 FORMAT_VERSION = 4
