@@ -137,7 +137,10 @@ def _print_timeline_scores(summary: dict[str, Any], title: str) -> None:
         f1, precision, recall, mean = (summary[key][iou] for key in ("f1", "precision", "recall", "map"))
         typer.echo(f"{iou:>4} {f1:6.3f} {precision:10.3f} {recall:7.3f} {mean:6.3f}")
     if "count_error" in summary:  # the stored scores of an older run lack it
-        line = "Counts: off by {count_error:.1%}, and within one in {counts_within_one:.0%} of the recordings"
+        line = (
+            "The classes' counts are off by {count_error:.1%} of the true actions; "
+            "{counts_within_one:.0%} of the recordings are off by at most one in all."
+        )
         typer.echo(line.format(**summary))
 
 

@@ -30,7 +30,7 @@ def score_timelines(recordings: Sequence[Timelines]) -> dict[str, Any]:
     each class's counts and scores at the last of them. The mean precision is over classes that truly occur.
 
     Counts are compared for each class in each recording. `count_error` is the sum of their differences, as a
-    share of the true actions, and `counts_within_one` the share of recordings with no difference above one.
+    share of the true actions, and `counts_within_one` the share of recordings in which that sum is 0 or 1.
     """
     actions = Counter(action.label for recording in recordings for action in recording.true)
     found = Counter(action.label for recording in recordings for action in recording.found)
@@ -41,8 +41,8 @@ def score_timelines(recordings: Sequence[Timelines]) -> dict[str, Any]:
         "actions": actions.total(),
         "found": found.total(),
         "frame_accuracy": _share(sum(map(_right_frames, recordings)), frames),
-        "count_error": sum(map(sum, miscounts)) / max(actions.total(), 1),
-        "counts_within_one": _share(sum(max(own, default=0) <= 1 for own in miscounts), len(recordings)),
+        "count_error": sum(miscounts) / max(actions.total(), 1),
+        "counts_within_one": _share(sum(own <= 1 for own in miscounts), len(recordings)),
         **{name: {} for name in ("f1", "precision", "recall", "map")},
     }
     for iou in IOUS:
@@ -104,11 +104,11 @@ def _class_scores(verdicts: list[tuple[float, bool]], actions: int) -> dict[str,
     }
 
 
-def _miscounts(recording: Timelines) -> list[int]:
-    """By how many the count of each true or found class is off."""
+def _miscounts(recording: Timelines) -> int:
+    """How many actions are too few or too many, class by class."""
     surplus = Counter(action.label for action in recording.found)
     surplus.subtract(action.label for action in recording.true)
-    return [abs(count) for count in surplus.values()]
+    return sum(map(abs, surplus.values()))
 
 
 def _right_frames(recording: Timelines) -> int:
