@@ -47,6 +47,11 @@ if TYPE_CHECKING:
 LayoutName = Annotated[str | None, Option("--layout", metavar="NAME|FILE", help="The clips' skeleton.")]
 Scored = Annotated[bool | None, Option(help="Whether a third channel is a confidence, if files do not say.")]
 
+_MERGES_REPETITIONS = (
+    "This run counts repetitions that touch as one action. `astm-fast count FILE --run RUN` keeps them "
+    "apart, and so does a new run on annotated recordings."
+)
+
 
 def predict(
     run: Annotated[Path, Argument(help="A run's folder, a checkpoint, or an .astm export.")],
@@ -153,15 +158,23 @@ def predict(
     printed: Iterable[Row]
     header: Sequence[str] = ()
     if timeline:
-        timelines = ((clip.name, _segments(recognizer, clip, windows)) for clip in clips)
-        rows = (row for _, actions in timelines for row in actions)
+        timelines = ((clip.name, clip.fps, _segments(recognizer, clip, windows)) for clip in clips)
+        rows = (row for *_, actions in timelines for row in actions)
         header = ["file", *(field.name for field in fields(Segment))]
     else:
         rows = _classify(recognizer, clips, crops, top, min_familiarity)
     if summary:
+        if not recognizer.checkpoint.has_phases:
+            typer.echo(_MERGES_REPETITIONS, err=True)
         found = list(timelines)
-        rows, header = [row for _, actions in found for row in actions], TOTAL_FIELDS
-        printed = [row for file, actions in found for row in totals(file, recognizer.classes, actions)]
+        rows, header = [row for *_, actions in found for row in actions], TOTAL_FIELDS
+        printed = [
+            row
+            for file, rate, actions in found
+            for row in totals(
+                file, recognizer.classes, actions, bool(rate or recognizer.checkpoint.frame_rate)
+            )
+        ]
     else:
         printed = rows = list(rows) if overlay or explain else rows
     if as_json:

@@ -28,9 +28,8 @@ def describe(prediction: "Prediction", top: int) -> Row:
     }
 
 
-def totals(file: str, classes: Sequence[str], actions: Sequence[Row]) -> list[Row]:
-    """A row of `TOTAL_FIELDS` for each class. The seconds are None if the `actions` have none."""
-    timed = all(action["start_seconds"] is not None for action in actions)
+def totals(file: str, classes: Sequence[str], actions: Sequence[Row], timed: bool) -> list[Row]:
+    """A row of `TOTAL_FIELDS` for each class. The seconds are None unless the file's frames are `timed`."""
     rows = []
     for label in classes:
         own = [action for action in actions if action["label"] == label]

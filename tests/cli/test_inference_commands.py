@@ -110,8 +110,18 @@ def test_a_summary_counts_and_times_each_class():
     assert header == "file,label,count,frames,seconds" and formula.startswith("long.npy,'=1+1,")
 
     run = save_checkpoint(replace(phase_checkpoint(), frame_rate=None), "untimed")
-    rows = json.loads(run_command("predict", run, "long.npy", "--summary", "--json").stdout)
-    assert {row["seconds"] for row in rows} == {None}
+    np.save("too_short.npy", recording()[:1])
+    result = run_command("predict", run, "long.npy", "too_short.npy", "--summary", "--json")
+    assert {row["seconds"] for row in json.loads(result.stdout)} == {None}
+    assert result.stderr == "too_short.npy: no action was found\n"
+
+
+def test_a_summary_says_if_its_run_merges_repetitions():
+    np.save("long.npy", recording())
+    result = run_command(
+        "predict", save_checkpoint(frame_checkpoint(), "run"), "long.npy", "--summary", "--json"
+    )
+    assert json.loads(result.stdout) and "repetitions that touch as one action" in result.stderr
 
 
 def test_a_run_of_recordings_gives_a_timeline_unasked():
