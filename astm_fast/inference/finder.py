@@ -46,9 +46,12 @@ class ActionFinder:
         if vote is not None and end > 0:
             self._votes[max(start, 0) : end] += window.weight * vote.scores[max(-start, 0) :]
 
-    def settle(self, final: bool = False) -> list[Event]:
-        """Decide the frames whose delay is over or, if it is `final`, all."""
-        if (voted := self._last_ends[0]) is None:
+    def settle(self, final: bool = False, until: int | None = None) -> list[Event]:
+        """Decide the frames whose delay is over or, if it is `final`, all.
+
+        If only some of the due windows have been added, `until` is the end of the last main one.
+        """
+        if (voted := until or self._last_ends[0]) is None:
             return []
         waiting = 0 if final else self._sliding.delay - self._sliding.lookahead
         count = voted - waiting - self._decoder.frames

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from astm_fast.inference.finder import ActionFinder
 from astm_fast.inference.segments import Event, Segment
 from astm_fast.runs.tasks import Task
 from astm_fast.runs.windows import LEAST_SEEN, SlidingWindows
+
+# Frames are settled after every so many hops, on any device: where that happens can move an action's edges.
+_HOPS_AT_ONCE = 16
 
 
 def find_actions(
@@ -75,12 +78,19 @@ def _events(
     """A track goes through the model a batch of windows at a time, so that its length costs no memory."""
     if last - first < sliding.rules.shortest:
         return
-    step = engine.batch_size * sliding.hop
-    finder = ActionFinder(task.actions, sliding, first)
-    for end in [*range(first + sliding.window + sliding.lookahead - sliding.hop + step, last, step), last]:
-        due = finder.due(end, final=end == last)
-        windows = [window for window in due if seen[window.start : window.end].mean() >= LEAST_SEEN]
-        votes = task.vote(engine.probabilities, [(w, points[:, w.context]) for w in windows], sliding)
-        for window, vote in zip(windows, votes, strict=True):
-            finder.add(window, vote)
-        yield from finder.settle(final=end == last)
+    step, finder = _HOPS_AT_ONCE * sliding.hop, ActionFinder(task.actions, sliding, first)
+    ends = [*range(first + sliding.window + sliding.lookahead - sliding.hop + step, last, step), last]
+    steps_a_batch = max(engine.batch_size // _HOPS_AT_ONCE, 1)
+    for i in range(0, len(ends), steps_a_batch):
+        due = {
+            end: [w for w in finder.due(end, end == last) if seen[w.start : w.end].mean() >= LEAST_SEEN]
+            for end in ends[i : i + steps_a_batch]
+        }
+        excerpts = [(window, points[:, window.context]) for window in chain(*due.values())]
+        votes = iter(task.vote(engine.probabilities, excerpts, sliding))
+        for end, windows in due.items():
+            for window in windows:
+                finder.add(window, next(votes))
+            yield from (
+                finder.settle(final=True) if end == last else finder.settle(until=end - sliding.lookahead)
+            )
