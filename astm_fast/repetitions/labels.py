@@ -1,7 +1,7 @@
 """A trained run's label for each repetition."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from astm_fast.data import Clip
@@ -16,10 +16,14 @@ def open_run(run: RunLike | None) -> Recognizer | None:
 
 
 def with_labels(
-    run: Recognizer, repetitions: Sequence[Repetition], clips: Iterable[Clip]
+    run: Recognizer, repetitions: Sequence[Repetition], clip: Clip, first: int = 0
 ) -> list[Repetition]:
-    """`clips` hold each repetition's frames, as `run.read` gives them."""
+    """`clip` holds their person's frames from `first` on, as `run.read` gives them."""
+    if not repetitions:
+        return []
+    spans = [range(max(one.start - first, 0), max(one.end - first, 1)) for one in repetitions]
+    answers = run.task.classify_spans(run.engine.probabilities, clip, spans)
     return [
         replace(repetition, label=answer.label if answer.known else "unknown", confidence=answer.confidence)
-        for repetition, (_, answer) in zip(repetitions, run.classify(clips), strict=True)
+        for repetition, answer in zip(repetitions, answers, strict=True)
     ]

@@ -117,11 +117,8 @@ class RepetitionCounter:
     def _report(self, key: Hashable, found: list[Repetition]) -> None:
         if self._run and found:
             poses = list(self._people[key].poses)
-            first = self.frames - len(poses)
-            clips = (
-                self._as_clip(poses[max(one.start - first, 0) : max(one.end - first, 1)]) for one in found
-            )
-            found = with_labels(self._run, found, map(self._run.read, clips))
+            clip = self._run.read(self._as_clip(poses))
+            found = with_labels(self._run, found, clip, self.frames - len(poses))
         for one in found:
             start, end = map(self._clock.seconds, (one.start, one.end))
             self.events.append(

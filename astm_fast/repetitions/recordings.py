@@ -54,8 +54,7 @@ def find_repetitions(
         theirs = people[person]
         if recognizer:
             alone = Clip(clip.points[person, None], clip.layout, clip.scored, clip.name, fps=clip.fps)
-            clips = (replace(alone, points=alone.points[:, one.start : one.end]) for one in theirs)
-            theirs = with_labels(recognizer, theirs, clips)
+            theirs = with_labels(recognizer, theirs, alone)
         found += [_in_file_terms(one, clip, person) for one in theirs]
     return sorted(found, key=lambda one: one.start)
 

@@ -63,6 +63,11 @@ class ClipTask(Task):
         except NotFiniteError as error:
             raise ValueError(f"{clips[error.row].name or 'the clip'}: {error}") from None
 
+    def classify_spans(self, score: Scorer, clip: Clip, spans: Sequence[range]) -> list[Prediction]:
+        cuts = (clip.points[:, span.start : span.stop] for span in spans)
+        clips = [Clip(points, clip.layout, clip.scored, clip.name, fps=clip.fps) for points in cuts]
+        return self.classify(score, clips, 1)
+
     def vote(self, score: Scorer, excerpts: Excerpts, sliding: SlidingWindows) -> list[Vote | None]:
         repaired = self._repair_windows([points for _, points in excerpts], sliding)
         votes: list[Vote | None] = [None] * len(excerpts)

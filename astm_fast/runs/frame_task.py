@@ -88,7 +88,17 @@ class FrameTask(Task):
     def classify(self, score: Scorer, clips: Sequence[Clip], crops: int) -> list[Prediction]:
         if crops > 1:
             raise ValueError("crops are for a model of cut clips; this one gives a class for each frame")
-        return [self._mean_over_frames(score, clip) for clip in clips]
+        frames = [_seen_frames(clip) for clip in clips]
+        return [self._mean_over(score, clip, own, own) for clip, own in zip(clips, frames, strict=True)]
+
+    def classify_spans(self, score: Scorer, clip: Clip, spans: Sequence[range]) -> list[Prediction]:
+        """Amid the frames around it: the model takes much of an action that is cut out for background."""
+        frames, reach = clip.points.shape[1], self.sliding(clip.fps).window // 2
+        answers = []
+        for span in spans:
+            shown = range(max(span.start - reach, 0), min(span.stop + reach, frames))
+            answers.append(self._mean_over(score, clip, span, shown))
+        return answers
 
     def vote(self, score: Scorer, excerpts: Excerpts, sliding: SlidingWindows) -> list[Vote | None]:
         repaired = self._repair_windows([_centred(*excerpt, sliding) for excerpt in excerpts], sliding)
@@ -106,11 +116,9 @@ class FrameTask(Task):
             votes[i] = Vote(probabilities * taper(sliding.window)[own], newest)
         return votes
 
-    def _mean_over_frames(self, score: Scorer, clip: Clip) -> Prediction:
-        seen = np.flatnonzero(clip.believed().any(axis=(0, 2)))
-        if not len(seen):
-            raise NobodyError(f"{clip.name or 'the clip'}: nobody is in it: {TOO_DOUBTFUL}")
-        first, last, sliding = int(seen[0]), int(seen[-1]) + 1, self.sliding(clip.fps)
+    def _mean_over(self, score: Scorer, clip: Clip, frames: range, shown: range) -> Prediction:
+        """Of the votes on these `frames`, by windows that slide over those that are `shown`."""
+        first, last, sliding = shown.start, shown.stop, self.sliding(clip.fps)
         ends, total = sliding.strides[0].ends(first, None, last, final=True), 0 * self.background
         usual, oddities = self.with_limit(min(self.min_familiarity, KNOWN)), []
         for start in range(0, len(ends), _WINDOWS_AT_ONCE):
@@ -118,9 +126,13 @@ class FrameTask(Task):
             votes = usual.vote(
                 score, [(window, clip.points[:, window.context]) for window in windows], sliding
             )
-            total += sum(vote.scores.sum(axis=0) for vote in votes if vote)
-            oddities += [vote.prediction.oddity for vote in votes if vote]
-        return self._prediction(total, last - first, max(oddities, key=oddities.count, default=None))
+            for window, vote in zip(windows, votes, strict=True):
+                if vote:
+                    own = slice(max(frames.start - window.start, 0), max(frames.stop - window.start, 0))
+                    total += vote.scores[own].sum(axis=0)
+                    oddities.append(vote.prediction.oddity)
+        total = total if total.any() else self.background
+        return self._prediction(total, len(frames), max(oddities, key=oddities.count, default=None))
 
     def _prediction(self, scores: np.ndarray, frames: int, oddity: str | None) -> Prediction:
         """From the scores (actions * phases + 1,) of a vote. It is `known` if an action is the likelier."""
@@ -163,6 +175,14 @@ class FrameTask(Task):
         lengths = tuple(frames * pace for frames in framing.durations)
         durations = Durations(lengths, framing.spread, framing.window * pace)
         return replace(sliding, durations=durations, patience=whole_frames(action * _PATIENCE))
+
+
+def _seen_frames(clip: Clip) -> range:
+    """From the first that shows somebody to the last."""
+    seen = np.flatnonzero(clip.believed().any(axis=(0, 2)))
+    if not len(seen):
+        raise NobodyError(f"{clip.name or 'the clip'}: nobody is in it: {TOO_DOUBTFUL}")
+    return range(seen[0], seen[-1] + 1)
 
 
 def _centred(window: Window, points: np.ndarray, sliding: SlidingWindows) -> np.ndarray:

@@ -72,6 +72,10 @@ class Task(ABC):
         """One answer for each whole clip."""
 
     @abstractmethod
+    def classify_spans(self, score: Scorer, clip: Clip, spans: Sequence[range]) -> list[Prediction]:
+        """One answer for each of these stretches of a longer clip, seen as the run's training saw actions."""
+
+    @abstractmethod
     def vote(self, score: Scorer, excerpts: Excerpts, sliding: SlidingWindows) -> list[Vote | None]:
         """What each window says about its frames. One with nobody in it has no vote."""
 

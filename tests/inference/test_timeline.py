@@ -176,3 +176,23 @@ def test_people_who_share_a_slot_keep_their_ids_and_their_own_actions(of_clips):
 def test_bad_options(either, options, message):
     with pytest.raises(ValueError, match=message):
         either.timeline(RECORDING, **options)
+
+
+def test_a_stretch_is_labelled_amid_the_frames_around_it(of_phases):
+    task, score, clip = of_phases.task, of_phases.engine.probabilities, of_phases.read(LONG)
+    sliding, total = task.sliding(), 0
+    for start in (32, 40, 48):  # windows of 16 frames, from half a one before the stretch to half a one after
+        window = sliding.ending_at(start + 16, 32, 64)
+        (vote,) = task.vote(score, [(window, clip.points[:, window.context])], sliding)
+        total += vote.scores[max(40 - start, 0) : 56 - start].sum(0)
+    (answer,) = task.classify_spans(score, clip, [range(40, 56)])
+    assert answer.familiarity == pytest.approx(1 - total[-1] / total.sum(), abs=1e-5)
+    assert answer.probabilities == pytest.approx(total[:-1].reshape(4, 3).sum(1) / total[:-1].sum(), abs=1e-5)
+
+
+@pytest.mark.parametrize("batch_size", [1, 40, 128])
+def test_the_size_of_a_devices_batches_does_not_move_an_action(either, batch_size, monkeypatch):
+    points = np.concatenate([recording(seed) for seed in range(0, 40, 4)])
+    expected = spans(either.timeline(points))
+    monkeypatch.setattr(either.engine, "batch_size", batch_size)
+    assert spans(either.timeline(points)) == expected and len(expected) > 5

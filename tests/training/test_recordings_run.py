@@ -49,6 +49,11 @@ def test_repetitions_that_touch_are_counted(tmp_path):
     scores = astm_fast.train(store, tmp_path, quiet=True, **settings).scores()["test"]
     assert (scores["found"], scores["f1"]["0.5"], scores["count_error"]) == (8, 1, 0)
 
+    counter = astm_fast.RepetitionCounter(run=tmp_path)
+    live = [one for pose in takes[3].points[0] for one in counter.push(pose)] + counter.close()
+    for found in (astm_fast.find_repetitions(takes[3], run=tmp_path), live):
+        assert [one.label for one in found] == ["squat"] * 8
+
 
 def test_a_run_that_leaves_out_the_depth_of_its_recordings_is_scored(tmp_path):
     points = np.random.default_rng(0).uniform(1, 2, (2, 1, 60, 33, 3)).astype(np.float32)
