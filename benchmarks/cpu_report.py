@@ -14,7 +14,7 @@ from benchmarks.results import RESULTS, markdown, number, read_rows
 Row = dict[str, str]
 
 PEERS_FILE = "peers.csv"
-MANUAL = RESULTS.parents[1] / "docs" / "performance.md"
+MANUAL = RESULTS.parents[1] / "docs" / "results" / "speed.md"
 MARK = "<!-- written by benchmarks.cpu_comparison -->"
 MODELS = {
     "astmnet": "ASTM-Net",
