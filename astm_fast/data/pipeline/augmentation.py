@@ -17,18 +17,22 @@ class Augmentation:
     """How training clips vary. The defaults suit any data: what cannot apply to it is left out.
 
     Attributes:
-        min_crop: A clip keeps from this share to all of its frames.
-        rotation: The largest turn about each axis, or in the plane of 2D points, in radians.
-        yaw: Replaces `rotation` about the vertical, for 3D points whose vertical is known.
-        scale: The size changes by up to this share either way.
-        mirror: The probability of swapping left and right.
-        rnd, cfo, ni: The probabilities of those corruptions.
-        shear: Each coordinate gains up to this share of each other one.
-        stretch: Each bone's length changes by up to this share either way.
-        warp: The speed varies smoothly within a clip, by up to this share either way.
-        noise: In half of the clips, a fifth of the points get noise of up to this many bones.
-        hide_legs, hide_face: The probability that a clip never shows that part.
-        hide_joints: In half of the clips, the probability that each joint is never shown.
+        min_crop: a clip keeps from this share to all of its frames.
+        warp: the speed varies smoothly within a clip, by up to this share either way.
+        rotation: the largest turn about each axis, or in the plane of 2D points, in radians.
+        yaw: replaces `rotation` about the vertical, for 3D points whose vertical is known.
+        scale: the size changes by up to this share either way.
+        shear: each coordinate gains up to this share of each other one.
+        stretch: each bone's length changes by up to this share either way.
+        mirror: the probability of swapping left and right. *Chosen* by `train`.
+        noise: in half of the clips, a fifth of the points get noise of up to this many bone lengths.
+            *Chosen* by `train`.
+        hide_legs: the probability that a clip shows nothing from the knees down.
+        hide_face: the probability that a clip shows no joint of the head.
+        hide_joints: in half of the clips, the probability that each joint is hidden. *Chosen* by `train`.
+        rnd: the probability that a clip lacks random joints in each frame.
+        cfo: the probability that a clip lacks its hands in some frames.
+        ni: the probability that random joints in each frame of a clip get Gaussian noise.
     """
 
     min_crop: float = 0.7
