@@ -63,7 +63,9 @@ def save_checkpoint(checkpoint: Checkpoint, run_or_file: str | os.PathLike[str])
         run_or_file: a `.safetensors` file, or a run's folder, which is created if need be.
 
     Example:
-        >>> save_checkpoint(load_checkpoint("run"), "copy.safetensors")  # doctest: +SKIP
+        >>> from astm_fast.training import load_checkpoint
+        >>> save_checkpoint(load_checkpoint("run"), "copy.safetensors").name
+        'copy.safetensors'
     """
     path = Path(run_or_file)
     if path.suffix != ".safetensors" or path.is_dir():
@@ -83,8 +85,16 @@ def load_checkpoint(run_or_file: str | os.PathLike[str], *, resuming: bool = Fal
         run_or_file: a run's folder, or a checkpoint file.
         resuming: give no warning if the run is unfinished.
 
+    Returns:
+        A `Checkpoint`: what `load_spec` gives, in which each of the `members` also has its `model`.
+
+    Raises:
+        ValueError: there is no such run, it is damaged or an export, or its model is not registered.
+
     Example:
-        >>> model = load_checkpoint("run").members[0].model  # doctest: +SKIP
+        >>> member = load_checkpoint("run").members[0]
+        >>> type(member.model).__name__, member.config["widths"]
+        ('ASTMNet', [16, 16])
     """
     with opened(run_or_file, "pt") as (file, description):
         if "programs" in description:

@@ -54,8 +54,19 @@ class SkeletonClassifier(ClassifierMixin, BaseEstimator):
     Attributes:
         classes_: the sorted labels, in the order of `predict_proba`.
 
+    Methods:
+        fit(X, y): train on clips with labels of any type. Nothing stays on disk.
+        predict(X): each clip's likeliest class, be the clip known or not.
+        predict_proba(X): the calibrated probabilities (N, classes).
+        recognizer(): the fitted model as a `Recognizer`.
+
     Example:
-        >>> cross_val_score(SkeletonClassifier("coco17", epochs=20), clips, labels, cv=5)  # doctest: +SKIP
+        >>> from astm_fast.data import list_clips
+        >>> from sklearn.model_selection import cross_val_score
+        >>> files = list_clips("clips")
+        >>> labels = [file.parent.name for file in files]
+        >>> cross_val_score(SkeletonClassifier("kinect20", widths=(8,), epochs=2), files, labels, cv=2).shape
+        (2,)
     """
 
     def __init__(self, layout: LayoutLike | None = None, **settings: Any) -> None:

@@ -33,6 +33,15 @@ def check_module(module: nn.Module, example: Tensor, tolerance: float = 1e-4) ->
         module: any module that takes one tensor and returns one.
         example: an input, on the module's device. Clips `(N, C, T, V, M)` are also tried with absent people.
         tolerance: the relative error allowed in values. Gradients may err 500 times as much.
+
+    Raises:
+        ValueError: the example's device and dtype have no kernels.
+
+    Example:
+        >>> from astm_fast.models import ASTMNet
+        >>> model = ASTMNet(num_class=5, graph="coco17", widths=(8, 8))
+        >>> model.blocks.insert(1, torch.nn.LayerNorm(8))
+        >>> check_module(model, torch.randn(2, 3, 8, 17, 2))
     """
     if reason := why_not(kernels_of(example.device), example.device, example.dtype):
         raise ValueError(f"there are no kernels to check: {reason}")

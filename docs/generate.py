@@ -2,17 +2,16 @@
 
     python docs/generate.py
 
-Signatures come from the source text, and options from their declarations, so the pages depend neither on the
-versions of Python and Typer nor on the terminal. tests/test_references.py runs the examples.
+It prints no type and uses none of Typer's formatting, so the pages depend neither on the versions of Python
+and Typer nor on the terminal. tests/test_references.py runs the examples.
 """
 
-import ast
 import inspect
 import pkgutil
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
 
@@ -69,8 +68,9 @@ ENTRY_POINTS = {
         "astm_fast.testing": "check_module",
     },
     "Modules": {
-        "astm_fast.nn": """Block ASGM MaskedGraphConv AdaptiveGraphConv ChannelGraphConv LearnedGraphConv TMGM
-            TemporalConv FourBranches SixBranches Projection SqueezeExcite synchronize_norms""",
+        "astm_fast.nn": """Block Spatial ASGM MaskedGraphConv AdaptiveGraphConv ChannelGraphConv
+            LearnedGraphConv TMGM TemporalConv FourBranches SixBranches Projection SqueezeExcite
+            synchronize_norms""",
     },
     "Ops": {
         "astm_fast.ops": """graph_aggregate adaptive_graph channel_graph temporal_conv temporal_branches
@@ -84,14 +84,23 @@ ENTRY_POINTS = {
     },
 }
 
+TOPIC_INTROS = {
+    "Video": "These need the extra `astm-fast[video]`.",
+    "Modules": "They take and return `(B, T, V, C)`, with the channels last. `B` counts *bodies*: one person "
+    "of one clip.\nA temporal module with a `stride` leaves `ceil(T / stride)` frames.",
+    "Ops": "The functions under the modules, with gradients. Each runs on the kernels of its input's device, "
+    "and raises\n`ValueError` for shapes that do not fit. `K` counts a graph's subsets, or kinds of edge.",
+    "Reports": "The functions that draw a chart return a matplotlib `Figure`.",
+}
+
 API_INTRO = """# Python API
 
 In shapes, `N` counts clips, `M` people, `T` frames, `V` joints and `C` channels: 2 or 3 coordinates, and
 perhaps a confidence. A *layout* says which joints a skeleton has and how they connect. A *run* is the folder
 that training writes, and its *members* are the models whose logits it averages.
 
-The tests run every example. Each assumes `import numpy as np`, `import torch`, the import of the name that it
-shows, and a folder with these files, which are all synthetic:
+The tests run every example. Each assumes `import numpy as np`, `import torch`, `import astm_fast`, the import
+of the name that it shows, and a folder with these files, which are all synthetic:
 
 | file | holds |
 |---|---|
@@ -99,7 +108,10 @@ shows, and a folder with these files, which are all synthetic:
 | `run/`, `model.astm` | a very small model that was trained on them, and its export |
 | `wave.npy` | a new clip of a wave: `(T, 20, 3)`, on the layout `kinect20` |
 | `session.npy` | a recording in which someone waves and then kicks |
-| `squats.npy`, `squats.mp4` | five squats, as points and as a video |
+| `squats.npy` | five squats: `(220, 17, 2)`, on the layout `coco17` |
+| `exercise.mp4`, `videos/` | a video of three repetitions, and a folder with a copy |
+
+Where an example needs MediaPipe or OpenCV, its test has a stand-in.
 """
 
 COMMANDS_INTRO = """# Commands
@@ -166,25 +178,15 @@ def _anchor(heading: str) -> str:
 
 
 def _signature(module: str, name: str) -> str:
-    """The import, and the call with its defaults. A dataclass with no `Args` is a result, and has no call."""
-    thing = pkgutil.resolve_name(f"{module}:{name}")
+    """The import, and the call with its defaults. A class with only `Attributes` is not for users to call."""
+    text, thing = docstring(module, name), pkgutil.resolve_name(f"{module}:{name}")
     lines = [] if "." in name else [f"from {module} import {name}"]
-    if is_dataclass(thing):
-        if "\nArgs:" not in docstring(module, name):
-            return lines[0]
-        parameters = [
-            f.name + f"={f.default!r}" * (f.default is not MISSING) for f in fields(thing) if f.init
-        ]
-    else:
-        function = thing.__init__ if inspect.isclass(thing) else thing
-        node: Any = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-        for argument in ast.walk(node.args):
-            if isinstance(argument, ast.arg):
-                argument.annotation = None
-        node.args.args = [argument for argument in node.args.args if argument.arg not in ("self", "cls")]
-        parameters = [ast.unparse(node.args)]
-    call = f"{name}({', '.join(parameters)})".replace("'", '"')
-    return "\n".join([*lines, *textwrap.wrap(call, 88, subsequent_indent="    ", break_on_hyphens=False)])
+    if "\nArgs:" in text or "\nAttributes:" not in text:
+        parameters = inspect.signature(thing).parameters.values()
+        bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
+        call = f"{name}{inspect.Signature(bare)}".replace("'", '"')
+        lines += textwrap.wrap(call, 88, subsequent_indent="    ", break_on_hyphens=False)
+    return "\n".join(lines)
 
 
 def _entry(module: str, name: str) -> Iterator[str]:
@@ -200,7 +202,7 @@ def _entry(module: str, name: str) -> Iterator[str]:
             ]
             yield _table((_LISTS[title], "when" if title == "Raises" else "meaning"), rows)
         else:
-            yield f"**{title}:** {body[0].lower()}{body[1:]}" if title else body
+            yield f"**{title}:** {body}" if title else body
 
 
 def api() -> Iterator[str]:
@@ -210,7 +212,7 @@ def api() -> Iterator[str]:
     }
     yield _table(("topic", "names"), [(topic, ", ".join(names)) for topic, names in links.items()])
     for topic in ENTRY_POINTS:
-        yield f"## {topic}"
+        yield f"## {topic}\n\n{TOPIC_INTROS.get(topic, '')}".strip()
         for module, name in entry_points(topic):
             yield from _entry(module, name)
 

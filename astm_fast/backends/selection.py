@@ -42,9 +42,22 @@ def requested_backend() -> str | None:
 
 @contextlib.contextmanager
 def use_backend(name: str | None) -> Iterator[None]:
-    """Run on the named back end, in all threads; an input that it cannot take raises `ValueError`.
+    """A context in which all ops run on the named back end, in all threads.
 
-    `None` is the automatic choice.
+    Args:
+        name: "cpu" for the C++ kernels, "triton" for the GPU's, or "reference" for plain PyTorch. None is the
+            automatic choice, which falls back to the reference with a warning.
+
+    Raises:
+        ValueError: the name is unknown, or an op within the context gets an input that it cannot take.
+
+    Example:
+        >>> from astm_fast import create_model
+        >>> model, x = create_model("astmnet", widths=(8, 16)).eval(), torch.randn(2, 3, 16, 25, 2)
+        >>> with use_backend("reference"):
+        ...     plain = model(x)
+        >>> torch.allclose(model(x), plain, atol=1e-3)
+        True
     """
     global _requested
     previous, _requested = _requested, "" if name is None else _checked(name)

@@ -33,12 +33,15 @@ Python turns any array into a clip; save one for each file, and give those inste
 
 @dataclass(frozen=True, eq=False)
 class Clip:
-    """One recording. `points` is float32 (people, frames, joints, channels), and NaN marks a missing joint.
+    """The people in one clip or recording. Frames are evenly spaced, so a dropped one is empty.
 
-    The channels are two or three coordinates and, when `scored`, a confidence. Frames are evenly spaced, so
-    a dropped one is empty. The attributes below are None where the file does not give them.
+    `read_clip` and `as_clip` make one, and check it. What a file does not state is None.
 
-    Attributes:
+    Args:
+        points: float32 (M, T, V, C), with NaN for a missing joint.
+        layout: the skeleton of the V joints.
+        scored: whether a confidence follows the two or three coordinates. `dims` counts those.
+        name, label: what the clip is called, and its class.
         frame_numbers: int64 (T,), the file's own number of each frame.
         times: float64 (T,), each frame's time in seconds.
         fps: how many of these frames there are in a second.
@@ -49,6 +52,18 @@ class Clip:
         estimator: the pose estimator that found the points.
         joints: the file's names for the joints, if they fit no layout.
         inserted_frames: the empty frames that stand where the time stamps of unnumbered rows skip some.
+
+    Methods:
+        frame_number(frame): the file's number of a frame. `frame_index` is the reverse.
+        seconds(frame): when a frame starts, or None if the rate is unknown.
+        person(person_id): the same frames with only the person who has this id in the file.
+        to_layout(layout): the same clip on another skeleton, as by `map_joints`.
+
+    Example:
+        >>> from astm_fast.layouts import get_layout
+        >>> clip = Clip(np.load("wave.npy")[None], get_layout("kinect20"), label="wave", fps=30)
+        >>> clip.dims, clip.seconds(15)
+        (3, 0.5)
     """
 
     points: np.ndarray

@@ -84,6 +84,19 @@ def open_dataset(
         augment: True for the default augmentation, or one of your own.
         repair: "full", "gaps" or "off".
         **options: fields of `ReadOptions`.
+
+    Returns:
+        A `torch.utils.data.Dataset`, which also has the `classes`, `layout`, `channels` (C) and `num_person`
+        that a model needs.
+
+    Raises:
+        ValueError: as for `load_clips`; or the data lacks that split, or holds uncut recordings.
+
+    Example:
+        >>> data = open_dataset("clips", "train", frames=32, streams="joint+bone", augment=True)
+        >>> x, labels = next(iter(torch.utils.data.DataLoader(data, batch_size=4, shuffle=True)))
+        >>> x.shape, labels.shape
+        (torch.Size([4, 6, 32, 20, 1]), torch.Size([4]))
     """
     store = load_clips(path, **options)
     if store.annotations:

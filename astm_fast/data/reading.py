@@ -29,9 +29,10 @@ def read_clip(
     default_layout: LayoutLike | None = None,
     default_scored: bool | None = None,
 ) -> Clip:
-    """Read one clip from a file, or from a folder with a file for each frame.
+    """Read one `Clip` from a file, or from a folder with a file for each frame.
 
     Args:
+        path: in any built-in or registered format.
         layout: what the file's joints are. Without it, the format or the joints' names decide, then
             `reading` or `default_layout` if it fits, then the number of joints. If none does, the clip's
             layout is None.
@@ -41,9 +42,14 @@ def read_clip(
         format: the file's format, such as "csv" or "movenet". Without it, its name and its content decide.
         reading: the decisions that were made for a data set, as its store and its runs keep them.
 
+    Raises:
+        ValueError: the file cannot be read, or it leaves open something that an option has to say. The
+            message names the file and the cause.
+
     Example:
-        >>> read_clip("wave.csv", layout="coco17").points.shape  # doctest: +SKIP
-        (1, 60, 17, 3)
+        >>> clip = read_clip("squats.npy")
+        >>> clip.points.shape, clip.layout.name
+        ((1, 220, 17, 2), 'coco17')
     """
     hints = Hints.of(layout, scored, default_layout, default_scored, reading, fps, format)
     return read_path(Path(path), hints, frame_allowed=True)
@@ -77,8 +83,10 @@ def as_clip(
     is, and only gains a layout if it has none. A file of a single frame is refused.
 
     Example:
-        >>> as_clip(np.ones((60, 17, 2)), layout="coco17").points.shape
-        (1, 60, 17, 2)
+        >>> points = np.load("squats.npy")
+        >>> points[0, 3] = 0  # a joint that the estimator missed
+        >>> as_clip(points, layout="coco17").points[0, 0, 3].tolist()
+        [nan, nan]
     """
     if isinstance(source, Clip) and source.layout is not None:
         return source

@@ -33,17 +33,32 @@ Indices = Sequence[int] | np.ndarray
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ClipStore:
-    """Labelled clips on one skeleton.
+    """Labelled clips on one skeleton, as `load_clips` gives them and `train` takes them.
 
-    Clip `i` is the `people[i] * frames[i]` rows of `points` (rows, V, C) from `offsets[i]`, person by person,
-    with the people ranked as in `ranking`. Clips with equal points have equal `digests`.
+    `len(store)` counts them, and `store[i]` is a `Clip`.
 
-    `splits` maps "train", "test" and perhaps "val" to clip indices. `split_by` says where they came from:
-    "data" (its folders or lists), "random", "group", or a protocol's name.
+    Attributes:
+        ids: each clip's name.
+        classes, labels: the classes' names, and (N,) each clip's index among them.
+        splits: the clips' indices in "train", "test" and perhaps "val".
+        split_by: where those came from: "data" (its folders or lists), "random", "group", or a protocol.
+        annotations: in a store of uncut recordings, each one's actions. The `labels` are then all 0.
+        rates, groups: each clip's frames a second, and its group, where the data states them.
+        points: (rows, V, C). Clip `i` is the `people[i] * frames[i]` rows from `offsets[i]`, person by
+            person, the main one first. Clips with equal points have equal `digests`.
 
-    A store of uncut recordings has `annotations` for each. Its `classes` are their actions', and its `labels`
-    are all 0. `rates` has each clip's frames a second, or None. `groups` has each clip's group, where a
-    table states them.
+    Methods:
+        from_clips(clips, layout=None, classes=None, splits=None, actions=None): a store in memory, of
+            labelled `Clip`s; or of recordings, whose `actions` are each one's list of (start, end, label).
+        subset(keep): the clips for which the mask `keep` (N,) is true, with only their classes.
+        duplicates(a, b): the clips of split `b` that are identical to a clip of split `a`.
+
+    Example:
+        >>> from astm_fast.data import Clip
+        >>> clips = [Clip(np.random.rand(1, 30, 17, 2), label=label) for label in ("sit", "run", "sit")]
+        >>> store = ClipStore.from_clips(clips, layout="coco17", splits={"train": [0, 1], "test": [2]})
+        >>> store.classes, store.labels.tolist()
+        (['run', 'sit'], [1, 0, 1])
     """
 
     points: np.ndarray

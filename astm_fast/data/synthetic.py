@@ -83,7 +83,16 @@ _ACTIONS: dict[str, Callable[[np.ndarray, np.ndarray], Pose]] = {
 
 
 def synthetic_clips(seed: int = 0, train: int = 32, test: int = 12) -> ClipStore:
-    """`train` and `test` clips for each of eight actions. Build, pace, vigour and viewpoint vary."""
+    """A `ClipStore` of a 3D puppet who does eight actions. Build, pace, vigour and viewpoint vary.
+
+    Args:
+        seed: draws the clips.
+        train, test: the clips of each action in those splits.
+
+    Example:
+        >>> synthetic_clips(train=2, test=1)
+        <ClipStore: 24 clips, 8 classes, layout kinect20>
+    """
     rng = np.random.default_rng(seed)
     clips = [
         Clip(_animate(action, rng)[None], _LAYOUT, name=f"synthetic/{action}/{take:03}", label=action)
@@ -95,7 +104,17 @@ def synthetic_clips(seed: int = 0, train: int = 32, test: int = 12) -> ClipStore
 
 
 def synthetic_recordings(seed: int = 0, train: int = 8, test: int = 2) -> ClipStore:
-    """Uncut recordings, in each of which someone does all eight actions in some order, with pauses."""
+    """A `ClipStore` of uncut recordings, in each of which the puppet does all eight actions, with pauses.
+
+    Args:
+        seed: draws the recordings.
+        train, test: the recordings in those splits.
+
+    Example:
+        >>> store = synthetic_recordings(train=1, test=1)
+        >>> len(store), store[0].fps, len(store.annotations[0].actions)
+        (2, 30.0, 8)
+    """
     rng = np.random.default_rng(seed)
     takes = [_record(rng) for _ in range(train + test)]
     clips = [

@@ -63,23 +63,29 @@ def compare(
     split: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """What `astm-fast compare --json` prints: the `metric`, and under `rows` a row for each side.
-
-    A row after the first has the paired test of its score minus the first's. With two sides, the test of
-    the first minus the second also stands at the top level, with their `seeds` and their scores `a` and `b`.
+    """Score several runs and test whether they differ, as `astm-fast compare --json` does.
 
     Args:
         *sides: each a run; or several, as a folder of runs, a pattern such as `runs/full-*`, or a list.
             Those of one side differ in their seeds or, as folds do, in their test clips.
         data: labelled clips; by default each run's own.
-        metric: one of `CLIP_METRICS` or of `RECORDING_METRICS`; by default the first that suits the data.
+        metric: "top1", "top5" or "mean_class" for clips; "f1", "map" or "frame_accuracy" for recordings. By
+            default the first that suits the data.
         corrupt: a robustness test, such as "rnd".
         split: by default "test", or "folds" if all the runs are cross-validated and no `data` is named.
-        **options: those of `Evaluator`.
+        **options: as for `evaluate`.
+
+    Returns:
+        The `metric`, and under `rows` a row for each side. A row after the first has `against_first`, the
+        paired test of its score minus the first's. With two sides, the test of the first minus the second
+        also stands at the top level, with their `seeds` and their scores `a` and `b`.
 
     Example:
-        >>> compare("runs/full", "runs/no-c")["p"]  # doctest: +SKIP
-        0.031
+        >>> from astm_fast import train
+        >>> brief = train("clips", "brief", widths=(8,), epochs=1, quiet=True)
+        >>> result = compare("run", brief)
+        >>> result["metric"], result["a"], 0 <= result["p"] <= 1
+        ('top1', [1.0], True)
     """
     if not sides:
         raise ValueError("name the runs to compare")

@@ -232,13 +232,28 @@ def evaluate(
     seed: int = 0,
     **options: Any,
 ) -> dict[str, Any]:
-    """What `astm-fast evaluate --json` prints.
+    """Score a run on labelled data, as `astm-fast evaluate --json` does.
 
     Args:
         run: a run's folder, or a checkpoint file.
-        data: labelled clips or recordings; by default the run's own.
-        corrupt: a robustness test, such as "rnd", drawn from `seed`.
+        data: labelled clips or recordings; by default the test split that the run set aside. Other data is
+            scored on its own test split or, if it has no splits, on all clips that the run has not seen.
+        corrupt: a robustness test, drawn from `seed`: "rnd" hides random joints, "cfo" the hands and "legs"
+            the legs, and "ni" adds noise.
         crops: the number of temporal crops whose logits are averaged.
-        **options: those of `Evaluator`, such as `split`, `device` and `members`.
+        **options: `split`; `members`, the names of those to keep; `device`, `precision` and
+            `min_familiarity`, as for a `Recognizer`; and how to read the data, such as `layout` or `fps`.
+
+    Returns:
+        The scores by name, as fractions. For clips, these include `top1`, `top5`, `mean_class`, `macro_f1`,
+        `per_class`, and the 95% `interval` of `top1`. Recordings have `frame_accuracy`, `f1` and `map`.
+
+    Raises:
+        ValueError: the data does not fit the run, or it has no clips to score.
+
+    Example:
+        >>> scores = evaluate("run")
+        >>> scores["clips"], scores["top1"], scores["per_class"]["wave"]["recall"]
+        (6, 1.0, 1.0)
     """
     return Evaluator(run, data, **options).summary(corrupt, crops, seed)

@@ -29,8 +29,11 @@ class Pipeline(nn.Module):
         fps, picture: of all the points that it will be given, as for `Recognizer.predict`.
 
     Example:
-        >>> Pipeline(Recognizer.load("runs/demo"))(torch.rand(1, 1, 50, 20, 3)).shape  # doctest: +SKIP
-        torch.Size([1, 8])
+        >>> from astm_fast import Recognizer
+        >>> recognizer, points = Recognizer.load("run"), torch.from_numpy(np.load("wave.npy"))
+        >>> probabilities = Pipeline(recognizer)(points[None, None])
+        >>> recognizer.classes[probabilities.argmax()]
+        'wave'
     """
 
     def __init__(

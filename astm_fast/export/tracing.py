@@ -87,16 +87,22 @@ def network_graph(networks: Networks) -> Graph:
 def export_program(
     recognizer: Recognizer, frames: int | None = None, people: int | None = None, **source: Any
 ) -> ExportedProgram:
-    """Trace the `Pipeline` for any number of clips.
+    """Trace the `Pipeline` with `torch.export`, for any number of clips.
 
     Args:
         recognizer: the run, which must have come from a checkpoint.
         frames: fixes their length. By default clips may have any, and windows have the run's.
         people: how many each has, by default the model's slots.
-        source: their `fps` and `picture`, as for `export`.
+        **source: their `fps` and `picture`, as for `export`.
+
+    Returns:
+        A `torch.export.ExportedProgram`, from raw points (N, M, T, V, C) to probabilities (N, classes).
 
     Example:
-        >>> probabilities = export_program(recognizer, frames=50).module()(points)  # doctest: +SKIP
+        >>> from astm_fast import Recognizer
+        >>> program = export_program(Recognizer.load("run"), frames=40)
+        >>> program.module()(torch.rand(2, 1, 40, 20, 3)).shape
+        torch.Size([2, 3])
     """
     return whole_graph(
         Recognizer(recognizer.checkpoint, "cpu"), frames, people, all_outputs=False, **source

@@ -35,9 +35,20 @@ class Explanation:
     Attributes:
         lead: the natural logarithm of the odds of `label` to `against`.
         joints_by_person: (M, V), for the people in the clip's order and the joints of the run's layout.
+        joints: (V,), each of the person in whom it counts most.
         frames: (T,), for the moment around each frame of the clip.
+        peak: the index of the frame that speaks most for `label`.
         people, explained: the indices of the people and the frames that were looked at. Any other has 0.
         clip: the source, as the run read it.
+
+    Methods:
+        top(k=3): the names and numbers of the `k` joints that speak most for `label`.
+
+    Example:
+        >>> from astm_fast import Recognizer
+        >>> why = Recognizer.load("run").explain("wave.npy")
+        >>> why.joints.shape, why.top(1)
+        ((20,), [('right_...', ...)])
     """
 
     label: str

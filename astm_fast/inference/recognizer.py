@@ -32,30 +32,27 @@ _TIMES_TYPICAL, _TIMES_LONG = 4, 1.5
 
 
 class Recognizer:
-    """A frozen copy of a run's model or ensemble, with its preprocessing. Threads may share one.
+    """A trained model or ensemble with its preprocessing, frozen for inference. Threads may share one.
 
-    A source is a `Clip`, the path of a keypoint file or a video, or raw points `(T, V, C)` or `(M, T, V, C)`
-    of any length. Where the source itself does not say so, `layout` names its skeleton (by default the
-    model's, if the number of joints fits), and `scored` says whether the third of three channels is a
-    confidence. `fps` states its frame rate, which is otherwise the file's, or else the run's. For points from
-    0 to 1, `picture` states the picture's width and height, whose shape is otherwise guessed from the bones.
-    `format` names a file's format, in place of detection.
-    `min_familiarity` is the limit from which a clip or a window is known; by default 0.5.
+    Its methods take a *source*: a `Clip`, the path of a keypoint file or a video, or raw points `(T, V, C)`
+    or `(M, T, V, C)` of any length, with NaN or zeros for a missing joint.
 
     Args:
         run: a checkpoint, which runs in PyTorch, or an export, which needs none. `load` takes their paths.
-        device: "cpu", "cuda", "cuda:N" or "auto". An export runs on the CPU.
-        precision: "fp32", or "bf16" for a checkpoint's products in bfloat16.
+        device, precision: as for `load`.
 
     Attributes:
         classes: the actions, in the order of every prediction's probabilities.
+        layout: the skeleton that the model takes. Sources on another one are mapped to it by joint names.
         checkpoint: the run's description and, if it came from a checkpoint, its frozen models.
-        read: gives any source as a `Clip` on the model's joints, with the model's channels.
+        read: a function that gives any source as a `Clip` on the model's joints, with the model's channels.
 
     Example:
-        >>> recognizer = Recognizer.load("model.astm")  # doctest: +SKIP
-        >>> recognizer.predict("clip.csv")  # doctest: +SKIP
-        Prediction('wave', confidence=0.931)
+        >>> recognizer = Recognizer.load("run")
+        >>> recognizer.classes
+        ['kick', 'squat', 'wave']
+        >>> recognizer.predict("wave.npy").label
+        'wave'
     """
 
     def __init__(self, run: RunSpec, device: Any = "cpu", precision: str = "fp32") -> None:
@@ -69,14 +66,35 @@ class Recognizer:
 
     @classmethod
     def load(cls, run: str | os.PathLike[str], device: Any = "cpu", precision: str = "fp32") -> "Recognizer":
-        """Open a run's folder, a checkpoint file or an `.astm` export."""
+        """Open a trained run.
+
+        Args:
+            run: a run's folder, a checkpoint file or an `.astm` export.
+            device: "cpu", "cuda", "cuda:N" or "auto". An export runs on the CPU.
+            precision: of a checkpoint's products: "fp32", "bf16", or on a CPU "int8", which needs no
+                calibration data.
+
+        Raises:
+            ValueError: there is no such run, it is damaged, or its model is not registered.
+
+        Example:
+            >>> Recognizer.load("model.astm").layout.name
+            'kinect20'
+        """
         return cls(load_run(run), device, precision)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write what `load` opens, and return the file.
+        """Write what `load` opens, as after `with_class`.
 
         Args:
             path: a folder or a `.safetensors` file; or an `.astm` file, if this came from one.
+
+        Returns:
+            The file.
+
+        Example:
+            >>> Recognizer.load("run").save("copy").name
+            'model.safetensors'
         """
         return save_run(self.checkpoint, path)
 
@@ -88,8 +106,15 @@ class Recognizer:
             clips: sources that show it; three or more, and best of different people.
             **reading: `layout`, `scored`, `fps`, `format` and `picture`, as for `predict`.
 
+        Raises:
+            ValueError: the run has the class already, or it learnt from uncut recordings.
+
         Example:
-            >>> recognizer.with_class("bow", ["a.npy", "b.npy", "c.npy"]).save("more")  # doctest: +SKIP
+            >>> from astm_fast.data.synthetic import synthetic_clips
+            >>> bows = [clip for clip in synthetic_clips(train=4, test=0) if clip.label == "bow"]
+            >>> more = Recognizer.load("run").with_class("bow", bows[:3])
+            >>> more.classes, more.predict(bows[3]).label
+            (['kick', 'squat', 'wave', 'bow'], 'bow')
         """
         check_new_class(self.checkpoint, name)
         repaired = list(self._repair_each(clips, **reading))
@@ -115,7 +140,33 @@ class Recognizer:
         format: str | None = None,
         picture: Picture | None = None,
     ) -> Prediction:
-        """Classify one clip, averaging the logits of `crops` temporal crops."""
+        """Classify one clip.
+
+        Args:
+            source: a `Clip`, the path of a keypoint file or a video, or points (T, V, C) or (M, T, V, C).
+            crops: how many crops of the clip's frames are classified, with their logits averaged.
+            min_familiarity: the limit from which a prediction is `known`; by default 0.5.
+            layout: the source's skeleton, if it does not say. By default the model's, if the joints fit.
+            scored: whether the third of three channels is a confidence, if the source does not say.
+            fps: its frame rate, which is otherwise the file's, or else the run's.
+            format: a file's format, in place of detection.
+            picture: for points from 0 to 1, the picture's width and height. Otherwise the bones' lengths
+                suggest its shape.
+
+        Returns:
+            A `Prediction`. It comes with a warning if the clip is far longer than the training clips, or has
+            more people than the model has slots.
+
+        Raises:
+            NobodyError: the clip shows nobody. This is a `ValueError`, from `astm_fast.data`.
+            ValueError: the source cannot be read, or its joints or channels do not fit the model.
+
+        Example:
+            >>> points = np.load("wave.npy")
+            >>> prediction = Recognizer.load("run").predict(points, crops=3)
+            >>> prediction.label, prediction.known
+            ('wave', True)
+        """
         ((clip, prediction),) = self.classify(
             [self.read(source, layout=layout, scored=scored, fps=fps, format=format, picture=picture)],
             crops,
@@ -135,7 +186,19 @@ class Recognizer:
         format: str | None = None,
         picture: Picture | None = None,
     ) -> list[Prediction]:
-        """`predict` for each source, in order. Their lengths may differ; only a few are in memory at once."""
+        """`predict` for each of `sources`, with the same options and errors, but in batches.
+
+        Their lengths may differ, and only a few are in memory at once.
+
+        Returns:
+            A `Prediction` for each, in order.
+
+        Example:
+            >>> from astm_fast.data import list_clips
+            >>> predictions = Recognizer.load("run").predict_batch(list_clips("clips/kick")[:3])
+            >>> [prediction.label for prediction in predictions]
+            ['kick', 'kick', 'kick']
+        """
         clips = self._read_each(
             sources, layout=layout, scored=scored, fps=fps, format=format, picture=picture
         )
@@ -161,9 +224,19 @@ class Recognizer:
         format: str | None = None,
         picture: Picture | None = None,
     ) -> np.ndarray:
-        """The pooled feature (width,) that the classifier reads; an ensemble's members side by side.
+        """The pooled feature that the classifier reads, for clustering or search.
 
-        A list of N paths, `Clip`s or arrays of whole clips gives (N, width).
+        The options and errors are those of `predict`.
+
+        Args:
+            source: one source, or a list of N paths, `Clip`s or arrays of whole clips.
+
+        Returns:
+            An array (width,), or (N, width) for a list. An ensemble's members stand side by side.
+
+        Example:
+            >>> Recognizer.load("run").embed(["wave.npy", "clips/kick/0.npy"]).shape
+            (2, 16)
         """
         reading: Any = {"layout": layout, "scored": scored, "fps": fps, "format": format, "picture": picture}
         if not _is_list_of_sources(source):
@@ -184,14 +257,18 @@ class Recognizer:
         """How much each joint and each frame of a clip speaks for its class, and against another one.
 
         Args:
+            source: as for `predict`.
             against: that other class; by default the likeliest of the rest.
             label: the class to explain; by default the likeliest, or that of `action`.
             action: one that `timeline` found in `source`, to explain in place of the whole.
             **reading: `layout`, `scored`, `fps`, `format` and `picture`, as for `predict`.
 
+        Returns:
+            An `Explanation`.
+
         Example:
-            >>> recognizer.explain("clip.csv", against="clap").top(2)  # doctest: +SKIP
-            [('right_hand', 2.9), ('right_wrist', 2.1)]
+            >>> Recognizer.load("run").explain("wave.npy", against="kick")
+            Explanation('wave', against='kick', lead=...)
         """
         return explain_clip(self.engine, self.read(source, **reading), label, against, action)
 
@@ -206,9 +283,24 @@ class Recognizer:
         format: str | None = None,
         picture: Picture | None = None,
     ) -> list[Any]:
-        """Each block's `Graphs` for the clip's main person: `static` (K, V, V), the others (K, s, V, V).
+        """The graphs over the joints that each block applies to a clip's main person.
 
-        The list is empty for a model that has none of our spatial modules. An export has no graphs to give.
+        Args:
+            source: as for `predict`, as are the keywords.
+            member: the index of the model, in an ensemble.
+
+        Returns:
+            For each block, tensors indexed [..., source joint, target joint]: `static` (K, V, V) for K kinds
+            of edge; `adaptive` (K, s, V, V), from the movement in each of s segments of the clip, or None;
+            and `fused`, which the block applies. A model with none of our spatial modules gives [].
+
+        Raises:
+            ValueError: this is an export, which has no graphs to give.
+
+        Example:
+            >>> first = Recognizer.load("run").graphs("wave.npy")[0]
+            >>> first.static.shape, first.adaptive.shape
+            (torch.Size([3, 20, 20]), torch.Size([3, 4, 20, 20]))
         """
         return self.engine.graphs(
             self._repaired(source, layout=layout, scored=scored, fps=fps, format=format, picture=picture),
@@ -216,7 +308,21 @@ class Recognizer:
         )
 
     def stream(self, window: int | None = None, hop: int | None = None, **options: Any) -> Stream:
-        """Follow people frame by frame. See `Stream` for the options."""
+        """Follow people live, a frame at a time.
+
+        Args:
+            window, hop, **options: those of `Stream`.
+
+        Returns:
+            A new `Stream`. Use one for each camera.
+
+        Example:
+            >>> stream = Recognizer.load("run").stream(fps=30)
+            >>> for points in np.load("session.npy"):
+            ...     answers = stream.push(points)
+            >>> answers[0].label
+            'kick'
+        """
         return Stream(self.engine, window, hop, **options)
 
     def timeline(
@@ -233,10 +339,21 @@ class Recognizer:
         format: str | None = None,
         picture: Picture | None = None,
     ) -> list[Segment]:
-        """The actions in a long recording, by their start.
+        """Find the actions in a long recording, from windows that slide over it.
 
-        People are labelled `together`, as one scene, if the model has several slots; otherwise each alone.
-        `fps` replaces the recording's time stamps. With neither, it is taken to have the run's frame rate.
+        Args:
+            source: as for `predict`, as are the other keywords and the errors.
+            window, hop: the frames in a window, and between two of them. By default they suit the run.
+            together: label everyone as one scene, and not each person alone. That is the default for a model
+                with several slots.
+            fps: replaces the recording's time stamps. With neither, it has the run's frame rate.
+
+        Returns:
+            `Segment`s, by their start. Frames in which nothing known happens belong to none.
+
+        Example:
+            >>> [action.label for action in Recognizer.load("run").timeline("session.npy")]
+            ['wave', 'kick']
         """
         clip = self.read(source, layout=layout, scored=scored, fps=fps, format=format, picture=picture)
         actions = find_actions(self.engine, clip, together, window, hop, min_familiarity)

@@ -12,11 +12,20 @@ from astm_fast.runs.windows import Rules, SlidingWindows
 
 @dataclass(frozen=True)
 class Segment:
-    """An action in the frames from `start` up to, but without, `end`.
+    """An action in a recording, as `Recognizer.timeline` finds it.
 
-    `confidence` is the label's mean probability over them. `person` is an index in the recording, or None if
-    people were labelled together, and `person_id` is what the file calls them. The seconds are None if no
-    frame rate is known.
+    Attributes:
+        start, end: its frames, from `start` up to, but without, `end`. A timeline has the file's own numbers.
+        label, confidence: its class, and the mean probability of that class over these frames.
+        person: an index in the recording, or None if people were labelled together.
+        start_seconds, end_seconds: None if no frame rate is known.
+        person_id: what the file calls the person, if anything.
+
+    Example:
+        >>> from astm_fast import Recognizer
+        >>> wave, kick = Recognizer.load("run").timeline("session.npy", fps=30)
+        >>> wave.label, wave.person, wave.end_seconds <= kick.start_seconds
+        ('wave', 0, True)
     """
 
     start: int
@@ -31,10 +40,24 @@ class Segment:
 
 @dataclass(frozen=True)
 class Event:
-    """News of an action, which is reported once as "started", with no `end`, and once as "ended".
+    """News of an action in a `Stream`. Each action is reported once as started, and later once as ended.
 
-    `confidence` is the label's mean probability since `start`. In a stream, `person` is a track id, and
-    `frame` is the frame that brought the news.
+    Attributes:
+        kind: "started" or "ended".
+        label, confidence: its class, and the mean probability of that class since `start`.
+        start, end: its frames, counted from the stream's first. `end` is None until it has ended.
+        person: a track id, or None if people are labelled together.
+        frame: the frame that brought the news.
+        start_seconds, end_seconds: None if no frame rate is known.
+
+    Example:
+        >>> from astm_fast import Recognizer
+        >>> stream, events = Recognizer.load("run").stream(), []
+        >>> for points in np.load("session.npy"):
+        ...     answers = stream.push(points)
+        ...     events += stream.events
+        >>> [(event.label, event.kind) for event in events + stream.close()]
+        [('wave', 'started'), ('wave', 'ended'), ('kick', 'started'), ('kick', 'ended')]
     """
 
     kind: Literal["started", "ended"]

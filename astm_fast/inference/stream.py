@@ -22,7 +22,19 @@ from astm_fast.runs.windows import LEAST_SEEN, SlidingWindows, Vote, Window
 
 @dataclass(frozen=True, eq=False, repr=False)
 class LivePrediction(Prediction):
-    """Smoothed over time. `raw` is the latest window alone: frames `start` up to, but without, `end`."""
+    """A `Prediction` in a stream, whose probabilities and familiarity are smoothed over time.
+
+    Attributes:
+        raw: the `Prediction` of the latest window alone.
+        start, end: that window's frames, from `start` up to, but without, `end`.
+
+    Example:
+        >>> from astm_fast import Recognizer
+        >>> stream = Recognizer.load("run").stream(window=40)
+        >>> live = [stream.push(points) for points in np.load("wave.npy")[:40]][-1][0]
+        >>> live.raw.label, live.start, live.end
+        ('wave', 0, 40)
+    """
 
     raw: Prediction
     start: int
@@ -47,18 +59,37 @@ class _Subject:
 
 
 class Stream:
-    """Classifies each person's last `window` frames, once every `hop` frames. One thread feeds a stream.
+    """Classifies each person's latest frames, and reports when actions start and end.
 
-    Each new window's probabilities are blended with the earlier ones, which keep the share `smoothing`.
-    With `together`, everyone in view forms one clip and gets that clip's answer, as interactions need; that
-    is the default for a model with several slots.
-    Someone who does nothing that the model knows gets no answer or, with `unknown`, one that is not `known`.
-    A frame is settled, for the events, once `delay` more have been seen. `fps` is the camera's frame rate.
-    `min_familiarity`, `layout`, `scored` and `picture` are as for `Recognizer.predict`.
+    `Recognizer.stream` makes one. One thread feeds it, and its memory does not grow with time.
+
+    Args:
+        engine: the recognizer's, which `Recognizer.stream` passes.
+        window, hop: the frames that an answer is about, and between two answers. By default they follow from
+            the length of the run's actions.
+        smoothing: the share that the earlier probabilities keep when a new window's are blended in.
+        together: everyone in view forms one clip and gets that clip's answer, as interactions need. That is
+            the default for a model with several slots.
+        unknown: also give the answers that are not `known`.
+        delay: the later frames that are seen before a frame counts for the events. More are more often right.
+        fps: the camera's frame rate; by default the run's.
+        min_familiarity, layout, scored, picture: as for `Recognizer.predict`.
 
     Attributes:
-        events: the news of the latest frame: actions that have started or ended.
+        events: the `Event`s of the latest frame: actions that have started or ended.
         actions: by person, the event that started what they are doing now.
+        frames: how many were pushed.
+
+    Methods:
+        close(): the last events, when no more frames will come. Every action that has started ends.
+
+    Example:
+        >>> from astm_fast import Recognizer
+        >>> stream = Recognizer.load("run").stream()
+        >>> for points in np.load("session.npy"):
+        ...     answers = stream.push(points, track_ids=["player"])
+        >>> stream.actions["player"].label
+        'kick'
     """
 
     def __init__(
@@ -105,11 +136,27 @@ class Stream:
     def push(
         self, frame_points: Any, track_ids: Iterable[Hashable] | None = None, seconds: float | None = None
     ) -> dict[Hashable, LivePrediction]:
-        """Add one frame: `(V, C)`, `(people, V, C)`, or None or an empty list if it shows nobody.
+        """Add one frame.
 
-        Returns, by track id, the current prediction of each person in this frame who has been followed for
-        long enough. Without `track_ids`, people are followed by position and numbered from 0. From the
-        frames' `seconds`, the stream learns its frame rate. A frame that is refused changes nothing.
+        Args:
+            frame_points: (V, C), (people, V, C), or None or an empty list if it shows nobody.
+            track_ids: a tracker's id for each person. Without them, people are followed by position and
+                numbered from 0.
+            seconds: the frame's time, from which the stream learns its frame rate.
+
+        Returns:
+            By track id, a `LivePrediction` for each person in this frame who has been followed for long
+            enough, and who does something that the model knows.
+
+        Raises:
+            ValueError: the points do not fit the stream. A frame that is refused changes nothing.
+
+        Example:
+            >>> from astm_fast import Recognizer
+            >>> stream = Recognizer.load("run").stream(window=40)
+            >>> answers = [stream.push(points, track_ids=[7]) for points in np.load("wave.npy")]
+            >>> answers[0], answers[-1]
+            ({}, {7: LivePrediction('wave', confidence=...)})
         """
         with naming(f"frame {self.frames}"):
             check_seconds(seconds)

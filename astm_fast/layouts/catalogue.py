@@ -129,7 +129,21 @@ def is_mediapipe(layout: Layout | None) -> bool:
 
 
 def get_layout(layout: LayoutLike) -> Layout:
-    """A layout from a built-in's name, a YAML or JSON file, a description, or a list of parents."""
+    """A `Layout`, from whatever names or describes one. Every argument called `layout` goes through this.
+
+    Args:
+        layout: a built-in's name, a YAML or JSON file, a description for `Layout.from_dict`, or a list with
+            each joint's parent.
+
+    Raises:
+        ValueError: there is no such layout, or its description is faulty.
+
+    Example:
+        >>> get_layout("coco17").joints[:3]
+        ('nose', 'left_eye', 'right_eye')
+        >>> get_layout([0, 0, 1, 1]).num_joints
+        4
+    """
     if isinstance(layout, Layout):
         return layout
     if not isinstance(layout, str | os.PathLike):

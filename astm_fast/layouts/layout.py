@@ -24,10 +24,24 @@ Pair = tuple[int, int]
 class Layout:
     """A skeleton. Get one from `get_layout` or `Layout.from_dict`; its name plays no part in equality.
 
-    `centre`, `neck` and `hip` are each the midpoint of two joints, which may be the same joint twice.
-    `upper` says for each joint whether it belongs to the neck (head and arms) or to the hip.
-    `pairs` holds (left, right) joints, and `up` is the vertical axis, of either sign, when it is known.
-    `tips` are the joints that the `reach` stream measures from, where `parts.tips` is not to choose them.
+    Attributes:
+        joints, parents: each joint's name, and the index of the one that it hangs from. A root has its own.
+        num_joints: V.
+        centre, neck, hip: each the midpoint of two joints, which may be the same joint twice.
+        upper: for each joint, whether it belongs to the neck (head and arms) or to the hip.
+        pairs: the (left, right) joints that mirroring swaps.
+        up: the vertical axis, of either sign, when it is known.
+        tips: the joints that the `reach` stream measures from, or None to have them chosen.
+
+    Methods:
+        adjacency(): the graph (3, V, V), indexed [source, target]: self, parent to child, child to parent.
+        from_dict(description): a layout from these keys, of which only `parents` is required. The rest
+            follows from the joints' names. `to_dict` is the reverse.
+
+    Example:
+        >>> arms = Layout.from_dict({"joints": ["neck", "left_wrist", "right_wrist"], "parents": [0, 0, 0]})
+        >>> arms.pairs, arms.adjacency().shape
+        (((1, 2),), (3, 3, 3))
     """
 
     name: str = field(compare=False)

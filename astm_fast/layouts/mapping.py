@@ -18,9 +18,23 @@ _Mix = dict[int, float]
 
 
 def map_joints(points: np.ndarray, source: Layout, target: Layout, scored: bool = False) -> np.ndarray:
-    """`points` (..., V, C) of `source` on the joints of `target`.
+    """Points on the joints of another skeleton, which are found by name, or as midpoints of others.
 
-    A midpoint is missing where one of its ends is. With `scored`, it has the lowest of their confidences.
+    Args:
+        points: (..., V, C), on the joints of `source`.
+        source, target: the two `Layout`s.
+        scored: whether the last channel is a confidence. A midpoint has the lowest of its ends'.
+
+    Returns:
+        (..., the target's V, C). A midpoint is missing where one of its ends is.
+
+    Raises:
+        ValueError: `source` cannot supply a joint of `target`.
+
+    Example:
+        >>> from astm_fast.layouts import get_layout
+        >>> map_joints(np.load("squats.npy"), get_layout("coco17"), get_layout("openpose18")).shape
+        (220, 18, 2)
     """
     mixes = _mixes(source, target)
     mapped = points.take([next(iter(mix)) for mix in mixes], axis=-2)

@@ -37,6 +37,10 @@ class AGCN(Loadable):
 
     Args:
         temporal_kernel: the taps of each convolution over frames, an odd number.
+
+    Example:
+        >>> AGCN(num_class=5, widths=(8, 16), temporal_kernel=5)(torch.randn(4, 3, 16, 25, 2)).shape
+        torch.Size([4, 5])
     """
 
     _names = Names("2s-AGCN")

@@ -16,6 +16,9 @@ PAPER_WIDTHS = (64,) * 4 + (128,) * 3 + (256,) * 5
 class ASTMNet(Network):
     """ASTM-Net, from clips `(N, C, T, V, M)` to logits `(N, num_class)`, with CTR-GCN's argument names.
 
+    Each block mixes the joints along a graph that adapts to the clip's movement (`ASGM`), and then the frames
+    at several ranges (`TMGM`). The classifier reads the mean over frames, joints and people.
+
     Args:
         num_class: the number of logits.
         num_point: V, which is only checked against the graph.
@@ -26,11 +29,18 @@ class ASTMNet(Network):
         in_channels: C.
         drop_out: the probability of dropout, on the pooled clip.
         widths: each block's channels, a multiple of 4. A block halves the frames where the width changes.
-        reduction, segments, graph_parts, graph_fusion: as in `nn.ASGM`.
+            By default the paper's twelve, from 64 to 256.
+        reduction, segments, graph_parts, graph_fusion: as in `ASGM`.
         depth: in place of `widths`, this many blocks, which double the first width after each third.
         asgm_blocks: how many of the first blocks have ASGM. The rest have ST-GCN's graph convolution.
         temporal: "tmgm", or "plain" for a 9-tap convolution.
-        pooling: "mean", the paper's; or "joints" for a `JointHead`, which learns in fewer steps.
+        pooling: "mean", the paper's; or "joints", a head that also reads each joint in each half of the clip,
+            and learns in fewer steps.
+
+    Example:
+        >>> model = ASTMNet(num_class=10, graph="coco17", num_person=1, in_channels=2, widths=(16, 32))
+        >>> model(torch.randn(4, 2, 16, 17, 1)).shape
+        torch.Size([4, 10])
     """
 
     def __init__(
@@ -88,7 +98,14 @@ class ASTMNet(Network):
 
 
 class STGCN(ASTMNet):
-    """The baseline of ASTM-Net's ablations: a masked physical graph and a 9-tap convolution throughout."""
+    """ST-GCN as the baseline of ASTM-Net's ablations: a masked physical graph and a 9-tap convolution.
+
+    The shapes and arguments are those of `ASTMNet`.
+
+    Example:
+        >>> STGCN(num_class=5, widths=(8, 16))(torch.randn(4, 3, 16, 25, 2)).shape
+        torch.Size([4, 5])
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         kwargs = {"asgm_blocks": 0, "temporal": "plain", **kwargs}

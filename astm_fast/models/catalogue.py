@@ -114,7 +114,17 @@ add_model(_OneLayer("pose-rocket", PoseRocket))
 def count_flops(model: nn.Module, frames: int = 64, shape: tuple[int, int, int] | None = None) -> int:
     """The floating-point operations in the products of one clip's forward pass, with every slot filled.
 
-    A model that is no `Model` needs the `shape` of its input: channels, joints and people.
+    A multiplication and an addition count as two; many papers count them as one.
+
+    Args:
+        model: any model that runs on PyTorch's `meta` device.
+        frames: T.
+        shape: (C, V, M) of its input, which only a built-in model knows itself.
+
+    Example:
+        >>> from astm_fast import create_model
+        >>> round(count_flops(create_model("astmnet", "quick"), frames=16) / 1e9, 1)
+        0.2
     """
     from torch.utils.flop_counter import FlopCounterMode  # imports Triton, which takes long
 

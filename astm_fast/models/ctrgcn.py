@@ -25,12 +25,22 @@ _WITH_DEPTH = "embedding", "embedding_bias", "expand"
 
 
 class CTRGCN(Loadable):
-    """One stream of CTR-GCN. It takes the original's arguments, and those that it shares are `ASTMNet`'s.
+    """One stream of CTR-GCN, which refines the graph for each body and channel.
+
+    It takes the original's arguments. The shapes, and the arguments that it shares, are those of `ASTMNet`.
 
     Args:
         adaptive: whether the graph that all bodies share is learned.
-        depths: that of each block's embeddings, in place of the default of `nn.ChannelGraphConv`.
+        depths: that of each block's embeddings, in place of the default of `ChannelGraphConv`.
             `load_original` takes them from the checkpoint.
+
+    Methods:
+        load_original(state_dict, head=True): load a checkpoint of the authors' code, or its file, into a
+            model of the same sizes. `STGCNpp` and `AGCN` have this too.
+
+    Example:
+        >>> CTRGCN(num_class=5, widths=(8, 16))(torch.randn(4, 3, 16, 25, 2)).shape
+        torch.Size([4, 5])
     """
 
     _names = Names("CTR-GCN")

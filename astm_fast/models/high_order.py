@@ -48,6 +48,11 @@ class EMSAGCN(Model):
         streams: each member's input, as `ops.high_order_features` names it.
         weights: one for each stream.
         scored: whether the input's last channel is a confidence.
+
+    Example:
+        >>> model = EMSAGCN(num_class=5, widths=(8, 16))
+        >>> len(model.members), model(torch.randn(4, 3, 16, 25, 2)).shape
+        (3, torch.Size([4, 5]))
     """
 
     def __init__(
@@ -132,6 +137,10 @@ class MBAGCN(Network):
         channel_attention: whether the shared blocks' shortcuts go through squeeze-and-excitation.
         scored: whether the input's last channel is a confidence.
         precomputed: whether the input is the two streams, stacked. `in_channels` still counts the raw ones.
+
+    Example:
+        >>> MBAGCN(num_class=5, widths=(8, 16), fusion="adaptive")(torch.randn(4, 3, 16, 25, 2)).shape
+        torch.Size([4, 5])
     """
 
     def __init__(

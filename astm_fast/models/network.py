@@ -40,7 +40,24 @@ def _unpooled(bodies: Tensor) -> Tensor:
 
 
 class Model(nn.Module):
-    """The interface of every model. `config` holds the constructor's arguments apart from the graph."""
+    """What every built-in model is: a module from clips `(N, C, T, V, M)` to logits `(N, num_class)`.
+
+    T may be any length, and an absent person is all zeros. Input of another shape is a `ValueError`.
+
+    Attributes:
+        config: the constructor's arguments, apart from the graph.
+
+    Methods:
+        forward_features(x): the last block's output `(N, M, steps, V, width)`, before any pooling.
+        embed(x): the pooled feature `(N, width)` that the classifier reads.
+        graphs(x): each block's graphs; those that depend on the input are `(N, M, K, s, V, V)`.
+
+    Example:
+        >>> from astm_fast import create_model
+        >>> model, x = create_model("astmnet", widths=(8, 16)), torch.randn(4, 3, 16, 25, 2)
+        >>> model.forward_features(x).shape, model.embed(x).shape
+        (torch.Size([4, 2, 8, 25, 16]), torch.Size([4, 16]))
+    """
 
     def __init__(
         self,
@@ -67,18 +84,9 @@ class Model(nn.Module):
         self.config |= {"drop_out": drop_out, "widths": [int(width) for width in widths], **options}
 
     def forward_features(self, x: Tensor) -> Tensor:
-        """The last block's output, before any pooling and without the head.
+        """The last block's output for clips `(N, C, T, V, M)`, before any pooling and without the head.
 
-        Args:
-            x: clips `(N, C, T, V, M)`, with zeros for an absent person.
-
-        Returns:
-            `(N, M, steps, V, width)`, where `steps` is what the blocks' strides leave of the T frames.
-
-        Example:
-            >>> model = astm_fast.create_model("astmnet", num_class=5, widths=(8, 16))
-            >>> model.forward_features(torch.randn(4, 3, 64, 25, 2)).shape
-            torch.Size([4, 2, 32, 25, 16])
+        It is `(N, M, steps, V, width)`, where `steps` is what the blocks' strides leave of the T frames.
         """
         raise NotImplementedError
 

@@ -150,6 +150,15 @@ def register_model(
         name: by default the constructor's own.
         presets: sets of arguments by name, for the setting `preset`.
         streams: the model's input, where the setting `streams` is not given.
+
+    Example:
+        >>> from astm_fast import train
+        >>> @register_model(streams="joint")
+        ... def linear(num_class, in_channels, frames, num_point, num_person):
+        ...     inputs = in_channels * frames * num_point * num_person
+        ...     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(inputs, num_class))
+        >>> train("clips", "linear_run", model="linear", epochs=1, quiet=True).settings().model
+        'linear'
     """
     if constructor is None:
         return functools.partial(register_model, name=name, presets=presets, streams=streams)
@@ -181,7 +190,12 @@ def get_model_spec(name: str) -> ModelSpec:
 
 
 def list_models() -> list[str]:
-    """The names of all registered models, ours first."""
+    """The names of all registered models, ours first.
+
+    Example:
+        >>> list_models()
+        ['astmnet', 'stgcn', 'agcn', ...]
+    """
     _import_entry_points()
     return list(_registry)
 
@@ -193,6 +207,14 @@ def create_model(name: str, preset: str | None = None, **arguments: Any) -> Any:
         name: one of `list_models()`.
         preset: one of the model's sets of arguments. Without it, our models have their papers' sizes.
         **arguments: for the constructor; they go on top of the preset's.
+
+    Raises:
+        ValueError: there is no such model or preset, or an argument is out of range.
+
+    Example:
+        >>> model = create_model("astmnet", "small", num_class=10, graph="coco17", in_channels=2)
+        >>> model(torch.randn(4, 2, 16, 17, 2)).shape
+        torch.Size([4, 10])
     """
     spec = get_model_spec(name)
     return spec.build(spec.preset_arguments(preset) | arguments)

@@ -26,6 +26,11 @@ class STGCNpp(Loadable):
     """One stream of ST-GCN++. The shapes and arguments are those of `ASTMNet`; widths are at least 8.
 
     All people share one input norm. PYSKL's input `(N, M, T, V, C)` is ours after `permute(0, 4, 2, 3, 1)`.
+
+    Example:
+        >>> pyskl_input = torch.randn(4, 2, 16, 25, 3)
+        >>> STGCNpp(num_class=5, widths=(8, 16))(pyskl_input.permute(0, 4, 2, 3, 1)).shape
+        torch.Size([4, 5])
     """
 
     _names = Names(

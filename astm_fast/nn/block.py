@@ -24,6 +24,13 @@ class Block(Layer):
         channel_attention: whether the shortcut goes through squeeze-and-excitation, as in MB-AGCN.
         shortcut: any module in place of the default. That is the identity, or a `Projection` where the
             halves' `in_channels`, `out_channels` or `stride` ask for one, with a bias if `spatial` has one.
+
+    Example:
+        >>> from astm_fast.layouts import get_layout
+        >>> from astm_fast.nn import ASGM, TMGM
+        >>> block = Block(ASGM(16, 32, get_layout("coco17").adjacency()), TMGM(32, stride=2))
+        >>> block(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 15, 17, 32])
     """
 
     _parts = "spatial", "temporal", "shortcut", "attention"

@@ -17,6 +17,10 @@ class Projection(Layer):
     """A strided 1x1 convolution and BatchNorm.
 
     It takes `(B, T, V, in_channels)` to `(B, ceil(T / stride), V, out_channels)`.
+
+    Example:
+        >>> Projection(16, 32, stride=2)(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 15, 17, 32])
     """
 
     _products: ClassVar = {"weight": by_tap}
@@ -42,7 +46,16 @@ def is_closed_projection(
 
 
 class SqueezeExcite(Layer):
-    """Scales each body's channels by a gate that is computed from their means. It keeps the shape."""
+    """Scales each body's channels by a gate that is computed from their means. It keeps the shape.
+
+    Args:
+        channels: C, of the input `(B, T, V, C)`.
+        reduction: how many times narrower the gate's hidden layer is.
+
+    Example:
+        >>> SqueezeExcite(32)(torch.randn(4, 30, 17, 32)).shape
+        torch.Size([4, 30, 17, 32])
+    """
 
     _parts = "squeeze", "excite"
 

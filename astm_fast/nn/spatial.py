@@ -49,14 +49,28 @@ def collecting_graphs() -> Iterator[list[Graphs]]:
 
 
 class Spatial(Layer):
-    """`relu(norm(aggregate(x, graph(x))) + shortcut(x))`, for `x` of `(B, T, V, in_channels)`.
+    """The base of the modules that mix the joints of each frame along a graph.
 
-    The result is `(B, T, V, out_channels)`. For a new kind of graph, override `static_graph` or `graph`.
+    It computes `relu(norm(graph_aggregate(x, graph(x), weight)) + shortcut(x))`, from
+    `(B, T, V, in_channels)` to `(B, T, V, out_channels)`. For a new kind of graph, override a method below.
 
     Args:
-        adjacency: the physical graph, `(K, V, V)`, indexed `[subset, source, target]`.
+        adjacency: the physical graph, `(K, V, V)`, indexed `[subset, source, target]`. A *subset* is a kind
+            of edge, with weights of its own.
         bias: whether each subset's product has a bias.
         residual: whether the shortcut is added. It is a `Projection` where the width changes.
+
+    Methods:
+        static_graph(): `(K, V, V)`, the graph that all bodies share.
+        graph(x): `(B, K, s, V, V)`, a graph for each body and each of `s <= T` segments of its frames.
+
+    Example:
+        >>> class TwoHops(Spatial):
+        ...     def static_graph(self):
+        ...         return self.physical_graph + self.physical_graph @ self.physical_graph
+        >>> from astm_fast.layouts import get_layout
+        >>> TwoHops(16, 32, get_layout("coco17").adjacency())(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 30, 17, 32])
     """
 
     physical_graph: Tensor
@@ -203,8 +217,9 @@ class Spatial(Layer):
 
 
 class ASGM(Spatial):
-    """ASTM-Net's spatial module, on the 3A-Graph `A + B + alpha * C`.
+    """ASTM-Net's spatial module, on the graph `A + B + alpha * C`, which its paper calls the 3A-Graph.
 
+    `A` is the skeleton, `B` is learned, and `C` says how alike two joints move in a segment of the clip.
     The shapes and the first three arguments are those of `Spatial`.
 
     Args:
@@ -213,6 +228,12 @@ class ASGM(Spatial):
         graph_parts: the letters of the parts to keep.
         graph_fusion: with "summed", the segments' `C` are added up into one graph, which is then normalised
             over the source joint.
+
+    Example:
+        >>> from astm_fast.layouts import get_layout
+        >>> module, x = ASGM(16, 32, get_layout("coco17").adjacency()), torch.randn(2, 30, 17, 16)
+        >>> module(x).shape, module.graph(x).shape
+        (torch.Size([2, 30, 17, 32]), torch.Size([2, 3, 4, 17, 17]))
     """
 
     def __init__(
@@ -276,9 +297,14 @@ def _normalised(graph: Tensor) -> Tensor:
 
 
 class AdaptiveGraphConv(Spatial):
-    """AGCN's spatial module: `A + B + C`, with one `C` a body.
+    """AGCN's spatial module, on the skeleton plus a learned graph plus an attention map for each body.
 
     The shapes and arguments are those of `Spatial`. The parameter `embedding` holds theta, then phi.
+
+    Example:
+        >>> from astm_fast.layouts import get_layout
+        >>> AdaptiveGraphConv(16, 32, get_layout("coco17").adjacency())(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 30, 17, 32])
     """
 
     def __init__(self, in_channels: int, out_channels: int, adjacency: ArrayLike) -> None:
@@ -308,6 +334,11 @@ class MaskedGraphConv(Spatial):
     """ST-GCN's spatial module: the physical graph times a learned mask, with no shortcut of its own.
 
     The shapes and arguments are those of `Spatial`.
+
+    Example:
+        >>> from astm_fast.layouts import get_layout
+        >>> MaskedGraphConv(16, 32, get_layout("coco17").adjacency())(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 30, 17, 32])
     """
 
     def __init__(self, in_channels: int, out_channels: int, adjacency: ArrayLike) -> None:

@@ -31,6 +31,10 @@ class TMGM(Temporal):
         taps: of each convolution, an odd number.
         dilations: one for each convolution.
         pool: the frames of the max-pool's window, an odd number.
+
+    Example:
+        >>> TMGM(16, stride=2)(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 15, 17, 16])
     """
 
     _products: ClassVar = {"reduce": by_tap, "weight": by_tap}
@@ -65,6 +69,10 @@ class TemporalConv(Temporal):
         taps: an odd number.
         bias: whether the convolution has one.
         dilation: the frames from one tap to the next.
+
+    Example:
+        >>> TemporalConv(16, stride=2, taps=5)(torch.randn(4, 31, 17, 16)).shape
+        torch.Size([4, 16, 17, 16])
     """
 
     _products: ClassVar = {"weight": by_tap}
@@ -122,6 +130,10 @@ class FourBranches(_BiasedBranches):
     Args:
         channels: a multiple of 4.
         stride: the frames from one output to the next.
+
+    Example:
+        >>> FourBranches(16)(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 30, 17, 16])
     """
 
     _products: ClassVar = {"reduce": by_tap, "weight": by_tap}
@@ -145,6 +157,10 @@ class SixBranches(_BiasedBranches):
     Args:
         channels: 6 or more. Each branch has a sixth, and the first also takes the remainder.
         stride: the frames from one output to the next.
+
+    Example:
+        >>> SixBranches(16, stride=2)(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 15, 17, 16])
     """
 
     _products: ClassVar = {"reduce": by_tap, "merge": by_tap}

@@ -40,6 +40,11 @@ class LearnedGraphConv(_BiasBeforeGraph):
     """ST-GCN++'s spatial module: one learned graph for all bodies, which starts as the physical one.
 
     The shapes and arguments are those of `Spatial`.
+
+    Example:
+        >>> from astm_fast.layouts import get_layout
+        >>> LearnedGraphConv(16, 32, get_layout("coco17").adjacency())(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 30, 17, 32])
     """
 
     def __init__(self, in_channels: int, out_channels: int, adjacency: ArrayLike) -> None:
@@ -69,6 +74,11 @@ class ChannelGraphConv(_BiasBeforeGraph):
     Args:
         depth: that of the joints' embeddings. By default an eighth of `in_channels`, or 8 if that is below 4.
         adaptive: whether the graph that all bodies share is learned.
+
+    Example:
+        >>> from astm_fast.layouts import get_layout
+        >>> ChannelGraphConv(16, 32, get_layout("coco17").adjacency())(torch.randn(4, 30, 17, 16)).shape
+        torch.Size([4, 30, 17, 32])
     """
 
     _products: ClassVar = {"weight": one_matrix, "embedding": one_matrix}

@@ -57,6 +57,13 @@ def adaptive_graph(
 
     Returns:
         `(B, K, min(segments, T), V, V)`.
+
+    Example:
+        >>> x, reduce = torch.randn(2, 30, 17, 8), torch.randn(3, 4, 8)
+        >>> theta, phi = torch.randn(2, 3, 16, 4)
+        >>> graph = adaptive_graph(x, reduce, theta, phi, torch.zeros(3, 17, 17), torch.ones(3))
+        >>> graph.shape, torch.allclose(graph.sum(-2), torch.tensor(1.0), atol=1e-4)
+        (torch.Size([2, 3, 4, 17, 17]), True)
     """
     joints = check_shapes(
         x=(x, "B T V C_in"),

@@ -25,6 +25,14 @@ def synchronize_norms(model: nn.Module, group: "dist.ProcessGroup | None" = None
 
     `group` is a `torch.distributed` process group. Returns `model`.
     `nn.SyncBatchNorm.convert_sync_batchnorm` has the same effect, but DDP refuses its result on a CPU.
+
+    Example:
+        >>> from astm_fast import create_model
+        >>> store = torch.distributed.HashStore()  # under torchrun, init_process_group needs no arguments
+        >>> torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        >>> model = synchronize_norms(create_model("astmnet", widths=(8,)))
+        >>> model(torch.randn(4, 3, 16, 25, 2)).sum().backward()
+        >>> torch.distributed.destroy_process_group()
     """
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d):

@@ -82,6 +82,11 @@ def channel_graph(
 
     Returns:
         `(B, T, V, C_out)`.
+
+    Example:
+        >>> x, embedding, expand = torch.randn(2, 30, 17, 8), torch.randn(2, 3, 4, 8), torch.randn(3, 16, 4)
+        >>> channel_graph(x, embedding, expand, torch.rand(3, 17, 17), torch.randn(3, 16, 8)).shape
+        torch.Size([2, 30, 17, 16])
     """
     shapes = {
         "x": (x, "B T V C_in"),

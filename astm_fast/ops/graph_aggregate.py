@@ -40,6 +40,12 @@ def graph_aggregate(x: Tensor, graph: Tensor, weight: Tensor) -> Tensor:
 
     Returns:
         `(B, T, V, C_out)`.
+
+    Example:
+        >>> x, graph, weight = torch.randn(2, 30, 17, 8), torch.rand(2, 3, 1, 17, 17), torch.randn(3, 16, 8)
+        >>> plain = torch.einsum("btuc,bkuv,koc->btvo", x, graph[:, :, 0], weight)
+        >>> torch.allclose(graph_aggregate(x, graph, weight), plain, atol=1e-3)
+        True
     """
     sizes = check_shapes(x=(x, "B T V C_in"), graph=(graph, "B K s V V"), weight=(weight, "K C_out C_in"))
     if sizes["s"] > sizes["T"]:

@@ -82,6 +82,10 @@ def high_order_features(
 
     Returns:
         `(N, stream_channels(streams, dims, scored), T, V, M)`, in the dtype of `x`.
+
+    Example:
+        >>> high_order_features(torch.randn(4, 3, 16, 25, 2), "ntu25", "joint+bone6").shape
+        torch.Size([4, 9, 16, 25, 2])
     """
     layout = layout if isinstance(layout, Layout) else get_layout(layout)
     if not x.is_floating_point():

@@ -84,6 +84,11 @@ def temporal_branches(
 
     Returns:
         `(B, ceil(T / stride), V, C)`.
+
+    Example:
+        >>> x, reduce, weight = torch.randn(2, 30, 17, 8), torch.randn(16, 8), torch.randn(2, 4, 4, 5)
+        >>> temporal_branches(x, reduce, torch.nn.BatchNorm1d(12), weight, stride=2).shape
+        torch.Size([2, 15, 17, 16])
     """
     channels = check_shapes(x=(x, "B T V C_in"), reduce=(reduce, "C C_in"))["C"]
     if isinstance(weight, Tensor):

@@ -58,6 +58,12 @@ def temporal_conv(
 
     Returns:
         `(B, T_out, V, C_out)`, with `T_out = ceil(T / stride)`.
+
+    Example:
+        >>> x, weight = torch.randn(2, 30, 17, 8), torch.randn(16, 8, 5)
+        >>> plain = torch.conv2d(x.movedim(3, 1), weight[..., None], stride=(2, 1), padding=(2, 0))
+        >>> torch.allclose(temporal_conv(x, weight, stride=2), plain.movedim(1, 3), atol=1e-3)
+        True
     """
     pointwise = isinstance(weight, Tensor) and weight.dim() == 2
     sizes = check_shapes(

@@ -35,6 +35,12 @@ class Repetition:
         person: an index in a recording, or a track id in a stream. `person_id` is what a file calls them.
         label, confidence: a run's answer for these frames, if one was given. The label may be "unknown".
         frame: in a stream, the frame that brought the news.
+
+    Example:
+        >>> from astm_fast import find_repetitions
+        >>> last = find_repetitions("squats.npy", fps=30)[-1]
+        >>> last.count, round(last.end_seconds), round(last.distance, 1)
+        (5, 7, 0.2)
     """
 
     count: int

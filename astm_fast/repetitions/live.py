@@ -39,14 +39,21 @@ class RepetitionCounter:
         layout, scored: as for `find_repetitions`.
 
     Attributes:
-        frames: how many were pushed.
+        counts: by track id, the repetitions so far of everyone who is being followed.
         events: the repetitions that the latest frame brought.
+        frames: how many were pushed.
+
+    Methods:
+        push(frame_points, track_ids=None, seconds=None): add a frame, (V, C) or (people, V, C), as for
+            `Stream.push`. Returns the `Repetition`s that are now known to be complete.
+        close(): the last repetitions, when no more frames will come.
 
     Example:
-        >>> counter = RepetitionCounter(fps=30)
-        >>> for points in camera:  # doctest: +SKIP
-        ...     for repetition in counter.push(points):
-        ...         print(repetition.count)
+        >>> counter, found = RepetitionCounter(fps=30), []
+        >>> for points in np.load("squats.npy"):
+        ...     found += counter.push(points)
+        >>> [repetition.count for repetition in found + counter.close()]
+        [1, 2, 3, 4, 5]
     """
 
     def __init__(

@@ -24,7 +24,7 @@ def find_repetitions(
     layout: LayoutLike | None = None,
     scored: bool | None = None,
 ) -> list[Repetition]:
-    """The repetitions of any exercise in a recording, by their start. Frames are the file's own numbers.
+    """The repetitions of any exercise in a recording. It needs no training.
 
     Args:
         source: a `Clip`, the path of a keypoint file or a video, or points (T, V, C) or (M, T, V, C).
@@ -35,10 +35,14 @@ def find_repetitions(
         layout: the skeleton, if the source does not show it. Joints with no known layout are counted too.
         scored: whether the third of three channels is a confidence, if the source does not show it.
 
+    Returns:
+        `Repetition`s, by their start. Frames are the file's own numbers.
+
+    Raises:
+        ValueError: the source cannot be read, shows nobody, or does not fit the `run`.
+
     Example:
-        >>> points = np.random.default_rng(0).uniform(1, 2, (1, 13, 2)).repeat(200, axis=0)
-        >>> points[:, :4, 1] -= np.cos(np.arange(200) * 2 * np.pi / 40)[:, None]
-        >>> len(find_repetitions(points))
+        >>> len(find_repetitions("squats.npy"))
         5
     """
     if recognizer := open_run(run):

@@ -84,7 +84,7 @@ def explanation_gif(
     up: int | None = None,
     fps: float | None = None,
 ) -> bytes:
-    """A GIF that plays each explanation in turn.
+    """The bytes of a GIF that plays each of the `explanations` in turn, with the joints that count marked.
 
     Args:
         examples: a training clip for each, or None, to play beside it in the same time.
@@ -92,7 +92,9 @@ def explanation_gif(
         fps: the pace; by default the clip's, or 25.
 
     Example:
-        >>> Path("why.gif").write_bytes(explanation_gif([recognizer.explain("clip.npy")]))  # doctest: +SKIP
+        >>> from astm_fast import Recognizer
+        >>> explanation_gif([Recognizer.load("run").explain("wave.npy")])[:3]
+        b'GIF'
     """
     if not explanations:
         raise ValueError("there is no explanation to draw")

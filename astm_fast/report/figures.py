@@ -18,7 +18,13 @@ MOST_COUNTED_CLASSES = 30
 
 
 def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
-    """Loss and top-1 accuracy by epoch, for each member. `history` holds the rows of a run's metrics.csv."""
+    """Loss and top-1 accuracy by epoch, for each member. `history` is what `Run.history` gives.
+
+    Example:
+        >>> from astm_fast.training import Run
+        >>> figure = learning_curves(Run("run").history())
+        >>> figure.savefig("curves.svg")
+    """
     figure = new_figure(11, 3.2)
     members = list(dict.fromkeys(row["member"] for row in history))
     colours = [BLUE, RED, "#1b9e77", "#7570b3", *colormaps["Dark2"](range(3, 8))]
@@ -51,7 +57,11 @@ def learning_curves(history: Sequence[Mapping[str, Any]]) -> Figure:
 
 
 def class_accuracy(confusion: np.ndarray, classes: Sequence[str]) -> Figure:
-    """A bar for each class that has clips, worst first. `confusion` (true, predicted) holds counts."""
+    """A bar for each class that has clips, worst first. The arguments are those of `confusion_matrix`.
+
+    Example:
+        >>> figure = class_accuracy(np.array([[9, 1], [3, 7]]), ["kick", "wave"])
+    """
     right, totals = confusion.diagonal(), confusion.sum(axis=1)
     order = sorted(np.flatnonzero(totals).tolist(), key=lambda i: right[i] / totals[i])
     bars = [(classes[i], right[i] / totals[i], f"{right[i]}/{totals[i]}") for i in order]
@@ -59,7 +69,12 @@ def class_accuracy(confusion: np.ndarray, classes: Sequence[str]) -> Figure:
 
 
 def robustness(accuracies: Mapping[str, float]) -> Figure:
-    """A bar for the accuracy under each condition."""
+    """A bar for each condition. `accuracies` maps their names to fractions.
+
+    Example:
+        >>> from astm_fast.evaluation import evaluate
+        >>> figure = robustness({name: evaluate("run", corrupt=name)["top1"] for name in ("rnd", "legs")})
+    """
     return _bars([(name, value, f"{value:.1%}") for name, value in accuracies.items()], columns=1)
 
 
@@ -88,7 +103,13 @@ def confusion_matrix(
 ) -> Figure:
     """Where each class's clips went, as a share of the class: right answers in blue, mistakes in red.
 
-    `only` keeps the rows and columns of those classes.
+    Args:
+        confusion: counts (classes, classes), indexed [true, predicted].
+        classes: their names.
+        only: the indices of the classes whose rows and columns are kept.
+
+    Example:
+        >>> figure = confusion_matrix(np.array([[9, 1], [3, 7]]), ["kick", "wave"])
     """
     shares = confusion / np.maximum(confusion.sum(axis=1, keepdims=True), 1)
     if only is not None:

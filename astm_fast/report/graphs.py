@@ -10,6 +10,7 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.colors import SymLogNorm, TwoSlopeNorm
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from astm_fast.data import Clip
 from astm_fast.layouts import Layout
@@ -20,16 +21,29 @@ _SUBSETS = ("self", "parent to child", "child to parent")
 _MOST_NAMED_JOINTS = 35
 
 
-def static_graphs(graphs: np.ndarray, layout: Layout) -> Figure:
-    """Heat maps of `A + B`, from a (K, V, V) array: one for each subset."""
+def static_graphs(graphs: ArrayLike, layout: Layout) -> Figure:
+    """A heat map for each subset of a block's `static` graph (K, V, V), with the `layout`'s joint names.
+
+    Example:
+        >>> from astm_fast import Recognizer
+        >>> recognizer = Recognizer.load("run")
+        >>> figure = static_graphs(recognizer.graphs("wave.npy")[0].static, recognizer.layout)
+    """
+    graphs = np.asarray(graphs)
     # What training adds is often a hundredth of a bone's weight, so the scale is logarithmic.
     limit = float(np.abs(graphs).max()) or 1.0
     colours = ScalarMappable(SymLogNorm(limit / 50, 0.5, -limit, limit), "RdBu")
     return _heat_maps(graphs[None], colours, [""], _subset_names(len(graphs)), layout.joints, panel=3.0)
 
 
-def adaptive_graphs(graphs: np.ndarray) -> Figure:
-    """Heat maps of one body's `C`, from a (K, s, V, V) array: a row a subset, a column a segment."""
+def adaptive_graphs(graphs: ArrayLike) -> Figure:
+    """Heat maps of a block's `adaptive` graph (K, s, V, V): a row a subset, and a column a segment.
+
+    Example:
+        >>> from astm_fast import Recognizer
+        >>> figure = adaptive_graphs(Recognizer.load("run").graphs("wave.npy")[0].adaptive)
+    """
+    graphs = np.asarray(graphs)
     # White is the mean, an even spread over the joints. Percentiles keep peaks from flattening the rest.
     mean, (low, high) = float(graphs.mean()), np.percentile(graphs, [0.5, 99.5])
     colours = ScalarMappable(TwoSlopeNorm(mean, min(low, mean - 1e-4), max(high, mean + 1e-4)), "RdBu")
@@ -86,10 +100,20 @@ def _heat_maps(
     return figure
 
 
-def strongest_links(clip: Clip, graphs: np.ndarray, joint: int | None = None, links: int = 5) -> Figure:
-    """The joints that feed `joint` most, drawn on the clip's first person in each segment.
+def strongest_links(clip: Clip, graphs: ArrayLike, joint: int | None = None, links: int = 5) -> Figure:
+    """The joints that feed one joint most, drawn on a clip's first person in each segment.
 
-    `graphs` is (K, s, V, V); the subsets are summed. The default joint is the one that moves most.
+    Args:
+        clip: on the model's joints, as `Recognizer.read` gives it.
+        graphs: a block's for that clip, (K, s, V, V). The subsets are summed.
+        joint: its index; by default the one that moves most.
+        links: how many are drawn.
+
+    Example:
+        >>> from astm_fast import Recognizer
+        >>> recognizer = Recognizer.load("run")
+        >>> clip = recognizer.read("wave.npy")
+        >>> figure = strongest_links(clip, recognizer.graphs(clip)[-1].fused, links=3)
     """
     layout = clip.require_layout()
     poses = flatten(clip)[0]
@@ -98,7 +122,7 @@ def strongest_links(clip: Clip, graphs: np.ndarray, joint: int | None = None, li
         joint = int(np.nansum(np.abs(np.diff(poses, axis=0)), axis=(0, 2)).argmax())
     if not 0 <= joint < layout.num_joints:
         raise ValueError(f"layout {layout.name} has joints 0 to {layout.num_joints - 1}, not {joint}")
-    weights = graphs.sum(axis=0)[:, :, joint]
+    weights = np.asarray(graphs).sum(axis=0)[:, :, joint]
     segments = len(weights)
     name, text = shorten(layout.joints[joint]), plain_text(layout.joints)
     figure = new_figure(max(4.0, min(11.0, 2.4 * segments)), 3.6 + 0.15 * links)

@@ -22,8 +22,15 @@ class TrainingExamples:
         run: the folder, whose data must still be where it was.
         recognizer: the run, loaded.
 
+    Methods:
+        nearest(explanation): the training `Clip` of the explained class whose embedding is most alike. For a
+            class that was added later, None.
+
     Example:
-        >>> TrainingExamples("run", recognizer).nearest(recognizer.explain("clip.npy"))  # doctest: +SKIP
+        >>> from astm_fast import Recognizer
+        >>> recognizer = Recognizer.load("run")
+        >>> TrainingExamples("run", recognizer).nearest(recognizer.explain("wave.npy")).label
+        'wave'
     """
 
     def __init__(self, run: str | os.PathLike[str], recognizer: Recognizer) -> None:

@@ -42,9 +42,21 @@ _CORRUPTED_CLIPS = 250
 def write_report(
     run: str | os.PathLike[str], data: Data | None = None, *, device: str | torch.device | None = None
 ) -> Path:
-    """Score the run and write `report.html` into its folder. `data` is as for `evaluate`.
+    """Score a run, and write `report.html` into its folder: one page with curves, mistakes and graphs.
 
     A run without test clips is scored by its folds; failing those, on its validation or its training clips.
+
+    Args:
+        run: the folder.
+        data: labelled clips or recordings; by default the run's own.
+        device: by default the GPU, if there is one.
+
+    Returns:
+        The page's path.
+
+    Example:
+        >>> write_report("run").as_posix()
+        'run/report.html'
     """
     run = Run(run)
     split, evaluator = _best_split(run, data, device)

@@ -67,7 +67,17 @@ def evenly(frames: int, most: int) -> np.ndarray:
 
 
 def clip_svg(clip: Clip, most_frames: int = 40, seconds: float = 2.4) -> str:
-    """The clip as an `<svg>` element that plays in a loop, without scripts."""
+    """The text of an `<svg>` element that plays a clip in a loop, without scripts.
+
+    Args:
+        clip, most_frames: as for `clip_gif`.
+        seconds: how long a loop lasts.
+
+    Example:
+        >>> from astm_fast.data import read_clip
+        >>> clip_svg(read_clip("wave.npy"))
+        '<svg class="skeleton" ...</svg>'
+    """
     flat = svg_points(clip, most_frames)
     bones = svg_bones(flat, clip.require_layout(), seconds, still=flat.shape[1] // 2)
     return f'<svg class="skeleton" viewBox="0 0 {SVG_SIZE} {SVG_SIZE}">{bones}</svg>'
@@ -135,7 +145,19 @@ def encode_gif(pictures: Iterable[Image.Image], milliseconds: float | list[float
 
 
 def clip_gif(clip: Clip, fps: float = 25.0, size: int = 420, most_frames: int = 300) -> bytes:
-    """The clip as a GIF, with numbered joints; a 3D clip from the front and from the side."""
+    """The bytes of a GIF of a clip, with numbered joints; a 3D clip from the front and from the side.
+
+    Args:
+        clip: a `Clip` with a layout.
+        fps: the pace at which it plays.
+        size: each view's width and height, in pixels.
+        most_frames: a longer clip is thinned out to so many pictures.
+
+    Example:
+        >>> from astm_fast.data import read_clip
+        >>> clip_gif(read_clip("wave.npy"), size=200)[:3]
+        b'GIF'
+    """
     shown, milliseconds = gif_frames(clip.points.shape[1], fps, most_frames)
     layout = clip.require_layout()
     turns = (0.0, math.pi / 2) if clip.dims == 3 else (0.0,)

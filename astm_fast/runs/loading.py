@@ -13,9 +13,16 @@ def load_spec(run: str | os.PathLike[str]) -> RunSpec:
     Args:
         run: a run's folder, a checkpoint file or an `.astm` export.
 
+    Returns:
+        A `RunSpec`, with the run's `classes`, `layout`, `preprocessing`, `frame_rate` and `members`.
+
+    Raises:
+        ValueError: there is no such run, or it is damaged.
+
     Example:
-        >>> load_spec("run").classes  # doctest: +SKIP
-        ['clap', 'wave']
+        >>> spec = load_spec("run")
+        >>> spec.classes, spec.preprocessing.frames
+        (['kick', 'squat', 'wave'], 16)
     """
     if is_export(run):  # whose checksum covers the description too
         return load_export(run)

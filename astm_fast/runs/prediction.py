@@ -10,11 +10,27 @@ from astm_fast.runs.familiarity import KNOWN
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Prediction:
-    """`probabilities` is in the order of `classes`.
+    """What a model says about one clip.
 
-    `left_out` lists, by their index in the clip, the people for whom the model had no slot. `familiarity`
-    is about 1 for a clip like the training clips, and 0 for one with an `oddity`, such as "upside down".
-    `frames` is the clip's length without its padding. `min_familiarity` is the limit of `known`.
+    Attributes:
+        label, confidence: the likeliest class, and its probability.
+        probabilities: an array (classes,), in the order of `classes`.
+        known: False if the clip is like nothing that the model was taught. `label` is then a mere guess.
+        familiarity: about 1 for a clip like the training clips. It is `known` from `min_familiarity` on.
+        oddity: what about the body's posture made the familiarity 0, such as "upside down"; or None.
+        left_out: the people for whom the model had no slot, by their index in the clip.
+        frames: the clip's length without its padding.
+
+    Methods:
+        top(k=5): the `k` likeliest classes with their probabilities, likeliest first.
+
+    Example:
+        >>> from astm_fast import Recognizer
+        >>> prediction = Recognizer.load("run").predict("wave.npy")
+        >>> prediction.top(1) == [("wave", prediction.confidence)]
+        True
+        >>> prediction.probabilities.shape
+        (3,)
     """
 
     classes: Sequence[str]

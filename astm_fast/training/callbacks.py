@@ -15,10 +15,16 @@ class Epoch:
         epoch, epochs: this epoch's number from 1, and how many the member has.
         step: the epochs that the run has finished, over all its members. Each fold counts its own.
         fold: the name of the fold that is training, or None for the run's own model.
+        learning_rate, train_loss, train_top1, seconds: of this epoch.
         val_loss, val_top1: None without validation clips.
+        metrics: the figures that have a value, by name, as experiment trackers take them.
 
     Example:
-        >>> train("data", "run", callbacks=[lambda epoch: print(epoch.metrics)])  # doctest: +SKIP
+        >>> from astm_fast import train
+        >>> def stop_early(epoch):
+        ...     return epoch.epoch == 2
+        >>> len(train("clips", "early", widths=(8,), callbacks=[stop_early], quiet=True).history())
+        2
     """
 
     member: str

@@ -140,14 +140,22 @@ def calibrate(
 ) -> Checkpoint:
     """Calibrate a finished run on cut clips anew, and rewrite its checkpoint.
 
+    That sets the temperature of its probabilities, and what it takes for a known clip. `train` ends with it.
+
     Args:
         run: its folder.
         data: where its clips have moved to, if they have.
         device: by default the GPU, if there is one.
 
+    Returns:
+        The new `Checkpoint`.
+
+    Raises:
+        ValueError: the run is unfinished, has added classes or learnt from recordings, or its clips are gone.
+
     Example:
-        >>> calibrate("run").temperature  # doctest: +SKIP
-        0.712
+        >>> calibrate("run").temperature > 0
+        True
     """
     run = Run(run)
     listed = run.splits()

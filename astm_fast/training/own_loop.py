@@ -53,9 +53,24 @@ def make_run(
         overwrite: replace the run in `out`.
         device: by default the GPU, if there is one.
 
+    Returns:
+        The `Run`.
+
+    Raises:
+        ValueError: the model is not registered, or would answer otherwise after being saved and opened.
+
     Example:
-        >>> data = open_dataset("my_folder", "train", frames=32)  # doctest: +SKIP
-        >>> make_run(model, data, "run").scores()["test"]["top1"]  # doctest: +SKIP
+        >>> from astm_fast.data import open_dataset
+        >>> from astm_fast.models import ASTMNet
+        >>> data = open_dataset("clips", "train", frames=16)
+        >>> model = ASTMNet(len(data.classes), graph=data.layout, num_person=data.num_person, widths=(8,))
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> for x, labels in torch.utils.data.DataLoader(data, batch_size=10, shuffle=True):
+        ...     optimizer.zero_grad()
+        ...     torch.nn.functional.cross_entropy(model(x), labels).backward()
+        ...     optimizer.step()
+        >>> make_run(model, data, "own").scores()["test"]["clips"]
+        6
     """
     if not isinstance(dataset, ClipDataset):
         raise TypeError(f"expected the data set that open_dataset gives, not a {type(dataset).__name__}")

@@ -59,7 +59,24 @@ def list_splits(store: ClipStore, splits: Mapping[str, np.ndarray]) -> dict[str,
 
 
 class Run(RunFolder):
-    """A run's folder as training uses it: with its `Settings` and its curves, and open to writing."""
+    """A run's folder, as `train` returns it. It is a path too, so it goes wherever the folder's does.
+
+    Args:
+        folder: its path, which `.path` gives back.
+
+    Methods:
+        scores(): what `evaluate` gave at the end, under "val", "test" and "folds", where the run has those.
+        history(): a dict for each member and epoch, with its `learning_rate`, `train_loss`, `train_top1`,
+            `val_loss`, `val_top1` and `seconds`.
+        settings(): every setting as an attribute, with the values that the run chose.
+        splits(): each split's clips, by id.
+        folds(): of a cross-validated run, each fold's `name`, test `ids` and own `run`.
+
+    Example:
+        >>> run = Run("run")
+        >>> run.scores()["test"]["top1"], run.settings().epochs == len(run.history())
+        (1.0, True)
+    """
 
     @property
     def tensorboard(self) -> Path:

@@ -38,10 +38,10 @@ def train(
     callbacks: Iterable[Callback] | None = None,
     **settings: Any,
 ) -> Run:
-    """Train a model or an ensemble, and score the result.
+    """Train a model or an ensemble, score it, and save it as a run. What is not set follows from the data.
 
     Args:
-        data: a folder, a file or a store of labelled clips or annotated recordings, or a `ClipStore`.
+        data: a folder, a file or a store of labelled clips, videos or annotated recordings, or a `ClipStore`.
         out: the run's folder.
         config: a YAML file of settings.
         resume: go on from the last checkpoint in `out`, with that run's settings and data. If there is no
@@ -54,10 +54,21 @@ def train(
             scales the rates that it starts with.
         callbacks: functions that are given an `Epoch` as each one ends. One that returns True ends the
             training, and the run is finished as it stands. One that raises leaves it to be resumed.
-        **settings: fields of `Settings`, which go on top of `config`. `folds` cross-validates.
+        **settings: any training setting, such as `model`, `epochs`, or `folds`, which cross-validates. They
+            go on top of `config`.
+
+    Returns:
+        The `Run`, which goes wherever its folder's path does.
+
+    Raises:
+        ValueError: a setting is unknown or out of range, the data is faulty, or `out` holds a run already.
+        FloatingPointError: the training has diverged.
 
     Example:
-        >>> train("my_folder", "run", folds=5).scores()["folds"]["top1"]  # doctest: +SKIP
+        >>> run = train("clips", "folded", widths=(8,), epochs=2, folds=2, quiet=True)
+        >>> scores = run.scores()["folds"]
+        >>> scores["clips"], 0 <= scores["top1"] <= 1
+        (36, True)
     """
     if resume and overwrite:
         raise ValueError("choose one of --resume and --overwrite")

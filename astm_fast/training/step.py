@@ -34,20 +34,31 @@ def autocast(device: torch.device, dtype: torch.dtype) -> torch.autocast:
 class TrainingStep:
     """Calling it trains `model` on one batch, without waiting for the device.
 
-        step = TrainingStep(model.cuda(), lambda counter: (x, labels), rates=[0.1], dtype=torch.bfloat16)
-        step()
-
     Args:
-        batches: gives each step's inputs and labels.
+        model: any module from inputs to logits, on its device.
+        batches: a function from the step's number, an int64 tensor (1,) on the device, to inputs and labels.
         rates: each step's learning rate. They repeat.
         optimizer: "sgd" (Nesterov), or "adamw", whose first beta is `momentum`; or a function from the model
             to an optimiser of your own. `rates` then multiply its groups' own, and there is no CUDA graph.
         loss: by default the cross-entropy, with `label_smoothing`.
         dtype: of the forward pass. float16 brings loss scaling.
+        cuda_graph: on a GPU, capture the whole step once, `batches` included, and replay it.
         average_gradients: every process of the group starts from the first one's weights, and a step takes
             the mean of their gradients. That all-reduce is part of the graph, so call `close` before the
             group is destroyed.
         share: the weight of this process's gradient, where the processes share a batch unevenly.
+
+    Attributes:
+        log: (steps, 2) on the device, with the loss and the accuracy at each of the `rates`.
+
+    Example:
+        >>> from astm_fast import create_model
+        >>> x, labels = torch.randn(4, 3, 16, 25, 2), torch.arange(4)
+        >>> step = TrainingStep(create_model("astmnet", widths=(8,)), lambda _: (x, labels), rates=[0.1] * 5)
+        >>> for _ in range(5):
+        ...     step()
+        >>> bool(step.log[-1, 0] < step.log[0, 0])
+        True
     """
 
     def __init__(

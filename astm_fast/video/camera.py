@@ -28,11 +28,17 @@ class Camera:
         source: a camera's number, or whatever else OpenCV opens. A video file is played at its own speed.
         options: which estimator finds the poses.
 
+    Raises:
+        ValueError: the camera does not open, or the extra `video` is not installed.
+
     Example:
-        >>> with Camera(0) as camera:
-        ...     stream = recognizer.stream(layout=camera.layout, scored=True, fps=camera.fps)
+        >>> from astm_fast import RepetitionCounter
+        >>> with Camera("exercise.mp4") as camera:  # or Camera(0)
+        ...     counter = RepetitionCounter(layout=camera.layout, scored=True, fps=camera.fps)
         ...     for poses in camera:
-        ...         print(stream.push(poses))
+        ...         completed = counter.push(poses)
+        >>> counter.frames
+        60
     """
 
     def __init__(self, source: int | str, options: PoseOptions | None = None) -> None:

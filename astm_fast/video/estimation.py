@@ -30,16 +30,20 @@ Outcome = Path | VideoError
 def read_video(
     path: str | os.PathLike[str], options: PoseOptions | None = None, *, quiet: bool = False
 ) -> Clip:
-    """The people in a video, as x and y in the upright picture's pixels, and a confidence.
+    """The people in a video, as a `Clip` with x and y in the upright picture's pixels, and a confidence.
 
     Args:
         path: the video. Its poses are estimated once, and then come from the cache.
-        options: which estimator finds the poses.
+        options: which estimator finds the poses; by default MediaPipe.
         quiet: print no notice and no progress bar.
 
+    Raises:
+        ValueError: the video is broken or shows nobody, or the extra `video` is not installed.
+
     Example:
-        >>> read_video("wave.mp4", PoseOptions(max_people=1)).points.shape
-        (1, 75, 33, 3)
+        >>> clip = read_video("exercise.mp4")
+        >>> clip.picture, clip.fps, clip.dims, clip.scored
+        ((96, 64), 25.0, 2, True)
     """
     path = Path(path).expanduser()
     return replace(read_clip(keypoint_file(path, options, quiet=quiet)), name=path.stem)

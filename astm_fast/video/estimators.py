@@ -90,7 +90,10 @@ _Class = TypeVar("_Class", bound=type)
 def register_estimator(
     name: str, *, version: str = "", threads: int | None = None
 ) -> Callable[[_Class], _Class]:
-    """A decorator that makes a `PoseEstimator` class, which takes no arguments, known as `--estimator NAME`.
+    """A decorator that makes a pose estimator known as `--estimator NAME`.
+
+    Its class takes no arguments, and has a class attribute `layout`. A call takes an RGB picture, uint8
+    (height, width, 3), and returns (people, V, 3): x and y in pixels, and a confidence.
 
     Args:
         name: one word, which a run records.
@@ -98,12 +101,16 @@ def register_estimator(
         threads: the most instances that run at once; by default one a core. Give 1 for a model on a GPU.
 
     Example:
-        >>> @register_estimator("mine")
-        ... class Mine:
-        ...     layout = "coco17"
+        >>> from astm_fast.video import PoseOptions, read_video
+        >>> @register_estimator("markers")
+        ... class Markers:
+        ...     layout = {"joints": ["red", "green", "blue"], "parents": [0, 0, 0]}
         ...
         ...     def __call__(self, picture):
-        ...         return my_model(picture)  # (people, 17, 3)
+        ...         places = [np.argwhere(picture[..., colour] > 127).mean(0) for colour in range(3)]
+        ...         return [[(x, y, 1.0) for y, x in places]]
+        >>> read_video("exercise.mp4", PoseOptions(estimator="markers")).points.shape
+        (1, 60, 3, 3)
     """
     if not re.fullmatch(r"[\w.-]+", name) or name == MEDIAPIPE:
         raise ValueError(f"an estimator's name is one word other than {MEDIAPIPE}, not {name!r}")
@@ -124,11 +131,16 @@ def register_estimator(
 class PoseOptions:
     """How poses are found in videos.
 
-    Attributes:
+    Args:
         estimator: "mediapipe", or a registered name. By default the one in `trained_with`, or else MediaPipe.
         pose_model: MediaPipe's `.task` file.
         max_people: how many people MediaPipe looks for; by default as in `trained_with`, or else 2.
-        trained_with: the estimator that a run recorded.
+        trained_with: the estimator that a run recorded: `recognizer.checkpoint.reading.get("estimator")`.
+
+    Example:
+        >>> from astm_fast.video import read_video
+        >>> len(read_video("exercise.mp4", PoseOptions(max_people=1)).points)
+        1
     """
 
     estimator: str | None = None

@@ -156,13 +156,19 @@ def _report(faults: list[str], videos: int) -> str:
 def keypoints_of(
     data: Data, options: PoseOptions | None = None, *, quiet: bool = False
 ) -> Iterator[Data | Path]:
-    """What to give `load_clips` for `data`: itself, or the keypoints of its videos, which are in the cache.
+    """A context that gives what `load_clips` takes for a folder of videos: their keypoints, in the cache.
 
     A video that is broken or shows nobody is left out, with a warning. Errors within the context name `data`.
 
+    Args:
+        data: a folder of videos. Any other data is given back as it is.
+        options, quiet: as for `read_video`.
+
     Example:
+        >>> from astm_fast.data import list_clips
         >>> with keypoints_of("videos") as keypoints:
-        ...     store = load_clips(keypoints)
+        ...     len(list_clips(keypoints))
+        1
     """
     root = Path(data).expanduser() if isinstance(data, str | os.PathLike) else None
     if root and is_annotation_file(root):
@@ -196,9 +202,20 @@ def write_keypoints(
     overwrite: bool = False,
     quiet: bool = False,
 ) -> tuple[int, list[str]]:
-    """Write a keypoint file for a video, or for each one under a folder, with the folder's annotations.
+    """Write a keypoint file for each video, with the folder's annotations, as `astm-fast pose` does.
 
-    Returns how many videos have one in `out`, and what is wrong with each of the others.
+    Args:
+        videos: a video, or a folder of them.
+        out: the folder to write into.
+        options, quiet: as for `read_video`.
+        overwrite: replace files with other content, which are otherwise a `ValueError`.
+
+    Returns:
+        How many videos have a file in `out`, and what is wrong with each of the others.
+
+    Example:
+        >>> write_keypoints("videos", "keypoints")
+        (1, [])
     """
     path, out = Path(videos).expanduser(), Path(out).expanduser()
     if not path.exists():

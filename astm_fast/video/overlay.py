@@ -34,14 +34,19 @@ def check_overlay(video: Path, out: Path) -> None:
 def write_overlay(
     video: str | os.PathLike[str], clip: Clip, captions: Sequence[Any], out: str | os.PathLike[str]
 ) -> None:
-    """Write `video` to `out` as H.264 without sound, with `clip`, which `read_video` gave, drawn on it.
+    """Write a video again, with the skeletons and captions drawn on it, as H.264 without sound.
 
     Args:
-        captions: `Segment`s, in the video's own frames. A confidence that is NaN is not shown.
+        video: the original.
+        clip: what `read_video` gave for it.
+        captions: `Segment`s in the video's own frames, such as a timeline. A NaN confidence is not shown.
+        out: the new video.
 
     Example:
-        >>> clip = read_video("long.mp4")
-        >>> write_overlay("long.mp4", clip, recognizer.timeline(clip), "out.mp4")
+        >>> from astm_fast.inference import Segment
+        >>> from astm_fast.video import read_video
+        >>> clip = read_video("exercise.mp4")
+        >>> write_overlay("exercise.mp4", clip, [Segment(0, 20, "arms up", 0.9)], "captioned.mp4")
     """
     av = require("av")
     video, out = Path(video).expanduser(), Path(out).expanduser()

@@ -73,6 +73,12 @@ def walk(path, frames=12, y=30, **options):
     return film(path, [draw([figure(20 + t, y)]) for t in range(frames)], **options)
 
 
+def three_waves(path):
+    """One figure, who raises both arms three times, in 20 frames each."""
+    heights = 24 * np.sin(np.pi * np.arange(60) / 20) ** 2
+    return film(path, [draw([figure(48, 30, up, up)]) for up in heights])
+
+
 def spoil(path, frames):
     """Make these frames undecodable."""
     content = bytearray(path.read_bytes())

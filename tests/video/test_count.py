@@ -1,13 +1,12 @@
 import json
 
-import numpy as np
 import pytest
 from typer.testing import CliRunner
 
 from astm_fast.cli import app
 from astm_fast.video import overlay
 from astm_fast.video.decoding import Video
-from tests.video.films import draw, figure, film
+from tests.video.films import three_waves
 
 
 def count(*arguments):
@@ -20,9 +19,7 @@ def count(*arguments):
 
 @pytest.fixture
 def video(tmp_path):
-    """Three waves of 20 frames each."""
-    heights = 24 * np.sin(np.pi * np.arange(60) / 20) ** 2
-    return film(tmp_path / "waves.mp4", [draw([figure(48, 30, up, up)]) for up in heights])
+    return three_waves(tmp_path / "waves.mp4")
 
 
 def test_the_overlay_shows_the_running_count(video, tmp_path, monkeypatch):

@@ -52,6 +52,19 @@ def load_clips(
         options: how to read and split it.
         progress: called with the number of clips read and, if it is known, the total.
         **changes: fields of `ReadOptions`, which go on top of `options`.
+
+    Returns:
+        A `ClipStore`, whose points are mapped from disk.
+
+    Raises:
+        ValueError: the source holds no clips, or bad ones, which the message lists. See `skip_bad`.
+
+    Example:
+        >>> store = load_clips("clips", seed=1)
+        >>> store
+        <ClipStore: 36 clips, 3 classes, layout kinect20>
+        >>> {name: len(indices) for name, indices in store.splits.items()}
+        {'train': 30, 'test': 6}
     """
     options = replace(options or ReadOptions(), **changes)
     if isinstance(source, ClipStore):
@@ -79,13 +92,26 @@ def prepare(
     progress: ProgressCallback | None = None,
     **changes: Any,
 ) -> ClipStore:
-    """Convert a folder or an archive into a store at `out`, unless that store is up to date.
+    """Convert a data set into a store on disk, which opens at once, unless that store is up to date.
 
     Args:
+        source: a folder or an archive.
+        out: the store's folder, which goes wherever the data set does.
         options, progress, **changes: as in `load_clips`. The store keeps `protocol` and `group` as its
             way to split.
         overwrite: replace a store of other data.
         workers: the number of processes that read; by default one a core.
+
+    Returns:
+        The `ClipStore`.
+
+    Raises:
+        ValueError: as for `load_clips`, or `out` holds something else.
+
+    Example:
+        >>> from astm_fast.data import load_clips
+        >>> prepare("clips", "store").ids == load_clips("store").ids
+        True
     """
     options = replace(options or ReadOptions(), **changes)
     path, out = Path(source).expanduser(), Path(out).expanduser()

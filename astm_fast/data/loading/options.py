@@ -18,9 +18,9 @@ _EXTENSION = re.compile(r"\.([a-z][a-z\d]{1,7}|[A-Z][A-Z\d]{1,7})")
 
 @dataclass(frozen=True, kw_only=True)
 class ReadOptions:
-    """All that the caller may say about a data set.
+    """How a data set is read and split. `load_clips` and `prepare` also take each field as a keyword.
 
-    Attributes:
+    Args:
         layout: the skeleton, where the data does not say.
         scored: whether the third of three channels is a confidence, where the data does not say.
         joints: the parts of the skeleton to keep, such as "body,hands". By default, all but a face mesh.
@@ -35,6 +35,11 @@ class ReadOptions:
         protocol: a standard split, such as "xsub".
         group: a regular expression. Clips whose names match alike stay on one side of the split.
         seed: draws the split, where the data has none.
+
+    Example:
+        >>> from astm_fast.data import load_clips
+        >>> load_clips("clips", ReadOptions(layout="kinect20", fps=25))[0].fps
+        25.0
     """
 
     layout: LayoutLike | None = None

@@ -82,9 +82,15 @@ class _Listing(NamedTuple):
 
 
 def list_clips(folder: str | os.PathLike[str], format: str | None = None) -> list[Path]:
-    """Every clip under `folder`, in order, as paths that `read_clip` takes. Stray files are passed over.
+    """Every clip under a folder, in order, as paths that `read_clip` takes. Stray files are passed over.
 
-    With a `format`, the clips are the files with its extensions, or else those with the commonest one.
+    Args:
+        folder: which is searched at any depth.
+        format: the clips are then the files with its extensions, or else those with the commonest one.
+
+    Example:
+        >>> [path.as_posix() for path in list_clips("clips")[:2]]
+        ['clips/kick/0.npy', 'clips/kick/1.npy']
     """
     return [Path(entry.path) for entry in _walk(Path(folder), format).clips]
 

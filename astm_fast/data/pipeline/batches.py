@@ -25,15 +25,35 @@ _resident: weakref.WeakValueDictionary[tuple[int, torch.device], Tensor] = weakr
 
 
 class Batcher:
-    """`batcher(indices, seed)` is the model input (N, C, T, V, M) of those clips of `store`, on `device`.
+    """Makes batches of model input from a store, on any device, with no `DataLoader`.
 
-    With `augmentation` each clip gets a random crop, else test crop number `crop[0]` of `crop[1]`.
-    `corruption` (see `corruptions_for`) hits every raw clip before the repair, as a camera's faults would.
-    `seed` is two int64 values, and a clip's random numbers depend on nothing but those and its index.
+    `batcher(indices, seed)` is the input (N, C, T, V, M) of those clips, and `batcher.labelled` also
+    gives their classes (N,). `seed` is two int64 values, and a clip's random numbers depend on nothing
+    but those and its index.
 
     The clips are `resident` on a GPU if they take at most half of its free memory. A call with both tensors
     on that GPU then never waits for it, and can be captured in a CUDA graph after one warm-up call.
     Otherwise batches are made on the CPU and copied over.
+
+    Args:
+        store: the clips.
+        preprocessing: states T and M. `Preprocessing.for_store` suits it to the training clips.
+        streams: what the C channels hold, such as "joint+bone".
+        augmentation: how clips vary. With one, each clip also gets a random crop.
+        corruption: "rnd", "cfo", "ni" or "legs". It hits every raw clip before the repair, as a camera's
+            faults would.
+        device: of the batches.
+        crop: without augmentation, (k, n) for test crop number k of n.
+
+    Example:
+        >>> from astm_fast.data import load_clips
+        >>> from astm_fast.data.augmentation import Augmentation
+        >>> from astm_fast.data.preprocessing import Preprocessing
+        >>> store = load_clips("clips")
+        >>> preprocessing = Preprocessing.for_store(store, store.splits["train"], frames=32)
+        >>> batcher = Batcher(store, preprocessing, "joint", Augmentation())
+        >>> batcher(torch.tensor([0, 5]), seed=torch.tensor([0, 1])).shape
+        torch.Size([2, 3, 32, 20, 1])
     """
 
     def __init__(

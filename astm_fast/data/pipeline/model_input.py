@@ -23,13 +23,23 @@ def preprocess(
     crop: Crop = (0, 1),
     device: torch.device | str = "cpu",
 ) -> Tensor:
-    """Model input (N, C, T, V, M), with `preprocessing`'s frames and slots.
+    """Repair, centre, scale and resize clips into model input (N, C, T, V, M), as a prediction does.
 
     Args:
-        clips: N clips of any lengths, with their joints in `layout`'s order. One that is needed several
-            times, for other streams or crops, can be given as `repair_clip` left it.
+        clips: N clips of any lengths. One that is needed several times, for other streams or crops, can be
+            given as `repair_clip` left it.
+        layout: the skeleton, in whose order the clips have their joints.
+        preprocessing: a run's, or `Preprocessing.for_store`'s. It states T and M.
         streams: what the C channels hold, such as "joint+bone".
         crop: (k, n) for test crop number k of n.
+        device: of the result.
+
+    Example:
+        >>> from astm_fast.data import read_clip
+        >>> from astm_fast.runs import load_spec
+        >>> spec = load_spec("run")
+        >>> preprocess([read_clip("wave.npy")], spec.layout, spec.preprocessing, "joint+bone").shape
+        torch.Size([1, 6, 16, 20, 1])
     """
     points, windows = ragged_windows(clips, layout, preprocessing, crop)
     ragged, table = torch.from_numpy(points), torch.from_numpy(windows)

@@ -37,8 +37,15 @@ def register_reader(
         recognise: takes a file's path, and says whether the file is of this format. Without it, all files
             with such a name are.
 
+    Raises:
+        ValueError: the name is that of a built-in format, or a suffix is none.
+
     Example:
-        >>> register_reader("lab", lambda path: np.loadtxt(path).reshape(-1, 17, 2), ".lab")  # doctest: +SKIP
+        >>> from astm_fast.data import read_clip
+        >>> np.savetxt("squats.lab", np.load("squats.npy").reshape(-1, 34))
+        >>> register_reader("lab", lambda path: np.loadtxt(path).reshape(-1, 17, 2), ".lab")
+        >>> read_clip("squats.lab").points.shape
+        (1, 220, 17, 2)
     """
     if name.lower() in BUILT_IN:
         raise ValueError(f"{name!r} is a built-in format; choose another name")

@@ -27,7 +27,18 @@ _BY_PERSON = ("person_ids", "frame_labels")
 
 
 def save_clip(path: str | os.PathLike[str], clip: Clip) -> None:
-    """Write `clip` to an `.npz` file, from which `read_clip` gives all of it back."""
+    """Write a keypoint file, from which `read_clip` gives the clip back with its layout, rate and label.
+
+    Args:
+        path: a name that ends in `.npz`; any other is a `ValueError`.
+        clip: what to write. Its `name` becomes the file's.
+
+    Example:
+        >>> from astm_fast.data import as_clip, read_clip
+        >>> save_clip("squats.npz", as_clip(np.load("squats.npy"), layout="coco17", fps=25))
+        >>> read_clip("squats.npz").fps
+        25.0
+    """
     path = Path(path)
     if path.suffix.lower() != ".npz":
         raise ValueError(f"{path}: the name must end in .npz")
