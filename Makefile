@@ -8,13 +8,19 @@ BIN := $(VENV)/bin
 NATIVE_SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test lint sanitize compile build
+.PHONY: demo test test-quick lint sanitize compile build
 
 demo: build
 	$(BIN)/astm-fast demo
 
 test: build $(VENV)/.has-test
 	$(PYTEST)
+
+# The product from outside: each entry point's example, each command and the example programs. Then one
+# model against stored numbers, and the GPU's kernels against PyTorch.
+test-quick: build $(VENV)/.has-test
+	$(PYTEST) tests/test_references.py tests/cli tests/test_examples.py \
+		tests/models/test_worked_case.py tests/kernels/test_plans.py
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
