@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any, get_args
 
 import typer
 
@@ -167,7 +167,7 @@ def _items(body: str) -> dict[str, str]:
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    # Within code, GitHub wants a bar escaped and MkDocs does not, so no cell may have one.
+    # Within code, GitHub wants a bar escaped and MkDocs does not, so no cell keeps one.
     lines = [[cell.replace("|", " or ") for cell in row] for row in (header, *rows)]
     lines.insert(1, ["---"] * len(lines[0]))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -194,7 +194,7 @@ def _entry(module: str, name: str) -> Iterator[str]:
     yield f"```py\n{_signature(module, name)}\n```"
     for title, body in _sections(docstring(module, name)):
         if title == "Example":
-            yield f"```pycon\n{re.sub(r' +# doctest: .*', '', body)}\n```"
+            yield f"```pycon\n{body}\n```"
         elif title in _LISTS:
             rows = [
                 (f"`{key}`" if "(" in key else f"`{key.replace(', ', '`, `')}`", meaning)
@@ -225,19 +225,21 @@ def _placeholder(parameter: Any, hint: Any) -> str:
 
 
 def _command(name: str, command: Any) -> Iterator[str]:
-    hints = get_type_hints(inspect.unwrap(command.callback))
+    declared = inspect.signature(command.callback, eval_str=True).parameters
     usage, rows = [f"astm-fast {name}"], []
     for parameter in command.params:
+        # Some releases of Typer lose an argument's help, so it comes from the annotation.
+        hint, info = get_args(declared[parameter.name].annotation)
         if parameter.param_type_name == "argument":
             spelled = (parameter.metavar or parameter.name.upper()) + "..." * (parameter.nargs == -1)
             usage.append(spelled if parameter.required else f"[{spelled}]")
             spelled = f"`{spelled}`"
         else:
-            value = "" if parameter.is_flag else f" {_placeholder(parameter, hints[parameter.name])}"
+            value = "" if parameter.is_flag else f" {_placeholder(parameter, hint)}"
             spellings = parameter.opts + parameter.secondary_opts
             spelled = ", ".join(f"`{flag}{one}`" for flag in spellings for one in _alternatives(value))
             usage += [parameter.opts[0] + value] * parameter.required
-        rows.append((spelled, _value(parameter.default or None), parameter.help or ""))
+        rows.append((spelled, _value(parameter.default or None), info.help or ""))
     yield f"## {name}"
     yield f"```text\n{' '.join(usage)}{' [OPTIONS]' * (len(rows) >= len(usage))}\n```"
     yield inspect.cleandoc(command.help)
@@ -246,6 +248,7 @@ def _command(name: str, command: Any) -> Iterator[str]:
 
 
 def _alternatives(value: str) -> list[str]:
+    """Each side of a bar, as in `--folds N|group`, with the space that leads it."""
     return value.replace("|", "| ").split("|")
 
 

@@ -15,7 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Count the repetitions in a video.")
     parser.add_argument("video")
     parser.add_argument("--out", help="write the video again, with the skeleton and the count drawn on it")
-    parser.add_argument("--estimator", help="a pose estimator that you registered, in place of MediaPipe")
+    parser.add_argument("--estimator", help="in place of MediaPipe, one that you register in this file")
     arguments = parser.parse_args()
 
     # The poses are estimated once, and come from a cache after that.

@@ -23,6 +23,8 @@ from astm_fast.video.decoding import Video
 from docs import generate
 from tests.repetitions.exercises import filmed, workout
 
+pytest.importorskip("sklearn")  # the API's page imports every entry point
+
 
 @pytest.mark.parametrize("name", generate.PAGES)
 def test_the_page_is_up_to_date(name):
