@@ -70,7 +70,7 @@ class Run(RunFolder):
             `val_loss`, `val_top1` and `seconds`.
         settings(): every setting as an attribute, with the values that the run chose.
         splits(): each split's clips, by id.
-        folds(): of a cross-validated run, each fold's `name`, test `ids` and own `run`.
+        folds(): of a cross-validated run, each fold's `name`, test `clips` and own `run`.
 
     Example:
         >>> run = Run("run")
