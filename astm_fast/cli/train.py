@@ -78,6 +78,9 @@ def train(
     ] = None,
     device: Annotated[str | None, _setting("auto (default), cpu, cuda or cuda:N.")] = None,
     precision: Annotated[str | None, _setting("auto (default), fp32, bf16 or fp16.")] = None,
+    workers: Annotated[
+        int | None, _setting("Members and folds that train at once on a CPU; else chosen.")
+    ] = None,
     config: Annotated[Path | None, _setting("A YAML file of settings; flags go on top.", "FILE")] = None,
     assignments: Annotated[
         list[str] | None, _setting("Any setting; repeatable.", "KEY=VALUE", "--set")

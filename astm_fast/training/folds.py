@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,8 +15,9 @@ from astm_fast.runs.folder import SCORES_FILE
 from astm_fast.training.callbacks import Callback
 from astm_fast.training.experiment import Experiment
 from astm_fast.training.fitting import begin, complete
-from astm_fast.training.monitor import Monitor
+from astm_fast.training.monitor import Monitor, Relay
 from astm_fast.training.optimizers import OptimizerFactory
+from astm_fast.training.processes import Job
 from astm_fast.training.runs import Run
 from astm_fast.training.settings import Settings
 from astm_fast.training.setup import plan_experiment
@@ -40,11 +42,11 @@ class FoldJob:
     callbacks: Sequence[Callback] = ()
     quiet: bool = False
 
-    def train(self) -> None:
+    def train(self, relay: Relay | None = None) -> None:
         """Begin the fold or resume it. A finished one is left as it is."""
         if (self.run.path / SCORES_FILE).is_file():
             return
-        monitor = Monitor(self.run.tensorboard, self.quiet, self.callbacks, self.name)
+        monitor = Monitor(self.run.tensorboard, self.quiet, self.callbacks, self.name, relay)
         experiment = plan_experiment(self.data, self.store, self.settings, self.device)
         experiment = replace(experiment, loss=self.loss, optimizer=self.optimizer)
         complete(self.run, *begin(self.run, self.data, experiment, self.run.started(), monitor), monitor)
@@ -65,10 +67,10 @@ def fold_jobs(run: Run, data: Data, experiment: Experiment, monitor: Monitor) ->
     return jobs
 
 
-def train_folds(run: Run, data: Data, experiment: Experiment, monitor: Monitor) -> None:
-    """Train the folds of `run` that have not finished, and say how each of them scored."""
+def announce_folds(run: Run, data: Data, experiment: Experiment, monitor: Monitor) -> list[Job]:
+    """Say how the folds divide the data. Each job trains what is left of one, and says how it scored."""
     if not (jobs := fold_jobs(run, data, experiment, monitor)):
-        return
+        return []
     noun, aside = experiment.noun, len(experiment.splits["test"])
     count = sum(len(job.store.splits["test"]) for job in jobs)
     if spent := sum(map(len, jobs[0].store.splits.values())) - count:
@@ -86,11 +88,15 @@ def train_folds(run: Run, data: Data, experiment: Experiment, monitor: Monitor) 
     else:
         which = "the other" if spent else "all"
         monitor.say(f"{len(jobs)} folds divide {which} {count:,} {noun}, and test each of them once.")
-    for number, job in enumerate(jobs, 1):
-        job.train()
+
+    def work(number: int, job: FoldJob, relay: Relay | None) -> None:
+        job.train(relay)
         group = "" if job.name == str(number) else f" ({job.name})"
-        monitor.say(f"Fold {number} of {len(jobs)}{group}: {_score_of(job.run)}")
-    monitor.say("The final model:")
+        Monitor(None, job.quiet, relay=relay).say(
+            f"Fold {number} of {len(jobs)}{group}: {_score_of(job.run)}"
+        )
+
+    return [Job(f"fold {number}", partial(work, number, job)) for number, job in enumerate(jobs, 1)]
 
 
 def _score_of(fold: Run) -> str:

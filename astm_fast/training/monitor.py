@@ -3,13 +3,14 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 
 from astm_fast.training.callbacks import Callback, Epoch
 
@@ -23,11 +24,14 @@ _CURVES = {
     "learning_rate": "learning_rate",
 }
 
+# Sends a worker's message to the process that has the terminal; `processes.run_jobs` lists the kinds.
+Relay = Callable[..., None]
+
 
 class Monitor:
     """Prints unless `quiet`, and writes curves under `tensorboard` if that and its package are there.
 
-    That of a `fold` shows only the bars and the time left.
+    That of a `fold` shows only the bars and the time left. A worker's hands all that it shows to `relay`.
     """
 
     def __init__(
@@ -36,14 +40,22 @@ class Monitor:
         quiet: bool,
         callbacks: Sequence[Callback] = (),
         fold: str | None = None,
+        relay: Relay | None = None,
     ) -> None:
         self.tensorboard, self.quiet, self.callbacks, self.fold = tensorboard, quiet, callbacks, fold
         self.console = Console(quiet=quiet, markup=False, emoji=False, highlight=False, soft_wrap=True)
         self._writer: Any = None
-        self._announced = False
+        self._announced, self._relay = False, relay
 
     def say(self, text: str) -> None:
         if self.fold is None:
+            self.tell(text)
+
+    def tell(self, text: str) -> None:
+        """Even in a fold."""
+        if self._relay:
+            self._relay("line", text)
+        else:
             self.console.print(text)
 
     def call_back(self, history: Sequence[Mapping[str, Any]], epochs: int) -> bool:
@@ -56,26 +68,48 @@ class Monitor:
     @contextmanager
     def bar(self, name: str, done: int = 0) -> Iterator[Callable[[int, int | None], None]]:
         """A bar on a terminal, moved by calling it with the count done and the total."""
-        columns = TextColumn(name), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-        # Without a thread of its own, because the readers of clips fork.
-        bar = Progress(*columns, console=self.console, transient=True, auto_refresh=False)
-        task, drawn = bar.add_task(name, total=None, completed=done), 0.0
+        drawn = 0.0
 
         def advance(count: int, total: int | None) -> None:
             nonlocal drawn
             if time.monotonic() - drawn > _SECONDS_BETWEEN_DRAWS:
                 drawn = time.monotonic()
-                bar.update(task, completed=count, total=total, refresh=True)
+                draw(name, count, total)
 
-        with bar if self.console.is_terminal else nullcontext():
+        with nullcontext() if self._relay else self.bars() as draw_one:
+            draw = partial(self._relay, "bar") if self._relay else partial(draw_one, name)
+            draw(name, done, None)
             yield advance
+
+    @contextmanager
+    def bars(self) -> Iterator[Any]:
+        """Called with a key, a name, the count done and the total, it moves that key's bar.
+
+        Another name starts the bar anew, and None removes it.
+        """
+        names = TextColumn("{task.description}", markup=False)
+        columns = names, BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+        # Without a thread of its own, because the readers of clips and the workers fork.
+        bars = Progress(*columns, console=self.console, transient=True, auto_refresh=False)
+        shown: dict[str, tuple[str, TaskID]] = {}
+
+        def draw(key: str, name: str | None, count: int, total: int | None) -> None:
+            if key in shown and shown[key][0] != name:
+                bars.remove_task(shown.pop(key)[1])
+            if name is not None:
+                if key not in shown:
+                    shown[key] = name, bars.add_task(name, total=total, completed=count)
+                bars.update(shown[key][1], completed=count, total=total, refresh=True)
+
+        with bars if self.console.is_terminal else nullcontext():
+            yield draw
 
     def announce_time(self, steps: int, seconds: float | None) -> None:
         """Say once in a run how much of it is left."""
         if seconds and not self._announced:
             self._announced = True
             where = "" if self.fold is None else " in this fold"
-            self.console.print(f"{steps:,} steps to go{where}, in about {_duration(seconds)}")
+            self.tell(f"{steps:,} steps to go{where}, in about {_duration(seconds)}")
 
     def epoch(self, row: Mapping[str, Any], epochs: int, seconds_left: float | None) -> None:
         line = f"epoch {row['epoch']:>{len(str(epochs))}}/{epochs}"

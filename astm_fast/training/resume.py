@@ -1,6 +1,7 @@
 """What a run must find unchanged to go on from its last checkpoint."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,11 +31,11 @@ def resumed_settings(run: Run, given: dict[str, Any]) -> Settings:
     return replace(saved, **{key: given[key] for key in MACHINE_KEYS if key in given})
 
 
-def saved_checkpoint(run: Run) -> Checkpoint | None:
-    """None if the run was stopped before it first saved."""
-    if not run.checkpoint.exists():
+def saved_checkpoint(run: Run, file: Path | None = None) -> Checkpoint | None:
+    """The run's own, or that in another `file` of it. None if it was stopped before it first saved."""
+    if not (file := file or run.checkpoint).exists():
         return None
-    saved = load_checkpoint(run.checkpoint, resuming=True)
+    saved = load_checkpoint(file, resuming=True)
     run.require_own(saved)
     return saved
 

@@ -42,6 +42,7 @@ _METRICS, _TENSORBOARD, _REPORT = "metrics.csv", "tensorboard", "report.html"
 _FILES = (CHECKPOINT_FILE, SPLITS_FILE, SEEN_FILE, SETTINGS_FILE, _METRICS, SCORES_FILE, _REPORT, RECORD_FILE)
 # A run that replaces another trains in the first of these subfolders, and moves out of the second.
 _REPLACEMENT, _MOVING_IN = ".replacement", ".moving-in"
+_AHEAD = ".member-{}.safetensors"
 
 
 def list_splits(store: ClipStore, splits: Mapping[str, np.ndarray]) -> dict[str, dict[str, list[Any]]]:
@@ -82,6 +83,17 @@ class Run(RunFolder):
     def tensorboard(self) -> Path:
         return self.path / _TENSORBOARD
 
+    def ahead(self, member: int) -> Path:
+        """Where a member that trains before its turn is saved, until the checkpoint takes it over."""
+        return self.path / _AHEAD.format(member)
+
+    def clear_ahead(self) -> None:
+        for file in self._files_ahead():
+            file.unlink()
+
+    def _files_ahead(self) -> list[Path]:
+        return list(self.path.glob(_AHEAD.format("*")))
+
     def replacement(self) -> "Run":
         """Where a run that overwrites this one trains, so that this one stays whole until it has finished."""
         return Run(self.path / _REPLACEMENT)
@@ -93,7 +105,7 @@ class Run(RunFolder):
     def has_weights(self) -> bool:
         runs = self, self.replacement()
         folds = (fold.run for run in runs for fold in run.folds())
-        return any(run.checkpoint.exists() for run in (*runs, *folds))
+        return any(run.checkpoint.exists() for run in (*runs, *folds)) or any(map(Run._files_ahead, runs))
 
     def settings(self) -> Settings:
         saved = read_config(self._file(SETTINGS_FILE))
@@ -204,6 +216,7 @@ class Run(RunFolder):
         """Put the finished replacement in this run's place."""
         self._remove_curves()
         self._remove_folds()
+        self.clear_ahead()
         (self.path / _REPORT).unlink(missing_ok=True)
         self.replacement().path.rename(self.path / _MOVING_IN)
         self._move_in()
@@ -222,6 +235,7 @@ class Run(RunFolder):
     def _clear(self, names: Sequence[str] = _FILES) -> None:
         self._remove_curves()
         self._remove_folds()
+        self.clear_ahead()
         for name in names:
             (self.path / name).unlink(missing_ok=True)
 

@@ -16,12 +16,13 @@ from astm_fast.training.callbacks import Callback, checked_callbacks
 from astm_fast.training.config import checked, merged, read_config
 from astm_fast.training.custom import custom_parts, require_custom_parts
 from astm_fast.training.fitting import begin, complete
-from astm_fast.training.folds import train_folds
+from astm_fast.training.folds import announce_folds
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.optimizers import OptimizerFactory
 from astm_fast.training.resume import resumed_settings
 from astm_fast.training.runs import Run
 from astm_fast.training.setup import set_up_experiment
+from astm_fast.training.side_by_side import train_side_by_side
 from astm_fast.training.step import Loss
 
 
@@ -105,8 +106,14 @@ def train(
             folder.require_room_for_folds(len(experiment.folds))
         experiment, checkpoint = begin(run, data, experiment, resume, monitor)
         try:
-            if checkpoint.progress and experiment.folds:
-                train_folds(run, data, experiment, monitor)
+            if checkpoint.progress:
+                folds = announce_folds(run, data, experiment, monitor) if experiment.folds else []
+                if ahead := train_side_by_side(run, experiment, checkpoint, folds, monitor):
+                    checkpoint = ahead
+                elif folds:
+                    for fold in folds:
+                        fold.work(None)
+                    monitor.say("The final model:")
             complete(run, experiment, checkpoint, monitor)
         except FloatingPointError as error:
             raise FloatingPointError(

@@ -197,6 +197,7 @@ class Settings(ModelOptions, Augmentation):
     cuda_graph: bool = True
     sync_norms: bool = True
     checkpoint_minutes: float = 10.0
+    workers: int | None = None
 
     def __post_init__(self) -> None:
         Augmentation(**self.part(Augmentation))  # checks its own fields
@@ -248,7 +249,7 @@ class Settings(ModelOptions, Augmentation):
 
 
 _RULES = (
-    ("max_people ensemble epochs batch_size frames window num_person", "above 0", lambda x: x > 0),
+    ("max_people ensemble epochs batch_size frames window num_person workers", "above 0", lambda x: x > 0),
     ("learning_rate weight_decay_growth background_weight fps", "above 0", lambda x: x > 0),
     ("weight_decay checkpoint_minutes", "0 or more", lambda x: x >= 0),
     ("folds", "2 or more, or group", lambda x: x == "group" or x >= 2),
@@ -257,4 +258,4 @@ _RULES = (
     ("warmup drops", "given as a share of the whole run, at least 0 and below 1", lambda x: 0 <= x < 1),
 )
 # These say where and how a run is computed, so they may change when it resumes.
-MACHINE_KEYS = ("device", "cuda_graph", "checkpoint_minutes")
+MACHINE_KEYS = ("device", "cuda_graph", "checkpoint_minutes", "workers")

@@ -28,9 +28,6 @@ class TrainingState:
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
 
-    def next_member(self) -> "TrainingState":
-        return TrainingState(member=self.member + 1, history=self.history)
-
     def to_progress(self) -> Progress:
         """As a checkpoint stores it."""
         position = {

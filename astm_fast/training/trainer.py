@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 import numpy as np
@@ -32,13 +32,16 @@ _REPORTS, _MOST_STEPS_UNREPORTED = 25, 250
 _STEPS_TO_TIME = 30
 # On a CPU, a step of our companions takes about this share of one of the quick preset. It enters the time
 # left, and they are saved that much less often.
-_COMPANION_COST = 0.25
+COMPANION_COST = 0.25
 # Far below float32's limit, so that clips other than the few that are tried cannot overflow either.
 _LARGEST_LOGIT = 1e12
 
 
 class Trainer:
-    """Trains `member` in place from `state`, which it advances and now and then passes to `save`."""
+    """Trains `member` in place from `state`, which it advances and now and then passes to `save`.
+
+    The time left includes that of the `later` members, which are given by their indices.
+    """
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Trainer:
         state: TrainingState,
         monitor: Monitor,
         save: Callable[[TrainingState], None],
+        later: Sequence[int] = (),
     ) -> None:
         self.member, self.experiment, self.state = member, experiment, state
         self.monitor, self.save = monitor, save
@@ -86,33 +90,34 @@ class Trainer:
         ]
         self._saved_at = self._clock = time.monotonic()
         companions = settings.companion_models()
-        costs = [_COMPANION_COST if name in companions else 1 for name in member_streams(settings)]
-        self._later_members = len(costs) - 1 - state.member
+        costs = [COMPANION_COST if name in companions else 1 for name in member_streams(settings)]
+        self._later_members = len(later)
         # The time that they take, in units of this member's.
-        self._later_time = sum(costs[state.member + 1 :]) / costs[state.member]
+        self._later_time = sum(costs[index] for index in later) / costs[state.member]
         self._reports = round(_REPORTS * costs[state.member])
         # The step and the time of the first read, by which the kernels have been compiled.
         self._timed_from: tuple[int, float] | None = None
 
-    def run(self) -> bool:
-        """Says whether the run goes on, which a callback may deny."""
+    def run(self, pause: int | None = None) -> bool:
+        """Train to the end, or to the epoch `pause`. Says whether the run goes on; a callback may deny it."""
         if self.state.optimizer:
             self.step.restore(self.state.optimizer)
         else:
             self._start_statistics()
         steps = self.loader.steps_per_epoch
+        last = min(pause or self.schedule.epochs, self.schedule.epochs)
         name, state, goes_on = self.member.name, self.state, True
         with (
             closing(self.step),
             self.monitor.curves(name, state.history),
             self.monitor.bar(name, state.step) as advance,
         ):
-            for epoch in range(state.step // steps, self.schedule.epochs):
+            for epoch in range(state.step // steps, last):
                 self.loader.start_epoch(epoch)
                 if self.experiment.optimizer is None:
                     self.step.set_weight_decay(self.schedule.weight_decay(epoch))
                 self._train_until((epoch + 1) * steps, advance)
-                if not (goes_on := self._finish_epoch(epoch)):
+                if not (goes_on := self._finish_epoch(epoch, last)):
                     break
         self.model.cpu().eval()
         return goes_on
@@ -185,12 +190,12 @@ class Trainer:
             state.loss_sum += loss
             state.top1_sum += top1
 
-    def _finish_epoch(self, epoch: int) -> bool:
+    def _finish_epoch(self, epoch: int, last: int) -> bool:
         state, steps, epochs = self.state, self.loader.steps_per_epoch, self.schedule.epochs
         every = max(min(epochs // self._reports, _MOST_STEPS_UNREPORTED // steps), 1)
         # Norms that do not share their statistics have drifted apart, and the first process's get saved.
         distributed.share_buffers(self.model)
-        reported = (epoch + 1) % every == 0 or epoch + 1 == epochs
+        reported = (epoch + 1) % every == 0 or epoch + 1 == last
         if reported:
             self._require_finite()
         row = {

@@ -152,7 +152,7 @@ def test_it_resumes_to_the_same_bytes(file, folded, data, tmp_path, monkeypatch)
 def test_a_fold_is_a_job_of_its_own(folded, data, tmp_path, monkeypatch):
     jobs, real = [], FoldJob.train
 
-    def only_collect(job):
+    def only_collect(job, relay):
         jobs.append(pickle.dumps(job))
         raise KeyboardInterrupt
 
