@@ -6,9 +6,10 @@ OLD_TRITONS ?= 3.4.0 3.6.0
 
 BIN := $(VENV)/bin
 NATIVE_SOURCES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+PAGES := README.md CHANGELOG.md LICENSE docs examples benchmarks/README.md benchmarks/results
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
-.PHONY: demo test test-quick lint sanitize compile build
+.PHONY: demo test test-quick lint sanitize compile build docs
 
 demo: build
 	$(BIN)/astm-fast demo
@@ -27,6 +28,12 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy astm_fast
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE_SOURCES)
+
+# The site, in build/site. A broken link or anchor is an error.
+docs: $(VENV)/.has-docs
+	rm -rf build/pages && mkdir -p build/pages
+	tar -cf - --exclude __pycache__ $(PAGES) | tar -xf - -C build/pages
+	$(BIN)/zensical build --clean --strict
 
 # The tests of the CPU kernels, on a second copy of the C++ with ASan and UBSan. Needs GCC on Linux.
 sanitize: export ASTM_FAST_EXTENSIONS := $(CURDIR)/build/sanitized/astm_fast
