@@ -1,4 +1,4 @@
-"""The accuracy tables of docs/models.md, through the real commands.
+"""The accuracy tables of docs/results/accuracy.md, through the real commands.
 
     python -m benchmarks.experiments ROOT --jobs 2 [--only defaults,nw-ucla-best] [--flags "--epochs 60"]
 

@@ -1,4 +1,4 @@
-"""The table of docs/runtime.md: size, first answer, peak memory and a later `predict`. Needs Linux.
+"""For docs/results/speed.md: size, first answer, peak memory and a later `predict`. Needs Linux.
 
     python -m benchmarks.runtime_comparison RUN ASTM ONNX CLIP.npy --runtime VENV --onnxruntime VENV
 

@@ -69,7 +69,7 @@ def expected_temperature(label_smoothing: float, clips_a_class: float) -> float:
     """The temperature that suits clips of new people, as far as the recipe alone tells.
 
     Training clips cannot say: a model gets nearly all of them right, however they are augmented. Smoothed
-    labels leave it too unsure, and few clips leave it too sure. docs/evaluation.md has its origin.
+    labels leave it too unsure, and few clips leave it too sure. See docs/inside/heuristics.md.
     """
     smoothing = 0.55 + 0.6 * math.exp(-label_smoothing / 0.07)
     return round(smoothing * (1 + 1.3 / max(clips_a_class, 2)), 3)

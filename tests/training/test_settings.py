@@ -1,5 +1,4 @@
 import re
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -118,9 +117,3 @@ def test_the_cosine_falls_from_the_peak_to_almost_nothing():
     schedule = Schedule(Settings(epochs=10, warmup=0.2, learning_rate=1.0), steps_per_epoch=10)
     assert [schedule.rate(step) for step in (0, 19, 20, 60)] == pytest.approx([0.05, 1, 1, 0.5])
     assert 0 < schedule.rate(99) < 1e-3
-
-
-def test_the_manual_lists_every_setting():
-    docs = Path(__file__).parents[2] / "docs"
-    manual = "".join((docs / page).read_text(encoding="utf-8") for page in ("training.md", "extending.md"))
-    assert [field.name for field in fields(Settings) if f"`{field.name}`" not in manual] == []

@@ -13,7 +13,7 @@ from astm_fast.layouts import Layout, is_mediapipe
 REPAIRS = ("full", "gaps", "off")
 # A model answers rightly only on points that are repaired as its training clips were, so a run stores the
 # version of the repair. A change of any step or constant takes a new version, and leaves the others as they
-# are. docs/preprocessing.md says how they differ.
+# are. docs/reference/preprocessing.md says how they differ.
 REPAIR_VERSION = 2
 
 # A graph has no float64, and rounds some ties otherwise, so it looks up the crops of clips this short.
