@@ -42,7 +42,7 @@ def blocks(page, *languages):
 
 
 def commands_in(code):
-    return re.findall(r"\bastm[-_]fast (\w.*)", code)
+    return re.findall(r"(?<!/)\bastm[-_]fast (\w.*)", code)
 
 
 def command(line):
