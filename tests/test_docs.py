@@ -147,3 +147,14 @@ def test_the_readme_and_the_site_list_every_page():
     for index in ("README.md", "zensical.toml"):
         text = (ROOT / index).read_text(encoding="utf-8")
         assert [page for page in PAGES if f"docs/{page}.md" not in text] == ["README"]
+
+
+def test_every_file_that_a_page_links_to_exists():
+    """`make docs` checks the links to pages, anchors and images, but not those to other files."""
+    links = [
+        path.parent / target
+        for path in PAGES.values()
+        for target in re.findall(r"\]\((?!http)([^)#]+)", path.read_text(encoding="utf-8"))
+    ]
+    assert ROOT / "LICENSE" in links
+    assert [link for link in links if not link.exists()] == []
