@@ -49,6 +49,10 @@ VARIANTS = {
     "neon": Variant("", "arm64"),
     "baseline_bf16": Variant(f"{BFLOAT16} -O1"),  # only for tests, so it is built in haste
     "avx512_bf16": Variant(f"{BFLOAT16} {AVX512} -mavx512bf16", "x86_64"),
+    # Only cpu/simd/dot, which joins the variant that the name starts with.
+    "avx2_dot": Variant("-mavx2 -mfma -mavxvnni", "x86_64"),
+    "avx512_dot": Variant(f"{AVX512} -mavx512vnni", "x86_64"),
+    "neon_dot": Variant("-march=armv8.2-a+dotprod", "arm64"),
 }
 
 NVCC_TARGETS = (
@@ -127,9 +131,9 @@ def cpu_recipe(variants: list[str], threads: str | None) -> tuple[list[Unit], st
     common = " ".join([host_compile(), "-fopenmp-simd", *(f"-DASTM_HAS_{name.upper()}" for name in has)])
     units = [(source, source.stem, common) for source in sorted(CSRC.glob("cpu/*.cpp"))]
     units += [
-        (source, f"{name}/{source.stem}", f"{common} -DASTM_ISA={name} {VARIANTS[name].flags}")
+        (source, f"{name}/{source.stem}", f"{common} -DASTM_ISA={name.removesuffix('_dot')} {VARIANTS[name].flags}")
         for name in variants
-        for source in sorted(CSRC.glob("cpu/simd/*.cpp"))
+        for source in sorted(CSRC.glob("cpu/simd/dot/*.cpp" if name.endswith("_dot") else "cpu/simd/*.cpp"))
         if not (name.endswith("_bf16") and source.stem == "high_order_features")  # which has no product
     ]
     sanitizers = "-fsanitize=address,undefined" if SANITIZE else ""

@@ -58,6 +58,24 @@ def use_isa(name: str) -> Iterator[None]:
         _isa, _kernels = previous
 
 
+def has_dot_product() -> bool:
+    """Whether the instruction set in use has a dot product of bytes on this processor, such as VNNI."""
+    return hasattr(_native, f"{_isa}_dot")
+
+
+@contextlib.contextmanager
+def without_dot_product() -> Iterator[None]:
+    """Multiply bytes as a processor without that instruction does, in all threads. Results stay the same."""
+    switches = [getattr(_native, f"{isa}_dot") for isa in supported_isas() if hasattr(_native, f"{isa}_dot")]
+    for switch in switches:
+        switch(False)
+    try:
+        yield
+    finally:
+        for switch in switches:
+            switch(True)
+
+
 def why_not(device: torch.device, dtype: torch.dtype) -> str | None:
     if device.type != "cpu":
         return f"the CPU kernels cannot take tensors on {device.type}"
@@ -94,7 +112,7 @@ def fill_result(kernel: Callable[..., None], arguments: Arguments, out: Tensor, 
     return moments
 
 
-def pack(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+def pack(weight: Tensor, summed: int | None = None, dtype: torch.dtype = torch.float32) -> Tensor:
     """The weight as the forward kernels with products in `dtype` like it best."""
     struct = guard.weight_struct(weight, None, weight.shape[-1])
     packed = empty((packed_floats(weight.shape, dtype is torch.bfloat16),), torch.float32, CPU)

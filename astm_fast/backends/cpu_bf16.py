@@ -36,8 +36,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     return cpu.empty(shape, dtype, device)
 
 
-def pack(weight: Tensor) -> Tensor:
-    return cpu.pack(weight, torch.bfloat16)
+def pack(weight: Tensor, summed: int | None = None) -> Tensor:
+    return cpu.pack(weight, dtype=torch.bfloat16)
 
 
 def fill(call: Any, *outputs: Any) -> Tensor | None:

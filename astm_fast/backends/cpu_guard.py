@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from astm_fast.bindings.guard import Guard, Shape, Struct, packed_floats
+from astm_fast.bindings.int8 import packed_bytes
 from astm_fast.kernels.interface import NORM_ROWS, Activation, Gradient, InputGradient
 
 CPU = torch.device("cpu")
@@ -47,10 +48,12 @@ class TensorGuard(Guard):
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def packed(self, packed: Tensor, shape: Shape) -> tuple[int, int]:
-        if packed.dtype is not torch.bfloat16:
-            return super().packed(packed, shape)
-        return 0, pointer("packed weight", packed, packed.dtype, (2 * packed_floats(shape, True),), CPU)
+    def packed(self, packed: Tensor, shape: Shape) -> Struct:
+        if packed.dtype is torch.bfloat16:
+            return 0, pointer("packed weight", packed, packed.dtype, (2 * packed_floats(shape, True),), CPU), 0
+        if packed.dtype is torch.int8:
+            return 0, 0, pointer("packed weight", packed, packed.dtype, (packed_bytes(shape),), CPU)
+        return super().packed(packed, shape)
 
     def gradient_struct(self, grad: Gradient, shape: Shape) -> Struct:
         raw = 0 if grad.sums is None else self.given("raw", grad.raw, shape)

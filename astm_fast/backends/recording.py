@@ -62,8 +62,8 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     return cpu.empty(shape, dtype, device)
 
 
-def pack(weight: Tensor) -> Tensor:
-    return _thread.tracer.backend.pack(weight)
+def pack(weight: Tensor, summed: int | None = None) -> Tensor:
+    return _thread.tracer.backend.pack(weight, summed)
 
 
 def fill(call: Any, *outputs: Any) -> Tensor | None:

@@ -24,7 +24,7 @@ _warned: set[str] = set()
 def load_backend(name: str) -> Any:
     """The module `astm_fast.backends.<name>`. It loads on demand, because Triton is optional and slow.
 
-    It has `why_not(device, dtype)`, `pack(weight)`, `run(call)`, and what `primitive.Backend` asks for.
+    It has `why_not(device, dtype)`, `pack(weight, summed)`, `run(call)`, and what `primitive.Backend` asks for.
     """
     return importlib.import_module(f"astm_fast.backends.{name}")
 
@@ -124,6 +124,8 @@ def _choose(requested: str | None, device: torch.device, dtype: torch.dtype) -> 
 @constant_when_compiled
 def with_products_in(name: str, dtype: torch.dtype) -> str:
     """The back end that takes over from this one for products in `dtype`, if the processor has them."""
+    if dtype == torch.int8 and name in ("cpu", "cpu_bf16"):
+        return "cpu_int8"
     faster = name == "cpu" and dtype == torch.bfloat16 and load_backend("cpu").has_bfloat16()
     return "cpu_bf16" if faster else name
 

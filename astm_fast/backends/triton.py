@@ -49,7 +49,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Ten
     return launch.empty(shape, dtype, device)
 
 
-def pack(weight: Tensor) -> None:
+def pack(weight: Tensor, summed: int | None = None) -> None:
     """The kernels read weights as they are."""
 
 

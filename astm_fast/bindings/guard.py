@@ -30,9 +30,9 @@ class Guard:
     def threads(self) -> int:
         raise NotImplementedError
 
-    def packed(self, packed: Any, shape: Shape) -> tuple[int, int]:
-        """The address of a packed weight of this shape: for float32 products, and for bfloat16 ones."""
-        return self.given("packed weight", packed, (packed_floats(shape),)), 0
+    def packed(self, packed: Any, shape: Shape) -> Struct:
+        """The address of a packed weight of this shape: for float32 products, bfloat16 ones and int8 ones."""
+        return self.given("packed weight", packed, (packed_floats(shape),)), 0, 0
 
     def optional(self, name: str, tensor: Any, shape: Shape) -> int:
         return 0 if tensor is None else self.given(name, tensor, shape)
@@ -61,7 +61,7 @@ class Guard:
         if len(shape) != 3 or shape[2] != c_in or shape[0] == 0:
             raise ValueError(f"weight must have shape (taps, C_out, {c_in}), not {tuple(shape)}")
         address = self.given("weight", value, shape)
-        return address, *((0, 0) if packed is None else self.packed(packed, shape)), *shape
+        return address, *((0, 0, 0) if packed is None else self.packed(packed, shape)), *shape
 
 
 def array_address(name: str, array: np.ndarray | None, dtype: str, shape: Shape) -> int:
@@ -87,7 +87,7 @@ def packed_floats(shape: Shape, bfloat16: bool = False) -> int:
     """The room for a packed weight of this shape, on any instruction set."""
     native: Any = extensions.load("_cpu")
     kernels = native.baseline_bf16 if bfloat16 else getattr(native, native.isas[0])
-    return kernels.packed_size((0, 0, 0, *shape))
+    return kernels.packed_size((0, 0, 0, 0, *shape))
 
 
 def padded(values: Sequence[int], size: int) -> Struct:

@@ -16,7 +16,7 @@ import numpy as np
 from astm_fast.bindings import extensions
 from astm_fast.bindings.array_steps import ARRAY_STEPS
 from astm_fast.bindings.forward import KERNELS
-from astm_fast.bindings.guard import FLOAT_BYTES, LINE_FLOATS, Guard, Shape, array_address
+from astm_fast.bindings.guard import FLOAT_BYTES, LINE_FLOATS, Guard, Shape, Struct, array_address
 
 # Cache lines between two slots, by judgement. Each takes an odd number, so they fall into different sets.
 _GAP = 6
@@ -172,5 +172,5 @@ class _WorkspaceGuard(Guard):
     def threads(self) -> int:
         return self._threads
 
-    def packed(self, packed: Any, shape: Shape) -> tuple[int, int]:
+    def packed(self, packed: Any, shape: Shape) -> Struct:
         return self._constants.packed(packed, shape)

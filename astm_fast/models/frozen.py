@@ -31,11 +31,22 @@ def freeze(model: M, dtype: torch.dtype | None = None) -> M:
     `load_state_dict` or `.to()` only, and its modules not at all.
 
     Args:
-        dtype: with `torch.bfloat16`, our models multiply in that precision, as under autocast. Parameters,
-            inputs and results keep their dtype. A CPU without AVX512-BF16 stays in float32.
+        model: any module. It is left as it is.
+        dtype: the precision in which our models multiply; parameters, inputs and results keep theirs.
+            `torch.bfloat16` is as under autocast, and a CPU without AVX512-BF16 stays in float32.
+            `torch.int8` needs no calibration data. It is for a CPU: on a GPU, under `torch.compile` and for
+            an input that needs a gradient, the model stays in float32.
+
+    Raises:
+        ValueError: for any other `dtype`.
+
+    Example:
+        >>> model = freeze(astm_fast.create_model("astmnet", "small", num_class=10), dtype=torch.int8)
+        >>> model(torch.randn(1, 3, 64, 25, 2)).shape
+        torch.Size([1, 10])
     """
-    if dtype not in (None, torch.float32, torch.bfloat16):
-        raise ValueError(f"dtype must be torch.float32 or torch.bfloat16, not {dtype!r}")
+    if dtype not in (None, torch.float32, torch.bfloat16, torch.int8):
+        raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.int8, not {dtype!r}")
     frozen = copy_module(model).eval().requires_grad_(False)
     for network in frozen.modules():
         if isinstance(network, Network) and not isinstance(network, Frozen):
@@ -78,7 +89,7 @@ class Frozen(Network):
 
     def _per_person(self, x: Tensor, pool: Pool) -> Tensor:
         with torch.set_grad_enabled(torch.is_grad_enabled() and getattr(x, "requires_grad", False)):
-            if self._products_dtype == torch.float32 or not getattr(x, "is_cuda", False):
+            if self._products_dtype != torch.bfloat16 or not getattr(x, "is_cuda", False):
                 return super()._per_person(x, pool)
             with torch.autocast("cuda", self._products_dtype, cache_enabled=False):
                 features = super()._per_person(x, pool)
@@ -99,7 +110,7 @@ class Frozen(Network):
         return not self._is_hooked(context) and context.remember("apart", find_out)
 
     def _chain(self, context: Context) -> Chain:
-        lasting = context.backend in ("cpu", "cpu_bf16") and context.constants is not None
+        lasting = context.backend in ("cpu", "cpu_bf16", "cpu_int8") and context.constants is not None
         return replayed if lasting and not self._is_hooked(context) else through
 
     def _is_hooked(self, context: Context) -> bool:

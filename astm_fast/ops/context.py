@@ -60,8 +60,10 @@ class Context(NamedTuple):
 
         def make() -> Weight:
             value = arranged(parameter, arrange, self.dtype)
-            kept = self.constants is not None and not torch.compiler.is_compiling()
-            return Weight(value, load_backend(self.backend).pack(value) if kept else None)
+            if self.constants is None or torch.compiler.is_compiling():
+                return Weight(value)
+            taps = arrange(parameter.shape)[1]  # those of a branch, where the parameter holds several
+            return Weight(value, load_backend(self.backend).pack(value, taps if taps > 1 else None))
 
         if not isinstance(parameter, torch.nn.Parameter):
             return make()  # a parametrisation gives a new tensor on every call

@@ -35,9 +35,11 @@ struct InputGradient {
   float *grad, *sums, *residual_sums;
 };
 
-// `pack` makes `packed` for the float32 kernels, and `packed_bf16` for those with bfloat16 products.
+// `pack` makes `packed` for the float32 kernels, and `packed_bf16` for those with bfloat16 products. Given
+// `packed_int8`, from bindings/int8.py, the forward float32 kernels multiply by that, and need no `value`.
 struct Weight {
   const float *value, *packed, *packed_bf16;
+  const std::int32_t* packed_int8;
   Index taps, c_out, c_in;
 };
 

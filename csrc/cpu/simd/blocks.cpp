@@ -122,8 +122,8 @@ Panels spread_weight(const Weight& weight, bool forward, Index threads, float* t
 constexpr Index kForwardFrom = 112, kBackwardFrom = 64, kWideVectorsFrom = 128;
 
 bool is_wide(const Weight& weight, Index least) {
-  if (kBfloat16) return false;    // rounded sums of parts would have several times the error
-  constexpr Index kMostTaps = 4;  // enough for a graph's subsets; long convolutions have their own way
+  if (Floating::kRounds) return false;  // rounded sums of parts would have several times the error
+  constexpr Index kMostTaps = 4;        // enough for a graph's subsets; long convolutions have their own way
   const Index depth = weight.taps * weight.c_in;
   return weight.c_in % 32 == 0 && weight.c_out % 32 == 0 && weight.taps <= kMostTaps &&
          depth * weight.c_out >= least * (depth + weight.c_out);
@@ -174,7 +174,7 @@ bool is_worth_splitting(const Batch& batch, const Weight& weight, Index least) {
 }  // namespace
 
 bool splits_forward(const Batch& batch, const Weight& weight) {
-  return is_worth_splitting(batch, weight, kForwardFrom);
+  return !is_int8(weight) && is_worth_splitting(batch, weight, kForwardFrom);
 }
 
 bool splits_backward(const Batch& batch, const Weight& weight) {
@@ -195,7 +195,7 @@ Blocks::Blocks(Scratch& scratch, bool split, Role role, Index rows, Index column
 
 template <bool Spread>
 void Blocks::convert(Out matrix) const {
-  if (kBfloat16 || count == 0) return;
+  if (Floating::kRounds || count == 0) return;
   clear(spare_row_, kSide * columns);
   const auto convert_four =
       role_ == Role::kInput ? convert_rows<Role::kInput, Spread> : convert_rows<Role::kOutput, Spread>;
@@ -225,14 +225,14 @@ void pack(Weight weight, Index threads, float* packed) {
 }
 
 Panels forward_blocks(Scratch& scratch, bool split, const Weight& weight, Index threads) {
-  if (kBfloat16 || !split) return Panels::forward(scratch, weight, threads);
+  if (Floating::kRounds || !split) return Panels::forward(scratch, weight, threads);
   if (weight.packed)
     return block_panels(weight, true, weight.packed + Panels::size(weight) + kFlagSize, true);
   return spread_weight(weight, true, threads, take(scratch, block_panels_size(weight, true)));
 }
 
 Panels backward_blocks(Scratch& scratch, bool split, const Weight& weight, Index threads) {
-  if (kBfloat16 || !split) return Panels::backward(scratch, weight, threads);
+  if (Floating::kRounds || !split) return Panels::backward(scratch, weight, threads);
   return spread_weight(weight, false, threads, take(scratch, block_panels_size(weight, false)));
 }
 

@@ -1,6 +1,13 @@
-// What the product multiplies. Tensors, sums and statistics are always float32. With ASTM_BFLOAT16 a
-// product's operands are rounded to bfloat16, and two neighbours along its depth make one element, which
-// takes the place of a float. Without it an element is a float.
+// What the product multiplies. Tensors and statistics are always float32. An operand's neighbours along the
+// product's depth make one element of 32 bits, and a format's traits say how:
+//
+//   Value, Element, Sum   a number in an operand, those that take the place of a float, and a register's sum
+//   kRounds               whether operands lose bits; schemes that add them up first then cost accuracy
+//   kScaled               whether rows and columns come with a scale, which the result must be multiplied by
+//   kMostRows             of the narrowest register tile
+//   kSpareRegisters       that `multiply_add` needs for itself
+//
+// A copy of the kernels is compiled for one floating format, `Floating`. The third format is in int8.h.
 #pragma once
 
 #include "cpu/simd/vector.h"
@@ -11,21 +18,6 @@
 
 namespace astm::ASTM_ISA {
 
-#ifdef ASTM_BFLOAT16
-using Rounded = std::uint16_t;  // the upper half of a float
-using Element = std::uint32_t;  // two of those
-#else
-using Rounded = float;
-using Element = float;
-#endif
-
-constexpr Index kPerElement = sizeof(Element) / sizeof(Rounded);
-constexpr bool kBfloat16 = kPerElement == 2;
-
-// The elements that hold so many values, and the values that they have room for. A spare one is 0.
-constexpr Index elements(Index depth) { return ceil_div(depth, kPerElement); }
-constexpr Index padded_depth(Index depth) { return elements(depth) * kPerElement; }
-
 template <class To, class From>
 inline To bits_as(From from) {
   static_assert(sizeof(To) == sizeof from);
@@ -33,6 +25,63 @@ inline To bits_as(From from) {
   __builtin_memcpy(&to, &from, sizeof to);
   return to;
 }
+
+template <class T>
+constexpr bool is_float = false;
+template <>
+inline constexpr bool is_float<float> = true;
+
+struct Float32 {
+  using Value = float;
+  using Element = float;
+  using Sum = float;
+  static constexpr bool kRounds = false, kScaled = false;
+  static constexpr int kMostRows = 8, kSpareRegisters = 0;
+
+  template <class V>
+  static V multiply_add(V a, V b, V sum) {
+    return sum + a * b;
+  }
+};
+
+struct BFloat16 {
+  using Value = std::uint16_t;  // the upper half of a float
+  using Element = std::uint32_t;
+  using Sum = float;
+  static constexpr bool kRounds = true, kScaled = false;
+  // The instruction takes half as long again as a multiply-add, so it needs more sums to stay busy.
+  static constexpr int kMostRows = kLanes > 8 ? 12 : 8, kSpareRegisters = 0;
+
+  // The instruction VDPBF16PS, on any processor.
+  template <class Elements, class V>
+  static V multiply_add(Elements a, Elements b, V sum) {
+#ifdef __AVX512BF16__
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    sum += bits_as<V>(a & 0xffff0000) * bits_as<V>(b & 0xffff0000);
+    return sum + bits_as<V>(a << 16) * bits_as<V>(b << 16);
+#endif
+  }
+};
+
+#ifdef ASTM_BFLOAT16
+using Floating = BFloat16;
+#else
+using Floating = Float32;
+#endif
+using Rounded = Floating::Value;
+using Element = Floating::Element;
+
+template <class Format>
+constexpr Index values_per_element = sizeof(typename Format::Element) / sizeof(typename Format::Value);
+constexpr Index kPerElement = values_per_element<Floating>;
+
+// The elements that hold so many values, and the values that they have room for. A spare one is 0.
+template <class Format = Floating>
+constexpr Index elements(Index depth) {
+  return ceil_div(depth, values_per_element<Format>);
+}
+constexpr Index padded_depth(Index depth) { return elements(depth) * kPerElement; }
 
 template <class V>
 using ElementsLike = Vector<lanes_of<V>, Element>;
@@ -74,22 +123,6 @@ inline Vector<16, Element> pair(Vector<16> first, Vector<16> second) {
 
 inline void store(Rounded* to, Vector<16> value) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), bits_as<__m256i>(_mm512_cvtneps_pbh(value)));
-}
-
-inline Vector<16> multiply_add(Vector<16, Element> a, Vector<16, Element> b, Vector<16> sum) {
-  return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-}
-#elif defined(ASTM_BFLOAT16)
-// The instruction VDPBF16PS, for any processor.
-template <class V>
-inline V multiply_add(ElementsLike<V> a, ElementsLike<V> b, V sum) {
-  sum += bits_as<V>(a & 0xffff0000) * bits_as<V>(b & 0xffff0000);
-  return sum + bits_as<V>(a << 16) * bits_as<V>(b << 16);
-}
-#else
-template <class V>
-inline V multiply_add(V a, V b, V sum) {
-  return sum + a * b;
 }
 #endif
 

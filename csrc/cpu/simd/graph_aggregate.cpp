@@ -1,6 +1,7 @@
 // out = sum over k of (G_k' x) W_k'. A tile's joints are mixed by one subset's graph into scratch memory,
 // which then meets that subset's weight.
 #include "cpu/simd/blocks.h"
+#include "cpu/simd/int8.h"
 
 namespace astm::ASTM_ISA {
 namespace {
@@ -48,7 +49,7 @@ struct Graphs {
 // A tile of the result. Rounded to bfloat16, all subsets' mixed joints fit the cache and share one product.
 void aggregate(const Graphs& graphs, const Tile& tile, PairedIn x, const Weight& weight, const Panels& panels,
                Out out) {
-  const Index rows = tile.frames.size() * graphs.joints, together = kBfloat16 ? graphs.subsets : 1;
+  const Index rows = tile.frames.size() * graphs.joints, together = Floating::kRounds ? graphs.subsets : 1;
   Scratch scratch;
   const RoundedOut mixed = take_rounded(scratch, together * rows, weight.c_in);
   for (Index first = 0; first < graphs.subsets; first += together) {
@@ -74,6 +75,28 @@ void aggregate_split(const Graphs& graphs, const Tile& tile, PairedIn x, const W
     multiply(in_blocks, panels, k, out_blocks, k > 0);
   }
   out_blocks.gather(out);
+}
+
+// The same for a weight in eight bits. A few frames at a time are mixed in float32, and quantised while they
+// are in L1.
+void aggregate_int8(const Graphs& graphs, const Tile& tile, PairedIn x, const Weight& weight, const Panels&,
+                    Out out) {
+  constexpr Index kFloats = 6144;  // half of L1
+  const Index joints = graphs.joints, subsets = graphs.subsets, rows = tile.frames.size() * joints;
+  const Index step = max(kFloats / (subsets * joints * weight.c_in), 1);
+  Scratch scratch;
+  const QuantisedOut bytes = take_quantised(scratch, subsets * rows, weight.c_in);
+  const Out mixed = take_matrix(scratch, subsets * step * joints, weight.c_in);
+  for (Index frame = tile.frames.begin; frame < tile.frames.end; frame += step) {
+    const Tile some{tile.body, Span{frame, frame + step}.within(tile.frames), tile.weight};
+    const Index first = (frame - tile.frames.begin) * joints, count = some.frames.size() * joints;
+    for (Index k = 0; k < subsets; ++k) {
+      graphs.mix(some, k, x.from(first), weight.c_in, into(mixed.from(k * count), false, joints));
+    }
+    quantise(mixed, count, weight.c_in, subsets, kByteSteps, bytes.from(first), rows);
+  }
+  multiply(left(bytes, rows).summed(), Int8Panels(weight).tap(0, 1), into(out),
+           {rows, weight.c_out, weight.c_in, 1, subsets});
 }
 
 // The gradient of the graphs. The thread that opens a segment owns it. A thread that starts in the middle of
@@ -148,6 +171,7 @@ void graph_aggregate(Batch batch, const float* x, const float* graph, Index segm
   Scratch shared;
   const bool split = splits_forward(batch, weight);
   const Panels panels = forward_blocks(shared, split, weight, batch.threads);
+  const auto aggregate_tile = is_int8(weight) ? aggregate_int8 : split ? aggregate_split : aggregate;
   parallel(batch.threads, [&](Index part) {
     Scratch scratch;
     Epilogue epilogue(scratch, part, c_out, after, out, moments);
@@ -161,7 +185,7 @@ void graph_aggregate(Batch batch, const float* x, const float* graph, Index segm
       Scratch of_tile;
       const PairedIn rows =
           paired(of_tile, input.region(*tiles).of(x), tiles->frames.size(), batch.joints, c_in);
-      (split ? aggregate_split : aggregate)(graphs, *tiles, rows, weight, panels, region.of(out));
+      aggregate_tile(graphs, *tiles, rows, weight, panels, region.of(out));
       if (joint_bias)
         add_to_frames(joint_bias, batch.joints * c_out, tiles->frames.size(), region.of(out).data);
       epilogue.finish(region, tiles->weight);

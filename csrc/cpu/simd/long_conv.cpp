@@ -28,7 +28,8 @@ Index first_read(Index product, Index pair, Index groups) {
 
 // The frames whose sum the pairs read through this product, unless it is 0. The last product shares the
 // first's.
-Span frames_read(const Frames& x, Index product, Span pairs, Index groups) {
+template <class T>
+Span frames_read(const FramesOf<T>& x, Index product, Span pairs, Index groups) {
   const Span all{first_read(product, pairs.begin, groups),
                  first_read(3, pairs.end - 1, groups) + 3 * groups - 2};
   return all.within({x.span.begin - kReads[product].distance, x.span.end});
@@ -52,17 +53,44 @@ void add_up(const Frames& from, Sum sum, Span span, Index step, Strided<T> to) {
   }
 }
 
+void add_up(const FramesOf<Quad>& from, Sum sum, Span span, Index step, QuantisedOut to) {
+  for (Index frame = span.begin; frame < span.end; frame += step) {
+    for (Index joint = 0; joint < from.joints; ++joint) {
+      const Quad *a = from.at(frame, joint), *b = from.at(frame + sum.distance, joint);
+      Quad* row = to.at((frame - span.begin) * from.joints + joint);
+      // In a clip of one frame both may be padding. Any frame less itself is 0 too.
+      if (!a && !b) a = b = from.at(from.span.begin, joint);
+      add_rows(a, sum.first_sign, b, sum.second_sign, from.columns, row);
+    }
+  }
+}
+
+// Room for the sums of such frames, as a left operand.
+RoundedOut take_sums(Scratch& scratch, const Frames& x, Index frames) {
+  return take_rounded(scratch, frames * x.joints, x.columns);
+}
+
+QuantisedOut take_sums(Scratch& scratch, const FramesOf<Quad>& x, Index frames) {
+  return take_quantised(scratch, frames * x.joints, x.columns);
+}
+
+template <class T>
+FramesOf<T> frames_in(Strided<T> rows, Span span, Index joints, Index columns) {
+  return {rows, span, joints, columns};
+}
+
 // A single group reads the middle products' sums only at every other frame.
 Index step_of(Index product, Index groups) { return groups == 1 && product > 0 ? 2 : 1; }
 
 // The right operands of the products, among taps that were packed with their sums.
+template <class Weights>
 struct Factors {
-  Panels panels;
+  Weights panels;
   Index groups;
   bool reversed;  // takes the taps from last to first
 
   // Further terms are the following groups.
-  RightOf<Element> of(Index group, Index product) const {
+  auto of(Index group, Index product) const {
     const Index stored = reversed ? groups - 1 - group : group, direction = reversed ? -1 : 1;
     if (product % 3 != 0) return panels.tap(3 * groups + 2 * stored + product - 1, 2 * direction);
     return panels.tap(3 * stored + ((product == 0) == reversed ? 2 : 0), 3 * direction);
@@ -78,7 +106,8 @@ Span reaching(Span span, Index first, Index step, Index count) {
 }
 
 // Writes a product of each pair, summed over its groups. Pairs that the same groups reach make one batch.
-void sum_groups(const FramesOf<Rounded>& sums, const Factors& factors, Index product, Span pairs,
+template <class T, class Weights>
+void sum_groups(const FramesOf<T>& sums, const Factors<Weights>& factors, Index product, Span pairs,
                 Index columns, Out to, Index pair_rows) {
   const auto groups_of = [&](Index pair) {
     return reaching(sums.span, first_read(product, pair, factors.groups), 3, factors.groups);
@@ -87,8 +116,8 @@ void sum_groups(const FramesOf<Rounded>& sums, const Factors& factors, Index pro
     const Span groups = groups_of(pair);
     count = 1;
     while (pair + count < pairs.end && groups_of(pair + count) == groups) ++count;
-    // Float32 adds a group at a time: one long sum would have more error, which bfloat16 does not notice.
-    const Index together = kBfloat16 ? groups.size() : min(groups.size(), 1);
+    // Float32 adds a group at a time: one long sum would have more error, which others do not notice.
+    const Index together = is_float<T> ? min(groups.size(), 1) : groups.size();
     Result result = into(to.from((pair - pairs.begin) * pair_rows), false, pair_rows);
     for (Index group = groups.begin; group < groups.end || !result.accumulate; group += together) {
       const Index first = first_read(product, pair, factors.groups) + 3 * group - sums.span.begin;
@@ -101,19 +130,21 @@ void sum_groups(const FramesOf<Rounded>& sums, const Factors& factors, Index pro
 }
 
 // Writes the frames `span`, which begins with a pair, of the convolution of `x`.
-void convolve_pairs(const Frames& x, const Factors& factors, Span span, Index columns, Out out) {
+template <class T, class Weights>
+void convolve_pairs(const FramesOf<T>& x, const Factors<Weights>& factors, Span span, Index columns,
+                    Out out) {
   const Span pairs{span.begin / 2, ceil_div(span.end, 2)}, whole_pairs{pairs.begin, span.end / 2};
   const Index joints = x.joints, groups = factors.groups;
   Scratch scratch;
-  const RoundedOut room = take_rounded(scratch, frames_read(x, 0, pairs, groups).size() * joints, x.columns);
+  const auto room = take_sums(scratch, x, frames_read(x, 0, pairs, groups).size());
   const Out plus = take_matrix(scratch, pairs.size() * joints, columns);
   const Out minus = take_matrix(scratch, pairs.size() * joints, columns);
   const auto sums_for = [&](Index product) {
     const Span frames = frames_read(x, product, pairs, groups);
     add_up(x, kReads[product], frames, step_of(product, groups), room);
-    return FramesOf<Rounded>{room, frames, joints, x.columns};
+    return frames_in(room, frames, joints, x.columns);
   };
-  const FramesOf<Rounded> outer = sums_for(0);
+  const auto outer = sums_for(0);
   sum_groups(outer, factors, 0, pairs, columns, out, 2 * joints);
   sum_groups(outer, factors, 3, whole_pairs, columns, out.from(joints), 2 * joints);
   sum_groups(sums_for(1), factors, 1, pairs, columns, plus, joints);
@@ -200,10 +231,12 @@ void long_conv(const Batch& batch, const Window& window, const float* x, const A
                const Weight& weight, const Activation& after, float* out, float* moments) {
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
-  const Factors factors{Panels::forward(shared, weight, batch.threads, true), weight.taps / 3, false};
+  const Index groups = weight.taps / 3;
+  const Factors<Panels> factors{Panels::forward(shared, weight, batch.threads, true), groups, false};
   parallel(batch.threads, [&](Index part) {
     Scratch outer;
     Epilogue epilogue(outer, part, weight.c_out, after, out, moments);
+    QuantisedInput bytes = is_int8(weight) ? QuantisedInput(outer, window, 0, kHalfSteps) : QuantisedInput();
     for (Tiles pairs(batch, part, ceil_div(batch.frames, 2), limit); pairs.next();) {
       const Span span = frames_of(pairs->frames, batch.frames);
       const Region region = window.output.region(pairs->body, span);
@@ -212,9 +245,16 @@ void long_conv(const Batch& batch, const Window& window, const float* x, const A
       prefetch.add(window.input.region(next.body, frames_of(next.frames, batch.frames)), x, before.residual);
       prefetch.add(region, after.residual);
       prefetch.add(window.output.region(next.body, frames_of(next.frames, batch.frames)), out);
-      Scratch scratch;
-      const Frames input = input_frames(scratch, window.input, pairs->body, window.sources(span), x, before);
-      convolve_pairs(input, factors, span, weight.c_out, region.of(out));
+      if (is_int8(weight)) {
+        convolve_pairs(bytes.read_by(window, *pairs, x, before),
+                       Factors<Int8Panels>{Int8Panels(weight), groups, false}, span, weight.c_out,
+                       region.of(out));
+      } else {
+        Scratch scratch;
+        const Frames input =
+            input_frames(scratch, window.input, pairs->body, window.sources(span), x, before);
+        convolve_pairs(input, factors, span, weight.c_out, region.of(out));
+      }
       epilogue.finish(region, pairs->weight);
     }
   });
@@ -226,8 +266,8 @@ void long_conv_backward(const Batch& batch, const Window& window, const Gradient
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   const Index groups = weight.taps / 3, size = dweight ? weight.c_out * weight.c_in : 0;
   Scratch shared;
-  const Factors factors{dx.grad ? Panels::backward(shared, weight, batch.threads, true) : Panels{}, groups,
-                        true};
+  const Factors<Panels> factors{dx.grad ? Panels::backward(shared, weight, batch.threads, true) : Panels{},
+                                groups, true};
   const Partials<float> gradients(shared, batch.threads, groups * kProducts * size);
   const InputEpilogue epilogue(shared, batch.threads, weight.c_in, x, before, dx);
   parallel(batch.threads, [&](Index part) {

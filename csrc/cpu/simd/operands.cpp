@@ -1,5 +1,5 @@
 // The ways into the layouts that the product reads.
-#include "cpu/simd/product.h"
+#include "cpu/simd/int8.h"
 
 namespace astm::ASTM_ISA {
 namespace {
@@ -24,7 +24,7 @@ Panels pack_in_scratch(Scratch& scratch, const Weight& weight, bool forward, boo
 // The floats of the panel that starts at this column.
 void fill_panel(const Weight& weight, bool forward, Index tap, Index column, Out panel) {
   const Index columns = forward ? weight.c_out : weight.c_in, depth = forward ? weight.c_in : weight.c_out;
-  if (!kBfloat16 && forward && weight.packed) {  // it only lacks its sums
+  if (!Floating::kRounds && forward && weight.packed) {  // it only lacks its sums
     const float* packed = weight.packed + tap * panels_of(weight, true).distance + column * depth;
     return copy_rows({packed, kPanel}, depth, kPanel, panel);
   }
@@ -150,7 +150,7 @@ void pack_panels(const Weight& weight, bool forward, bool with_sums, Index threa
   if (weight.taps * panels * size < kWorthThreads) threads = 1;
   parallel(threads, [&](Index part) {
     Scratch scratch;
-    float* const unrounded = kBfloat16 ? take(scratch, written * size) : nullptr;
+    float* const unrounded = Floating::kRounds ? take(scratch, written * size) : nullptr;
     const Span mine = share(weight.taps / read * panels, threads, part);
     for (Index index = mine.begin; index < mine.end; ++index) {
       const Index group = index / panels, panel = index % panels;
@@ -158,7 +158,7 @@ void pack_panels(const Weight& weight, bool forward, bool with_sums, Index threa
         const Index tap = i < read ? group * read + i : weight.taps + 2 * group + i - read;
         return packed + (tap * panels + panel) * elements(depth) * kPanel;
       };
-      const auto floats = [&](Index i) { return kBfloat16 ? unrounded + i * size : target(i); };
+      const auto floats = [&](Index i) { return Floating::kRounds ? unrounded + i * size : target(i); };
       for (Index i = 0; i < read; ++i) {
         fill_panel(weight, forward, group * read + i, panel * kPanel, {floats(i), kPanel});
       }
@@ -182,6 +182,7 @@ Index Panels::size(const Weight& weight) {
 }
 
 Panels Panels::forward(Scratch& scratch, const Weight& weight, Index threads, bool with_sums) {
+  if (is_int8(weight)) return {};
   if (!packed_of(weight) || (with_sums && !keeps_sums(weight)))
     return pack_in_scratch(scratch, weight, true, with_sums, threads);
   const Panels panels = panels_of(weight, true);

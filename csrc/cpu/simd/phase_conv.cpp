@@ -149,7 +149,8 @@ void convolve_runs(const Window& window, const Tile& tile, const Frames& x, cons
 
 // In bfloat16 the sums would cost too much precision.
 Index phase_factors_size(const Weight& weight) {
-  if (kBfloat16 || weight.taps != kTaps || min(weight.c_in, weight.c_out) < kWinogradChannels) return 0;
+  if (Floating::kRounds || weight.taps != kTaps || min(weight.c_in, weight.c_out) < kWinogradChannels)
+    return 0;
   return kFactors * ceil_div(weight.c_out, kPanel) * weight.c_in * kPanel;
 }
 

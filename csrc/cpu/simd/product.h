@@ -90,6 +90,7 @@ class Prefetch {
   Prefetch();
   ~Prefetch();
   Prefetch(const Prefetch&) = delete;
+  static Prefetch* current();
 
   // The region's whole rows, in each tensor that is not null.
   template <class... Tensors>
@@ -132,7 +133,9 @@ void transpose(In from, Index rows, Index columns, Out to);
 void transpose_paired(In from, Index rows, Index columns, Strided<Element> to);
 
 // What `pack` made of the weight for these kernels, if anything.
-inline const float* packed_of(const Weight& weight) { return kBfloat16 ? weight.packed_bf16 : weight.packed; }
+inline const float* packed_of(const Weight& weight) {
+  return Floating::kRounds ? weight.packed_bf16 : weight.packed;
+}
 
 // Whether `pack` keeps the sums of this weight's taps, which long convolutions multiply by.
 inline bool keeps_sums(const Weight& weight) { return weight.taps % 6 == 3 && weight.taps > 3; }
@@ -144,7 +147,8 @@ void pack_panels(const Weight& weight, bool forward, bool with_sums, Index threa
 // A weight's taps as right operands, in panels that are each contiguous.
 class Panels {
  public:
-  // Each tap as (C_in, C_out). Packs the weight into scratch memory unless it came packed.
+  // Each tap as (C_in, C_out). Packs the weight into scratch memory unless it came packed. One in eight bits
+  // has none.
   static Panels forward(Scratch& scratch, const Weight& weight, Index threads, bool with_sums = false);
   // Each tap as (C_out, C_in).
   static Panels backward(Scratch& scratch, const Weight& weight, Index threads, bool with_sums = false);

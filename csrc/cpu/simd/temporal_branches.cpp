@@ -154,13 +154,23 @@ void temporal_branches(Batch batch, const float* z, const float* affine, Weight 
   parallel(batch.threads, [&](Index part) {
     Scratch scratch;
     Epilogue epilogue(scratch, part, channels, after, out, moments);
+    QuantisedInput inputs[kMaxConvolutions];
+    for (Index branch = 0; is_int8(weight) && branch < branches.convolutions; ++branch) {
+      inputs[branch] = QuantisedInput(scratch, windows.convolution(branch), limit);
+    }
     for (Tiles tiles(batch, part, windows.output.frames, limit); tiles.next();) {
       const Tile next = tiles.upcoming();
       Prefetch prefetch;
       prefetch.add(windows.input.region(next.body, windows.pool().sources(next.frames)), z);
       prefetch.add(windows.output.region(next), out, after.residual);
       for (Index branch = 0; branch < branches.convolutions; ++branch) {
-        convolve(windows.convolution(branch), *tiles, z, norm, panels, branch * windows.taps, out);
+        const Window window = windows.convolution(branch);
+        if (is_int8(weight)) {
+          const FramesOf<Quad> input = inputs[branch].read_by(window, *tiles, z, norm);
+          convolve(window, *tiles, input, Int8Panels(weight), branch * windows.taps, out);
+        } else {
+          convolve(window, *tiles, z, norm, panels, branch * windows.taps, out);
+        }
       }
       pool(windows.pool(), *tiles, z, norm, out);
       copy(windows.copy(), *tiles, z, out);

@@ -14,9 +14,9 @@ struct Taps {
 
 // Writes the frames `span`, each as the sum over the taps of `from`'s frame `source(frame, tap)` times the
 // tap's weight. When a frame moves on by `to_step`, its sources move on by `from_step`.
-template <class Source>
-void sum_taps(const Window& window, const FramesOf<Rounded>& from, Index from_step, const Source& source,
-              const Panels& weight, Index first_tap, Span span, Index columns, Out to, Index to_step) {
+template <class T, class Source, class Weights>
+void sum_taps(const Window& window, const FramesOf<T>& from, Index from_step, const Source& source,
+              const Weights& weight, Index first_tap, Span span, Index columns, Out to, Index to_step) {
   const Index joints = from.joints;
   const auto taps_of = [&](Index frame) {
     Taps taps;
@@ -42,6 +42,14 @@ void sum_taps(const Window& window, const FramesOf<Rounded>& from, Index from_st
                {count / batch * joints, columns, from.columns, batch, taps.count});
     }
   }
+}
+
+template <class T, class Weights>
+void convolve_frames(const Window& window, const Tile& tile, const FramesOf<T>& x, const Weights& weight,
+                     Index first_tap, float* out) {
+  const auto source = [&](Index frame, Index tap) { return frame * window.stride + window.shift(tap); };
+  sum_taps(window, x, window.stride, source, weight, first_tap, tile.frames, window.output.columns,
+           window.output.region(tile).of(out), 1);
 }
 
 Window whole_window(const Batch& batch, const Weight& weight, Index stride, Index dilation) {
@@ -96,9 +104,33 @@ void convolve(const Window& window, const Tile& tile, const float* x, const Acti
   const Span sources = window.sources(tile.frames);
   Scratch scratch;
   const RoundedIn input = activated_rounded(scratch, x, before, window.input.region(tile.body, sources));
-  const auto source = [&](Index frame, Index tap) { return frame * window.stride + window.shift(tap); };
-  sum_taps(window, {input, sources, window.input.joints, window.input.columns}, window.stride, source, weight,
-           first_tap, tile.frames, window.output.columns, window.output.region(tile).of(out), 1);
+  const FramesOf<Rounded> frames{input, sources, window.input.joints, window.input.columns};
+  convolve_frames(window, tile, frames, weight, first_tap, out);
+}
+
+QuantisedInput::QuantisedInput(Scratch& scratch, const Window& window, Index most_frames, float steps)
+    : steps_(steps) {
+  const Index frames = window.taps > 1 ? window.input.frames : window.sources({0, most_frames}).size();
+  rows_ = take_quantised(scratch, frames * window.input.joints, window.input.columns);
+}
+
+FramesOf<Quad> QuantisedInput::read_by(const Window& window, const Tile& tile, const float* x,
+                                       const Activation& before) {
+  const bool whole = window.taps > 1;
+  const Span frames = whole ? Span{0, window.input.frames} : window.sources(tile.frames);
+  if (!whole || body_ != tile.body) {
+    const Region region = window.input.region(tile.body, frames);
+    const Index terms = whole ? frames.size() : 1, rows = region.rows / terms;
+    Scratch scratch;
+    quantise(activated(scratch, x, before, region), rows, region.columns, terms, steps_, rows_, rows);
+    body_ = tile.body;
+  }
+  return {rows_, frames, window.input.joints, window.input.columns};
+}
+
+void convolve(const Window& window, const Tile& tile, const FramesOf<Quad>& x, const Int8Panels& weight,
+              Index first_tap, float* out) {
+  convolve_frames(window, tile, x, weight, first_tap, out);
 }
 
 void convolve_backward(const Window& window, const Tile& tile, const Gradient& grad, const float* x,
@@ -114,8 +146,8 @@ void convolve_backward(const Window& window, const Tile& tile, const Gradient& g
       const Index centre = frame - window.shift(tap);
       return centre % window.stride == 0 ? centre / window.stride : -1;  // none, if the stride skips it
     };
-    sum_taps(window, {dy.rows, readers, joints, c_out}, 1, reader, weight, first_tap, tile.frames, c_in,
-             region.of(dx), window.stride);
+    sum_taps(window, FramesOf<Rounded>{dy.rows, readers, joints, c_out}, 1, reader, weight, first_tap,
+             tile.frames, c_in, region.of(dx), window.stride);
   }
   if (!dweight.data) return;
   const PairedIn input = activated_paired(scratch, x, before, region, joints);
@@ -136,9 +168,10 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
   const Window window = whole_window(batch, weight, stride, dilation);
   if (suits_phases(batch, window, weight))
     return phase_conv(batch, window, x, before, weight, after, out, moments);
-  // In bfloat16 the rounded sums of frames add as much error as one more rounding of the result. A model in
+  // Rounded, the sums of frames add as much error as one more rounding of the result. A model in
   // inference, which comes with packed weights, can afford that, since its norms and shortcuts round nothing.
-  const bool affordable = !kBfloat16 || (packed_of(weight) && keeps_sums(weight));
+  const bool int8 = is_int8(weight), rounds = int8 || Floating::kRounds;
+  const bool affordable = !rounds || ((int8 || packed_of(weight)) && keeps_sums(weight));
   if (is_long(window) && affordable) return long_conv(batch, window, x, before, weight, after, out, moments);
   const Index limit = tile_frames(batch.joints, max(weight.c_in, weight.c_out));
   Scratch shared;
@@ -146,6 +179,7 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
   const Panels panels = forward_blocks(shared, split, weight, batch.threads);
   parallel(batch.threads, [&](Index part) {
     Scratch scratch;
+    QuantisedInput input = int8 ? QuantisedInput(scratch, window, limit) : QuantisedInput();
     Epilogue epilogue(scratch, part, weight.c_out, after, out, moments);
     for (Tiles tiles(batch, part, window.output.frames, limit); tiles.next();) {
       const Tile next = tiles.upcoming();
@@ -153,7 +187,9 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
       prefetch.add(window.output.region(*tiles), after.residual);
       prefetch.add(window.input.region(next.body, window.sources(next.frames)), x, before.residual);
       prefetch.add(window.output.region(next), out);
-      if (split) {
+      if (int8) {
+        convolve(window, *tiles, input.read_by(window, *tiles, x, before), Int8Panels(weight), 0, out);
+      } else if (split) {
         project(window, *tiles, x, before, panels, out);
       } else {
         convolve(window, *tiles, x, before, panels, 0, out);
@@ -166,7 +202,8 @@ void temporal_conv(Batch batch, const float* x, Activation before, Weight weight
 void temporal_conv_backward(Batch batch, Gradient grad, const float* x, Activation before, Weight weight,
                             Index stride, Index dilation, InputGradient dx, float* dweight) {
   const Window window = whole_window(batch, weight, stride, dilation);
-  const bool affordable = !kBfloat16 || grad.sums;  // a norm's gradient is not rounded on its way here
+  const bool affordable =
+      !Floating::kRounds || grad.sums;  // a norm's gradient is not rounded on its way here
   if (is_long(window) && affordable)
     return long_conv_backward(batch, window, grad, x, before, weight, dx, dweight);
   const Index limit = stride * tile_frames(batch.joints, max(weight.c_in, weight.c_out));

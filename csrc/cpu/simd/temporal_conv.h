@@ -2,7 +2,7 @@
 // padding costs nothing.
 #pragma once
 
-#include "cpu/simd/product.h"
+#include "cpu/simd/int8.h"
 #include "cpu/simd/rows.h"
 
 namespace astm::ASTM_ISA {
@@ -58,6 +58,25 @@ struct TapGradients {
 // Writes a tile of output frames. The window's taps are those of `weight` from `first_tap` on.
 void convolve(const Window& window, const Tile& tile, const float* x, const Activation& before,
               const Panels& weight, Index first_tap, float* out);
+
+// One thread's input to a convolution by a weight in eight bits. Taps add up a joint's rows, which so share
+// their range over the whole body: a tile's own would make a result depend on how the batch is cut.
+class QuantisedInput {
+ public:
+  QuantisedInput() = default;
+  QuantisedInput(Scratch& scratch, const Window& window, Index most_frames, float steps = kByteSteps);
+
+  // At least the frames that this tile of outputs reads, until the next call.
+  FramesOf<Quad> read_by(const Window& window, const Tile& tile, const float* x, const Activation& before);
+
+ private:
+  QuantisedOut rows_{};
+  float steps_ = 0;
+  Index body_ = -1;  // whose rows those are
+};
+
+void convolve(const Window& window, const Tile& tile, const FramesOf<Quad>& x, const Int8Panels& weight,
+              Index first_tap, float* out);
 
 // For a tile of input frames: writes the gradient of the activated `x` and adds to the gradient of the
 // whole weight, whose taps may be wider than the window. Either may be null.

@@ -1,0 +1,152 @@
+// Rows of floats as the left operand of a product of bytes.
+#include "cpu/simd/int8.h"
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace astm::ASTM_ISA {
+namespace {
+
+using Signed = Vector<kLanes, std::int32_t>;
+using Unsigned = Vector<kLanes, std::uint32_t>;
+
+template <class V>
+inline V larger(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class T, class V>
+inline T largest_lane(V value) {
+  if constexpr (lanes_of<V> == 1) {
+    return value;
+  } else {
+    struct Halves {
+      Vector<lanes_of<V> / 2, T> first, second;
+    };
+    const auto halves = bits_as<Halves>(value);
+    return largest_lane<T>(larger(halves.first, halves.second));
+  }
+}
+
+// The highest and the lowest of 0 and some floats. Their bits are compared, in which order NaN comes last:
+// as signed numbers for the positive floats, and as unsigned ones for the negative.
+struct Extremes {
+  Signed highest{};
+  Unsigned lowest = Unsigned{} + 0x80000000;
+
+  template <class V>
+  void include(V value) {
+    highest = larger(highest, spread<std::int32_t>(value));
+    lowest = larger(lowest, spread<std::uint32_t>(value));
+  }
+
+  template <class T, class V>
+  static Vector<kLanes, T> spread(V value) {
+    const auto bits = bits_as<Vector<lanes_of<V>, T>>(value);
+    if constexpr (lanes_of<V> == kLanes) {
+      return bits;
+    } else {
+      return Vector<kLanes, T>{} + largest_lane<T>(bits);
+    }
+  }
+};
+
+// Adding it leaves a small number's nearest whole one in the low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// Stores the lowest byte of each lane.
+template <class V>
+inline void store_bytes(AllLanes<V>, char* to, V value) {
+  const auto bits = bits_as<Vector<lanes_of<V>, std::uint32_t>>(value);
+  if constexpr (lanes_of<V> == 1) {
+    *to = char(bits);
+#ifdef __AVX2__
+  } else if constexpr (lanes_of<V> == 8) {  // the compilers would convert lane by lane
+    const __m256i fours = _mm256_shuffle_epi8(__m256i(bits), _mm256_set1_epi32(0x0c080400));
+    const __m256i eight = _mm256_permutevar8x32_epi32(fours, _mm256_set1_epi64x(4LL << 32));
+    _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(eight));
+#endif
+  } else {
+    const auto bytes = __builtin_convertvector(bits, Vector<lanes_of<V>, std::uint8_t>);
+    __builtin_memcpy(to, &bytes, sizeof bytes);
+  }
+}
+
+#ifdef __AVX512F__
+inline void store_bytes(SomeLanes lanes, char* to, Vector<16> value) {
+  _mm_mask_storeu_epi8(to, lanes.mask, _mm512_maskz_cvtepi32_epi8(lanes.mask, __m512i(value)));
+}
+#endif
+
+// The rows whose ranges are found together, so that they are still in L1 when they are converted.
+constexpr Index kStrip = 32;
+
+void quantise_strip(In from, Index rows, Index columns, Index terms, Index from_rows, float steps,
+                    QuantisedOut to, Index to_rows) {
+  Extremes extremes[kStrip];
+  for (Index term = 0; term < terms; ++term) {
+    for (Index row = 0; row < rows; ++row) {
+      const float* values = from.at(term * from_rows + row);
+      Extremes found = extremes[row];
+      each_lanes(columns, [&](auto lanes, Index c) { found.include(lanes.load(values + c)); });
+      extremes[row] = found;
+    }
+  }
+  float highest[kStrip] = {}, lowest[kStrip] = {}, scales[kStrip], inverses[kStrip], shifts[kStrip];
+  for (Index row = 0; row < rows; ++row) {
+    highest[row] = bits_as<float>(largest_lane<std::int32_t>(extremes[row].highest));
+    lowest[row] = bits_as<float>(largest_lane<std::uint32_t>(extremes[row].lowest));
+  }
+  for (Index row = 0; row < kStrip; row += kLanes) {
+    using V = Vector<kLanes>;
+    constexpr float kNarrowestRange =
+        1e-20f;  // keeps its inverse finite, and its results from being subnormal
+    const V low = load<V>(lowest + row), range = load<V>(highest + row) - low + kNarrowestRange;
+    const V inverse = steps / range;
+    store(scales + row, range / steps + 0 * range);  // which is NaN for an infinite range
+    store(inverses + row, inverse);
+    // The quarter keeps the lowest value from rounding to the byte below.
+    store(shifts + row, (0.25f - low * inverse) + (kRounder + Int8::kLowestByte));
+  }
+  for (Index term = 0; term < terms; ++term) {
+    for (Index row = 0; row < rows; ++row) {
+      const float *values = from.at(term * from_rows + row), inverse = inverses[row], shift = shifts[row];
+      Quad* const quads = to.at(term * to_rows + row);
+      quads[Int8::kScale] = bits_as<Quad>(scales[row]);
+      quads[Int8::kZero] = bits_as<Quad>(shift - kRounder);
+      each_lanes(columns, [=](auto lanes, Index c) {
+        store_bytes(lanes, reinterpret_cast<char*>(quads) + c, lanes.load(values + c) * inverse + shift);
+      });
+    }
+  }
+}
+
+}  // namespace
+
+void quantise(In from, Index rows, Index columns, Index terms, float steps, QuantisedOut to, Index to_rows) {
+  for (Index row = 0; row < rows; row += kStrip) {
+    quantise_strip(from.from(row), min(kStrip, rows - row), columns, terms, rows, steps, to.from(row),
+                   to_rows);
+  }
+}
+
+// Bytes below 128 add up four at a time, with no carry from one to the next.
+void add_rows(const Quad* a, float first_sign, const Quad* b, float second_sign, Index columns, Quad* to) {
+  constexpr std::uint32_t kEachByte = 0x01010101, kFlip = kEachByte * -Int8::kLowestByte;
+  if (first_sign < 0) return add_rows(b, second_sign, a, first_sign, columns, to);
+  const Quad* known = a ? a : b;
+  const float zero = bits_as<float>(known[Int8::kZero]) - Int8::kLowestByte;
+  const std::uint32_t zeros = kEachByte * (bits_as<std::uint32_t>(zero + kRounder) & 0xff);
+  const std::uint32_t negate = second_sign < 0 ? kEachByte * 127 : 0;  // 127 - byte, by exclusive or
+  to[Int8::kScale] = known[Int8::kScale];
+  to[Int8::kZero] = bits_as<Quad>((negate ? 127 : 2 * zero) + Int8::kLowestByte);
+  const Index quads = elements<Int8>(columns);
+  each_vector(quads, [=](auto v, Index i) {
+    using V = Vector<lanes_of<decltype(v)>, std::uint32_t>;
+    const auto unsigned_bytes = [=](const Quad* row) { return row ? load<V>(row + i) ^ kFlip : V{} + zeros; };
+    store(to + i, V((unsigned_bytes(a) + (unsigned_bytes(b) ^ negate)) ^ kFlip));
+  });
+}
+
+}  // namespace astm::ASTM_ISA
