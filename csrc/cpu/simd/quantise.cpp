@@ -55,25 +55,29 @@ struct Extremes {
 // Adding it leaves a small number's nearest whole one in the low bits.
 constexpr float kRounder = 0x1.8p23f;
 
-// Stores the lowest byte of each lane.
-template <class V>
-inline void store_bytes(AllLanes<V>, char* to, V value) {
-  const auto bits = bits_as<Vector<lanes_of<V>, std::uint32_t>>(value);
-  if constexpr (lanes_of<V> == 1) {
-    *to = char(bits);
-#ifdef __AVX2__
-  } else if constexpr (lanes_of<V> == 8) {  // the compilers would convert lane by lane
-    const __m256i fours = _mm256_shuffle_epi8(__m256i(bits), _mm256_set1_epi32(0x0c080400));
-    const __m256i eight = _mm256_permutevar8x32_epi32(fours, _mm256_set1_epi64x(4LL << 32));
-    _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(eight));
-#endif
-  } else {
-    const auto bytes = __builtin_convertvector(bits, Vector<lanes_of<V>, std::uint8_t>);
-    __builtin_memcpy(to, &bytes, sizeof bytes);
-  }
+// Stores the lowest byte of each lane. Left alone, GCC would move them one by one.
+inline void store_bytes(AllLanes<float>, char* to, float value) { *to = char(bits_as<std::uint32_t>(value)); }
+
+inline void store_bytes(AllLanes<Vector<4>>, char* to, Vector<4> value) {
+  const auto halves =
+      __builtin_convertvector(bits_as<Vector<4, std::uint32_t>>(value), Vector<4, std::uint16_t>);
+  const auto bytes = __builtin_convertvector(halves, Vector<4, std::uint8_t>);
+  __builtin_memcpy(to, &bytes, sizeof bytes);
 }
 
+#ifdef __AVX2__
+inline void store_bytes(AllLanes<Vector<8>>, char* to, Vector<8> value) {
+  const __m256i fours = _mm256_shuffle_epi8(__m256i(value), _mm256_set1_epi32(0x0c080400));
+  const __m256i eight = _mm256_permutevar8x32_epi32(fours, _mm256_set1_epi64x(4LL << 32));
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm256_castsi256_si128(eight));
+}
+#endif
+
 #ifdef __AVX512F__
+inline void store_bytes(AllLanes<Vector<16>>, char* to, Vector<16> value) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_maskz_cvtepi32_epi8(0xffff, __m512i(value)));
+}
+
 inline void store_bytes(SomeLanes lanes, char* to, Vector<16> value) {
   _mm_mask_storeu_epi8(to, lanes.mask, _mm512_maskz_cvtepi32_epi8(lanes.mask, __m512i(value)));
 }
