@@ -155,13 +155,17 @@ def chart(parts: Parts) -> Figure:
     return figure
 
 
+def page_for(folder: Path, name: str) -> Path:
+    """The project's own results go into its manual, and others into a page of this name beside them."""
+    return MANUAL if folder.resolve() == (RESULTS / "cpu").resolve() else folder / name
+
+
 def write_report(folder: Path) -> Path:
-    """The project's own results go between the marks in its manual, and others into a page beside them."""
     rows = read_rows(folder / PEERS_FILE)
     if not rows:
         raise SystemExit(f"{folder / PEERS_FILE} has no results to report")
     parts = parts_of(rows)
-    page = MANUAL if folder.resolve() == (RESULTS / "cpu").resolve() else folder / "peers.md"
+    page = page_for(folder, "peers.md")
     chart(parts).savefig(folder / "chart.png", dpi=110)
     link = Path(os.path.relpath(folder / "chart.png", page.parent)).as_posix()
     pieces = [
@@ -169,6 +173,11 @@ def write_report(folder: Path) -> Path:
         "\n".join(table(parts)),
         "\n".join(notes(rows)),
     ]
-    before, _, after = page.read_text(encoding="utf-8").split(MARK) if page == MANUAL else ("", "", "\n")
-    page.write_text(before + "\n\n".join([MARK, *pieces, MARK]) + after, encoding="utf-8")
+    write_between(page, MARK, pieces)
     return page
+
+
+def write_between(page: Path, mark: str, pieces: Sequence[str]) -> None:
+    """The manual keeps what is outside its two marks. Any other page is replaced."""
+    before, _, after = page.read_text(encoding="utf-8").split(mark) if page == MANUAL else ("", "", "\n")
+    page.write_text(before + "\n\n".join([mark, *pieces, mark]) + after, encoding="utf-8")

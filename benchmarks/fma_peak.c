@@ -18,6 +18,19 @@ typedef float Vector __attribute__((vector_size(LANES * sizeof(float))));
 #include <immintrin.h>
 enum { PRODUCTS = 2 };  // in each lane
 static Vector step_of(Vector sum, Vector x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); }
+#elif defined(INT8)
+#include <immintrin.h>
+enum { PRODUCTS = 4 };
+static Vector step_of(Vector sum, Vector x) {
+#if defined(__AVX512VNNI__)
+  return (Vector)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)x);
+#elif defined(__AVXVNNI__)
+  return (Vector)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x);
+#else
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)sum, (__m256i)x);
+  return (Vector)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16(pairs, (__m256i)x));
+#endif
+}
 #else
 enum { PRODUCTS = 1 };
 static Vector step_of(Vector sum, Vector x) { return sum * x + x; }

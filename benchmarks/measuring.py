@@ -65,13 +65,12 @@ def _memory_of_steps(contender: str, case: Case, threads: int) -> float:
 
 
 @functools.cache
-def multiplier_peak(threads: int, bfloat16: bool = False) -> float:
-    """GFLOP/s, the best of several short runs. `bfloat16` needs a processor with AVX512-BF16."""
+def multiplier_peak(threads: int, element: str = "float32", march: str = "native") -> float:
+    """Operations a nanosecond, the best of several short runs. "bfloat16" needs AVX512-BF16, and "int8" AVX2."""
     CACHE.mkdir(parents=True, exist_ok=True)
-    source, library = Path(__file__).with_name("fma_peak.c"), CACHE / f"fma_peak_{bfloat16:d}.so"
-    flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
-    if bfloat16:
-        flags.append("-DBFLOAT16")
+    source, library = Path(__file__).with_name("fma_peak.c"), CACHE / f"fma_peak_{element}_{march}.so"
+    flags = ["-O3", f"-march={march}", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+    flags.append(f"-D{element.upper()}")
     subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", library], check=True)
     gflops = ctypes.CDLL(str(library)).gflops
     gflops.argtypes, gflops.restype = [ctypes.c_int, ctypes.c_long], ctypes.c_double

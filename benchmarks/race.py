@@ -21,6 +21,8 @@ COLUMNS = (
 )
 # A peer that is this much slower than another of its precision gets no more turns after its first.
 OUT_OF_REACH = 1.5
+# Random weights amplify rounding far more than trained ones, so this only tells a quantised model from a broken one.
+INT8_ERROR = 0.8
 
 
 class Contender(Protocol):
@@ -29,7 +31,7 @@ class Contender(Protocol):
 
 
 class Entry(NamedTuple):
-    """A contender on a case. `precision` is "float32", or "any" if it may use a narrower float."""
+    """A contender on a case. `precision` is "float32", "any" if it may use a narrower float, or "int8"."""
 
     name: str
     case: Case
@@ -59,6 +61,8 @@ class Judge:
         errors = outputs.errors(expected)
         if entry.precision == "float32":
             return outputs.match_in_float32(expected), max(errors)
+        if entry.precision == "int8":
+            return max(errors) <= INT8_ERROR, max(errors)
         self.narrow_errors = self.narrow_errors or errors
         pairs = zip(errors, self.narrow_errors, strict=True)
         return all(error <= 3 * usual + 1e-3 < torch.inf for error, usual in pairs), max(errors)

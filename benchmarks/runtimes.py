@@ -6,6 +6,8 @@ import inspect
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,8 @@ from benchmarks.results import CACHE, hardware
 from benchmarks.workloads import Case
 
 Session = Callable[[Tensor], Tensor]
+
+_CALIBRATION_CLIPS = 16
 
 
 def cached(model: Baseline, setting: str, suffix: str, write: Callable[[Path], object]) -> Path:
@@ -48,7 +52,27 @@ def onnx_file(model: Baseline, case: Case) -> Path:
     return cached(model, case.shape, ".onnx", write)
 
 
-def onnx_runtime(model: Baseline, case: Case) -> Session:
+def calibration_clips(case: Case) -> Tensor:
+    """What the peers' quantisers take their ranges from. They include the clips that are timed."""
+    return case.but(batch=_CALIBRATION_CLIPS, second_person=1.0).clips()[0]
+
+
+def quantised_onnx_file(model: Baseline, case: Case) -> Path:
+    """ONNX Runtime's static quantiser, with the types that its manual names for x86 and a scale a channel."""
+    from onnxruntime import quantization
+
+    def write(path: Path) -> None:
+        quantization.quant_pre_process(onnx_file(model, case), path, skip_symbolic_shape=True)
+        feeds = ({"x": clip[None].numpy()} for clip in calibration_clips(case))
+        reader: Any = SimpleNamespace(get_next=lambda: next(feeds, None))
+        quantization.quantize_static(
+            path, path, reader, per_channel=True, activation_type=quantization.QuantType.QUInt8
+        )
+
+    return cached(model, f"{case.shape} int8", ".onnx", write)
+
+
+def onnx_runtime(model: Baseline, case: Case, int8: bool = False) -> Session:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -56,21 +80,31 @@ def onnx_runtime(model: Baseline, case: Case) -> Session:
     options.intra_op_num_threads = torch.get_num_threads()
     options.add_free_dimension_override_by_name("batch", case.batch)
     options.add_session_config_entry("session.force_spinning_stop", "1")  # spin within a call, not after it
-    session = onnxruntime.InferenceSession(
-        onnx_file(model, case), options, providers=["CPUExecutionProvider"]
-    )
+    file = (quantised_onnx_file if int8 else onnx_file)(model, case)
+    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
     name = session.get_inputs()[0].name
     return lambda x: torch.from_numpy(session.run(None, {name: x.numpy()})[0])
 
 
-def openvino(model: Baseline, case: Case, float32: bool = True) -> Session:
-    """Without `float32` it chooses the precision, which is bfloat16 where the processor has that."""
-    # Importing OpenVINO sends usage statistics unless this package fails to import.
-    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
-    from openvino import Core
+def openvino(model: Baseline, case: Case, float32: bool = True, int8: bool = False) -> Session:
+    """Without `float32` it chooses the precision, which is bfloat16 where the processor has that.
 
-    core = Core()
-    graph = core.read_model(onnx_file(model, case))
+    With `int8`, that is the precision of what NNCF's quantiser leaves in floating point.
+    """
+    # Importing OpenVINO or NNCF sends usage statistics unless this package fails to import.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    from openvino import Core, save_model
+
+    def quantise(path: Path) -> None:
+        import nncf
+
+        clips = nncf.Dataset(list(calibration_clips(case)[:, None].numpy()))
+        graph = nncf.quantize(core.read_model(file), clips, subset_size=_CALIBRATION_CLIPS)
+        path.mkdir(exist_ok=True)
+        save_model(graph, path / "model.xml", compress_to_fp16=False)
+
+    core, file = Core(), onnx_file(model, case)
+    graph = core.read_model(cached(model, case.shape, ".nncf", quantise) / "model.xml" if int8 else file)
     graph.reshape(list(case.clips()[0].shape))
     settings = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
     if float32:
@@ -99,6 +133,9 @@ RUNTIMES: dict[str, Callable[[Baseline, Case], Session]] = {
     "onnxruntime": onnx_runtime,
     "openvino": openvino,
     "openvino-default": functools.partial(openvino, float32=False),
+    "onnxruntime-int8": functools.partial(onnx_runtime, int8=True),
+    "openvino-int8": functools.partial(openvino, int8=True),
+    "openvino-default-int8": functools.partial(openvino, float32=False, int8=True),
     "compile": inductor,
     "compile-bf16": functools.partial(inductor, float32=False),
 }
