@@ -131,7 +131,11 @@ def cpu_recipe(variants: list[str], threads: str | None) -> tuple[list[Unit], st
     common = " ".join([host_compile(), "-fopenmp-simd", *(f"-DASTM_HAS_{name.upper()}" for name in has)])
     units = [(source, source.stem, common) for source in sorted(CSRC.glob("cpu/*.cpp"))]
     units += [
-        (source, f"{name}/{source.stem}", f"{common} -DASTM_ISA={name.removesuffix('_dot')} {VARIANTS[name].flags}")
+        (
+            source,
+            f"{name}/{source.stem}",
+            f"{common} -DASTM_ISA={name.removesuffix('_dot')} {VARIANTS[name].flags}",
+        )
         for name in variants
         for source in sorted(CSRC.glob("cpu/simd/dot/*.cpp" if name.endswith("_dot") else "cpu/simd/*.cpp"))
         if not (name.endswith("_bf16") and source.stem == "high_order_features")  # which has no product

@@ -60,7 +60,9 @@ def compare(case: Case, options: argparse.Namespace) -> Iterator[Row]:
     flops = count_flops(models[0], case.frames) * (3 if case.training else 1)
     for row in race(list(entries(case, models, options.without)), options.rounds, options.turn):
         if "ms" in row and is_ours(row["contender"]) and row["case"] == case.name:
-            peak = multiplier_peak(options.threads, "float32" if row["precision"] == "float32" else "bfloat16")
+            peak = multiplier_peak(
+                options.threads, "float32" if row["precision"] == "float32" else "bfloat16"
+            )
             row |= {"gflops": 1e-6 * flops / row["ms"], "peak_gflops": peak}
         yield row
     for name in options.without:

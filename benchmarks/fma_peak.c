@@ -27,7 +27,8 @@ static Vector step_of(Vector sum, Vector x) {
 #elif defined(__AVXVNNI__)
   return (Vector)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x);
 #else
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)sum, (__m256i)x);
+  __asm__ volatile("" : "+x"(x));  // or the product would be made only once
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)x, (__m256i)x);
   return (Vector)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16(pairs, (__m256i)x));
 #endif
 }

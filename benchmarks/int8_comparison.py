@@ -27,7 +27,13 @@ COMPARED, INFERENCE = ("astmnet", "ctrgcn", "stgcnpp", "agcn"), ("infer-1", "inf
 SETTINGS = {"native": "All instructions", "avx2": "Held to AVX2"}
 # ONNX Runtime cannot be held to AVX2, where OpenVINO has no narrower float.
 PEERS = {
-    "native": ("openvino-default", "openvino-int8", "openvino-default-int8", "onnxruntime", "onnxruntime-int8"),
+    "native": (
+        "openvino-default",
+        "openvino-int8",
+        "openvino-default-int8",
+        "onnxruntime",
+        "onnxruntime-int8",
+    ),
     "avx2": ("openvino", "openvino-int8"),
 }
 DTYPES = {"": torch.float32, "-bf16": torch.bfloat16, "-int8": torch.int8}
@@ -45,7 +51,10 @@ def entries(case: Case, setting: str) -> Iterator[Entry]:
         yield Entry(name, case, functools.partial(RuntimeStep, name, case, models), precision_of(name))
     for suffix, dtype in DTYPES.items():
         if dtype != torch.bfloat16 or cpu.has_bfloat16():
-            name, make = f"ours-frozen{suffix}", functools.partial(Step, "ours-frozen", models=models, dtype=dtype)
+            name, make = (
+                f"ours-frozen{suffix}",
+                functools.partial(Step, "ours-frozen", models=models, dtype=dtype),
+            )
             for own in (case, at_ntu_share) if dtype == torch.int8 else (case,):
                 yield Entry(name, own, functools.partial(make, own), precision_of(name))
 
@@ -54,7 +63,9 @@ def compare(case: Case, options: argparse.Namespace) -> Iterator[Row]:
     flops = count_flops(case.models()[0], case.frames)
     for row in race(list(entries(case, options.setting)), options.rounds, options.turn):
         if "ms" in row and (row["contender"], row["case"]) == ("ours-frozen-int8", case.name):
-            peak = multiplier_peak(options.threads, "int8", "haswell" if options.setting == "avx2" else "native")
+            peak = multiplier_peak(
+                options.threads, "int8", "haswell" if options.setting == "avx2" else "native"
+            )
             row |= {"gflops": 1e-6 * flops / row["ms"], "peak_gflops": peak}
         yield row
 
@@ -92,7 +103,9 @@ def report(rows: Sequence[dict[str, str]]) -> list[str]:
             notes.append(f"{title}: the multipliers' peak in INT8 was {max(peaks):,.0f} Gop/s.")
     notes += dict.fromkeys(f"{row['device']}; {row['threads']} threads; {row['versions']}." for row in rows)
     untimed = (row for row in rows if row["status"] != "ok")
-    notes += dict.fromkeys(f"Not timed: `{r['contender']}` on {MODELS[r['model']]} ({r['status']})." for r in untimed)
+    notes += dict.fromkeys(
+        f"Not timed: `{r['contender']}` on {MODELS[r['model']]} ({r['status']})." for r in untimed
+    )
     return ["\n".join(markdown(columns, lines)), "\n".join(notes)]
 
 

@@ -66,7 +66,7 @@ def _memory_of_steps(contender: str, case: Case, threads: int) -> float:
 
 @functools.cache
 def multiplier_peak(threads: int, element: str = "float32", march: str = "native") -> float:
-    """Operations a nanosecond, the best of several short runs. "bfloat16" needs AVX512-BF16, and "int8" AVX2."""
+    """Gop/s, the best of several short runs. "bfloat16" needs AVX512-BF16, and "int8" AVX2."""
     CACHE.mkdir(parents=True, exist_ok=True)
     source, library = Path(__file__).with_name("fma_peak.c"), CACHE / f"fma_peak_{element}_{march}.so"
     flags = ["-O3", f"-march={march}", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]

@@ -21,7 +21,7 @@ COLUMNS = (
 )
 # A peer that is this much slower than another of its precision gets no more turns after its first.
 OUT_OF_REACH = 1.5
-# Random weights amplify rounding far more than trained ones, so this only tells a quantised model from a broken one.
+# Random weights amplify rounding far more than trained ones, so this only stops a broken model.
 INT8_ERROR = 0.8
 
 

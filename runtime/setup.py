@@ -48,7 +48,7 @@ class RuntimeKernels(full.NinjaBuild):
     objects = HERE / "build"
 
     def why_left_out(self, name: str) -> str | None:
-        # An export runs in float32, on the processor's best instruction set. Every arm64 processor has NEON.
+        # An export has no bfloat16, and runs on the best instruction set. Every arm64 processor has NEON.
         if name.endswith("_bf16") or (name == "baseline" and full.MACHINE == "arm64"):
             return "astm-fast-runtime has no use for it"
         return super().why_left_out(name)

@@ -98,8 +98,6 @@ def test_the_example_runs(module, name, files, tmp_path, monkeypatch):
         owner: getattr(importlib.import_module(module), owner),
     }
     example = doctest.DocTestParser().get_doctest(text, names | {"__name__": "__main__"}, name, None, 0)
-    if name in ("export", "freeze") and ("SKIP" in text or not example.examples):
-        pytest.xfail("it has no example that runs")
     assert "\nExample:\n" in text and example.examples, f"the docstring of {name} needs an Example"
     assert "SKIP" not in text, "every line of an example must run"
 

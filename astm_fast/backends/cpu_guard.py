@@ -50,7 +50,11 @@ class TensorGuard(Guard):
 
     def packed(self, packed: Tensor, shape: Shape) -> Struct:
         if packed.dtype is torch.bfloat16:
-            return 0, pointer("packed weight", packed, packed.dtype, (2 * packed_floats(shape, True),), CPU), 0
+            return (
+                0,
+                pointer("packed weight", packed, packed.dtype, (2 * packed_floats(shape, True),), CPU),
+                0,
+            )
         if packed.dtype is torch.int8:
             return 0, 0, pointer("packed weight", packed, packed.dtype, (packed_bytes(shape),), CPU)
         return super().packed(packed, shape)

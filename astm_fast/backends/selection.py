@@ -24,7 +24,7 @@ _warned: set[str] = set()
 def load_backend(name: str) -> Any:
     """The module `astm_fast.backends.<name>`. It loads on demand, because Triton is optional and slow.
 
-    It has `why_not(device, dtype)`, `pack(weight, summed)`, `run(call)`, and what `primitive.Backend` asks for.
+    It has `why_not(device, dtype)`, `pack(weight, summed)`, `run(call)`, and all of `primitive.Backend`.
     """
     return importlib.import_module(f"astm_fast.backends.{name}")
 

@@ -24,6 +24,18 @@ class Quantised(NamedTuple):
     values: np.ndarray
     scales: np.ndarray
 
+    def checked(self) -> "Quantised":
+        """Itself, or a `ValueError` unless its two arrays go together."""
+        values, scales = self
+        fits = (values.dtype, values.ndim, scales.dtype, scales.ndim) == (np.int8, 3, np.float32, 2)
+        if not (
+            fits and len(scales) and len(values) % len(scales) == 0 and values.shape[1] == scales.shape[1]
+        ):
+            raise ValueError(
+                f"int8 values of shape {values.shape} cannot have scales of shape {scales.shape}"
+            )
+        return self
+
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
@@ -44,9 +56,9 @@ def quantise(weight: np.ndarray, summed: int) -> Quantised:
     """The nearest weight in eight bits, with a scale for each output channel of each `summed` slices.
 
     AVX2 adds two neighbours' products with bytes up to 255 in 16 bits, which saturate. So the scale bounds
-    each pair's sum as well as each value. That costs less than half a bit, and every processor gets one result.
+    each pair's sum as well as each value. That costs under half a bit, and all processors get one result.
     """
-    slices, c_out, c_in = weight.shape
+    _, c_out, c_in = weight.shape
     sizes = np.abs(weight)
     pairs = np.abs(weight[..., : c_in - 1 : 2] + weight[..., 1::2])
     largest = np.maximum(sizes.max(2), pairs.max(2, initial=0)).reshape(-1, summed, c_out).max(1)

@@ -31,6 +31,9 @@ def export(
         float | None, Option(help="The rate of a graph's clips; by default as in training.")
     ] = None,
     picture: PictureOption = None,
+    precision: Annotated[
+        str, Option(metavar="fp32|int8", help="int8 makes an .astm file quicker, and a quarter of the size.")
+    ] = "fp32",
     imports: Imports = None,
 ) -> None:
     """Write a run as one file for the runtime, or as a graph for other runtimes, and check it."""
@@ -42,7 +45,9 @@ def export(
     recognizer = Recognizer.load(run)
     if not is_export(out):
         typer.echo("Tracing the graph; a large model or ensemble takes minutes.", err=True)
-    exported = write_export(recognizer, out, frames, people, network_only, fps, parse_picture(picture))
+    exported = write_export(
+        recognizer, out, frames, people, network_only, fps, parse_picture(picture), precision
+    )
     typer.echo(f"{out}: {exported.signature or f'{len(exported.content) / 1e6:.1f} MB'}")
     if out.suffix.lower() == ".onnx":
         typer.echo(f"{out}.json: its class names and other metadata")

@@ -47,6 +47,9 @@ def info() -> None:
         "CPU bfloat16": bfloat16
         if cpu.has_bfloat16()
         else "no (it takes AVX512-BF16): products stay in float32",
+        "CPU int8": "by a dot product"
+        if cpu.has_dot_product()
+        else "without a dot product, so it gains less",
     }
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)

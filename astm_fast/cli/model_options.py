@@ -9,7 +9,10 @@ from typing import Annotated
 from typer import Option
 
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[str, Option(metavar="fp32|bf16", help="bf16 is quicker where the processor has it.")]
+Precision = Annotated[
+    str,
+    Option(metavar="fp32|bf16|int8", help="int8 is quickest on a CPU; bf16 needs a processor that has it."),
+]
 Imports = Annotated[
     list[str] | None,
     Option("--import", metavar="MODULE", help="A module or .py file that registers your models; repeatable."),

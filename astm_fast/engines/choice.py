@@ -37,11 +37,12 @@ def engine_for(run: RunSpec, device: Any = "cpu", precision: str = "fp32") -> En
     """The engine for what `load_run` gave."""
     if not isinstance(run, ExportedRun):
         return with_pytorch("engines.pytorch", "this run").TorchEngine(run, device, precision)
-    if str(device) not in ("cpu", "auto") or precision != "fp32":
+    if str(device) not in ("cpu", "auto") or precision not in ("fp32", "int8"):
         raise ValueError(
-            f"an export runs on the CPU in fp32; for {device} and {precision}, load the run itself"
+            f"an export runs on the CPU in fp32 or int8; for {device} and {precision}, load the run itself"
         )
-    return NativeEngine(run)
+    engine = NativeEngine(run)  # which checks the recordings
+    return NativeEngine(run.in_int8()) if precision == "int8" else engine
 
 
 def with_pytorch(module: str, run: object) -> Any:

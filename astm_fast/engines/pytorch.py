@@ -16,7 +16,7 @@ from astm_fast.engines.engine import BATCH_SIZE, Engine
 from astm_fast.engines.member_model import MemberModel
 from astm_fast.nn import Graphs
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "int8": torch.int8}
 
 
 class TorchEngine(Engine):
@@ -28,8 +28,8 @@ class TorchEngine(Engine):
         self, checkpoint: Checkpoint, device: str | torch.device = "cpu", precision: str = "fp32"
     ) -> None:
         if precision not in _DTYPES:
-            raise ValueError(f"precision must be {' or '.join(_DTYPES)}, not {precision!r}")
-        self.device = choose_device(device)
+            raise ValueError(f"precision must be one of {', '.join(_DTYPES)}, not {precision!r}")
+        self.device = choose_device(device, precision)
         self.batch_size = BATCH_SIZE[self.device.type]
         form = len(checkpoint.classes), self.device, _DTYPES[precision]
         self._models = [MemberModel(member.model, *form) for member in checkpoint.members]

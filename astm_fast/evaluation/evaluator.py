@@ -76,7 +76,8 @@ class Evaluator:
     ) -> None:
         if split not in SPLITS:
             raise ValueError(f"unknown split {split!r}; expected one of {', '.join(SPLITS)}")
-        self.device, self.precision, self.min_familiarity = choose_device(device), precision, min_familiarity
+        self.device = choose_device(device, precision)
+        self.precision, self.min_familiarity = precision, min_familiarity
         self.run = RunFolder(run)
         folds = self.run.folds()
         if folds and not self.run.checkpoint.exists():

@@ -28,6 +28,8 @@ from astm_fast.runs.storage import EXPORT_SUFFIX
 # The most by which an export's answers may differ from the run's. Both are judgements, far above rounding:
 # a graph runs on another runtime's operators, and an .astm file on the run's own kernels.
 TOLERANCES = {EXPORT_SUFFIX: 1e-4, ".onnx": 1e-3, ".pt2": 1e-3}
+# Trained runs in int8 differ by a few hundredths. This only stops one that eight bits do not suit.
+_INT8_TOLERANCE = 0.25
 _GRAPH_WRITERS = {".onnx": as_onnx, ".pt2": as_pt2}
 
 
@@ -49,6 +51,7 @@ def export(
     network_only: bool = False,
     fps: float | None = None,
     picture: Picture | None = None,
+    precision: str = "fp32",
 ) -> float:
     """Write an `.astm`, `.onnx` or `.pt2` file, once it has given the run's answers on generated clips.
 
@@ -61,15 +64,21 @@ def export(
         network_only: write a graph of the models alone, with fixed shapes, from model input to logits.
         fps: the rate of the clips that a graph will be given, by default that of the training clips.
         picture: the width and height of the picture that a graph's points are fractions of.
+        precision: "int8" makes an `.astm` file quicker, and about a quarter of the size.
 
     Returns:
-        The largest difference between the file's answers and the run's.
+        The largest difference between the file's answers and the run's in float32.
+
+    Raises:
+        ValueError: if the options do not suit the format, or the file's answers are not the run's.
 
     Example:
-        >>> export(Recognizer.load("runs/demo"), "model.onnx") < 1e-3  # doctest: +SKIP
+        >>> export(astm_fast.Recognizer.load("run"), "small.astm", precision="int8") < 0.25
         True
     """
-    return write_export(recognizer, Path(path), frames, people, network_only, fps, picture).difference
+    return write_export(
+        recognizer, Path(path), frames, people, network_only, fps, picture, precision
+    ).difference
 
 
 def write_export(
@@ -80,6 +89,7 @@ def write_export(
     network_only: bool,
     fps: float | None = None,
     picture: Picture | None = None,
+    precision: str = "fp32",
 ) -> Exported:
     """`export`, with all that the command reports."""
     suffix, sized = path.suffix.lower(), frames is not None or people is not None
@@ -87,6 +97,8 @@ def write_export(
         raise ValueError(f"{path}: the name must end in .onnx, in .astm, or in .pt2 for torch.export")
     if suffix == EXPORT_SUFFIX and (sized or network_only):
         raise ValueError(f"{path}: --frames, --people and --network-only are for .onnx and .pt2 files")
+    if precision not in (("fp32", "int8") if suffix == EXPORT_SUFFIX else ("fp32",)):
+        raise ValueError(f"{path}: the precision must be fp32, or int8 for an .astm file, not {precision!r}")
     if network_only and sized:
         raise ValueError("--network-only has the model's own shapes, so it takes no --frames or --people")
     if (suffix == EXPORT_SUFFIX or network_only) and (fps, picture) != (None, None):
@@ -95,12 +107,12 @@ def write_export(
     path.parent.mkdir(parents=True, exist_ok=True)
 
     if suffix == EXPORT_SUFFIX:
-        exported = _recorded(recognizer)
+        exported = _recorded(recognizer, precision)
     elif network_only:
         exported = _network(recognizer, suffix)
     else:
         exported = _whole_graph(recognizer, suffix, frames, people, fps=fps, picture=picture)
-    if not exported.difference <= TOLERANCES[suffix]:
+    if not exported.difference <= (_INT8_TOLERANCE if precision == "int8" else TOLERANCES[suffix]):
         raise ValueError(
             f"{path} was not written: its answers are up to {exported.difference:.2g} from the run's"
         )
@@ -110,10 +122,10 @@ def write_export(
     return exported
 
 
-def _recorded(recognizer: Recognizer) -> Exported:
+def _recorded(recognizer: Recognizer, precision: str) -> Exported:
     run = checkpoint_of(recognizer)
     recordings = [Recording(*record_model(member.model, run.preprocessing.frames)) for member in run.members]
-    content = encode_export(run, recordings)
+    content = encode_export(run, [one.in_int8() if precision == "int8" else one for one in recordings])
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, f"model{EXPORT_SUFFIX}")).write_bytes(content)
         loaded = Recognizer.load(file)

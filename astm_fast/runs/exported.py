@@ -3,29 +3,44 @@
 import json
 import os
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
 
+from astm_fast.bindings.int8 import Quantised, quantise, stays_float
 from astm_fast.data.detect import Reading
 from astm_fast.data.limits import check_count
-from astm_fast.runs.spec import RunSpec, decode_spec, encode_spec, under
+from astm_fast.runs.spec import PROTOTYPES, RunSpec, decode_spec, encode_spec, under
 from astm_fast.runs.storage import DAMAGED, EXPORT_SUFFIX, METADATA_KEY, opened
 
 EXPORT_VERSION = 1
 # A window's points, and the matrix from the model's steps to its frames. A judgement: for 25 joints, it
 # allows a window of hours.
 _MOST_WINDOW_VALUES = 2**26
+# An int8 array's scales have its name with this ending.
+_SCALES = ".scales8"
 
 
 class Recording(NamedTuple):
     """One member's `program` of kernel calls, as JSON holds it, and the `weights` that it names."""
 
     program: dict[str, Any]
-    weights: dict[str, np.ndarray]
+    weights: Mapping[str, np.ndarray | Quantised]
+
+    def in_int8(self) -> "Recording":
+        """With each product's weight, and each classifier's matrix, in eight bits. It must be a sound one."""
+        weights = dict(self.weights)
+        programs = (network[part] for network in self.program["networks"] for part in ("blocks", "head"))
+        for inputs in (step["inputs"] for program in programs for step in program["steps"]):
+            name = inputs.get("weight") or inputs.get("matrix")
+            if isinstance(weight := weights.get(name), np.ndarray) and not stays_float(weight.shape):
+                branches = len(inputs.get("dilations", [1]))
+                weights[name] = quantise(weight, len(weight) // branches if "weight" in inputs else 1)
+        return Recording(self.program, weights)
 
 
 @dataclass(kw_only=True)
@@ -35,17 +50,30 @@ class ExportedRun(RunSpec):
     recordings: list[Recording]
     name: str = "the export"
 
+    def in_int8(self) -> "ExportedRun":
+        return replace(self, recordings=[recording.in_int8() for recording in self.recordings])
+
 
 def is_export(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() == EXPORT_SUFFIX and not os.path.isdir(path)
 
 
 def encode_export(spec: RunSpec, recordings: list[Recording]) -> bytes:
-    """The file's content."""
-    description, arrays = encode_spec(spec)
-    for i, recording in enumerate(recordings):
-        arrays |= {f"members.{i}.{key}": weight for key, weight in recording.weights.items()}
-    arrays = {key: np.ascontiguousarray(array, np.float32) for key, array in arrays.items()}
+    """The file's content. With weights in eight bits, the prototypes' matrices are stored so too."""
+    description, prototypes = encode_spec(spec)
+    stored = {
+        f"members.{i}.{key}": one for i, own in enumerate(recordings) for key, one in own.weights.items()
+    }
+    int8 = any(isinstance(weight, Quantised) for weight in stored.values())
+    stored |= {
+        key: quantise(one[None], 1) if int8 and one.ndim == 2 else one for key, one in prototypes.items()
+    }
+    arrays = {}
+    for key, weight in stored.items():
+        if isinstance(weight, Quantised):
+            arrays[key], arrays[key + _SCALES] = map(np.ascontiguousarray, weight)
+        else:
+            arrays[key] = np.ascontiguousarray(weight, np.float32)
     description |= {"export_version": EXPORT_VERSION, "programs": [program for program, _ in recordings]}
     text = json.dumps(description, separators=(",", ":"))
     return safetensors.numpy.save(arrays, {METADATA_KEY: text, "checksum": _checksum(text, arrays)})
@@ -61,6 +89,9 @@ def load_export(path: str | os.PathLike[str]) -> ExportedRun:
             raise ValueError(f"it does not match its checksum; {DAMAGED}")
         if description["export_version"] != EXPORT_VERSION:
             raise ValueError(f"this release cannot run one of {description['written_by']}; export it again")
+        for key in [key for key, array in arrays.items() if array.dtype == np.int8]:
+            weight = Quantised(arrays[key], arrays.pop(key + _SCALES)).checked()
+            arrays[key] = weight.floats()[0] if key.startswith(PROTOTYPES) else weight
         spec = decode_spec(description, arrays)
         _check_use(spec)
         programs = description["programs"]

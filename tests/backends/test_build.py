@@ -69,7 +69,7 @@ def test_an_old_compiler_leaves_out_only_the_variant_that_it_cannot_build(build,
     folder = build(compiler_without(tmp_path, "-mavx512bf16"))
     reasons = json.loads((folder / "_cpu.json").read_text())
     built = {"baseline", "avx2", "avx512", "baseline_bf16"}
-    assert {name for name in reasons if not reasons[name]} == built
+    assert {name for name in reasons if not (reasons[name] or name.endswith("_dot"))} == built
     assert {file.parent.name for file in tmp_path.rglob("kernel.o")} == built
     assert "no -mavx512bf16" in reasons["avx512_bf16"]
     assert list(folder.glob("_cpu*.so"))

@@ -298,5 +298,5 @@ def test_only_amd_gets_bfloat16_unasked_but_a_request_works_anywhere(
 
 
 def test_freeze_refuses_other_precisions(model):
-    with pytest.raises(ValueError, match=r"torch.float32 or torch.bfloat16, not torch.int8"):
-        freeze(model, torch.int8)
+    with pytest.raises(ValueError, match=r"torch.bfloat16 or torch.int8, not torch.uint8"):
+        freeze(model, torch.uint8)

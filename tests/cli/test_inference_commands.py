@@ -171,7 +171,7 @@ def test_each_line_is_answered_before_the_next_is_sent(run):
         ["--layout", "what"],
         ["--events"],
         ["--fps", 0],
-        ["--precision", "int8"],
+        ["--precision", "int4"],
     ],
 )
 def test_options_that_cannot_apply_are_refused(run, options):

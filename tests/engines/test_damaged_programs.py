@@ -6,9 +6,11 @@ import random
 import numpy as np
 import pytest
 
+from astm_fast.bindings.int8 import Quantised
 from astm_fast.engines.native import NativeModel, processor
 from astm_fast.engines.recorder import record_model
 from astm_fast.models.frame_head import add_frame_head
+from astm_fast.runs.exported import Recording
 from tests.models import tiny
 
 WRONG_VALUES = [
@@ -38,6 +40,11 @@ def damage(program, weights, rng):
     elif kind == 1:
         name = rng.choice(list(weights))
         array = weights[name]
+        if isinstance(array, Quantised):
+            values, scales = array
+            others = [Quantised(values[..., :-1], scales), Quantised(values[:, :-1], scales[:, :-1])]
+            weights[name] = rng.choice([*others, values])
+            return
         weights[name] = rng.choice(
             [array[:-1], array[..., :-1], array.T, array[None], array.astype("f2"), None]
         )
@@ -56,10 +63,10 @@ def test_random_damage_is_refused_before_any_kernel_runs_or_is_harmless(name, op
     model = tiny.tiny_model(name, widths=(8, 12), **options)
     if name == "stgcnpp":
         add_frame_head(model, 7)
-    recording, rng, refused = record_model(model, 7), random.Random(name), 0
+    floats, rng, refused = Recording(*record_model(model, 7)), random.Random(name), 0
     pack, packed = processor.kernels().pack, []
     monkeypatch.setattr(processor.kernels(), "pack", lambda *args: packed.append(pack(*args)))
-    for _ in range(250):
+    for recording in [floats, floats.in_int8()] * 125:
         program, weights = copy.deepcopy(recording[0]), dict(recording[1])
         damage(program, weights, rng)
         packed.clear()

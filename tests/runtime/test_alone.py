@@ -57,6 +57,40 @@ def test_an_export_gives_the_answers_of_its_checkpoint(kind):
     assert_same_answers(answers(Recognizer.load(FIXTURES / f"{kind}.astm"), RECORDING), expected(kind))
 
 
+@pytest.mark.parametrize("kind", ["clips", "recordings"])
+def test_int8_is_near_float32_and_is_the_same_when_stored(kind, tmp_path):
+    clip, floats = RECORDING[:CLIP_FRAMES], Recognizer.load(FIXTURES / f"{kind}.astm")
+    quantised = Recognizer.load(FIXTURES / f"{kind}.astm", precision="int8")
+    stored = Recognizer.load(quantised.save(tmp_path / "small.astm"))
+    error = np.linalg.norm(quantised.embed(clip) - floats.embed(clip)) / np.linalg.norm(floats.embed(clip))
+    assert 1e-4 < error < 0.02
+    assert np.array_equal(stored.embed(clip), quantised.embed(clip))
+    found, right = stored.predict(clip), floats.predict(clip)
+    assert found.probabilities == pytest.approx(right.probabilities, abs=0.02)
+    assert found.familiarity == pytest.approx(right.familiarity, abs=0.02)
+
+
+def test_int8_gives_the_same_bits_without_the_dot_product():
+    recognizer = Recognizer.load(CLIPS, precision="int8")
+    use_dot = getattr(extensions.load("_cpu"), f"{processor.kernels().__name__.split('.')[-1]}_dot", None)
+    if use_dot is None:
+        pytest.skip("this processor has none")
+    with_dot = recognizer.embed(RECORDING)
+    use_dot(False)
+    try:
+        assert np.array_equal(recognizer.embed(RECORDING), with_dot)
+    finally:
+        use_dot(True)
+
+
+def test_scales_that_do_not_fit_their_weight_are_refused(refusal):
+    run = exported.load_export(CLIPS).in_int8()
+    weights = run.recordings[0].weights
+    name = next(name for name, weight in weights.items() if isinstance(weight, tuple))
+    weights[name] = weights[name]._replace(scales=weights[name].scales[:, 1:])
+    assert "cannot have scales" in refusal(exported.encode_export(run, run.recordings))
+
+
 def test_two_threads_give_the_same_answer(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     found = Recognizer.load(CLIPS).predict(RECORDING[:CLIP_FRAMES]).probabilities

@@ -55,6 +55,21 @@ def test_its_export_gives_its_answers(default, tmp_path):
     np.testing.assert_allclose([p.probabilities for p in theirs], [p.probabilities for p in ours], atol=1e-4)
 
 
+def test_in_int8_it_gives_nearly_its_answers_from_a_third_of_the_bytes(default, tmp_path):
+    recognizer, points = astm_fast.Recognizer.load(default), [clips()[i].points for i in range(0, 48, 7)]
+    export(recognizer, tmp_path / "m.astm")
+    assert 0 < export(recognizer, tmp_path / "small.astm", precision="int8") < 0.05
+    assert (tmp_path / "small.astm").stat().st_size < (tmp_path / "m.astm").stat().st_size / 3
+    right = np.array([p.probabilities for p in recognizer.predict_batch(points)])
+    for run, precision in (default, "int8"), (tmp_path / "small.astm", "fp32"):
+        found = [
+            p.probabilities for p in astm_fast.Recognizer.load(run, "cpu", precision).predict_batch(points)
+        ]
+        assert 0 < np.abs(found - right).max() < 0.05
+    with pytest.raises(ValueError, match=r"int8 for an \.astm file"):
+        export(recognizer, tmp_path / "m.onnx", precision="int8")
+
+
 def test_fine_tuning_on_other_classes_keeps_all_but_the_heads(default, tmp_path):
     tuned = astm_fast.train(clips(1).subset(clips(1).labels < 3), tmp_path, init=default, quiet=True, **STILL)
     for new, old in zip(models(tuned), models(default), strict=True):

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from astm_fast.bindings.int8 import Quantised
 from astm_fast.bindings.program import Program
 from astm_fast.engines.native import processor
 from astm_fast.engines.native.features import FeatureKernel
@@ -27,7 +28,7 @@ class NativeModel:
     Args:
         program: the JSON data that `engines.recorder.record_model` gave. It need not be trusted: all of it
             is checked before any kernel runs, and a fault raises `ValueError`.
-        weights: the float32 arrays that came with it. They are not copied.
+        weights: the float32 arrays and `Quantised` weights that came with it. They are not copied.
 
     Attributes:
         input_shape: `(C, T, V, M)` of one clip.
@@ -41,7 +42,7 @@ class NativeModel:
         ((2, 5), (2, 256))
     """
 
-    def __init__(self, program: Mapping[str, Any], weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, program: Mapping[str, Any], weights: Mapping[str, np.ndarray | Quantised]) -> None:
         processor.kernels()  # their absence is no fault of the recording
         checked = Weights(weights)
         try:

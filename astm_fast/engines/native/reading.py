@@ -1,7 +1,7 @@
 """Reads a recording, which may come from anywhere, into checked programs. Nothing here runs a step.
 
-A recording is JSON data and float32 weights. It names its tensors and holds no offset or address, so places
-in memory are only ever chosen here. `engines.recorder` writes it:
+A recording is JSON data and weights, in float32 or quantised. It names its tensors and holds no offset or
+address, so places in memory are only ever chosen here. `engines.recorder` writes it:
 
     {"version": 1, "input_shape": [C, T, V, M], "networks": [network, ...]}
 
@@ -24,6 +24,7 @@ from typing import Any
 
 import numpy as np
 
+from astm_fast.bindings import int8
 from astm_fast.bindings.array_steps import ARRAY_STEPS
 from astm_fast.bindings.forward import KERNELS
 from astm_fast.bindings.guard import Guard, Shape, Struct, aligned_zeros, array_address, packed_floats
@@ -55,7 +56,7 @@ def read_shape(value: Any, *ranks: int) -> Struct:
 class Weights(Guard):
     """A recording's weights, and the room for those that the kernels want packed."""
 
-    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, arrays: Mapping[str, np.ndarray | int8.Quantised]) -> None:
         self._arrays = arrays
         self._checked: dict[str, np.ndarray] = {}
         self._packed: dict[str, np.ndarray] = {}
@@ -63,6 +64,8 @@ class Weights(Guard):
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._checked:
             array = self._arrays.get(name)
+            if isinstance(array, int8.Quantised):
+                array = array.floats()
             if not isinstance(array, np.ndarray) or array.dtype != np.float32:
                 raise ValueError(f"it has no float32 weight {name!r}")
             read_shape(array.shape, 1, 2, 3, 4, 5)
@@ -73,8 +76,11 @@ class Weights(Guard):
         self.given(name, self[name], shape)
         return self[name]
 
-    def with_packed(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """A product's weight `(taps, C_out, C_in)`, and the room that `pack` fills."""
+    def with_packed(self, name: str) -> tuple[np.ndarray | int8.Quantised, np.ndarray]:
+        """A product's weight `(taps, C_out, C_in)`, and the room that `pack` fills. Bytes need no kernel."""
+        if isinstance(weight := self._arrays.get(name), int8.Quantised):
+            read_shape(weight.shape, 3)
+            return weight, int8.pack(weight)
         if name not in self._packed:
             self._packed[name] = aligned_zeros(packed_floats(read_shape(self[name].shape, 3)))
         return self[name], self._packed[name]
@@ -86,9 +92,17 @@ class Weights(Guard):
             processor.kernels().pack(struct, 1, packed.ctypes.data)
 
     def given(self, name: str, tensor: Any, shape: Shape) -> int:
+        if isinstance(tensor, int8.Quantised) and name == "weight":
+            array_address(name, tensor.values, "int8", shape)
+            return 0  # the kernels read only its packed form
         if not isinstance(tensor, np.ndarray):
             raise ValueError(f"{name} must be a tensor")
         return array_address(name, tensor, "float32", shape)
+
+    def packed(self, packed: np.ndarray, shape: Shape) -> Struct:
+        if packed.dtype != np.int8:
+            return super().packed(packed, shape)
+        return 0, 0, array_address("packed weight", packed, "int8", (int8.packed_bytes(shape),))
 
 
 def read_program(description: Mapping[str, Any], weights: Weights) -> Program:
