@@ -20,16 +20,21 @@ enum { PRODUCTS = 2 };  // in each lane
 static Vector step_of(Vector sum, Vector x) { return _mm512_dpbf16_ps(sum, (__m512bh)x, (__m512bh)x); }
 #elif defined(INT8)
 #include <immintrin.h>
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 enum { PRODUCTS = 4 };
+#else
+enum { PRODUCTS = 8 };
+#endif
 static Vector step_of(Vector sum, Vector x) {
 #if defined(__AVX512VNNI__)
   return (Vector)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)x, (__m512i)x);
 #elif defined(__AVXVNNI__)
   return (Vector)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)x, (__m256i)x);
 #else
-  __asm__ volatile("" : "+x"(x));  // or the product would be made only once
-  const __m256i pairs = _mm256_maddubs_epi16((__m256i)x, (__m256i)x);
-  return (Vector)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16(pairs, (__m256i)x));
+  __m256i first, second;  // in assembly, or these would be made only once
+  __asm__ volatile("vpmaddubsw %2, %2, %0; vpmaddubsw %2, %2, %1" : "=&x"(first), "=&x"(second) : "x"(x));
+  return (Vector)_mm256_add_epi32((__m256i)sum,
+                                  _mm256_madd_epi16(_mm256_add_epi16(first, second), (__m256i)x));
 #endif
 }
 #else

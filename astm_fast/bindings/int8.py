@@ -10,7 +10,8 @@ from astm_fast.bindings.guard import FLOAT_BYTES, Shape, aligned_zeros
 _PANEL, _PER_ELEMENT = 16, 4
 # A panel starts with a row of scales and a row of sums.
 _HEADER_ROWS = 2
-_LARGEST = 127
+# Rounding adds at most 2 to a sum of four, and 255 times 128 fits 16 bits.
+_LARGEST = 126
 # Fewer channels are raw coordinates, or too few for bytes to save any time. A judgement.
 _FEWEST_CHANNELS = 8
 
@@ -55,13 +56,16 @@ def stays_float(shape: Shape) -> bool:
 def quantise(weight: np.ndarray, summed: int) -> Quantised:
     """The nearest weight in eight bits, with a scale for each output channel of each `summed` slices.
 
-    AVX2 adds two neighbours' products with bytes up to 255 in 16 bits, which saturate. So the scale bounds
-    each pair's sum as well as each value. That costs under half a bit, and all processors get one result.
+    Without a dot product, four weights' products with bytes up to 255 add up in 16 bits: of eight neighbours,
+    the first pair with the third, and the second with the fourth. So the scale bounds those weights' sums.
+    That costs about two thirds of a bit, and no product saturates, whatever the processor.
     """
     _, c_out, c_in = weight.shape
-    sizes = np.abs(weight)
-    pairs = np.abs(weight[..., : c_in - 1 : 2] + weight[..., 1::2])
-    largest = np.maximum(sizes.max(2), pairs.max(2, initial=0)).reshape(-1, summed, c_out).max(1)
+    eights = np.pad(weight, [(0, 0), (0, 0), (0, -c_in % 8)]).reshape(
+        -1, summed, c_out, -(-c_in // 8), 2, 2, 2
+    )
+    sums = [np.maximum(sign * eights, 0).sum((4, 6)) for sign in (1, -1)]
+    largest = np.maximum(*sums).max((1, 3, 4))
     scales = (largest / _LARGEST).astype(np.float32)
     # A channel that is not finite keeps that in its scale, and passes it on to its results.
     usable = np.isfinite(scales) & (scales >= np.finfo(np.float32).tiny)

@@ -112,9 +112,9 @@ def test_branches(cpu_kernels, seed, frames, joints, side, stride):
 
 @pytest.mark.parametrize("dot", [contextlib.nullcontext, cpu.without_dot_product])
 def test_the_largest_products_are_exact(cpu_kernels, dot):
-    """Each weight is at its bound, alone or as a pair, and each byte at its own."""
-    pairs = torch.tensor([[127, 0], [64, 63], [-64, -63], [127, -127], [-127, 127], [0, -127]])
-    weight = pairs.repeat(3, 40)[None].float()
+    """Each four weights that add up in 16 bits are at their bound, and so is each byte."""
+    fours = [[126, 0, 0, 0], [32, 32, 31, 31], [-32, -31, -32, -31], [126, -63, 0, -63], [0, 0, -126, 126]]
+    weight = torch.tensor(fours).view(5, 2, 1, 2).repeat(4, 10, 2, 1).view(1, 20, 80).float()
     x = torch.randint(2, (1, 3, 5, 80), generator=torch.Generator().manual_seed(0)) * 254.0
     x[0, 0] = 254
     with dot():
@@ -123,11 +123,15 @@ def test_the_largest_products_are_exact(cpu_kernels, dot):
 
 @any_shape
 @given(SEEDS, st.integers(1, 40), st.sampled_from([1, 3]), st.floats(-3, 3))
-def test_no_pair_of_weights_can_saturate(seed, c_in, summed, mean):
+def test_no_sum_of_weights_can_saturate(seed, c_in, summed, mean):
     weight = np.random.default_rng(seed).normal(mean, 1, (3, 5, c_in)).astype(np.float32)
     quantised = int8.quantise(weight, summed)
-    pairs = quantised.values[..., : c_in - 1 : 2].astype(int) + quantised.values[..., 1::2]
-    assert 255 * np.abs(pairs).max(initial=0) < 2**15
+    for first in (channel for channel in range(c_in) if channel % 8 in (0, 2)):
+        four = quantised.values[
+            ..., [c for c in (first, first + 1, first + 4, first + 5) if c < c_in]
+        ].astype(int)
+        assert 255 * max(four.clip(min=0).sum(2).max(), -four.clip(max=0).sum(2).min()) < 2**15
+        assert 128 * np.abs(four).sum(2).max() < 2**15  # Arm's bytes are signed
     assert (np.abs(quantised.floats() - weight) <= 0.5001 * quantised.slice_scales()[..., None]).all()
 
 

@@ -5,6 +5,7 @@
 //   kRounds               whether operands lose bits; schemes that add them up first then cost accuracy
 //   kScaled               whether rows and columns come with a scale, which the result must be multiplied by
 //   kMostRows             of the narrowest register tile
+//   kSteps                the elements along the depth that `multiply_add` can take at once
 //   kSpareRegisters       that `multiply_add` needs for itself
 //
 // A copy of the kernels is compiled for one floating format, `Floating`. The third format is in int8.h.
@@ -36,7 +37,7 @@ struct Float32 {
   using Element = float;
   using Sum = float;
   static constexpr bool kRounds = false, kScaled = false;
-  static constexpr int kMostRows = 8, kSpareRegisters = 0;
+  static constexpr int kMostRows = 8, kSteps = 1, kSpareRegisters = 0;
 
   template <class V>
   static V multiply_add(V a, V b, V sum) {
@@ -50,7 +51,7 @@ struct BFloat16 {
   using Sum = float;
   static constexpr bool kRounds = true, kScaled = false;
   // The instruction takes half as long again as a multiply-add, so it needs more sums to stay busy.
-  static constexpr int kMostRows = kLanes > 8 ? 12 : 8, kSpareRegisters = 0;
+  static constexpr int kMostRows = kLanes > 8 ? 12 : 8, kSteps = 1, kSpareRegisters = 0;
 
   // The instruction VDPBF16PS, on any processor.
   template <class Elements, class V>

@@ -1,5 +1,5 @@
-// The product of bytes on a processor without a dot product. Two neighbours' products add up in 16 bits,
-// which the weights are scaled to fit.
+// The product of bytes on a processor without a dot product. Two neighbours' products add up in 16 bits, and
+// with them those of the next element. The weights are scaled so that these sums fit.
 #include "cpu/simd/int8.h"
 #include "cpu/simd/register_tiles.h"
 
@@ -13,38 +13,59 @@ namespace astm::ASTM_ISA {
 namespace {
 
 struct Int8InPairs : Int8 {
+  static constexpr int kSteps = 2, kSpareRegisters = 2;
+
+  template <class V>
+  using Halves = Vector<2 * lanes_of<V>, std::uint16_t>;  // on their way to a sum they may wrap around
+
+  // Each two neighbours' sum of products.
+  template <class V>
+  static Halves<V> pairs(V a, V b) {
+#ifdef __AVX2__
+    if constexpr (lanes_of<V> == 4) {
+      return Halves<V>(_mm_maddubs_epi16(__m128i(a), __m128i(b)));
+    } else if constexpr (lanes_of<V> == 8) {
+      return Halves<V>(_mm256_maddubs_epi16(__m256i(a), __m256i(b)));
+    } else {
+      return Halves<V>(_mm512_maddubs_epi16(__m512i(a), __m512i(b)));
+    }
+#else
+    const auto high = [](auto bytes, bool is_signed) {
+      return is_signed ? Halves<V>(Vector<8, std::int16_t>(bytes) >> 8) : Halves<V>(bytes) >> 8;
+    };
+    constexpr bool kSigned = kLowestByte < 0;
+    return high(Halves<V>(a) << 8, kSigned) * high(Halves<V>(b) << 8, true) +
+           high(a, kSigned) * high(b, true);
+#endif
+  }
+
+  // Adds each lane's two halves to its sum.
+  template <class V>
+  static V add(Halves<V> halves, V sum) {
 #if defined(__AVX2__)
-  static constexpr int kSpareRegisters = 2;
+    if constexpr (lanes_of<V> == 4) {
+      return sum + V(_mm_madd_epi16(__m128i(halves), _mm_set1_epi16(1)));
+    } else if constexpr (lanes_of<V> == 8) {
+      return sum + V(_mm256_madd_epi16(__m256i(halves), _mm256_set1_epi16(1)));
+    } else {
+      return sum + V(_mm512_madd_epi16(__m512i(halves), _mm512_set1_epi16(1)));
+    }
+#elif defined(__aarch64__)
+    return vpadalq_s16(sum, int16x8_t(halves));
+#else
+    return sum + (V(Vector<4, std::uint32_t>(halves) << 16) >> 16) + (V(halves) >> 16);
+#endif
+  }
 
   template <class V>
   static V multiply_add(V a, V b, V sum) {
-    if constexpr (lanes_of<V> == 4) {
-      return sum + V(_mm_madd_epi16(_mm_maddubs_epi16(__m128i(a), __m128i(b)), _mm_set1_epi16(1)));
-    } else if constexpr (lanes_of<V> == 8) {
-      return sum + V(_mm256_madd_epi16(_mm256_maddubs_epi16(__m256i(a), __m256i(b)), _mm256_set1_epi16(1)));
-    } else {
-      return sum + V(_mm512_madd_epi16(_mm512_maddubs_epi16(__m512i(a), __m512i(b)), _mm512_set1_epi16(1)));
-    }
+    return add(pairs(a, b), sum);
   }
-#else
-  static constexpr int kSpareRegisters = 5;
 
-  static Vector<4, Quad> multiply_add(Vector<4, Quad> a, Vector<4, Quad> b, Vector<4, Quad> sum) {
-    using Bits = Vector<8, std::uint16_t>;  // their products may wrap around
-    const auto high = [](auto bytes, bool is_signed) {
-      return is_signed ? Bits(Vector<8, std::int16_t>(bytes) >> 8) : Bits(bytes) >> 8;
-    };
-    constexpr bool kSigned = kLowestByte < 0;
-    const Bits pairs =
-        high(Bits(a) << 8, kSigned) * high(Bits(b) << 8, true) + high(a, kSigned) * high(b, true);
-#ifdef __aarch64__
-    return vpadalq_s16(sum, int16x8_t(pairs));
-#else
-    return sum + (Vector<4, Quad>(Vector<4, std::uint32_t>(pairs) << 16) >> 16) +
-           (Vector<4, Quad>(pairs) >> 16);
-#endif
+  template <class V>
+  static V multiply_add(V a, V b, V next_a, V next_b, V sum) {
+    return add(pairs(a, b) + pairs(next_a, next_b), sum);
   }
-#endif
 };
 
 }  // namespace

@@ -8,9 +8,6 @@
 namespace astm::ASTM_ISA {
 namespace {
 
-using Signed = Vector<kLanes, std::int32_t>;
-using Unsigned = Vector<kLanes, std::uint32_t>;
-
 template <class V>
 inline V larger(V a, V b) {
   return a > b ? a : b;
@@ -29,28 +26,25 @@ inline T largest_lane(V value) {
   }
 }
 
-// The highest and the lowest of 0 and some floats. Their bits are compared, in which order NaN comes last:
-// as signed numbers for the positive floats, and as unsigned ones for the negative.
-struct Extremes {
-  Signed highest{};
-  Unsigned lowest = Unsigned{} + 0x80000000;
-
-  template <class V>
-  void include(V value) {
-    highest = larger(highest, spread<std::int32_t>(value));
-    lowest = larger(lowest, spread<std::uint32_t>(value));
+// The bits of a whole vector, or else those of the largest lane in all lanes.
+template <class T, class V>
+inline Vector<kLanes, T> in_all_lanes(V value) {
+  const auto bits = bits_as<Vector<lanes_of<V>, T>>(value);
+  if constexpr (lanes_of<V> == kLanes) {
+    return bits;
+  } else {
+    return Vector<kLanes, T>{} + largest_lane<T>(bits);
   }
+}
 
-  template <class T, class V>
-  static Vector<kLanes, T> spread(V value) {
-    const auto bits = bits_as<Vector<lanes_of<V>, T>>(value);
-    if constexpr (lanes_of<V> == kLanes) {
-      return bits;
-    } else {
-      return Vector<kLanes, T>{} + largest_lane<T>(bits);
-    }
-  }
-};
+// `each_lanes` for work that may be done twice: a row's last vector overlaps the one before it.
+template <class F>
+[[gnu::always_inline]] inline void each_overlapping(Index columns, const F& f) {
+  if (columns < kLanes) return each_lanes(columns, f);
+#pragma GCC unroll 2
+  for (Index column = 0; column + kLanes < columns; column += kLanes) f(AllLanes<Vector<kLanes>>{}, column);
+  f(AllLanes<Vector<kLanes>>{}, columns - kLanes);
+}
 
 // Adding it leaves a small number's nearest whole one in the low bits.
 constexpr float kRounder = 0x1.8p23f;
@@ -88,19 +82,21 @@ constexpr Index kStrip = 32;
 
 void quantise_strip(In from, Index rows, Index columns, Index terms, Index from_rows, float steps,
                     QuantisedOut to, Index to_rows) {
-  Extremes extremes[kStrip];
-  for (Index term = 0; term < terms; ++term) {
-    for (Index row = 0; row < rows; ++row) {
-      const float* values = from.at(term * from_rows + row);
-      Extremes found = extremes[row];
-      each_lanes(columns, [&](auto lanes, Index c) { found.include(lanes.load(values + c)); });
-      extremes[row] = found;
-    }
-  }
   float highest[kStrip] = {}, lowest[kStrip] = {}, scales[kStrip], inverses[kStrip], shifts[kStrip];
   for (Index row = 0; row < rows; ++row) {
-    highest[row] = bits_as<float>(largest_lane<std::int32_t>(extremes[row].highest));
-    lowest[row] = bits_as<float>(largest_lane<std::uint32_t>(extremes[row].lowest));
+    // Floats are compared by their bits, in which order NaN comes last: as signed numbers for the highest,
+    // and as unsigned ones for the lowest. Both start from 0.
+    Vector<kLanes, std::int32_t> high{};
+    auto low = Vector<kLanes, std::uint32_t>{} + 0x80000000;
+    for (Index term = 0; term < terms; ++term) {
+      const float* values = from.at(term * from_rows + row);
+      each_overlapping(columns, [&](auto lanes, Index c) __attribute__((always_inline)) {
+        high = larger(high, in_all_lanes<std::int32_t>(lanes.load(values + c)));
+        low = larger(low, in_all_lanes<std::uint32_t>(lanes.load(values + c)));
+      });
+    }
+    highest[row] = bits_as<float>(largest_lane<std::int32_t>(high));
+    lowest[row] = bits_as<float>(largest_lane<std::uint32_t>(low));
   }
   for (Index row = 0; row < kStrip; row += kLanes) {
     using V = Vector<kLanes>;
@@ -119,7 +115,7 @@ void quantise_strip(In from, Index rows, Index columns, Index terms, Index from_
       Quad* const quads = to.at(term * to_rows + row);
       quads[Int8::kScale] = bits_as<Quad>(scales[row]);
       quads[Int8::kZero] = bits_as<Quad>(shift - kRounder);
-      each_lanes(columns, [=](auto lanes, Index c) {
+      each_overlapping(columns, [=](auto lanes, Index c) {
         store_bytes(lanes, reinterpret_cast<char*>(quads) + c, lanes.load(values + c) * inverse + shift);
       });
     }

@@ -12,7 +12,8 @@ constexpr int kUsualWidth = kRegisters / 8, kWidest = kRegisters == 16 ? 3 : 4;
 
 template <class Format>
 constexpr int tallest(int width) {
-  return min(width == 1 ? Format::kMostRows : 8, (kRegisters - width - 1 - Format::kSpareRegisters) / width);
+  return min(width == 1 ? Format::kMostRows : 8,
+             (kRegisters - Format::kSteps * (width + 1) - Format::kSpareRegisters) / width);
 }
 
 // The deepest pass whose column of b stays in L1 or, with AVX-512, in L2.
@@ -133,11 +134,45 @@ template <bool Ragged, class Format, class V, int Rows, int Width>
   }
 }
 
+// Adds the products of the next elements along the depth to a register tile's sums, and moves on.
+template <bool Ragged, int Steps, class Format, class Element, class Sums, int Rows, int Width>
+[[gnu::always_inline]] inline void take_steps(const Pass<Format>& pass, const Element*& a, const Element*& b,
+                                              const Index* offsets, [[maybe_unused]] Index some,
+                                              const float*& ahead, Sums (&sums)[Rows][Width]) {
+  using Elements = Vector<lanes_of<Sums>, Element>;
+  constexpr int kWhole = Width - Ragged;
+  __builtin_prefetch(ahead, 0, 2);
+  ahead += Steps * kPace<Format>;
+  Elements values[Steps][Width];
+#pragma GCC unroll 2
+  for (int k = 0; k < Steps; ++k) {
+#pragma GCC unroll 8
+    for (int j = 0; j < kWhole; ++j) values[k][j] = load<Elements>(b + k * pass.b.step + offsets[j]);
+    if constexpr (Ragged) values[k][kWhole] = load_some(b + k * pass.b.step + offsets[kWhole], some);
+  }
+#pragma GCC unroll 12
+  for (int i = 0; i < Rows; ++i) {
+    const auto factor = [&](int k) __attribute__((always_inline)) {
+      return a[i * pass.a.row + k * pass.a.step] - Elements{};
+    };
+#pragma GCC unroll 8
+    for (int j = 0; j < Width; ++j) {
+      if constexpr (Steps == 1) {
+        sums[i][j] = in_register(Format::multiply_add(factor(0), values[0][j], sums[i][j]));
+      } else {
+        sums[i][j] =
+            in_register(Format::multiply_add(factor(0), values[0][j], factor(1), values[1][j], sums[i][j]));
+      }
+    }
+  }
+  a = in_register(a + Steps * pass.a.step);
+  b = in_register(b + Steps * pass.b.step);
+}
+
 template <int Lanes, int Width, bool Ragged, int Rows, class Format, class Element>
 [[gnu::always_inline]] inline void register_tile(const Pass<Format>& pass, const Element* a, const Element* b,
                                                  const Index* offsets, Index some, float* c) {
-  using Elements = Vector<Lanes, Element>;
-  constexpr int kWhole = Width - Ragged;
+  constexpr int kSteps = Format::kSteps;
   for (int i = 0; i < Rows; ++i) __builtin_prefetch(c + i * pass.c.row);
   const Index depth = pass.extent.depth;
   const float* ahead = reinterpret_cast<const float*>(b);
@@ -146,23 +181,11 @@ template <int Lanes, int Width, bool Ragged, int Rows, class Format, class Eleme
   const Element *a_term = a, *b_term = b;
   for (Index term = 0; term < pass.extent.terms; ++term, a_term += pass.a.term, b_term += pass.b.term) {
     const Element *a_k = a_term, *b_k = b_term;
+    Index k = 0;
 #pragma GCC unroll kUnrolled
-    for (Index k = 0; k < depth; ++k, ahead += kPace<Format>) {
-      __builtin_prefetch(ahead, 0, 2);
-      Elements values[Width];
-#pragma GCC unroll 8
-      for (int j = 0; j < kWhole; ++j) values[j] = load<Elements>(b_k + offsets[j]);
-      if constexpr (Ragged) values[kWhole] = load_some(b_k + offsets[kWhole], some);
-#pragma GCC unroll 12
-      for (int i = 0; i < Rows; ++i) {
-        const Elements factor = a_k[i * pass.a.row] - Elements{};
-#pragma GCC unroll 8
-        for (int j = 0; j < Width; ++j)
-          sums[i][j] = in_register(Format::multiply_add(factor, values[j], sums[i][j]));
-      }
-      a_k = in_register(a_k + pass.a.step);
-      b_k = in_register(b_k + pass.b.step);
-    }
+    for (; k + kSteps <= depth; k += kSteps)
+      take_steps<Ragged, kSteps>(pass, a_k, b_k, offsets, some, ahead, sums);
+    if (kSteps > 1 && k < depth) take_steps<Ragged, 1>(pass, a_k, b_k, offsets, some, ahead, sums);
   }
   if constexpr (Format::kScaled) {
     Vector<Lanes> results[Rows][Width];
@@ -217,7 +240,10 @@ void tiles_of_width(Index width, const Pass<Format>& pass, Span columns) {
 // vectors down to kNarrowest.
 template <int Lanes, class Format>
 void columns_from(Index column, const Pass<Format>& pass) {
-  constexpr Index kMost = Lanes == kLanes ? kWidest : 1, kUsual = min(kMost, kUsualWidth);
+  constexpr Index kMost = Lanes < kLanes       ? 1
+                          : Format::kSteps > 1 ? kUsualWidth
+                                               : kWidest,
+                  kUsual = min(kMost, kUsualWidth);
   const bool ragged = Lanes == kNarrowest && pass.extent.columns % Lanes != 0;
   const Index vectors = (pass.extent.columns - column) / Lanes + ragged;
   Index rest = vectors % kUsual;

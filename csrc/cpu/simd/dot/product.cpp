@@ -13,7 +13,7 @@ namespace astm::ASTM_ISA {
 namespace {
 
 struct Int8ByDot : Int8 {
-  static constexpr int kSpareRegisters = 0;
+  static constexpr int kSteps = 1, kSpareRegisters = 0;
 
   template <class V>
   static V multiply_add(V a, V b, V sum) {
