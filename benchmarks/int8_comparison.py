@@ -1,6 +1,6 @@
 """Our fastest precision against that of OpenVINO with NNCF and of ONNX Runtime with its quantiser.
 
-Needs the `peers` extra and NNCF. Each model and case replaces its earlier results as soon as it is done.
+Needs the `peers` extra. Each model and case replaces its earlier results as soon as it is done.
 """
 
 import argparse
