@@ -81,9 +81,10 @@ class ClipTask(Task):
         return votes
 
     def _predict(self, score: Scorer, clips: Sequence[RepairedClip], crops: int = 1) -> list[Prediction]:
-        predictions = []
-        for clip, probabilities, familiarity in zip(clips, *score(clips, crops), strict=True):
-            oddity = self.oddity(clip.points)
+        predictions, oddities = [], self.oddities([clip.points for clip in clips])
+        for clip, oddity, probabilities, familiarity in zip(
+            clips, oddities, *score(clips, crops), strict=True
+        ):
             predictions.append(
                 Prediction(
                     self.actions,

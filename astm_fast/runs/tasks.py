@@ -17,7 +17,7 @@ from astm_fast.data.pipeline.preprocessing import Preprocessing, RepairedClip
 from astm_fast.data.pipeline.repair import repair
 from astm_fast.data.readers.errors import naming
 from astm_fast.layouts import Layout
-from astm_fast.runs.familiarity import KNOWN, Posture
+from astm_fast.runs.familiarity import KNOWN, REASONS, Posture
 from astm_fast.runs.prediction import Prediction, at_least_one
 from astm_fast.runs.windows import SlidingWindows, Vote, Window
 
@@ -94,8 +94,18 @@ class Task(ABC):
 
     def oddity(self, points: np.ndarray) -> str | None:
         """Why the main person of repaired `points` (M, T, V, C) is like no taught body, or None."""
-        body = points[0, :, :, : self.preprocessing.dims]
-        return self.posture.reason(body, self.layout) if self.posture else None
+        return self.oddities([points])[0]
+
+    def oddities(self, clips: Sequence[np.ndarray]) -> list[str | None]:
+        """`oddity` of each. Clips of one length go together, which is much quicker."""
+        reasons: list[str | None] = [None] * len(clips)
+        if self.posture:
+            for indices in _alike(clips):
+                bodies = np.stack([clips[i][0, :, :, : self.preprocessing.dims] for i in indices])
+                found = self.posture.reasons(bodies, np.full(len(bodies), bodies.shape[1]), self.layout)
+                for i, reason in zip(indices, found, strict=True):
+                    reasons[i] = REASONS[reason]
+        return reasons
 
     def together(self, asked: bool | None = None) -> bool:
         """Whether the people in view are labelled as one scene: by default, if the model takes several."""
@@ -132,10 +142,8 @@ class Task(ABC):
         self, windows: Sequence[np.ndarray], sliding: SlidingWindows
     ) -> dict[int, RepairedClip]:
         """Those with somebody in them, by index. Windows of one shape go together, which is much quicker."""
-        alike, slots, repaired = defaultdict(list), self.preprocessing.num_person, {}
-        for i, window in enumerate(windows):
-            alike[window.shape].append(i)
-        for indices in alike.values():
+        slots, repaired = self.preprocessing.num_person, {}
+        for indices in _alike(windows):
             batch = repair(np.stack([windows[i] for i in indices]), self.layout, self.preprocessing)
             for i, points, frames, order, people, _ in zip(indices, *batch, strict=True):
                 if people:
@@ -143,6 +151,14 @@ class Task(ABC):
                     own = points[:people, sliding.margin : frames - sliding.margin]
                     repaired[i] = RepairedClip(own, left_out, sliding.fps)
         return repaired
+
+
+def _alike(arrays: Sequence[np.ndarray]) -> list[list[int]]:
+    """The indices of those with one shape, for each shape."""
+    by_shape = defaultdict(list)
+    for i, array in enumerate(arrays):
+        by_shape[array.shape].append(i)
+    return list(by_shape.values())
 
 
 def timed_action(frames: float, frame_rate: float | None) -> float:
