@@ -128,7 +128,9 @@ def check_people_axis(shape: tuple[int, ...], advice: str) -> None:
 def refuse_counting_channel(poses: np.ndarray) -> None:
     """Scripts often keep a joint as (number, x, y), which must not pass for x, y and z."""
     steps = np.diff(poses[..., 0], axis=1)
-    counts = (steps == 1).all(axis=1) & np.isin(poses[:, 0, 0], (0, 1))
+    if not (rising := (steps == 1).all(axis=1)).any():
+        return
+    counts = rising & np.isin(poses[:, 0, 0], (0, 1))
     blank = ~np.nan_to_num(poses).any(axis=(1, 2))
     if poses.shape[1] >= FEWEST_COUNTED and poses.shape[2] > 2 and counts.any() and (counts | blank).all():
         raise AmbiguousError(

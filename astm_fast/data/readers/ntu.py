@@ -114,9 +114,11 @@ def read_skeleton(path: Path) -> RawClip:
     if len(tracks) > 1:
         tracks = [track for track in tracks if not _is_furniture(track)] or tracks
     points = join_tracks(tracks, length, 3)
+    if len(points) > 1:
+        points = points[rank_by_travel(np.moveaxis(points[None, ..., :3], -1, 0))[0, :_KEPT_PEOPLE]]
     name = NTU_NAME.search(path.stem)
     return RawClip(
-        points[rank_by_travel(np.moveaxis(points[None, ..., :3], -1, 0))[0, :_KEPT_PEOPLE]],
+        points,
         scored=False,
         joints=LAYOUTS["ntu25"].joints,
         layout=LAYOUTS["ntu25"],
