@@ -7,6 +7,7 @@ inside its body, so that `--help` does not wait for torch. The runtime has the m
 import importlib
 import importlib.util
 import io
+import os
 import sys
 import warnings
 from typing import Annotated, Any
@@ -34,6 +35,9 @@ COMMANDS: tuple[str, ...] = (
     "info",
     "check",
 )
+# OpenMP's threads usually spin for milliseconds. On a busy machine, one then spends its whole turn waiting
+# for another that is paused, at every kernel. So many spins still outlast the Python between two kernels.
+_SPINS = "10000"
 _NAMES = [name.replace("_", "-") for name in COMMANDS]
 
 
@@ -103,4 +107,6 @@ def _options(
 
 
 def main() -> None:
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", _SPINS)
     app(prog_name="astm-fast")

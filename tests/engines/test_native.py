@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -85,11 +86,50 @@ def test_every_size_of_astmnet(preset):
 @pytest.mark.parametrize("options", [{}, {"graph_fusion": "summed"}])
 def test_any_batch_on_any_number_of_threads(options, threads, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    monkeypatch.setattr(processor, "_resting_until", 0.0)
+    monkeypatch.setattr(processor, "_REST", 0)
     model = tiny.tiny_model(widths=(8,), **options)
     engine = native(freeze(model), 1)
     assert processor.thread_count() == threads
     for clips in (0, 1, 3):
         assert_same_answers(engine, model, tiny.tiny_clips(model, clips, 1))
+
+
+@pytest.mark.parametrize("name", list_models())
+def test_the_number_of_threads_changes_no_bit(name, monkeypatch):
+    """Or an answer would depend on whether the threads are resting."""
+    model = tiny.tiny_model(name)
+    engine, x = native(model, 16), tiny.tiny_clips(model, 1, 16).numpy()
+    monkeypatch.setattr(processor, "threads_for", lambda program: 1)
+    alone = engine(x)
+    monkeypatch.setattr(processor, "threads_for", lambda program: 2)
+    np.testing.assert_equal(engine(x), alone)
+
+
+def test_threads_that_were_slower_than_one_rest_for_a_while(monkeypatch):
+    class Stalling:
+        def run(self, memory, kernels, threads):
+            used.append(threads)
+            clock.now += seconds[threads]
+
+    clock, used, seconds, program = SimpleNamespace(now=0.0), [], {1: 0.002, 2: 0.001}, Stalling()
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr(processor, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(processor, "_resting_until", 0.0)
+
+    def run(times):
+        start, used[:] = clock.now, []
+        for _ in range(times):
+            processor.run(program, np.zeros((1, 1)), processor.threads_for(program))
+        return clock.now - start
+
+    run(4)
+    assert used == [1, 2, 2, 2]
+    seconds[2] = 0.06
+    assert run(5000) < 1.1 * 5000 * seconds[1]
+    seconds[2] = 0.001
+    run(1000)
+    assert used[-1] == 2
 
 
 def test_threads_share_an_engine():

@@ -161,17 +161,18 @@ def _expect(what: str, slots: Sequence[Any], shapes: list[tuple[int, ...]]) -> N
 
 def _run(program: Program, inputs: Sequence[np.ndarray]) -> np.ndarray:
     """The program's result for each of N bodies, as its mean over the joints: `(N, steps, channels)`."""
-    count, threads = len(inputs[0]), processor.thread_count()
+    count = len(inputs[0])
     _, steps, joints, channels = program.result.shape
     sums = np.empty((count, steps, channels), np.float32)
     done = 0
     while done < count:
+        threads = processor.threads_for(program)
         # A body for each thread, unless that would leave half of them idle: then they share one.
         copies = min(count - done, threads) if 2 * (count - done) > threads else 1
         group, workspaces = slice(done, done + copies), processor.workspaces(copies, program.size)
         for slot, bodies in zip(program.inputs, inputs, strict=True):
             program.view(workspaces, slot)[:, 0] = bodies[group]
-        program.run(workspaces, processor.kernels(), threads)
+        processor.run(program, workspaces, threads)
         np.add.reduce(program.view(workspaces, program.result)[:, 0], 2, out=sums[group])
         done += copies
     return sums / np.float32(joints)
