@@ -116,6 +116,7 @@ def test_each_job_loads_only_what_it_needs():
     script = """
 import sys
 import astm_fast.cli, astm_fast.data
+astm_fast.report.clip_gif, astm_fast.report.explanation_gif
 assert "torch" not in sys.modules
 astm_fast.Recognizer, astm_fast.register_model
 assert "astm_fast.training" not in sys.modules
