@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -76,8 +76,11 @@ class Monitor:
                 drawn = time.monotonic()
                 draw(name, count, total)
 
-        with nullcontext() if self._relay else self.bars() as draw_one:
-            draw = partial(self._relay, "bar") if self._relay else partial(draw_one, name)
+        with ExitStack() as stack:
+            if self._relay:
+                draw = partial(self._relay, "bar")
+            else:
+                draw = partial(stack.enter_context(self.bars()), name)
             draw(name, done, None)
             yield advance
 
