@@ -1,6 +1,7 @@
 """Each command from a cold start, on a folder of generated clips and on one ten times as large."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ from astm_fast import Recognizer, training, use_backend
 from astm_fast.backends import cpu
 from astm_fast.data import ClipStore
 from astm_fast.data.synthetic import synthetic_clips
+from benchmarks.test_recognizer import squatting
 
 CLASSES = 8
 
@@ -121,6 +123,37 @@ def test_export(timed, few, tmp_path, kind):
         pytest.importorskip("onnxscript")
     timed("export", few.run, "--out", tmp_path / f"model.{kind}")
     assert (tmp_path / f"model.{kind}").stat().st_size > 900_000
+
+
+@pytest.fixture(scope="module")
+def exported(few):
+    command("export", few.run, "--out", path := few.run.parent / "model.astm")
+    return path
+
+
+def test_export_for_the_runtime(timed, few, tmp_path):
+    assert "within" in timed("export", few.run, "--out", tmp_path / "model.astm")
+
+
+def test_predict_one_file_with_an_export(timed, few, exported):
+    (answer,) = json.loads(timed("predict", exported, few.files[0], "--json"))
+    assert answer["label"] == Recognizer.load(few.run).predict(few.files[0]).label
+
+
+@pytest.mark.parametrize("clips", [10, 100])
+def test_add_class(timed, few, exported, tmp_path, clips):
+    timed("add-class", exported, "new", *few.files[:clips], "--out", tmp_path / "new.astm", "--overwrite")
+    assert Recognizer.load(tmp_path / "new.astm").classes[-1] == "new"
+
+
+def test_compare(timed, few, tmp_path):
+    assert "other" in timed("compare", few.run, shutil.copytree(few.run, tmp_path / "other"))
+
+
+@pytest.mark.parametrize("squats", [50, 500])
+def test_count(timed, tmp_path, squats):
+    np.save(tmp_path / "squats.npy", squatting(squats))
+    assert f"{squats} repetitions" in timed("count", tmp_path / "squats.npy", "--fps=30")
 
 
 class Stopwatch:

@@ -3,19 +3,25 @@
 import importlib.util
 import mmap
 import statistics
+import subprocess
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import astm_fast
 from astm_fast.checkpoint import Checkpoint, Member
 from astm_fast.data.pipeline.model_input import preprocess
 from astm_fast.data.pipeline.preprocessing import Preprocessing
+from astm_fast.export import export
 from astm_fast.inference import Recognizer
 from benchmarks.measuring import interleaved
 from benchmarks.runtimes import openvino
 from benchmarks.workloads import CLASSES, Case, calibrate, randomise
+from tests.repetitions.exercises import filmed, workout
 
 PAPER = Case(training=False, batch=1)
 STREAMS = "joint+joint_motion"
@@ -31,6 +37,11 @@ def recognizer_of(model, frames, streams):
 def recording(frames, joints=20):
     random = np.random.default_rng(0)
     return (random.normal(3, 0.3, (joints, 3)) + random.normal(0, 0.03, (frames, joints, 3))).astype("f4")
+
+
+def squatting(times):
+    """60 frames for each."""
+    return filmed(workout(30, *[("squat", 50), 10] * times, 30)[0])
 
 
 def model_input(recognizer, points):
@@ -116,6 +127,43 @@ def test_stream_of_240_frames(benchmark, small, people):
 
     np.testing.assert_allclose(follow()[0].raw.probabilities, reference(small, frames[-48:, 0]), atol=1e-4)
     benchmark(follow)
+
+
+@pytest.fixture(scope="module")
+def exported(small, tmp_path_factory):
+    export(small, path := tmp_path_factory.mktemp("export") / "model.astm")
+    return Recognizer.load(path)
+
+
+@pytest.mark.parametrize("busy", [False, True], ids=["idle", "every core busy"])
+def test_100_clips_with_an_export(benchmark, small, exported, busy):
+    points, spin = recording(48), [sys.executable, "-c", "while True: pass"]
+    np.testing.assert_allclose(exported.predict(points).probabilities, reference(small, points), atol=1e-4)
+    with ExitStack() as stack:
+        for _ in range(busy * torch.get_num_threads()):
+            stack.callback(stack.enter_context(subprocess.Popen(spin)).kill)
+        benchmark(lambda: [exported.predict(points) for _ in range(100)])
+
+
+def test_explain(benchmark, small):
+    assert benchmark(small.explain, recording(48)).label == small.predict(recording(48)).top(1)[0][0]
+
+
+@pytest.mark.parametrize("squats", [50, 500])
+def test_count(benchmark, squats):
+    points = squatting(squats)
+    assert len(benchmark(astm_fast.find_repetitions, points, fps=30)) == squats
+
+
+@pytest.mark.parametrize("squats", [5, 50])
+def test_count_live(benchmark, squats):
+    points = squatting(squats)
+
+    def follow():
+        counter = astm_fast.RepetitionCounter(fps=30)
+        return [repetition for frame in points for repetition in counter.push(frame)]
+
+    assert len(benchmark.pedantic(follow, rounds=3)) == squats
 
 
 def test_stream_memory_is_flat(small, capsys):
