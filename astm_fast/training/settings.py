@@ -131,6 +131,8 @@ class Settings(ModelOptions, Augmentation):
         cuda_graph: on a GPU, replay each step as one CUDA graph. A model or loss of your own turns it off.
         sync_norms: share BatchNorm's statistics between processes.
         checkpoint_minutes: how often to save within a long epoch.
+        workers: how many members and folds train at once on a CPU. It is *chosen*, by the cores and the free
+            memory; 1 trains one after the other.
     """
 
     model: str = DEFAULT_MODEL
