@@ -65,11 +65,19 @@ def quantise(weight: np.ndarray, summed: int) -> Quantised:
         -1, summed, c_out, -(-c_in // 8), 2, 2, 2
     )
     sums = [np.maximum(sign * eights, 0).sum((4, 6)) for sign in (1, -1)]
-    largest = np.maximum(*sums).max((1, 3, 4))
+    return _scaled(weight, np.maximum(*sums).max((1, 3, 4)))
+
+
+def quantise_rows(matrices: np.ndarray) -> Quantised:
+    """For matrices that are only stored in eight bits. Its `floats` give the same bytes again."""
+    return _scaled(matrices, np.abs(matrices).max(2, initial=0))
+
+
+def _scaled(weight: np.ndarray, largest: np.ndarray) -> Quantised:
     scales = (largest / _LARGEST).astype(np.float32)
     # A channel that is not finite keeps that in its scale, and passes it on to its results.
     usable = np.isfinite(scales) & (scales >= np.finfo(np.float32).tiny)
-    steps = np.where(usable, scales, np.inf).repeat(summed, 0)[..., None]
+    steps = np.where(usable, scales, np.inf).repeat(len(weight) // len(scales), 0)[..., None]
     return Quantised(np.rint(np.nan_to_num(weight) / steps).astype(np.int8), scales)
 
 

@@ -28,8 +28,6 @@ class MemberModel:
     def __init__(
         self, model: nn.Module, num_class: int, device: torch.device, dtype: torch.dtype = torch.float32
     ) -> None:
-        if dtype == torch.int8 and not any(isinstance(part, Network) for part in model.modules()):
-            raise ValueError(f"int8 needs a subclass of our `Network`, which {type(model).__name__} is not")
         self.module: Any = freeze(model, dtype).to(device)
         # `freeze` sets the precision of our own models only.
         self._autocasts = dtype == torch.bfloat16 and not isinstance(model, Network)

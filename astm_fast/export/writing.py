@@ -97,8 +97,10 @@ def write_export(
         raise ValueError(f"{path}: the name must end in .onnx, in .astm, or in .pt2 for torch.export")
     if suffix == EXPORT_SUFFIX and (sized or network_only):
         raise ValueError(f"{path}: --frames, --people and --network-only are for .onnx and .pt2 files")
-    if precision not in (("fp32", "int8") if suffix == EXPORT_SUFFIX else ("fp32",)):
-        raise ValueError(f"{path}: the precision must be fp32, or int8 for an .astm file, not {precision!r}")
+    if precision not in ("fp32", "int8"):
+        raise ValueError(f"{path}: the precision must be fp32 or int8, not {precision!r}")
+    if precision == "int8" and suffix != EXPORT_SUFFIX:
+        raise ValueError(f"{path}: a graph stays in fp32; choose int8 for an .astm file only")
     if network_only and sized:
         raise ValueError("--network-only has the model's own shapes, so it takes no --frames or --people")
     if (suffix == EXPORT_SUFFIX or network_only) and (fps, picture) != (None, None):

@@ -13,7 +13,7 @@ from astm_fast.models.bodies import find_absent
 from astm_fast.models.chain import Chain, through
 from astm_fast.models.network import Network, Pool
 from astm_fast.models.replay import replayed
-from astm_fast.nn.layer import any_parameter
+from astm_fast.nn.layer import Layer, any_parameter
 from astm_fast.ops.context import Context, autocasting
 from astm_fast.ops.hooks import has_global_hooks
 
@@ -38,7 +38,7 @@ def freeze(model: M, dtype: torch.dtype | None = None) -> M:
             an input that needs a gradient, the model stays in float32.
 
     Raises:
-        ValueError: for any other `dtype`.
+        ValueError: for any other `dtype`, and for `torch.int8` if the module holds none of our models.
 
     Example:
         >>> model = freeze(astm_fast.create_model("astmnet", "small", num_class=10), dtype=torch.int8)
@@ -47,6 +47,8 @@ def freeze(model: M, dtype: torch.dtype | None = None) -> M:
     """
     if dtype not in (None, torch.float32, torch.bfloat16, torch.int8):
         raise ValueError(f"dtype must be torch.float32, torch.bfloat16 or torch.int8, not {dtype!r}")
+    if dtype == torch.int8 and not any(isinstance(part, Network) for part in model.modules()):
+        raise ValueError(f"int8 needs one of our models, and {type(model).__name__} holds none")
     frozen = copy_module(model).eval().requires_grad_(False)
     for network in frozen.modules():
         if isinstance(network, Network) and not isinstance(network, Frozen):
@@ -56,6 +58,11 @@ def freeze(model: M, dtype: torch.dtype | None = None) -> M:
                 module.register_load_state_dict_post_hook(kept)
         if isinstance(network, Frozen) and dtype is not None:
             network._products_dtype = dtype
+            # A hook or a module of the user's calls layers one by one, and only kept weights are in bytes.
+            join = functools.partial(network._kept.joined, dtype) if dtype == torch.int8 else None
+            for layer in network.modules():
+                if isinstance(layer, Layer):
+                    layer._join_model = join
     return frozen
 
 
@@ -80,6 +87,16 @@ class _Kept(dict[Hashable, dict[Hashable, Any]]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _Kept, ()
 
+    def joined(self, products: torch.dtype, context: Context, x: Tensor) -> Context:
+        """The context for products in that precision, with these constants wherever they hold."""
+        context = context._replace(backend=with_products_in(context.backend, products))
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not context.fused:
+            return context
+        key = context.backend, context.dtype
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            return context._replace(constants=self.get(key))  # what a capture makes has no values yet
+        return context._replace(constants=self.setdefault(key, {}))
+
 
 class Frozen(Network):
     """What `freeze` adds to a model's own class."""
@@ -96,14 +113,7 @@ class Frozen(Network):
             return features.to(any_parameter(self, x).dtype)
 
     def _start(self, x: Tensor) -> Context:
-        context = super()._start(x)
-        context = context._replace(backend=with_products_in(context.backend, self._products_dtype))
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not context.fused:
-            return context
-        key = context.backend, context.dtype
-        if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            return context._replace(constants=self._kept.get(key))  # what a capture makes has no values yet
-        return context._replace(constants=self._kept.setdefault(key, {}))
+        return self._kept.joined(self._products_dtype, super()._start(x), x)
 
     def _keeps_bodies_apart(self, context: Context) -> bool:
         find_out = functools.partial(super()._keeps_bodies_apart, context)

@@ -5,6 +5,7 @@ they call each other's private `_compute`, whose values may still wait for their
 Such a module is called closed.
 """
 
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -29,6 +30,8 @@ class Layer(nn.Module):
     _products: ClassVar[dict[str, Arrangement]] = {}
     # The names of the submodules that `_compute` uses. Any other submodule makes no difference.
     _parts: ClassVar[tuple[str, ...]] = ()
+    # Set by `freeze` for int8: gives a call of this layer on a CPU its model's back end and constants.
+    _join_model: Callable[[Context, Tensor], Context] | None = None
 
     def __init__(self, in_channels: int | None, out_channels: int | None, joints: int | None = None) -> None:
         super().__init__()
@@ -40,7 +43,8 @@ class Layer(nn.Module):
 
     def _start(self, x: Tensor) -> Context:
         self._check(x)
-        return start_context(x, any_parameter(self, x))
+        context = start_context(x, any_parameter(self, x))
+        return self._join_model(context, x) if self._join_model is not None and x.is_cpu else context
 
     def _check(self, x: Tensor) -> None:
         check_shapes(x=(x, f"B T {self.joints or 'V'} {self.in_channels or 'C'}"))

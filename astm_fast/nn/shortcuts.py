@@ -69,7 +69,7 @@ class SqueezeExcite(Layer):
         return linear and self._runs_our_code()
 
     def _compute(self, x: Value, context: Context) -> Tensor:
-        if has_kernel(context):
+        if has_kernel(context) and self._is_closed():
             return squeeze_excite(x, self.squeeze, self.excite, context)
         x = materialize(x, context)
         gate = self.excite(self.squeeze(context.present_only(x.mean((1, 2)))).relu()).sigmoid()

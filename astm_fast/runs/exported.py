@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from astm_fast.bindings.int8 import Quantised, quantise, stays_float
+from astm_fast.bindings.int8 import Quantised, quantise, quantise_rows, stays_float
 from astm_fast.data.detect import Reading
 from astm_fast.data.limits import check_count
 from astm_fast.runs.spec import PROTOTYPES, RunSpec, decode_spec, encode_spec, under
@@ -38,8 +38,8 @@ class Recording(NamedTuple):
         for inputs in (step["inputs"] for program in programs for step in program["steps"]):
             name = inputs.get("weight") or inputs.get("matrix")
             if isinstance(weight := weights.get(name), np.ndarray) and not stays_float(weight.shape):
-                branches = len(inputs.get("dilations", [1]))
-                weights[name] = quantise(weight, len(weight) // branches if "weight" in inputs else 1)
+                summed = len(weight) // len(inputs.get("dilations", [1]))
+                weights[name] = quantise(weight, summed) if "weight" in inputs else quantise_rows(weight)
         return Recording(self.program, weights)
 
 
@@ -66,7 +66,7 @@ def encode_export(spec: RunSpec, recordings: list[Recording]) -> bytes:
     }
     int8 = any(isinstance(weight, Quantised) for weight in stored.values())
     stored |= {
-        key: quantise(one[None], 1) if int8 and one.ndim == 2 else one for key, one in prototypes.items()
+        key: quantise_rows(one[None]) if int8 and one.ndim == 2 else one for key, one in prototypes.items()
     }
     arrays = {}
     for key, weight in stored.items():

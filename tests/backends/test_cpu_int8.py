@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from astm_fast.backends import cpu, cpu_int8
 from astm_fast.backends.primitive import run
 from astm_fast.bindings import int8
 from astm_fast.devices import choose_device
-from astm_fast.engines.member_model import MemberModel
 from astm_fast.kernels.interface import Activation, Norm, Weight
 from astm_fast.models import PRESETS, freeze
 from astm_fast.ops.graph_aggregate import GraphAggregate, with_padding
@@ -135,6 +135,15 @@ def test_no_sum_of_weights_can_saturate(seed, c_in, summed, mean):
     assert (np.abs(quantised.floats() - weight) <= 0.5001 * quantised.slice_scales()[..., None]).all()
 
 
+def test_a_stored_matrix_does_not_drift_when_it_is_saved_again():
+    matrices = np.random.default_rng(0).normal(size=(2, 30, 200)).astype(np.float32)
+    first = again = int8.quantise_rows(matrices)
+    for _ in range(20):
+        again = int8.quantise_rows(again.floats())
+    np.testing.assert_array_equal(again.values, first.values)
+    np.testing.assert_allclose(again.floats(), matrices, rtol=0, atol=np.abs(matrices).max() / 250)
+
+
 @pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("taps", [1, 9])
 @pytest.mark.parametrize("bad", [torch.nan, -torch.nan, torch.inf, -torch.inf])
@@ -177,6 +186,39 @@ def test_a_frozen_model_is_near_float32_in_any_batch(name):
         torch.testing.assert_close(torch.cat([frozen(clip[None]) for clip in x]), logits, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("name", [name for name in PRESETS if name != "pose-rocket"])
+def test_hooks_all_run_and_leave_the_layers_in_int8(name):
+    model = tiny.tiny_model(name, widths=(48, 48, 64))
+    calibrate(model, x := tiny.tiny_clips(model))
+    calls = {torch.float32: [], torch.int8: []}
+    with use_backend("cpu"):
+        for dtype, seen in calls.items():
+            frozen = freeze(model, dtype)
+            for key, part in frozen.named_modules():
+                part.register_forward_hook(lambda *_, key=key, seen=seen: seen.append(key))
+            frozen(x)
+            logits = frozen(x)
+        assert calls[torch.int8] == calls[torch.float32]
+        assert 1e-4 < relative_error(logits, freeze(model)(x)) < 0.05
+
+
+def test_layers_within_other_modules_follow_their_models_weights_and_precision():
+    first, second = (tiny.tiny_model(widths=(48, 64), seed=seed) for seed in (0, 1))
+    for model in (first, second):
+        calibrate(model, x := tiny.tiny_clips(model))
+        for block in model.blocks:
+            block.temporal = torch.nn.Sequential(block.temporal)
+    with use_backend("cpu"):
+        frozen, floats = freeze(first, torch.int8), freeze(second)(x)
+        before = frozen(x)
+        for twin in (copy.deepcopy(frozen), pickle.loads(pickle.dumps(frozen))):
+            assert torch.equal(twin(x), before)
+            twin.load_state_dict(second.state_dict())
+            assert 1e-4 < relative_error(twin(x), floats) < 0.05
+            assert torch.equal(freeze(twin, torch.float32)(x), floats)
+        assert torch.equal(frozen(x), before)
+
+
 def test_new_weights_are_quantised_anew_and_a_gradient_is_float32():
     first, second = (tiny.tiny_model(seed=seed).eval() for seed in (0, 1))
     x = tiny.tiny_clips(first)
@@ -194,5 +236,5 @@ def test_int8_takes_the_cpu_and_one_of_our_networks(monkeypatch):
     assert choose_device("auto", "int8").type == "cpu"
     with pytest.raises(ValueError, match="int8 runs on the CPU only"):
         choose_device("cuda", "int8")
-    with pytest.raises(ValueError, match="which Linear is not"):
-        MemberModel(torch.nn.Linear(3, 3), 3, torch.device("cpu"), torch.int8)
+    with pytest.raises(ValueError, match="Linear holds none"):
+        freeze(torch.nn.Linear(3, 3), torch.int8)
