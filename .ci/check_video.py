@@ -26,7 +26,7 @@ def read_a_video() -> None:
 
     with av.open("grey.mp4", "w") as container:
         stream = container.add_stream("libx264", 25)
-        stream.width, stream.height = 64, 48
+        stream.codec_context.width, stream.codec_context.height = 64, 48
         for _ in range(5):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((48, 64, 3), 128, np.uint8))))
         container.mux(stream.encode())

@@ -52,7 +52,8 @@ def film(photograph: Image.Image, path: Path, size: tuple[int, int, float], fram
     noise = np.random.default_rng(0).integers(0, 8, (height + frames, width, 3), np.uint8)
     with av.open(str(path), "w") as container:
         stream = container.add_stream("libx264", FPS, options={"preset": "superfast"})
-        stream.width, stream.height, stream.bit_rate = width, height, round(megabits * 1e6)
+        encoder = stream.codec_context
+        encoder.width, encoder.height, encoder.bit_rate = width, height, round(megabits * 1e6)
         for frame, shift in enumerate(shifts):
             picture = Image.new("RGB", (width, height), "grey")
             picture.paste(person, ((width - person.width) // 2 + shift, (height - person.height) // 2))

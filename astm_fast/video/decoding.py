@@ -71,7 +71,7 @@ class Video:
         """
         start, end, _ = piece or Piece()
         with _open(self.path) as stream:
-            stream.thread_count = 1  # the other cores have videos of their own
+            stream.codec_context.thread_count = 1  # the other cores have videos of their own
             if start is not None:
                 stream.container.seek(start, stream=stream)
             first, graphs = None, {}  # a video's size and pixel format may change on the way
@@ -93,9 +93,11 @@ class Video:
 @contextmanager
 def _open(path: Path) -> Iterator[Any]:
     av = require("av")
+    # Before release 19, which has no such option, PyAV refuses a video whose tags are not UTF-8.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     try:
         # An absolute path, since FFmpeg takes a name with a colon for an address.
-        with av.open(str(path.absolute()), metadata_errors="ignore") as container:
+        with av.open(str(path.absolute()), **lenient) as container:
             streams = container.streams.video
             if not streams or streams[0].codec_context is None:
                 raise VideoError(f"{path}: it holds no video that FFmpeg can decode")

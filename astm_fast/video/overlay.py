@@ -63,12 +63,13 @@ def write_overlay(
             container.metadata["comment"] = _MARK
             rate = Fraction(source.fps).limit_denominator(1001)
             stream = container.add_stream("libx264", rate, options={"preset": "veryfast"})
-            stream.width, stream.height = (max(side - side % 2, 2) for side in clip.picture)  # H.264's rule
-            stream.time_base = stream.codec_context.time_base = _TICK
+            codec = stream.codec_context
+            codec.width, codec.height = (max(side - side % 2, 2) for side in clip.picture)  # H.264's rule
+            stream.time_base = codec.time_base = _TICK
             for number, (seconds, picture) in enumerate(_timed_pictures(source, clip)):
                 if picture is None:
                     continue
-                image = painter.paint(picture[: stream.height, : stream.width], number, seconds)
+                image = painter.paint(picture[: codec.height, : codec.width], number, seconds)
                 frame = av.VideoFrame.from_ndarray(image)
                 frame.pts, frame.time_base = round(seconds / _TICK), _TICK
                 container.mux(stream.encode(frame))

@@ -55,11 +55,12 @@ def film(path, pictures, fps=25, times=None, pixel_aspect=1, codec="libx264", **
     with av.open(str(path), "w", options=muxer) as container:
         options = {"crf": "12", "preset": "superfast", "bf": "2"} if codec == "libx264" else {}
         stream = container.add_stream(codec, fps, options=options)
-        stream.height, stream.width = pictures[0].shape[:2]
-        stream.gop_size, stream.thread_count = 10, 1
-        stream.codec_context.sample_aspect_ratio = Fraction(pixel_aspect)
+        encoder = stream.codec_context
+        encoder.height, encoder.width = pictures[0].shape[:2]
+        encoder.gop_size, encoder.thread_count = 10, 1
+        encoder.sample_aspect_ratio = Fraction(pixel_aspect)
         tick = 1 / Fraction(fps) if times is None else Fraction(1, 1000)
-        stream.codec_context.time_base = tick
+        encoder.time_base = tick
         for number, picture in enumerate(pictures):
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(picture))
             frame.pts, frame.time_base = number if times is None else round(times[number] * 1000), tick

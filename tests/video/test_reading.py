@@ -46,6 +46,13 @@ def test_a_phones_rotation(tmp_path, stored, matrix):
     assert_at(clip.points[0, 0], figure(24, 20))
 
 
+def test_tags_that_are_not_utf8(tmp_path):
+    path = walk(tmp_path / "a.mp4")
+    assert b"VideoHandler" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert_at(read(path).points, [[figure(20 + t) for t in range(12)]])
+
+
 def test_pixels_that_are_not_square(tmp_path):
     clip = read(film(tmp_path / "a.mp4", [draw([figure(24)])[:, ::2]] * 3, pixel_aspect=2))
     assert clip.picture == (96, 64)
