@@ -4,7 +4,7 @@ A model's bits depend on its threads, and not on what trains beside it. So a run
 and keeps them when it resumes, with however many workers.
 """
 
-import importlib
+import importlib.util
 import math
 import warnings
 from collections.abc import Sequence
@@ -56,7 +56,10 @@ def train_side_by_side(
     if _RECORD_KEY not in run.record():
         run.write_record(run.record() | {_RECORD_KEY: sharing.threads})
     monitor.say(f"Side by side; workers: {sharing.workers}; threads of each: {sharing.threads}")
-    importlib.import_module("torch._dynamo")  # each worker's first optimiser would take a second for it
+    # Or each worker would take over a second to import these, for its optimiser and its curves.
+    importlib.import_module("torch._dynamo")
+    if importlib.util.find_spec("tensorboard"):
+        importlib.import_module("torch.utils.tensorboard")
     run_jobs(jobs, *sharing, monitor)
     if not (saved := saved_checkpoint(run)):
         return checkpoint
