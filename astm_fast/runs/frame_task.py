@@ -104,13 +104,17 @@ class FrameTask(Task):
         repaired = self._repair_windows([_centred(*excerpt, sliding) for excerpt in excerpts], sliding)
         votes: list[Vote | None] = [None] * len(excerpts)
         to_frames = spreading(self.preprocessing.frames, sliding.window, sliding.smoothing)
-        for i, by_step in zip(repaired, score(list(repaired.values()), 1).probabilities, strict=True):
-            length = excerpts[i][0].length
-            own = slice(start := (sliding.window - length) // 2, start + length)
+        lengths = [excerpts[i][0].length for i in repaired]
+        owns = [slice(start := (sliding.window - length) // 2, start + length) for length in lengths]
+        clips = list(repaired.values())
+        bodies = [clip.points[:, own] for clip, own in zip(clips, owns, strict=True)]
+        oddities = self.oddities(bodies) if self.min_familiarity else [None] * len(clips)
+        rows = zip(repaired, lengths, owns, oddities, score(clips, 1).probabilities, strict=True)
+        for i, length, own, oddity, by_step in rows:
             probabilities = to_frames[own] @ by_step.T
-            if oddity := self.min_familiarity and self.oddity(repaired[i].points[:, own]):
+            if oddity:
                 probabilities[:] = self.background
-            newest = self._prediction(probabilities[-sliding.hop :].sum(axis=0), length, oddity or None)
+            newest = self._prediction(probabilities[-sliding.hop :].sum(axis=0), length, oddity)
             if self.min_familiarity > KNOWN:  # up to there, the background wins such frames by itself
                 probabilities[1 - probabilities[:, -1] < self.min_familiarity] = self.background
             votes[i] = Vote(probabilities * taper(sliding.window)[own], newest)
