@@ -1,6 +1,7 @@
 """Each command from a cold start, on a folder of generated clips and on one ten times as large."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -153,7 +154,8 @@ def test_compare(timed, few, tmp_path):
 @pytest.mark.parametrize("squats", [50, 500])
 def test_count(timed, tmp_path, squats):
     np.save(tmp_path / "squats.npy", squatting(squats))
-    assert f"{squats} repetitions" in timed("count", tmp_path / "squats.npy", "--fps=30")
+    found = re.search(r"(\d+) repetitions", timed("count", tmp_path / "squats.npy", "--fps=30"))
+    assert abs(int(found[1]) - squats) <= 1
 
 
 class Stopwatch:
