@@ -126,7 +126,7 @@ def _trainer(
     if state.step < trainer.schedule.steps and not monitor.quiet and monitor.fold is None:
         monitor.say(_describe(member, experiment.preprocessing.frames, experiment.unit))
         if state.step:
-            monitor.say(f"Resuming after step {state.step}")
+            monitor.say(f"Going on after step {state.step}")
     return trainer
 
 

@@ -86,10 +86,10 @@ def _member_jobs(
     accompanied, pause = bool(companions) and settings.preset == QUICK_PRESET, None
     if accompanied and alone and companions.start == 1 and settings.epochs:
         pause = math.ceil(settings.epochs * COMPANION_COST * len(companions))
-    jobs = [Job(str(index + 1), partial(work, [index], pause)) for index in range(companions.start)]
+    works = [partial(work, [index], pause) for index in range(companions.start)]
     if accompanied:
-        jobs.append(Job(str(len(jobs) + 1), partial(work, companions, None)))
-    return jobs
+        works.append(partial(work, companions, None))
+    return [Job(f"{'' if alone else 'final '}{number}", own) for number, own in enumerate(works, 1)]
 
 
 def _share(
