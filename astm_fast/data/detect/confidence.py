@@ -27,6 +27,8 @@ _MOST_METRES = 10
 _BODY_DEPTH, _CENTRAL_JOINTS = 1.5, (0.1, 0.9)
 # In fractions of the picture, hidden joints are placed up to here, and by this share of the top below 0.
 _MAX_FRACTION, _OVERHANG = 1.5, 1 / 4
+# Values that were scaled to 0 to 1 together with other clips' come this near to both ends.
+_EDGE = 0.05
 # True depth makes bones steadier by this factor, and does not make them longer by as much.
 _STEADIER = 2
 
@@ -99,8 +101,13 @@ class ThirdChannel:
         return float(np.median(np.ptp(np.quantile(values, _CENTRAL_JOINTS, axis=1), axis=0)))
 
     def _fills_unit_cube(self) -> bool:
-        """Whether each axis was scaled to run from exactly 0 to exactly 1. Flags have no values between."""
-        scaled = all(_range(self.poses[..., axis]) == (0, 1) for axis in range(3))
+        """Whether each axis was scaled to run from 0 to 1. People seldom reach all edges of a picture.
+
+        Values that could be a confidence must meet the ends exactly. Flags have no values between.
+        """
+        edge = 0 if self._is_mostly_high() else _EDGE
+        ranges = [_range(self.poses[..., axis]) for axis in range(3)]
+        scaled = all(0 <= low <= edge and 1 - edge <= high <= 1 for low, high in ranges)
         return scaled and not np.isin(self.values, _FLAGS).all()
 
     def _steadies_bones(self, layout: Layout) -> bool:
