@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -90,17 +91,21 @@ def parts_of(rows: Sequence[Row]) -> Parts:
 
 
 def table(parts: Parts) -> Iterator[str]:
-    lines, last_case = [], None
-    for (case, model), (in_float32, in_any) in parts.items():
-        if case != last_case:
-            lines.append([f"**{CASES[case]}**", *[""] * 9])
-        shares = f"{in_float32.share_of_peak()}, {in_any.share_of_peak()}"
-        lines.append([MODELS[model], *in_float32.cells(), *in_any.cells(), shares])
-        last_case = case
+    """It has columns for bfloat16 if the processor ran that."""
     gains = ["gain", "gain on NTU's mix"]
-    float32 = ["ours, float32", "fastest peer, float32", *gains]
-    bfloat16 = ["ours, bfloat16", "fastest peer, any precision", *gains]
-    return markdown(["ms a clip", *float32, *bfloat16, "share of the peak"], lines)
+    halves = [["ours, float32", "fastest peer, float32", *gains]]
+    if any(in_any.ours for _, in_any in parts.values()):
+        halves.append(["ours, bfloat16", "fastest peer, any precision", *gains])
+    columns = ["ms a clip", *chain(*halves), "share of the peak"]
+    lines, last_case = [], None
+    for (case, model), matches in parts.items():
+        if case != last_case:
+            lines.append([f"**{CASES[case]}**", *[""] * (len(columns) - 1)])
+        shown = matches[: len(halves)]
+        shares = ", ".join(found.share_of_peak() for found in shown)
+        lines.append([MODELS[model], *chain(*(found.cells() for found in shown)), shares])
+        last_case = case
+    return markdown(columns, lines)
 
 
 def notes(rows: Sequence[Row]) -> Iterator[str]:
