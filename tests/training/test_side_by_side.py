@@ -130,7 +130,7 @@ def test_workers_that_cannot_be_had_are_a_warning(tmp_path):
 
 
 _UNGUARDED = """
-import os, time
+import os, signal, time
 from astm_fast.training.monitor import Monitor
 from astm_fast.training.processes import Job, run_jobs
 
@@ -138,6 +138,7 @@ def work(relay):
     relay("line", os.getpid())
     time.sleep(60)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs start with it ignored
 run_jobs([Job("1", work), Job("2", work)], 2, 2, 1, Monitor(None, False))
 """
 
