@@ -65,7 +65,7 @@ class Match(NamedTuple):
         return f"{float(self.ours['gflops']) / float(self.ours['peak_gflops']):.0%}" if self.ours else "-"
 
 
-Parts = dict[tuple[str, str], tuple[Match, Match]]  # by case and model: in float32, and in any precision
+Parts = dict[tuple[str, str], list[Match]]  # by case and model: in float32, and then in any precision
 
 
 def ms(row: Row) -> float:
@@ -82,28 +82,29 @@ def match(rows: Sequence[Row], precision: str) -> Match:
 
 
 def parts_of(rows: Sequence[Row]) -> Parts:
-    parts = {}
+    """Only float32 is compared if the processor did not run ours in bfloat16."""
+    in_bfloat16 = any(is_ours(row["contender"]) and row["precision"] == "any" for row in rows)
+    precisions, parts = ("float32", "any") if in_bfloat16 else ("float32",), {}
     for case in CASES:
         for model in MODELS:
             if own := [row for row in rows if (row["part"], row["model"]) == (case, model)]:
-                parts[case, model] = match(own, "float32"), match(own, "any")
+                parts[case, model] = [match(own, precision) for precision in precisions]
     return parts
 
 
 def table(parts: Parts) -> Iterator[str]:
-    """It has columns for bfloat16 if the processor ran that."""
     gains = ["gain", "gain on NTU's mix"]
-    halves = [["ours, float32", "fastest peer, float32", *gains]]
-    if any(in_any.ours for _, in_any in parts.values()):
-        halves.append(["ours, bfloat16", "fastest peer, any precision", *gains])
-    columns = ["ms a clip", *chain(*halves), "share of the peak"]
+    halves = [
+        ["ours, float32", "fastest peer, float32", *gains],
+        ["ours, bfloat16", "fastest peer, any precision", *gains],
+    ]
+    columns = ["ms a clip", *chain(*halves[: max(map(len, parts.values()))]), "share of the peak"]
     lines, last_case = [], None
     for (case, model), matches in parts.items():
         if case != last_case:
             lines.append([f"**{CASES[case]}**", *[""] * (len(columns) - 1)])
-        shown = matches[: len(halves)]
-        shares = ", ".join(found.share_of_peak() for found in shown)
-        lines.append([MODELS[model], *chain(*(found.cells() for found in shown)), shares])
+        shares = ", ".join(found.share_of_peak() for found in matches)
+        lines.append([MODELS[model], *chain(*(found.cells() for found in matches)), shares])
         last_case = case
     return markdown(columns, lines)
 
@@ -128,13 +129,15 @@ def notes(rows: Sequence[Row]) -> Iterator[str]:
 
 def draw_case(axes: Axes, parts: Parts, case: str) -> None:
     for place, model in enumerate(MODELS):
-        for half, found in enumerate(parts.get((case, model), ())):
+        matches = parts.get((case, model), [])
+        for half, found in enumerate(matches):
+            height = 0.4 / len(matches)
             for side, row in enumerate((found.peer, found.ours)):
                 if row is None:
                     continue
                 label, colour = BARS[2 * half + side]
-                y = place + 0.44 * half + 0.2 * side - 0.32
-                bar = axes.barh(y, ms(row), 0.2, color=colour, label=label)
+                y = place + height * (2.2 * half + side + 0.5) - 0.42
+                bar = axes.barh(y, ms(row), height, color=colour, label=label)
                 gain = f"  ({found.gain(row)})" if side and found.peer else ""
                 axes.bar_label(bar, [number(ms(row)) + gain], padding=3, fontsize=8)
     axes.set_title(CASES[case], loc="left")
@@ -147,7 +150,7 @@ def draw_case(axes: Axes, parts: Parts, case: str) -> None:
 
 
 def chart(parts: Parts) -> Figure:
-    """A panel for each case, with two pairs of bars for each model."""
+    """A panel for each case, with a pair of bars for each model and precision."""
     cases = list(dict.fromkeys(case for case, _ in parts))
     figure = Figure((max(3.8 * len(cases), 7), 6.2), layout="constrained")
     panels = figure.subplots(1, len(cases), sharey=True, squeeze=False)[0]

@@ -98,6 +98,9 @@ def test_bfloat16_meets_the_fastest_peer_of_any_precision():
 
     rows = [row("eager", "float32", 40), row("onnxruntime", "float32", 20), row("compile-bf16", "any", 25)]
     rows += [row("ours-frozen", "float32", 10), row("ours-frozen", "float32", 5, "infer-16-ntu")]
+    in_float32 = cpu_report.parts_of(rows)
+    assert list(cpu_report.table(in_float32))[-1].endswith("| **2.00x** | 4.00x | 50% |")
+    assert [bar.get_width() for bar in cpu_report.chart(in_float32).axes[0].patches] == [20, 10]
     rows += [row("ours-frozen-bf16", "any", 8)]
     assert list(cpu_report.table(cpu_report.parts_of(rows)))[-1] == (
         "| AGCN | 10.0 | 20.0 ONNX Runtime | **2.00x** | 4.00x "
