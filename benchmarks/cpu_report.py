@@ -83,8 +83,9 @@ def match(rows: Sequence[Row], precision: str) -> Match:
 
 def parts_of(rows: Sequence[Row]) -> Parts:
     """Only float32 is compared if the processor did not run ours in bfloat16."""
-    in_bfloat16 = any(is_ours(row["contender"]) and row["precision"] == "any" for row in rows)
-    precisions, parts = ("float32", "any") if in_bfloat16 else ("float32",), {}
+    in_bfloat16 = any(row["ms"] and is_ours(row["contender"]) and row["precision"] == "any" for row in rows)
+    precisions = ("float32", "any") if in_bfloat16 else ("float32",)
+    parts = {}
     for case in CASES:
         for model in MODELS:
             if own := [row for row in rows if (row["part"], row["model"]) == (case, model)]:

@@ -19,7 +19,7 @@ COLUMNS = (
     *("shape", "case", "contender", "precision", "threads", "ms", "fastest_ms", "slowest_ms", "calls"),
     *("gflops", "peak_gflops", "peak_mb", "error", "status", "device", "versions"),
 )
-# A peer that is this much slower than another of its precision gets no more turns after its first.
+# A peer that is this much slower than another of its precision gets no more turns after its second.
 OUT_OF_REACH = 1.5
 # Random weights amplify rounding far more than trained ones, so this only stops a broken model.
 INT8_ERROR = 0.8
@@ -85,8 +85,9 @@ def race(entries: Sequence[Entry], rounds: int, turn: float) -> Iterator[Row]:
             yield entry.row(error=errors[entry], status="wrong")
         elif entry.timed:
             runs[entry] = run
-    seconds = interleaved(runs, 1, turn)
-    later = interleaved({entry: runs[entry] for entry in _in_reach(seconds)}, rounds - 1, turn)
+    trials = min(rounds, 2)  # one disturbed turn must not rule a peer out
+    seconds = interleaved(runs, trials, turn)
+    later = interleaved({entry: runs[entry] for entry in _in_reach(seconds)}, rounds - trials, turn)
     for entry, first in seconds.items():
         times = [1e3 * value / entry.case.batch for value in first + later.get(entry, [])]
         spread = {"fastest_ms": min(times), "slowest_ms": max(times), "calls": len(times)}
