@@ -24,7 +24,7 @@ from benchmarks.runtimes import RUNTIMES, RuntimeStep
 from benchmarks.workloads import NTU_SHARE, Case
 
 # The models whose training step is compared, unless others are named.
-TRAINED = ("astmnet", "ctrgcn", "stgcnpp")
+TRAINED = ("astmnet", "ctrgcn", "stgcnpp", "agcn")
 PYTORCH = ("eager", "channels-last", "compile")
 PEERS = (*PYTORCH, *(f"{name}-bf16" for name in PYTORCH), "onnxruntime", "openvino", "openvino-default")
 

@@ -1,5 +1,7 @@
 """The comparison commands, at sizes too small to mean anything: they check outputs and record every row."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -91,21 +93,45 @@ def test_cpu_comparison(tmp_path, faulty_contenders, monkeypatch):
     assert (tmp_path / "chart.png").stat().st_size > 0
 
 
-def test_bfloat16_meets_the_fastest_peer_of_any_precision():
-    def row(contender, precision, ms, case="infer-16"):
-        setting = {"model": "agcn", "part": "infer-16", "gflops": "300", "peak_gflops": "600"}
-        return setting | {"contender": contender, "precision": precision, "ms": str(ms), "case": case}
+def report_of(*timings):
+    """The table's last line and the chart's bars, with these beside a run in float32."""
+    setting = {"model": "agcn", "part": "infer-16", "case": "infer-16", "gflops": "300", "peak_gflops": "600"}
+    usual = ("eager", "float32", "40"), ("onnxruntime", "float32", "20"), ("ours-frozen", "float32", "10")
+    rows = [
+        setting | {"contender": name, "precision": precision, "ms": ms}
+        for name, precision, ms in (*usual, *timings)
+    ]
+    parts = cpu_report.parts_of([*rows, rows[2] | {"case": "infer-16-ntu", "ms": "5"}])
+    bars = cpu_report.chart(parts).axes[0].patches
+    return list(cpu_report.table(parts))[-1], [bar.get_width() for bar in bars]
 
-    rows = [row("eager", "float32", 40), row("onnxruntime", "float32", 20), row("compile-bf16", "any", 25)]
-    rows += [row("ours-frozen", "float32", 10), row("ours-frozen", "float32", 5, "infer-16-ntu")]
-    in_float32 = cpu_report.parts_of(rows)
-    assert list(cpu_report.table(in_float32))[-1].endswith("| **2.00x** | 4.00x | 50% |")
-    assert [bar.get_width() for bar in cpu_report.chart(in_float32).axes[0].patches] == [20, 10]
-    rows += [row("ours-frozen-bf16", "any", 8)]
-    assert list(cpu_report.table(cpu_report.parts_of(rows)))[-1] == (
+
+def test_bfloat16_meets_the_fastest_peer_of_any_precision():
+    line, bars = report_of(("compile-bf16", "any", "25"), ("ours-frozen-bf16", "any", "8"))
+    assert line == (
         "| AGCN | 10.0 | 20.0 ONNX Runtime | **2.00x** | 4.00x "
         "| 8.00 | 20.0 ONNX Runtime | **2.50x** |  | 50%, 50% |"
     )
+    assert bars == [20, 10, 20, 8]
+
+
+def test_without_a_time_in_bfloat16_only_float32_is_reported():
+    line, bars = report_of(("openvino-default", "any", "25"), ("ours-frozen-bf16", "any", ""))
+    assert line == "| AGCN | 10.0 | 20.0 ONNX Runtime | **2.00x** | 4.00x | 50% |"
+    assert bars == [20, 10]
+
+
+def test_one_disturbed_turn_does_not_rule_a_peer_out(monkeypatch):
+    seconds = {"steady": iter([2] * 5), "disturbed": iter([9, 1, 1, 1, 1]), "slow": iter([9] * 5)}
+
+    def scripted(runs, rounds, turn):
+        return {entry: [next(seconds[entry.name]) for _ in range(rounds)] for entry in runs}
+
+    monkeypatch.setattr(race, "interleaved", scripted)
+    contender = SimpleNamespace(first_outputs=lambda: contenders.Outputs(torch.ones(4)))
+    entries = [race.Entry(name, Case.parse("infer-1"), lambda: contender) for name in seconds]
+    rows = {row["contender"]: (row["ms"], row["calls"]) for row in race.race(entries, rounds=5, turn=0)}
+    assert (rows["disturbed"], rows["slow"]) == ((1000, 5), (9000, 2))
 
 
 def test_a_narrow_float_may_err_three_times_as_much_as_the_first():
