@@ -11,9 +11,11 @@ import numpy as np
 
 from astm_fast.repetitions.postures import Postures
 
-# Stretches last from so many seconds to so many, and at least a frame a bin. They lie one bin apart.
+# Stretches last from so many seconds to so many. They lie one bin apart.
 SHORTEST_SECONDS, LONGEST_SECONDS, BINS = 0.3, 30.0, 8
 _LENGTHS_AN_OCTAVE = 3
+# A bin holds a frame or more. Below this rate that would rule out common tempos, so two may share one.
+_SLOW_FPS = 10
 # Only a hop moves the whole body without a change of posture, and gravity keeps it this short.
 _LONGEST_HOP_SECONDS = 1.0
 
@@ -21,7 +23,9 @@ _LONGEST_HOP_SECONDS = 1.0
 # Movement of this share of the body's radius, as a root mean square, is as likely to be jitter.
 _JITTER = 0.04
 # So is the jitter that the median removes, if a stretch has this many frames. More frames average it out.
-_JITTER_FRAMES = 10
+_JITTER_FRAMES = 20
+# It is measured from so many frames before a stretch, since a few frames of noise can be smooth by chance.
+_JITTER_MEMORY = 32
 # A coordinate weighs 1 / (its variance + this share of the mean variance), so that no wild joint decides.
 _EVENNESS = 1.0
 # The sine's share in the fit. Circles have one, and so has a movement that is quicker one way.
@@ -64,7 +68,8 @@ def find_cycles(postures: Postures, after: int, until: int, fps: float, final: b
 
     A candidate fits better than those one bin earlier and later, so it is known two bins after its end.
     """
-    octaves = np.log2(np.array([SHORTEST_SECONDS, LONGEST_SECONDS]) * fps / BINS).clip(min=0)
+    narrowest = min(max(fps / _SLOW_FPS, 0.5), 1)
+    octaves = np.log2((np.array([SHORTEST_SECONDS, LONGEST_SECONDS]) * fps / BINS).clip(min=narrowest))
     shortest, longest = np.ceil(octaves * _LENGTHS_AN_OCTAVE)
     widths = 2 ** (np.arange(shortest, longest + 1) / _LENGTHS_AN_OCTAVE)
     # Edge k of a width lies at floor(k * width). These are the first and the last that are reached now.
@@ -80,9 +85,9 @@ def find_cycles(postures: Postures, after: int, until: int, fps: float, final: b
     edges = np.floor((np.repeat(first[due], counts) - span + place) * widths).astype(int)
 
     bins, lengths = postures.means(edges), widths[BINS + 2 :] * BINS
-    jitter = np.convolve(bins[1:-1, -1], np.ones(BINS) / BINS, "valid")
+    jitter = postures.jitter(edges[1 : -BINS - 1] - _JITTER_MEMORY, edges[BINS + 1 : -1])
     noise = _JITTER**2 + _JITTER_FRAMES * jitter**2 / lengths
-    fits, terms = _fit(bins[:, :-1], noise, lengths <= _LONGEST_HOP_SECONDS * fps, postures.dims)
+    fits, terms = _fit(bins, noise, lengths <= _LONGEST_HOP_SECONDS * fps, postures.dims)
     best = (
         (fits[1:-1] >= np.maximum(fits[:-2], _LEAST_FIT)) & (fits[1:-1] > fits[2:]) & (place[span:] >= span)
     )

@@ -11,8 +11,8 @@ from astm_fast.layouts import Layout, is_mediapipe, named_parts
 
 # A median of five frames removes glitches of one or two, and gives each pose this many frames late.
 MEDIAN_DELAY = 2
-# If the five span more seconds, as below 22 frames a second, it takes the middle three, or quick movement
-# would pass for jitter. Both do as well at 24 a second, on half of the RepCount recordings.
+# It takes those of the five that span at most so many seconds, or it would remove quick movement: three below
+# 22 frames a second, and one below 11. Five and three do as well at 24, on half of the RepCount recordings.
 _LONGEST_MEDIAN = 0.18
 # These would let the head, the hands and the feet outweigh the limbs.
 _DETAILS = re.compile(
@@ -79,7 +79,7 @@ class Postures:
         seen_at = np.concatenate([self._seen_at, self.end + np.flatnonzero(seen)])
         self._seen_at = seen_at[-2 * MEDIAN_DELAY :]
         spans = seen_at[2 * MEDIAN_DELAY :] - seen_at[: -2 * MEDIAN_DELAY]
-        steady, jitter = self._steady(poses[seen], spans > _LONGEST_MEDIAN * fps)
+        steady, jitter = self._steady(poses[seen], spans / fps)
         features = self._features(steady, jitter) - self._origin
         features[0] = self._newest  # with its jitter, for lost frames to repeat
         self._pose, self._newest = steady[-1:], features[-1]
@@ -94,12 +94,18 @@ class Postures:
         self.add(np.repeat(self._raw, MEDIAN_DELAY, 0), fps, keep=self.end)
 
     def means(self, edges: np.ndarray) -> np.ndarray:
-        """The mean features between consecutive `edges`. The first pose and the last hold beyond the ends."""
-        sums = self._sums.take(edges.clip(self.start, self.end) - self.start, axis=0)
-        beyond = np.flatnonzero(edges > self.end)
-        sums[beyond] += (edges[beyond, None] - self.end) * self._newest
-        frames = np.maximum(np.diff(edges), 1).astype(np.float32)
-        return np.asarray((sums[1:] - sums[:-1]).astype(np.float32) / frames[:, None])
+        """The mean features between consecutive `edges`, or those of the frame before two equal ones."""
+        sums, frames = self._sums_before(edges), np.diff(edges)
+        totals = (sums[1:] - sums[:-1]).astype(np.float32)
+        if len(equal := np.flatnonzero(frames == 0)):
+            totals[equal] = sums[equal] - self._sums_before(edges[equal] - 1)
+        return np.asarray(totals / np.maximum(frames, 1).astype(np.float32)[:, None])
+
+    def jitter(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """The mean jitter from each of `starts` to its end, in the frames that are at hand."""
+        first, last = (frames.clip(self.start, self.end) - self.start for frames in (starts, ends))
+        totals = self._sums[last, -1] - self._sums[first, -1]
+        return np.asarray(totals / np.maximum(last - first, 1), np.float32)
 
     def along(self, direction: np.ndarray, start: int, end: int, frames: int = 1) -> np.ndarray:
         """The mean features of each run of `frames` from `start` to `end`, projected on a direction."""
@@ -112,8 +118,18 @@ class Postures:
         size = math.hypot(*(np.fmax.reduce(before) - np.fmin.reduce(before)))
         return math.sqrt(np.fmax.reduce(np.square(after - before).sum(axis=1))) / (size or math.inf)
 
-    def _steady(self, poses: np.ndarray, is_sparse: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The latest steady pose and those of `poses`, each with its jitter as a sum of squares."""
+    def _sums_before(self, frames: np.ndarray) -> np.ndarray:
+        """The first pose and the last hold beyond the ends."""
+        sums = self._sums[frames.clip(self.start, self.end) - self.start, :-1]
+        beyond = np.flatnonzero(frames > self.end)
+        sums[beyond] += (frames[beyond, None] - self.end) * self._newest[:-1]
+        return np.asarray(sums)
+
+    def _steady(self, poses: np.ndarray, seconds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The latest steady pose and those of `poses`, each with its jitter as a sum of squares.
+
+        `seconds` is how long the five frames of each pose's median span.
+        """
         raw = np.concatenate([self._raw, poses])
         travel = np.cumsum(_centres(np.diff(raw, axis=0, prepend=self._raw)), axis=0)[:, None]
         in_place = np.concatenate([self._filled[-1:], poses]) - travel
@@ -126,13 +142,14 @@ class Postures:
         # Of four values, only the middle two can be the median of five. This is far quicker than sorting.
         one = np.maximum(np.minimum(a, b), np.minimum(c, d))
         other = np.minimum(np.maximum(a, b), np.maximum(c, d))
-        if is_sparse.any():
-            sparse = is_sparse[:, None, None]
+        seconds = seconds[:, None, None]
+        if (sparse := seconds > _LONGEST_MEDIAN).any():
             one, other, e = np.where(sparse, b, one), np.where(sparse, d, other), np.where(sparse, c, e)
         median = np.maximum(np.minimum(one, other), np.minimum(np.maximum(one, other), e))
         # Jitter is what the median removes from values that also scatter. A lone spike is simply gone.
         removed = np.fmax(np.minimum(np.square(c - median), np.square(one - other)), 0)
-        return np.concatenate([self._pose, median]), np.append(0, np.einsum("tvd->t", removed))
+        steady = np.where(seconds / 2 > _LONGEST_MEDIAN, c, median)
+        return np.concatenate([self._pose, steady]), np.append(0, np.einsum("tvd->t", removed))
 
     def _features(self, poses: np.ndarray, jitter: np.ndarray) -> np.ndarray:
         """The first of `poses` is the last of the call before."""

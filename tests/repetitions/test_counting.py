@@ -85,6 +85,13 @@ def test_quick_repetitions_at_ten_poses_a_second(slow, count):
     assert len(found) in (7, 8)
 
 
+@both_ways
+@pytest.mark.parametrize("frames", [24, 32, 40])
+def test_quick_repetitions_at_five_frames_a_second(frames, count):
+    points, _ = workout(30, *[("squat", frames)] * 8, 30)
+    assert len(count(filmed(points)[::6], 5)) == 8
+
+
 def wandering(rng, shape, memory):
     """Noise with a variance of 1, which keeps this share of itself from frame to frame."""
     noise = rng.normal(size=shape)
@@ -115,6 +122,13 @@ NO_EXERCISE = {
 def test_what_is_no_exercise_counts_nothing(name, count):
     points = BODY + NO_EXERCISE[name](np.random.default_rng(1))
     assert count(filmed(points, jitter=0 if name == "stillness" else 0.5)) == []
+
+
+@pytest.mark.parametrize("fps", [5, 10, 15, 30])
+def test_a_wild_joint_is_seldom_smooth_enough_to_count(fps):
+    noises = (NO_EXERCISE["one wild joint"](np.random.default_rng(seed)) for seed in range(100, 120))
+    counts = [len(in_a_file(filmed(BODY + noise[: 30 * fps], jitter=0.5), fps)) for noise in noises]
+    assert np.count_nonzero(counts) <= 3
 
 
 @both_ways
@@ -219,7 +233,8 @@ def test_a_lost_frame_repeats_the_one_before_in_pieces_of_any_length():
         postures = Postures(points[0], None)
         for piece in np.split(points, pieces):
             postures.add(piece, fps=30, keep=len(points))
-        means.append(postures.means(np.arange(len(points))))
+        frames = np.arange(len(points))
+        means.append(np.column_stack([postures.means(frames), postures.jitter(frames[:-1], frames[1:])]))
     np.testing.assert_allclose(*means, atol=1e-5)
 
 
