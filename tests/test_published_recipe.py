@@ -71,3 +71,17 @@ def test_the_table_weighs_the_streams_and_leaves_duplicates_out(store):
         "| bone_motion | 0.0 | 0.0 | 100.0 | 100.0 | 2 |",
         "| joint + bone_motion | 100.0 | 100.0 | 100.0 | 100.0 | 3 |",
     ]
+
+
+def test_the_streams_are_differences_of_points_that_span_minus_one_to_one():
+    points = np.random.default_rng(0).normal(3, 2, (recipe.FRAMES, 20, 3))
+    joint, bone, joint_motion, bone_motion = (
+        recipe.model_input([points], stream, None)[0, ..., 0].permute(1, 2, 0).numpy()
+        for stream in recipe.STREAMS
+    )
+    expected = 2 * (points - points.min((0, 1))) / np.ptp(points, axis=(0, 1)) - 1
+    np.testing.assert_allclose(joint, expected, atol=1e-6)
+    np.testing.assert_allclose(bone[:, 7], joint[:, 7] - joint[:, 6], atol=1e-6)  # a hand, from its wrist
+    for still, motion in [(joint, joint_motion), (bone, bone_motion)]:
+        np.testing.assert_allclose(motion[:-1], still[1:] - still[:-1], atol=1e-6)
+        assert not motion[-1].any()

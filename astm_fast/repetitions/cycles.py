@@ -14,8 +14,8 @@ from astm_fast.repetitions.postures import Postures
 # Stretches last from so many seconds to so many. They lie one bin apart.
 SHORTEST_SECONDS, LONGEST_SECONDS, BINS = 0.3, 30.0, 8
 _LENGTHS_AN_OCTAVE = 3
-# A bin holds a frame or more. Below this rate that would rule out common tempos, so two may share one.
-_SLOW_FPS = 10
+# A stretch has a frame for each bin. A slow camera's may have down to half as many, if it lasts this long.
+_SPARSE_SECONDS = 0.8
 # Only a hop moves the whole body without a change of posture, and gravity keeps it this short.
 _LONGEST_HOP_SECONDS = 1.0
 
@@ -68,9 +68,9 @@ def find_cycles(postures: Postures, after: int, until: int, fps: float, final: b
 
     A candidate fits better than those one bin earlier and later, so it is known two bins after its end.
     """
-    narrowest = min(max(fps / _SLOW_FPS, 0.5), 1)
-    octaves = np.log2((np.array([SHORTEST_SECONDS, LONGEST_SECONDS]) * fps / BINS).clip(min=narrowest))
-    shortest, longest = np.ceil(octaves * _LENGTHS_AN_OCTAVE)
+    seconds = np.array([_SPARSE_SECONDS, SHORTEST_SECONDS, LONGEST_SECONDS])
+    steps = np.log2(seconds * fps / BINS) * _LENGTHS_AN_OCTAVE
+    shortest, longest = np.ceil(steps[1:]).clip(min=min(max(round(steps[0]), -_LENGTHS_AN_OCTAVE), 0))
     widths = 2 ** (np.arange(shortest, longest + 1) / _LENGTHS_AN_OCTAVE)
     # Edge k of a width lies at floor(k * width). These are the first and the last that are reached now.
     first, last = (np.ceil((frames + 1) / widths).astype(int) for frames in (after, until))

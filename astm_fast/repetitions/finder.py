@@ -142,7 +142,8 @@ class RepetitionFinder:
         first = min(max(link.start - length // 8, self._last_end, postures.start), last - 1)
         way_out = -postures.along(link.direction[: postures.width], first, last)
         middle = min(max(link.start + length // 4 - first, 0), len(way_out) - 1)
-        turn = middle + int(way_out[middle : middle + length // 2].argmax())
+        top = way_out[middle : middle + length // 2]
+        turn = middle + int(np.isclose(top, top.max()).argmax())  # lost frames tie, but for rounding
         before, after = _way_back(way_out[turn::-1], length), _way_back(way_out[turn:], length)
         turn += first
         start, end = max(turn - before, first), min(turn + after + 1, last)

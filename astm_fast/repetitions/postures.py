@@ -14,6 +14,8 @@ MEDIAN_DELAY = 2
 # It takes those of the five that span at most so many seconds, or it would remove quick movement: three below
 # 22 frames a second, and one below 11. Five and three do as well at 24, on half of the RepCount recordings.
 _LONGEST_MEDIAN = 0.18
+# That one goes at most so many times the other four's range beyond them, or a glitch would be a repetition.
+_MOST_REACH = 5
 # These would let the head, the hands and the feet outweigh the limbs.
 _DETAILS = re.compile(
     r"(left_|right_)?(eye|ear|mouth|pinky|index|thumb|hand_tip|heel|foot_index|\w+_toe)(_.*)?"
@@ -142,14 +144,17 @@ class Postures:
         # Of four values, only the middle two can be the median of five. This is far quicker than sorting.
         one = np.maximum(np.minimum(a, b), np.minimum(c, d))
         other = np.minimum(np.maximum(a, b), np.maximum(c, d))
-        seconds = seconds[:, None, None]
+        around, seconds = (a, b, d, e), seconds[:, None, None]
         if (sparse := seconds > _LONGEST_MEDIAN).any():
             one, other, e = np.where(sparse, b, one), np.where(sparse, d, other), np.where(sparse, c, e)
         median = np.maximum(np.minimum(one, other), np.minimum(np.maximum(one, other), e))
         # Jitter is what the median removes from values that also scatter. A lone spike is simply gone.
         removed = np.fmax(np.minimum(np.square(c - median), np.square(one - other)), 0)
-        steady = np.where(seconds / 2 > _LONGEST_MEDIAN, c, median)
-        return np.concatenate([self._pose, steady]), np.append(0, np.einsum("tvd->t", removed))
+        if (alone := seconds / 2 > _LONGEST_MEDIAN).any():
+            low, high = np.min(around, axis=0), np.max(around, axis=0)
+            reach = _MOST_REACH * (high - low)
+            median = np.where(alone, c.clip(low - reach, high + reach), median)
+        return np.concatenate([self._pose, median]), np.append(0, np.einsum("tvd->t", removed))
 
     def _features(self, poses: np.ndarray, jitter: np.ndarray) -> np.ndarray:
         """The first of `poses` is the last of the call before."""

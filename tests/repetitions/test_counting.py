@@ -86,10 +86,11 @@ def test_quick_repetitions_at_ten_poses_a_second(slow, count):
 
 
 @both_ways
+@pytest.mark.parametrize("fps", [4.9, 5, 5.1])
 @pytest.mark.parametrize("frames", [24, 32, 40])
-def test_quick_repetitions_at_five_frames_a_second(frames, count):
+def test_quick_repetitions_at_five_frames_a_second(frames, fps, count):
     points, _ = workout(30, *[("squat", frames)] * 8, 30)
-    assert len(count(filmed(points)[::6], 5)) == 8
+    assert len(count(filmed(points)[::6], fps)) == 8
 
 
 def wandering(rng, shape, memory):
@@ -122,6 +123,14 @@ NO_EXERCISE = {
 def test_what_is_no_exercise_counts_nothing(name, count):
     points = BODY + NO_EXERCISE[name](np.random.default_rng(1))
     assert count(filmed(points, jitter=0 if name == "stillness" else 0.5)) == []
+
+
+@both_ways
+@pytest.mark.parametrize("fps", [3, 5, 7.5, 10, 30])
+def test_a_glitch_of_one_frame_is_no_repetition(fps, count):
+    points = np.repeat(BODY[None], 150, axis=0)
+    points[10::20, 9, 1] -= 0.4
+    assert count(filmed(points, jitter=0.5), fps) == []
 
 
 @pytest.mark.parametrize("fps", [5, 10, 15, 30])
