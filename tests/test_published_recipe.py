@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from astm_fast.data import Clip, ClipStore
 from astm_fast.models import CTRGCN
@@ -57,6 +58,25 @@ def test_an_interrupted_stream_ends_as_an_unbroken_one(run, monkeypatch, capsys)
     assert capsys.readouterr().out.startswith("bone, epoch 2:")
     assert resumed["top1"] == unbroken["top1"]
     np.testing.assert_allclose(resumed["last"], unbroken["last"], atol=0.011)  # kept to two decimals
+
+
+def test_the_rate_warms_up_and_drops_and_the_first_best_epoch_is_kept(run, monkeypatch):
+    for name, value in {"EPOCHS": 4, "WARMUP_EPOCHS": 2, "DROP_EPOCH": 3}.items():
+        monkeypatch.setattr(recipe, name, value)
+    rates, logits, write = [], [], recipe.write_atomically
+
+    def write_and_read(path, content):
+        write(path, content)
+        if path.suffix == ".pt":
+            saved = torch.load(path, weights_only=True)
+            rates.append(saved["optimizer"]["param_groups"][0]["lr"])
+            logits.append(saved["result"]["last"])
+
+    monkeypatch.setattr(recipe, "write_atomically", write_and_read)
+    result = run("scheduled")
+    assert rates == pytest.approx([0.05, 0.1, 0.1, 0.01])
+    assert result["best"] == logits[np.argmax(result["top1"])]
+    assert result["last"] == logits[-1]
 
 
 def test_the_table_weighs_the_streams_and_leaves_duplicates_out(store):
